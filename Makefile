@@ -1,0 +1,50 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PACKAGES := cli client common executor framework master proto
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: run test lint proto bench view clean
+
+run: .venv/.run ## Start a cluster, run a batch larger than it, and show the packing
+	$(BIN)/stower up --node count=2,cpus=2,memory=1g -- python examples/batch.py
+
+test: .venv/.test ## Run the tests
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/.dev view ## Check style, types, import rules, and that the stubs are current
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	MYPYPATH=build/view $(BIN)/mypy --strict -p stower
+	$(BIN)/lint-imports --no-cache
+	rm -rf build/stubs && mkdir build/stubs && $(call protoc,build/stubs)
+	for stub in build/stubs/stower/proto/*; do cmp $$stub proto/$${stub##*/} || exit 1; done
+
+proto: .venv/.dev view ## Generate the stubs from proto/*.proto
+	$(call protoc,build/view)
+
+bench: .venv/.test ## Measure Stower beside a plain engine (needs root and dockerd)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf .venv build *.egg-info
+
+protoc = $(BIN)/python -m grpc_tools.protoc -Ibuild/view --python_out=$(1) --grpc_python_out=$(1) \
+	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) build/view/stower/proto/*.proto
+
+# mypy and protoc cannot see the mapping of folders to packages in setup.cfg.
+view:
+	@mkdir -p build/view/stower
+	@for name in $(PACKAGES); do ln -sfn ../../../$$name build/view/stower/$$name; done
+
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stower needs Python 3.11 or later: try make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv
+
+.venv/.run: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable . && touch $@
+
+.venv/.test: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[test]' && touch $@ .venv/.run
+
+.venv/.dev: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[test,dev]' && touch $@ .venv/.test .venv/.run

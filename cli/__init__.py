@@ -1,0 +1,1 @@
+"""The `stower` command: one module for each group of commands."""

@@ -1,0 +1,3 @@
+from stower.cli.main import main
+
+main()

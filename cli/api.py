@@ -1,0 +1,142 @@
+"""A blocking client of the framework's API, on the standard library so that it imports fast."""
+
+import argparse
+import contextlib
+import http.client
+import json
+import os
+import socket
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, urlencode
+
+from stower.common.errors import StowerError
+from stower.common.paths import default_dir, socket_path
+
+
+class ApiError(StowerError):
+    def __init__(self, status: int, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+
+
+def add_host_option(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument("-H", "--host", help="the cluster's socket (default: $STOWER_HOST)")
+    where.add_argument("--dir", type=Path, help="the folder of a cluster on this machine")
+
+
+def address_in(folder: Path, name: str = "docker.sock") -> str:
+    return f"unix://{socket_path(str(folder.absolute() / name))}"
+
+
+def chosen_dir(given: Path | None) -> Path:
+    return Path(given or os.environ.get("STOWER_DIR") or default_dir()).expanduser()
+
+
+def container_path(reference: str, action: str = "") -> str:
+    return f"/containers/{quote(reference, safe='')}{'/' if action else ''}{action}"
+
+
+class Api:
+    def __init__(self, address: str) -> None:
+        self.address = address
+        self._path = socket_path(address)
+
+    @classmethod
+    def chosen(cls, args: argparse.Namespace) -> "Api":
+        if args.host or (not args.dir and os.environ.get("STOWER_HOST")):
+            return cls(args.host or os.environ["STOWER_HOST"])
+        docker_host = os.environ.get("DOCKER_HOST", "")
+        if not args.dir and "STOWER_DIR" not in os.environ and docker_host.startswith("unix://"):
+            api = cls(docker_host)
+            if api._is_stower():  # It may as well be a plain engine.
+                return api
+        return cls(address_in(chosen_dir(args.dir)))
+
+    def _is_stower(self) -> bool:
+        if Path(self._path).with_name("framework.db").exists():  # Even if it is down now.
+            return True
+        with contextlib.suppress(StowerError):
+            return self.open("GET", "/_ping").status == 200
+        return False
+
+    def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
+        data = b"".join(self.read(self.open(method, path, body, **query)))
+        return json.loads(data) if data else None
+
+    def open(
+        self, method: str, path: str, body: object = None, **query: object
+    ) -> http.client.HTTPResponse:
+        """Return once the response's head has arrived."""
+        with self._connect() as connection:
+            return self._exchange(connection, method, path, body, query, "Connection: close")
+
+    def upgrade(self, path: str, body: object = None, **query: object) -> socket.socket:
+        """Return the raw two-way stream of an attach or exec."""
+        connection = self._connect()
+        self._exchange(connection, "POST", path, body, query, "Connection: Upgrade\r\nUpgrade: tcp")
+        return connection
+
+    def read(self, response: http.client.HTTPResponse) -> Iterator[bytes]:
+        with self._errors(), response:
+            while data := response.read1(1 << 20):
+                yield data
+
+    def lines(self, response: http.client.HTTPResponse) -> Iterator[Any]:
+        rest = b""
+        for data in self.read(response):
+            *lines, rest = (rest + data).split(b"\n")
+            yield from map(json.loads, filter(bytes.strip, lines))
+
+    def _connect(self) -> socket.socket:
+        connection = socket.socket(socket.AF_UNIX)
+        try:
+            connection.connect(self._path)
+        except OSError as error:
+            connection.close()
+            if isinstance(error, FileNotFoundError | ConnectionRefusedError):
+                raise StowerError(
+                    f"no cluster is running at {self.address}; start one with `stower up -d`, "
+                    "or name yours with --dir or STOWER_HOST"
+                ) from None
+            raise StowerError(f"cannot reach {self.address}: {error.strerror or error}") from None
+        return connection
+
+    def _exchange(
+        self,
+        connection: socket.socket,
+        method: str,
+        path: str,
+        body: object,
+        query: dict[str, object],
+        headers: str,
+    ) -> http.client.HTTPResponse:
+        data = b"" if body is None else json.dumps(body).encode()
+        given = {name: value for name, value in query.items() if value not in (None, "")}
+        arguments = urlencode(given, errors="replace")
+        head = (
+            f"{method} {path}?{arguments} HTTP/1.1\r\nHost: stower\r\n{headers}\r\n"
+            f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
+        )
+        with self._errors():
+            with contextlib.suppress(BrokenPipeError):  # A refusal may come before the end.
+                connection.sendall(head.encode() + data)
+            response = http.client.HTTPResponse(connection, method=method)
+            if "Upgrade" in headers:  # A buffer would swallow the start of the raw stream.
+                response.fp.close()
+                response.fp = connection.makefile("rb", buffering=1)
+            response.begin()
+            if not response.getheader("Server", "").startswith("Stower"):
+                raise StowerError(f"{self.address} is not a Stower cluster")
+            if response.status >= 400:
+                raise ApiError(response.status, json.loads(response.read())["message"])
+        return response
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, http.client.HTTPException):
+            raise StowerError(f"lost the connection to {self.address}") from None

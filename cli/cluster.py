@@ -1,0 +1,123 @@
+"""The commands that show the cluster's side."""
+
+import argparse
+import time
+
+from stower.cli.api import Api, add_host_option
+from stower.cli.main import Parser
+from stower.cli.output import (
+    Row,
+    add_format_option,
+    print_json,
+    print_rows,
+    print_table,
+    show_room,
+)
+from stower.common import VERSION
+from stower.common.times import read_time
+from stower.common.units import show_age, show_bytes
+
+_MOST_NAMES = 6
+
+
+def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Api]:
+    add_host_option(parser)
+    add_format_option(parser)
+    args = parser.parse(argv)
+    return args, Api.chosen(args)
+
+
+def nodes(parser: Parser, argv: list[str]) -> None:
+    args, api = _parse(parser, argv)
+    print_rows(
+        args,
+        api.call("GET", "/stower/v1/nodes"),
+        {
+            "NAME": lambda node: node["name"],
+            "STATE": lambda node: node["state"],
+            "CPUS": lambda node: f"{node['used']['cpus']:g} / {node['total']['cpus']:g}",
+            "MEMORY": lambda node: " / ".join(
+                show_bytes(node[part]["memory"]) for part in ("used", "total")
+            ),
+            "GPUS": lambda node: f"{node['used']['gpus']:g} / {node['total']['gpus']:g}",
+            "CONTAINERS": lambda node: (
+                f"{node['containers']}"
+                + (f" + {node['others']} not ours" if node["others"] else "")
+            ),
+            "RUNTIMES": lambda node: ",".join(node["runtimes"]),
+            "NOTES": _notes,
+        },
+    )
+
+
+def _notes(node: Row) -> str:
+    labels = [f"{key}={value}" for key, value in sorted(node["labels"].items())]
+    return ", ".join(filter(None, [node["note"], node["site"] and f"site={node['site']}", *labels]))
+
+
+def queue(parser: Parser, argv: list[str]) -> None:
+    args, api = _parse(parser, argv)
+    print_rows(
+        args,
+        api.call("GET", "/stower/v1/queue"),
+        {
+            "PLACE": lambda entry: entry["position"],
+            "NAME": lambda entry: entry["name"],
+            "PRIORITY": lambda entry: entry["priority"],
+            "NEEDS": lambda entry: show_room(entry["needs"]),
+            "WAITED": lambda entry: show_age(entry["waited"]),
+            "REASON": lambda entry: entry["reason"],
+        },
+    )
+
+
+def offers(parser: Parser, argv: list[str]) -> None:
+    args, api = _parse(parser, argv)
+    print_rows(
+        args,
+        api.call("GET", "/stower/v1/offers"),
+        {
+            "TIME": lambda offer: time.strftime(
+                "%H:%M:%S", time.localtime(read_time(offer["time"]))
+            ),
+            "NODE": lambda offer: offer["node"],
+            "OFFERED": lambda offer: show_room(offer["offered"]),
+            "DECLINED": lambda offer: show_room(offer["declined"]),
+            "PACKED": _packed,
+        },
+    )
+
+
+def _packed(offer: Row) -> str:
+    names = [each["name"] for each in offer["packed"]]
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    return f"{len(names)}: {' '.join(names[:_MOST_NAMES])}{more}" if names else "nothing"
+
+
+def info(parser: Parser, argv: list[str]) -> None:
+    args, api = _parse(parser, argv)
+    found = api.call("GET", "/info")
+    if args.format == "json":
+        print_json(found)
+        return
+    print_table(
+        [
+            ("Address", api.address),
+            ("Containers", found["Containers"]),
+            ("Running", found["ContainersRunning"]),
+            ("CPUs", found["NCPU"]),
+            ("Memory", show_bytes(found["MemTotal"])),
+            *found["DriverStatus"],
+            *(("Warning", text) for text in found["Warnings"]),
+        ]
+    )
+
+
+def version(parser: Parser, argv: list[str]) -> None:
+    args, api = _parse(parser, argv)
+    server = api.call("GET", "/version")
+    found = {"client": VERSION, "cluster": server["Version"], "api": server["ApiVersion"]}
+    if args.format == "json":
+        print_json(found)
+    else:
+        print_table(found.items())

@@ -1,0 +1,211 @@
+"""Gathers settings from the configuration file, STOWER_* variables and flags, in rising rank."""
+
+import argparse
+import dataclasses
+import os
+import re
+import tomllib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from stower.common.errors import StowerError, unknown
+from stower.common.settings import ExecutorSettings, FrameworkSettings, MasterSettings, NodeSettings
+from stower.common.text import open_text
+from stower.common.units import parse_int
+
+FORMAT = 1
+LARGEST_FILE = 1 << 20
+MOST_LOCAL_NODES = 256
+SECTIONS: dict[str, tuple[type, ...]] = {
+    "master": (MasterSettings,),
+    "framework": (FrameworkSettings,),
+    "executor": (ExecutorSettings, NodeSettings),
+}
+
+Settings = TypeVar("Settings")
+Given = dict[str, str]  # Checked text by setting. An entry of a table is "labels.disk".
+
+
+def _fields(*kinds: type) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for kind in kinds for field in dataclasses.fields(kind)}
+
+
+def _is_table(field: dataclasses.Field[Any]) -> bool:
+    return field.default_factory is dict
+
+
+def _flag(field: dataclasses.Field[Any]) -> str:
+    return "--" + field.name.removesuffix("s" if _is_table(field) else "").replace("_", "-")
+
+
+def _check(
+    kinds: tuple[type, ...], key: str, text: str, place: str, *extra: str
+) -> tuple[str, str]:
+    """Return the setting's proper name and its text, or raise an error that names `place`."""
+    fields = _fields(*kinds)
+    word, dot, entry = key.strip().partition(".")
+    name = word.lower().replace("-", "_")
+    name = f"{name}s" if dot and f"{name}s" in fields else name
+    if name not in fields:
+        raise StowerError(f"{place}: {unknown('setting', word, [*fields, *extra])}")
+    try:
+        if _is_table(fields[name]) != bool(entry):
+            raise StowerError("it takes one value" if entry else "it takes names with values")
+        if not entry.isprintable() or "=" in entry:
+            raise StowerError("a name holds '=' or a control character")
+        fields[name].metadata["parse"](text)
+    except StowerError as error:
+        raise StowerError(f"{place}: {key.strip()}: {error}") from None
+    return f"{name}{dot}{entry}", text
+
+
+def build(kind: type[Settings], given: Given) -> Settings:
+    fields, values = _fields(kind), dict[str, Any]()
+    for key, text in given.items():
+        name, _, entry = key.partition(".")
+        if name in fields:
+            value = fields[name].metadata["parse"](text)
+            values[name] = {**values.get(name, {}), entry: value} if entry else value
+    return kind(**values)
+
+
+def as_flags(section: str, given: Given) -> list[str]:
+    fields = _fields(*SECTIONS[section])
+    parts = ((*key.partition("."), text) for key, text in given.items())
+    return [
+        f"{_flag(fields[n])}={f'{entry}=' if dot else ''}{text}" for n, dot, entry, text in parts
+    ]
+
+
+def add_options(parser: argparse.ArgumentParser, *kinds: type, without: str = "") -> None:
+    parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
+    for name, field in _fields(*kinds).items():
+        if name != without:
+            shape: dict[str, Any] = {"metavar": "NAME=VALUE" if _is_table(field) else "VALUE"}
+            if field.type is bool:  # Given as --flag=false, it has a value all the same.
+                shape |= {"nargs": "?", "const": "true"}
+            meaning = field.metadata["meaning"]
+            parser.add_argument(_flag(field), dest=name, action="append", help=meaning, **shape)
+
+
+class Config:
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._args = args
+        self._file: dict[str, Given] = {section: {} for section in SECTIONS}
+        self.nodes: list[Given] = []
+        if path := args.config or os.environ.get("STOWER_CONFIG"):
+            self._read(Path(path))
+
+    def given(self, section: str) -> Given:
+        return self._file[section] | dict(self._variables(section)) | dict(self._flags(section))
+
+    def _read(self, path: Path) -> None:
+        with open_text(path) as file:
+            text = file.read(LARGEST_FILE + 1)
+        if len(text) > LARGEST_FILE:
+            raise StowerError(f"{path} is larger than the limit of {LARGEST_FILE} bytes")
+        try:
+            document = tomllib.loads(text)
+        except (ValueError, RecursionError) as error:
+            raise StowerError(f"{path}: {error}") from None
+        for title, value in document.items():
+            section = title.lower()
+            if section == "version":
+                if str(value) != str(FORMAT):
+                    raise StowerError(f"{path}: version: this Stower reads {FORMAT}, not {value!r}")
+            elif section == "node":
+                for number, table in enumerate(value if isinstance(value, list) else [value], 1):
+                    place = f"{path}: [[node]] {number}"
+                    self.nodes += _nodes(_pairs(table, place), place)
+            elif section in SECTIONS:
+                place = f"{path}: [{title}]"
+                checked = (_check(SECTIONS[section], *pair, place) for pair in _pairs(value, place))
+                self._file[section] |= _once(checked, place)
+            else:
+                raise StowerError(f"{path}: {_misplaced(title)}")
+
+    def _variables(self, section: str) -> Iterator[tuple[str, str]]:
+        prefix, kinds = f"STOWER_{section.upper()}_", SECTIONS[section]
+        for variable, text in os.environ.items():
+            if variable.startswith(prefix):
+                name = variable.removeprefix(prefix).lower()
+                field = _fields(*kinds).get(name)
+                texts = re.split("[,;]", text) if field and _is_table(field) else [text]
+                yield from _values(kinds, name, texts, variable)
+
+    def _flags(self, section: str) -> Iterator[tuple[str, str]]:
+        for name, field in _fields(*SECTIONS[section]).items():
+            texts = getattr(self._args, name, None) or []
+            if texts and isinstance(field.default, frozenset):
+                texts = [",".join(texts)]
+            yield from _values(SECTIONS[section], name, texts, _flag(field))
+
+
+def _values(
+    kinds: tuple[type, ...], name: str, texts: list[str], place: str
+) -> Iterator[tuple[str, str]]:
+    field = _fields(*kinds).get(name)
+    for text in texts:
+        if field is not None and _is_table(field):
+            entry, _, value = text.partition("=")
+            yield _check(kinds, f"{name}.{entry.strip()}", value, place)
+        else:
+            yield _check(kinds, name, text, place)
+
+
+def _misplaced(key: str) -> str:
+    for section, kinds in SECTIONS.items():
+        if key.lower().replace("-", "_") in _fields(*kinds):
+            return f"{key} belongs under [{section}]"
+    return str(unknown("table", key, [*SECTIONS, "node", "version"]))
+
+
+def _pairs(table: object, place: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+    if not isinstance(table, Mapping):
+        raise StowerError(f"{place}: it must be a table of settings")
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            yield from _pairs(value, place, f"{prefix}{key}.")
+        elif isinstance(value, list):
+            yield prefix + key, ",".join(map(str, value))
+        else:
+            yield prefix + key, str(value).lower() if isinstance(value, bool) else str(value)
+
+
+def _once(pairs: Iterator[tuple[str, str]], place: str) -> Given:
+    given: Given = {}
+    for key, text in pairs:
+        if key in given:
+            raise StowerError(f"{place}: {key} is given twice")
+        given[key] = text
+    return given
+
+
+def parse_spec(spec: str) -> list[Given]:
+    """The nodes that one --node SPEC stands for."""
+    place = f"--node {spec[:200]}"
+    parts = [part.partition("=") for part in re.split("[,;]", spec) if part.strip()]
+    for key, equals, _ in parts:
+        if not equals:
+            raise StowerError(f"{place}: {key.strip()!r} is not KEY=VALUE")
+    return _nodes(((key, text.strip()) for key, _, text in parts), place)
+
+
+def _nodes(pairs: Iterator[tuple[str, str]], place: str) -> list[Given]:
+    given = _once(
+        (
+            ("count", text)
+            if key.strip().lower() == "count"
+            else _check((NodeSettings,), key, text, place, "count")
+            for key, text in pairs
+        ),
+        place,
+    )
+    try:
+        count = parse_int(given.pop("count", "1"), 1, MOST_LOCAL_NODES)
+    except StowerError as error:
+        raise StowerError(f"{place}: count: {error}") from None
+    if count == 1 or "name" not in given:
+        return [dict(given) for _ in range(count)]
+    return [given | {"name": f"{given['name']}-{number}"} for number in range(1, count + 1)]

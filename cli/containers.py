@@ -1,0 +1,195 @@
+"""The commands that act on containers as `docker`'s do."""
+
+import argparse
+import json
+import sys
+import time
+from collections.abc import Callable
+from datetime import datetime
+
+from stower.cli.api import Api, ApiError, add_host_option, container_path
+from stower.cli.main import Parser, UsageError, complain
+from stower.cli.output import add_format_option, print_json, print_rows, shorten
+from stower.cli.terminal import copy_output
+from stower.common.errors import StowerError
+from stower.common.times import show_time
+from stower.common.units import parse_seconds, printable, show_age
+
+
+def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Api]:
+    add_host_option(parser)
+    args = parser.parse(argv)
+    return args, Api.chosen(args)
+
+
+def _for_each(
+    parser: Parser, argv: list[str], act: Callable[[argparse.Namespace, Api, str], object]
+) -> int:
+    """Act on each container in turn, and print what `act` returns, or else its name."""
+    parser.add_argument("containers", nargs="+", metavar="CONTAINER")
+    args, api = _parse(parser, argv)
+    status = 0
+    for name in args.containers:
+        try:
+            result = act(args, api, name)
+            print(printable(name) if result is None else result, flush=True)
+        except ApiError as error:
+            if not (error.status == 404 and getattr(args, "force", False)):
+                complain(error)
+                status = 1
+    return status
+
+
+def start(parser: Parser, argv: list[str]) -> int:
+    return _for_each(
+        parser, argv, lambda _, api, name: api.call("POST", container_path(name, "start"))
+    )
+
+
+def stop(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("-t", "--time", "--timeout", type=int, help="seconds before SIGKILL")
+    parser.add_argument("-s", "--signal", help="the signal to send first")
+    return _for_each(
+        parser,
+        argv,
+        lambda args, api, name: api.call(
+            "POST", container_path(name, "stop"), t=args.time, signal=args.signal
+        ),
+    )
+
+
+def kill(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("-s", "--signal", default="KILL")
+    return _for_each(
+        parser,
+        argv,
+        lambda args, api, name: api.call("POST", container_path(name, "kill"), signal=args.signal),
+    )
+
+
+def rm(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("-f", "--force", action="store_true", help="even if running or queued")
+    parser.add_argument("-v", "--volumes", action="store_true", help="with its anonymous volumes")
+    return _for_each(
+        parser,
+        argv,
+        lambda args, api, name: api.call(
+            "DELETE", container_path(name), force=int(args.force), v=int(args.volumes)
+        ),
+    )
+
+
+def wait(parser: Parser, argv: list[str]) -> int:
+    return _for_each(
+        parser,
+        argv,
+        lambda _, api, name: api.call("POST", container_path(name, "wait"))["StatusCode"],
+    )
+
+
+def inspect(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("containers", nargs="+", metavar="CONTAINER")
+    args, api = _parse(parser, argv)
+    found = []
+    for name in args.containers:
+        try:
+            found.append(api.call("GET", container_path(name, "json")))
+        except ApiError as error:
+            complain(error)
+    print_json(found)
+    return int(len(found) < len(args.containers))
+
+
+def ps(parser: Parser, argv: list[str]) -> None:
+    parser.add_argument("-a", "--all", action="store_true", help="also those that have ended")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only ids")
+    _add_filter_option(parser)
+    add_format_option(parser)
+    args, api = _parse(parser, argv)
+    rows = api.call("GET", "/containers/json", all=int(args.all), filters=_filters(args))
+    if args.quiet:
+        sys.stdout.writelines(f"{row['Id'][:12]}\n" for row in rows)
+        return
+    columns = {
+        "CONTAINER ID": lambda row: row["Id"][:12],
+        "NAME": lambda row: row["Names"][0].removeprefix("/"),
+        "IMAGE": lambda row: row["Image"],
+        "COMMAND": lambda row: shorten(row["Command"], 24),
+        "CREATED": lambda row: f"{show_age(time.time() - row['Created'])} ago",
+        "NODE": lambda row: row["Node"],
+        "STATUS": lambda row: row["Status"],
+    }
+    print_rows(args, rows, columns)
+
+
+def logs(parser: Parser, argv: list[str]) -> None:
+    parser.add_argument("container", metavar="CONTAINER")
+    parser.add_argument("-f", "--follow", action="store_true", help="until it has ended")
+    parser.add_argument("-t", "--timestamps", action="store_true")
+    parser.add_argument("-n", "--tail", type=int, metavar="LINES")
+    _add_time_options(parser)
+    args, api = _parse(parser, argv)
+    tty = api.call("GET", container_path(args.container, "json"))["Config"]["Tty"]
+    response = api.open(
+        "GET",
+        container_path(args.container, "logs"),
+        stdout=1,
+        stderr=1,
+        follow=int(args.follow),
+        timestamps=int(args.timestamps),
+        tail=args.tail,
+        since=_moment(args.since),
+        until=_moment(args.until),
+    )
+    copy_output(api.read(response), tty)
+
+
+def events(parser: Parser, argv: list[str]) -> None:
+    _add_filter_option(parser)
+    _add_time_options(parser)
+    add_format_option(parser)
+    args, api = _parse(parser, argv)
+    response = api.open(
+        "GET",
+        "/events",
+        since=_moment(args.since),
+        until=_moment(args.until),
+        filters=_filters(args),
+    )
+    for event in api.lines(response):
+        actor = event["Actor"]
+        details = ", ".join(f"{key}={value}" for key, value in sorted(actor["Attributes"].items()))
+        when = show_time(event["timeNano"] / 1e9)
+        text = f"{when} {event['Type']} {event['Action']} {actor['ID']} ({details})"
+        print(json.dumps(event) if args.format == "json" else printable(text), flush=True)
+
+
+def _add_filter_option(parser: Parser) -> None:
+    parser.add_argument("-f", "--filter", action="append", default=[], metavar="NAME=VALUE")
+
+
+def _filters(args: argparse.Namespace) -> str:
+    filters: dict[str, list[str]] = {}
+    for entry in args.filter:
+        name, equals, value = entry.partition("=")
+        if not equals:
+            raise UsageError(f"--filter: {entry!r} is not NAME=VALUE")
+        filters.setdefault(name.strip().lower(), []).append(value)
+    return json.dumps(filters)
+
+
+def _add_time_options(parser: Parser) -> None:
+    for name in ("--since", "--until"):
+        parser.add_argument(name, metavar="TIME", help="a date, a Unix time, or an age such as 10m")
+
+
+def _moment(text: str | None) -> str | None:
+    if text is None or text.replace(".", "", 1).isdecimal():
+        return text
+    try:
+        return f"{time.time() - parse_seconds(text):.6f}"
+    except StowerError:
+        try:
+            return f"{datetime.fromisoformat(text).timestamp():.6f}"
+        except ValueError:
+            raise UsageError(f"{text!r} is not a date, a Unix time or an age such as 10m") from None

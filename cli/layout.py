@@ -1,0 +1,90 @@
+"""Which processes make up a local cluster, and with which arguments."""
+
+import argparse
+import itertools
+import json
+import os
+from pathlib import Path
+
+from stower.cli import config
+from stower.cli.supervisor import Child
+from stower.common.errors import StowerError
+from stower.common.paths import usual_engines
+
+FORMAT = 1
+_TAKEN_NAMES = ("master", "framework", "up")  # Their pid files lie beside those of the nodes.
+
+
+class Layout:
+    """Reading the arguments checks them, before any folder or process is made."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        settings = config.Config(args)
+        self._given = {section: settings.given(section) for section in config.SECTIONS}
+        self._record = [f"--record={args.record.absolute()}"] if args.record else []
+        specs = [node for spec in args.node for node in config.parse_spec(spec)]
+        self._nodes = _named(specs or settings.nodes)
+
+    def children(self, folder: Path) -> list[Child]:
+        """With no nodes given: those that the folder had last time, or else this machine."""
+        nodes = self._nodes or saved_nodes(folder) or _named([{}])
+        defaults = {"allow_host": "true"} | self._given["executor"]
+        return [
+            _child("master", "master", folder, self._given["master"]),
+            _child("framework", "framework", folder, self._given["framework"], *self._record),
+            *executors(folder, [defaults | node for node in nodes]),
+        ]
+
+    def save(self, folder: Path) -> None:
+        if self._nodes or not saved_nodes(folder):
+            draft = folder / "nodes.draft"
+            draft.write_text(json.dumps({"format": FORMAT, "nodes": self._nodes or _named([{}])}))
+            draft.replace(folder / "nodes.json")
+
+
+def saved_nodes(folder: Path) -> list[config.Given]:
+    path = folder / "nodes.json"
+    try:
+        saved = json.loads(path.read_bytes())
+        if saved["format"] != FORMAT:
+            raise ValueError(f"it has format {saved['format']} and this Stower reads {FORMAT}")
+        return [dict(node) for node in saved["nodes"]]
+    except FileNotFoundError:
+        return []
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise StowerError(f"cannot use {path}: {error}") from None
+
+
+def executors(folder: Path, nodes: list[config.Given]) -> list[Child]:
+    children, engines = [], set[str]()
+    for node in nodes:
+        engine = _engine_identity(node.get("engine", "auto"))
+        shared = ["--shares-engine"] if engine in engines else []
+        children.append(_child(node["name"], "executor", folder, node, *shared))
+        engines.add(engine)
+    return children
+
+
+def _engine_identity(address: str) -> str:
+    """The same for two nodes that would use one engine."""
+    if address.lower() == "auto":
+        paths = (each.removeprefix("unix://") for each in usual_engines())
+        address = next(filter(os.path.exists, paths), "none")
+    return os.path.realpath(address.removeprefix("unix://"))
+
+
+def _child(name: str, role: str, folder: Path, given: config.Given, *extra: str) -> Child:
+    return Child(name, [role, f"--dir={folder}", *config.as_flags(role, given), *extra])
+
+
+def _named(nodes: list[config.Given]) -> list[config.Given]:
+    if len(nodes) > config.MOST_LOCAL_NODES:
+        raise StowerError(f"a local cluster has at most {config.MOST_LOCAL_NODES} nodes")
+    names = [node["name"].strip() for node in nodes if "name" in node]
+    for name in names:
+        if names.count(name) > 1 or name in _TAKEN_NAMES:
+            raise StowerError(f"name: {name!r} is taken; give each node a name of its own")
+    free = (name for n in itertools.count(1) if (name := f"node-{n}") not in names)
+    return [
+        node | {"name": node["name"].strip() if "name" in node else next(free)} for node in nodes
+    ]

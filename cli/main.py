@@ -1,0 +1,115 @@
+"""Reads the command's name, and imports only the module that serves it, so that it starts fast."""
+
+import argparse
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from stower.common import VERSION
+from stower.common.errors import StowerError, unknown
+from stower.common.units import printable
+
+# By group: each command's module and what it does.
+COMMANDS = {
+    "A cluster on this machine": {
+        "up": ("local", "start a master, a framework and nodes"),
+        "down": ("local", "stop them, and their containers"),
+    },
+    "Containers": {
+        "run": ("run", "run a container, now or as soon as there is room"),
+        "ps": ("containers", "list containers"),
+        "logs": ("containers", "print a container's output"),
+        "wait": ("containers", "wait for containers to end, and print their exit statuses"),
+        "start": ("containers", "start containers"),
+        "stop": ("containers", "stop containers"),
+        "kill": ("containers", "send containers a signal"),
+        "rm": ("containers", "remove containers"),
+        "inspect": ("containers", "print all that is known of containers"),
+        "events": ("containers", "follow what happens to containers"),
+        "info": ("cluster", "print totals for the cluster"),
+        "version": ("cluster", "print the versions of this command and of the cluster"),
+    },
+    "The cluster's side": {
+        "nodes": ("cluster", "list nodes and what is used of them"),
+        "queue": ("cluster", "list the containers that wait, and why"),
+        "offers": ("cluster", "list recent offers: what was packed on each, and what declined"),
+        "replay": ("replay", "feed a recording to the scheduler, and show its decisions"),
+    },
+    "One process each": {
+        "master": ("daemons", "run a master"),
+        "framework": ("daemons", "run the framework, which serves the Docker API"),
+        "executor": ("daemons", "run a node"),
+    },
+}
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+    def parse(self, argv: list[str]) -> argparse.Namespace:
+        args, rest = self.parse_known_args(argv)
+        if rest and rest[0].startswith("--"):
+            raise UsageError(
+                str(unknown("option", rest[0].partition("=")[0], self._option_string_actions))
+            )
+        if rest:
+            self.error(f"unexpected argument {rest[0]!r}")
+        return args
+
+
+class UsageError(StowerError):
+    pass
+
+
+def main() -> NoReturn:
+    name, *argv = sys.argv[1:] or ["--help"]
+    try:
+        status = _dispatch(name, argv)
+        sys.stdout.flush()
+    except StowerError as error:
+        complain(error)
+        # As with `docker run`, 125 tells our failure from the container's own status.
+        status = 125 if name == "run" else 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        status = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        status = 141
+    sys.exit(status)
+
+
+def complain(problem: object) -> None:
+    print(f"stower: {printable(str(problem))}", file=sys.stderr)
+
+
+def _dispatch(name: str, argv: list[str]) -> int:
+    commands = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
+    if name in ("-h", "--help", "help"):
+        print(_overview())
+        return 0
+    if name == "--version":
+        print(f"stower {VERSION}")
+        return 0
+    if name not in commands:
+        raise UsageError(str(unknown("command", name, commands)))
+    module, purpose = commands[name]
+    parser = Parser(
+        prog=f"stower {name}", description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+    )
+    command = getattr(importlib.import_module(f"stower.cli.{module}"), name)
+    status: int | None = command(parser, argv)
+    return status or 0
+
+
+def _overview() -> str:
+    lines = [
+        "usage: stower COMMAND [--help]",
+        "",
+        "Many machines as one Docker engine with a queue.",
+    ]
+    for title, group in COMMANDS.items():
+        lines += ["", f"{title}:"]
+        lines += [f"  {name:<11}{purpose}" for name, (_, purpose) in group.items()]
+    return "\n".join(lines)

@@ -1,0 +1,158 @@
+"""`stower run`."""
+
+import argparse
+import contextlib
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from stower.cli.api import Api, ApiError, add_host_option, container_path
+from stower.cli.main import Parser, UsageError, complain
+from stower.cli.terminal import converse
+from stower.common.errors import StowerError
+from stower.common.failures import start_exit_code
+from stower.common.units import parse_bytes, parse_int, parse_milli
+
+
+def run(parser: Parser, argv: list[str]) -> int:
+    _add_options(parser)
+    args = parser.parse(argv)
+    check_terminal(args)
+    api = Api.chosen(args)
+    created = api.call("POST", "/containers/create", _config(args), name=args.name)
+    for warning in created["Warnings"]:
+        complain(f"warning: {warning}")
+    container = created["Id"]
+    if args.detach:
+        print(container, flush=True)
+        return _start(api, container)
+    stdin = int(args.interactive)
+    stream = api.upgrade(
+        container_path(container, "attach"), stream=1, stdout=1, stderr=1, stdin=stdin
+    )
+    condition = "removed" if args.rm else "next-exit"
+    ended = api.open("POST", container_path(container, "wait"), condition=condition)
+    _forward_signals(api, container)
+    if failure := _start(api, container):
+        return failure
+
+    def resize(lines: int, columns: int) -> None:
+        with contextlib.suppress(StowerError):
+            api.call("POST", container_path(container, "resize"), h=lines, w=columns)
+
+    converse(stream, args.interactive, args.tty, resize)
+    status: int = next(api.lines(ended))["StatusCode"]
+    return status
+
+
+def add_process_options(parser: Parser) -> None:
+    """Those that `run` and `exec` share."""
+    add = parser.add_argument
+    add("-d", "--detach", action="store_true", help="return at once")
+    add("-i", "--interactive", action="store_true", help="pass standard input on")
+    add("-t", "--tty", action="store_true", help="give it a terminal")
+    add("-e", "--env", action="append", default=[], metavar="NAME[=VALUE]")
+    add("-w", "--workdir", metavar="DIR")
+    add("-u", "--user")
+    add_host_option(parser)
+
+
+def check_terminal(args: argparse.Namespace) -> None:
+    if args.tty and args.interactive and not args.detach and not sys.stdin.isatty():
+        raise UsageError("the input device is not a TTY")
+
+
+def environment(entries: list[str]) -> list[str]:
+    """As in Docker, a name alone takes its value from our own environment."""
+    return [f"{e}={os.environ[e]}" if "=" not in e and e in os.environ else e for e in entries]
+
+
+def _add_options(parser: Parser) -> None:
+    add_process_options(parser)
+    add = parser.add_argument
+    add("--name")
+    add("--rm", action="store_true", help="remove it when it has ended")
+    add("-l", "--label", action="append", default=[], metavar="KEY[=VALUE]")
+    add("--entrypoint")
+    add("--restart", metavar="POLICY", help="no, always, unless-stopped or on-failure[:TIMES]")
+    add("--cpus", type=_checked(parse_milli), help="CPUs to reserve, and the limit")
+    add("-c", "--cpu-shares", type=_checked(parse_int), help="up to 64: CPUs; above: 1024ths")
+    add("-m", "--memory", type=_checked(parse_bytes), help="memory to reserve, and the limit")
+    add("--memory-reservation", type=_checked(parse_bytes), metavar="MEMORY")
+    add("--gpus", type=_checked(parse_int), help="how many GPUs")
+    add("--priority", help="higher goes first (default: 0)")
+    add("--queue-timeout", metavar="TIME", help="give up waiting for room after this long")
+    add("image", metavar="IMAGE", help="an image, or 'host' for a plain process on the node")
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND").required = False
+
+
+def _checked(parse: Callable[[str], int]) -> Callable[[str], int]:
+    def checked(text: str) -> int:
+        try:
+            return parse(text)
+        except StowerError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def _config(args: argparse.Namespace) -> dict[str, Any]:
+    labels = dict(entry.partition("=")[::2] for entry in args.label)
+    scheduling = {"stower.priority": args.priority, "stower.queue-timeout": args.queue_timeout}
+    labels |= {label: value for label, value in scheduling.items() if value is not None}
+    policy, _, times = (args.restart or "no").partition(":")
+    return {
+        "Image": args.image,
+        "Cmd": args.command or None,
+        "Entrypoint": None if args.entrypoint is None else [args.entrypoint],
+        "Env": environment(args.env),
+        "Labels": labels,
+        "WorkingDir": args.workdir,
+        "User": args.user,
+        "Tty": args.tty,
+        "OpenStdin": args.interactive,
+        "StdinOnce": args.interactive and not args.detach,
+        "HostConfig": {
+            "AutoRemove": args.rm,
+            "RestartPolicy": {"Name": policy, "MaximumRetryCount": parse_int(times or "0")},
+            "NanoCpus": (args.cpus or 0) * 1_000_000,
+            "CpuShares": args.cpu_shares,
+            "Memory": args.memory,
+            "MemoryReservation": args.memory_reservation,
+            "DeviceRequests": (args.gpus and [{"Count": args.gpus, "Capabilities": [["gpu"]]}])
+            or None,
+        },
+    }
+
+
+def _start(api: Api, container: str) -> int:
+    """Return 0, or the exit status for a start that failed."""
+    try:
+        api.call("POST", container_path(container, "start"))
+    except ApiError as error:
+        complain(error)
+        return code if (code := start_exit_code(str(error))) in (126, 127) else 125
+    with contextlib.suppress(ApiError):
+        waiting = api.call("GET", "/containers/json", filters=f'{{"id": ["{container}"]}}')
+        if waiting and waiting[0]["Status"].startswith("Queued"):
+            complain(waiting[0]["Status"])
+    return 0
+
+
+def _forward_signals(api: Api, container: str) -> None:
+    """As `docker run` does. A third Ctrl-C leaves a container that ignores them."""
+    interrupts = 0
+
+    def forward(number: int, _frame: object) -> None:
+        nonlocal interrupts
+        interrupts += number == signal.SIGINT
+        if interrupts >= 3:
+            raise KeyboardInterrupt
+        with contextlib.suppress(StowerError):
+            api.call("POST", container_path(container, "kill"), signal=signal.Signals(number).name)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, forward)

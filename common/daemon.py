@@ -1,0 +1,101 @@
+"""What the three daemons do alike: the reactor, logging, signals and a clean exit."""
+
+import asyncio
+import contextlib
+import logging
+import os
+import signal
+import sys
+import time
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, NoReturn
+
+from twisted.internet import asyncioreactor
+from twisted.internet.defer import Deferred, ensureDeferred
+from twisted.logger import LogLevel, STDLibLogObserver, globalLogBeginner
+from twisted.python.failure import Failure
+
+from stower.common.errors import StowerError
+from stower.common.paths import hold_pid_file
+from stower.common.units import printable
+from stower.common.waiting import Reactor
+
+log = logging.getLogger(__name__)
+
+EXIT_MISCONFIGURED = 2  # Starting again cannot help. Any other failure exits with 1.
+_STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
+
+
+class Daemon:
+    """A running process, as its service sees it."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self.reactor = reactor
+        self.ended: Deferred[None] = Deferred()
+
+    def end(self, failure: Failure | None = None) -> None:
+        if self.ended.called:
+            return
+        if failure is None:
+            self.ended.callback(None)
+        else:
+            self.ended.errback(failure)
+
+    def end_with(self, work: Deferred[Any] | Coroutine[Any, Any, None]) -> None:
+        """End the process when `work` ends or fails."""
+        ensureDeferred(work).addCallbacks(lambda _: self.end(), self.end)
+
+    def on_signal(self, number: int, call: Callable[[], object]) -> None:
+        asyncio.get_running_loop().add_signal_handler(number, call)
+
+
+def run(
+    pid_file: Path, what: str, serve: Callable[[Daemon], Coroutine[Any, Any, None]]
+) -> NoReturn:
+    """Run `serve` until it returns, which it should do once `Daemon.ended` has fired."""
+    hold_pid_file(pid_file, what)
+    _log_to_stderr()
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    asyncioreactor.install(loop)
+    reactor: Reactor = sys.modules["twisted.internet.reactor"]
+    # The time of day at start, moved on by a clock that nobody can set: timers never jump.
+    offset = time.time() - time.clock_gettime(_STEADY)
+    reactor.seconds = lambda: offset + time.clock_gettime(_STEADY)
+
+    async def main() -> None:
+        daemon, status = Daemon(reactor), 0
+        daemon.on_signal(signal.SIGTERM, daemon.end)
+        daemon.on_signal(signal.SIGINT, daemon.end)
+        if lifeline := os.environ.pop("STOWER_LIFELINE", None):
+            loop.add_reader(int(lifeline), daemon.end)  # It closes when `stower up` is gone.
+        try:
+            await serve(daemon)
+        except StowerError as error:
+            print(f"stower: {printable(str(error))}", file=sys.stderr)
+            status = EXIT_MISCONFIGURED
+        except Exception:
+            log.exception("stopping after an internal error")
+            status = 1
+        with contextlib.suppress(OSError):
+            pid_file.unlink()
+        # All that matters is committed. Unwinding gRPC's threads would only add ways to hang.
+        sys.stderr.flush()
+        os._exit(status)
+
+    reactor.callLater(0, lambda: Deferred.fromCoroutine(main()))
+    reactor.run(installSignalHandlers=False)
+    raise AssertionError("the reactor stopped")
+
+
+def _log_to_stderr() -> None:
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    forward = STDLibLogObserver()
+
+    def warnings_only(event: dict[str, Any]) -> None:
+        if event["log_level"] not in (LogLevel.debug, LogLevel.info):
+            forward(event)
+
+    observers: list[Any] = [warnings_only]
+    globalLogBeginner.beginLoggingTo(observers, redirectStandardIO=False)

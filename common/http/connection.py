@@ -1,0 +1,154 @@
+"""A socket that is read and written by coroutines, with flow control both ways."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+import h11
+from twisted.internet.endpoints import UNIXClientEndpoint, connectProtocol
+from twisted.internet.error import ConnectError
+from twisted.internet.interfaces import IHalfCloseableProtocol, IPushProducer
+from twisted.internet.protocol import Protocol, connectionDone
+from twisted.python.failure import Failure
+from zope.interface import implementer
+
+from stower.common.waiting import Reactor, Signal
+
+CHUNK = 1 << 20  # Bulk data costs by the piece, so pieces may grow this large.
+
+
+@implementer(IHalfCloseableProtocol, IPushProducer)
+class Connection(Protocol):
+    transport: Any
+
+    def __init__(self, on_connect: Callable[["Connection"], object] | None = None) -> None:
+        self._on_connect = on_connect
+        self._received: deque[bytes] = deque()
+        self._buffered = 0
+        self._readable = Signal()
+        self._writable = Signal()
+        self._congested = False
+        self.peer_done = False  # The peer has sent its last byte. It may still be reading.
+        self.lost = False
+        self.on_hang_up: Callable[[], object] = lambda: None  # Called when either of those is set.
+
+    async def read(self) -> bytes:
+        """All that has arrived, or b"" at the end."""
+        while not self._received and not self.peer_done:
+            await self._readable.wait()
+        data = b"".join(self._received)
+        self._received.clear()
+        if self._buffered >= CHUNK and not self.peer_done:
+            self.transport.resumeProducing()
+        self._buffered = 0
+        return data
+
+    async def rest(self, first: bytes = b"") -> AsyncIterator[bytes]:
+        if first:
+            yield first
+        while data := await self.read():
+            yield data
+
+    async def write(self, *pieces: bytes) -> None:
+        if self.lost:
+            raise ConnectionError("the connection was closed")
+        self.transport.writeSequence(pieces)
+        while self._congested and not self.lost:
+            await self._writable.wait()
+
+    def end_writing(self) -> None:
+        if not self.lost:
+            self.transport.loseWriteConnection()
+
+    def close(self) -> None:
+        """Close once all that was written has gone out."""
+        if not self.lost:
+            self.transport.unregisterProducer()
+            self.transport.loseConnection()
+
+    def abort(self) -> None:
+        if not self.lost:
+            self.transport.abortConnection()
+
+    # The rest is called by Twisted.
+
+    def connectionMade(self) -> None:
+        self.transport.bufferSize = CHUNK // 4
+        self.transport.SEND_LIMIT = CHUNK
+        self.transport.registerProducer(self, True)
+        if self._on_connect is not None:
+            self._on_connect(self)
+
+    def dataReceived(self, data: bytes) -> None:
+        self._received.append(data)
+        self._buffered += len(data)
+        if self._buffered >= CHUNK:
+            self.transport.pauseProducing()
+        self._readable.wake()
+
+    def readConnectionLost(self) -> None:
+        self.peer_done = True
+        self.on_hang_up()
+        self._readable.wake()
+
+    def writeConnectionLost(self) -> None:
+        pass
+
+    def connectionLost(self, reason: Failure = connectionDone) -> None:
+        self.lost = True
+        self.readConnectionLost()
+        self._writable.wake()
+
+    def pauseProducing(self) -> None:
+        self._congested = True
+
+    def resumeProducing(self) -> None:
+        self._congested = False
+        self._writable.wake()
+
+    def stopProducing(self) -> None:
+        pass
+
+
+async def connect(reactor: Reactor, path: str) -> Connection:
+    connection = Connection()
+    try:
+        await connectProtocol(UNIXClientEndpoint(reactor, path), connection)
+    except ConnectError as error:
+        raise ConnectionError(f"cannot connect to {path}: {error.args[0]}") from None
+    return connection
+
+
+async def next_event(parser: h11.Connection, connection: Connection) -> Any:
+    while (event := parser.next_event()) is h11.NEED_DATA:
+        parser.receive_data(await connection.read())
+    return event
+
+
+async def message_body(parser: h11.Connection, connection: Connection) -> AsyncIterator[bytes]:
+    """The body that is being received. What has arrived together is yielded in one piece."""
+    pieces: list[bytes] = []
+    while True:
+        try:
+            event = parser.next_event()
+        except h11.RemoteProtocolError as error:
+            if pieces:
+                yield b"".join(pieces)
+            raise ConnectionError(f"the body was cut short or malformed: {error}") from None
+        if isinstance(event, h11.Data):
+            pieces.append(event.data)
+            continue
+        if pieces:
+            yield b"".join(pieces)
+            pieces.clear()
+        if event is not h11.NEED_DATA:
+            return
+        parser.receive_data(await connection.read())
+
+
+def header_dict(message: h11.Request | h11.Response | h11.InformationalResponse) -> dict[str, str]:
+    return {name.decode(): value.decode("latin-1") for name, value in message.headers}
+
+
+def header_list(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
+    return [(name.title().encode(), value.encode("latin-1")) for name, value in headers.items()]

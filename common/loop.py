@@ -1,0 +1,127 @@
+"""The one loop that drives all three cores: decide, commit, and only then act."""
+
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Protocol
+
+from twisted.internet.base import DelayedCall
+from twisted.internet.defer import Deferred
+
+from stower.common.step import Core, Effect, Event, Step, Writes
+from stower.common.waiting import Reactor, sleep
+
+log = logging.getLogger(__name__)
+_RETRY_SECONDS = 1.0
+
+
+class WriteError(Exception):
+    """Nothing was written, and writing may work again later."""
+
+
+class Storage(Protocol):
+    async def write(self, writes: Writes) -> None: ...
+
+
+class Loop(Generic[Event, Effect]):
+    """Feeds a core the events of each reactor turn, and carries out its steps in order.
+
+    Deciding never waits for the disk. The steps taken during one commit share the next one.
+    """
+
+    def __init__(
+        self,
+        reactor: Reactor,
+        core: Core[Event, Effect],
+        store: Storage,
+        perform: Callable[[Effect], object],
+        observe: Callable[[float, Sequence[Event], Step[Effect]], object] | None = None,
+    ) -> None:
+        self._reactor = reactor
+        self._core = core
+        self._store = store
+        self._perform = perform
+        self._observe = observe
+        self._inbox: list[Event] = []
+        self._pending: Step[Effect] = Step()
+        self._committing = False
+        self._turn: DelayedCall | None = None
+        self._alarm: DelayedCall | None = None
+        self._wake: float | None = None
+        self._waiters: list[Deferred[None]] = []
+        self._stopped = False
+        # Fails if the core raises. Its state is then unknown, so the process must start afresh.
+        self.failed: Deferred[Any] = Deferred()
+
+    def submit(self, *events: Event) -> None:
+        self._inbox.extend(events)
+        if self._turn is None and not self._stopped:
+            self._turn = self._reactor.callLater(0, self._take_turn)
+
+    async def settled(self) -> None:
+        """Return when all that was submitted so far is decided, durable and carried out."""
+        waiter: Deferred[None] = Deferred()
+        self._waiters.append(waiter)
+        self.submit()
+        await waiter
+
+    def stop(self) -> None:
+        self._stopped = True
+        for call in (self._turn, self._alarm):
+            if call is not None and call.active():
+                call.cancel()
+
+    def _take_turn(self) -> None:
+        self._turn = None
+        events, self._inbox = self._inbox, []
+        now = self._reactor.seconds()
+        try:
+            step = self._core.handle(now, *events)
+            if self._observe is not None:
+                self._observe(now, events, step)
+        except Exception:
+            self._fail()
+            return
+        self._pending.writes.update(step.writes)
+        self._pending.effects.extend(step.effects)
+        self._set_alarm(now, step.wake)
+        if not self._committing:
+            self._committing = True
+            Deferred.fromCoroutine(self._drain())
+
+    def _set_alarm(self, now: float, wake: float | None) -> None:
+        if self._alarm is not None and self._alarm.active():
+            if wake == self._wake:
+                return
+            self._alarm.cancel()
+        self._wake = wake
+        if wake is not None:
+            self._alarm = self._reactor.callLater(max(wake - now, 0), self.submit)
+
+    async def _drain(self) -> None:
+        try:
+            while (self._pending.writes or self._pending.effects) and not self._stopped:
+                step, self._pending = self._pending, Step()
+                while step.writes and not await self._commit(step):
+                    await sleep(self._reactor, _RETRY_SECONDS)
+                for effect in step.effects:
+                    self._perform(effect)
+        except Exception:
+            self._fail()
+        self._committing = False
+        if self._turn is None:
+            waiters, self._waiters = self._waiters, []
+            for waiter in waiters:
+                waiter.callback(None)
+
+    async def _commit(self, step: Step[Effect]) -> bool:
+        try:
+            await self._store.write(step.writes)
+        except WriteError as error:
+            log.error("%s; trying again", error)
+            return False
+        return True
+
+    def _fail(self) -> None:
+        self.stop()
+        if not self.failed.called:
+            self.failed.errback()

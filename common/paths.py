@@ -1,0 +1,120 @@
+"""Folders, lock files and Unix sockets."""
+
+import fcntl
+import hashlib
+import os
+import socket
+import stat
+from collections.abc import Iterator
+from pathlib import Path
+
+from stower.common.errors import StowerError
+
+_LONGEST_FOLDER = 64  # A socket's path holds about 104 bytes; this leaves room for its name.
+
+
+def default_dir() -> Path:
+    state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
+    return Path(state) / "stower"
+
+
+def usual_engines() -> Iterator[str]:
+    """Where a Docker engine may be found, likeliest first."""
+    if (named := os.environ.get("DOCKER_HOST", "")).startswith("unix://"):
+        yield named
+    yield "unix:///var/run/docker.sock"
+    if runtime_dir := os.environ.get("XDG_RUNTIME_DIR"):
+        yield f"unix://{runtime_dir}/docker.sock"
+
+
+def private_dir(path: Path) -> Path:
+    """Make a folder that only this user can enter, or make an existing one so."""
+    try:
+        path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        found = path.stat()
+        if found.st_uid != os.getuid() or found.st_mode & stat.S_ISVTX:
+            raise StowerError(f"cannot use {path}: it is shared or belongs to another user")
+        path.chmod(0o700)
+    except FileExistsError:
+        raise StowerError(f"cannot use {path}: it is not a folder") from None
+    except OSError as error:
+        raise StowerError(f"cannot use {path}: {error.strerror}") from None
+    return path.resolve()
+
+
+def short_dir(folder: Path) -> Path:
+    """A path to `folder` under which sockets can be named: itself, or a link to it."""
+    name = os.fsencode(folder)
+    if len(name) <= _LONGEST_FOLDER and not any(char in name for char in b"%?# "):
+        return folder
+    links = Path(f"/tmp/stower-{os.getuid()}")
+    if links.is_symlink():
+        raise StowerError(f"cannot use {links}: it is a link")
+    link = private_dir(links) / hashlib.sha256(name).hexdigest()[:16]
+    try:
+        link.symlink_to(folder)
+    except FileExistsError:
+        return link
+    return link
+
+
+def socket_path(address: str) -> str:
+    """The path to bind or dial for an address such as unix:///run/x.sock."""
+    path = address.removeprefix("unix://")
+    if "://" in path or not path or (path == address and "/" not in path):
+        raise StowerError(f"{address!r} is not a Unix socket such as unix:///path/to/name.sock")
+    absolute = Path(path).expanduser().absolute()
+    return str(short_dir(absolute.parent) / absolute.name)
+
+
+def is_listening(path: str) -> bool:
+    with socket.socket(socket.AF_UNIX) as probe:
+        probe.settimeout(1)
+        try:
+            probe.connect(path)
+        except (TimeoutError, BlockingIOError):
+            return True
+        except OSError:
+            return False
+    return True
+
+
+def vacant_socket(address: str) -> str:
+    """The path at which to listen, cleared of the socket that a dead process left there."""
+    path = socket_path(address)
+    if is_listening(path):
+        raise StowerError(f"cannot listen on {address}: another process is listening there")
+    if not os.path.isdir(os.path.dirname(path)):
+        raise StowerError(f"cannot listen on {address}: its folder does not exist")
+    if os.path.lexists(path):
+        if not stat.S_ISSOCK(os.lstat(path).st_mode):
+            raise StowerError(f"cannot listen on {address}: a file that is no socket is there")
+        os.unlink(path)
+    return path
+
+
+def hold_pid_file(path: Path, what: str) -> int:
+    """Lock a file for the life of this process and write its id there. Return the descriptor."""
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        holder = os.read(descriptor, 32).decode(errors="replace").strip()
+        os.close(descriptor)
+        raise StowerError(f"{what} is already running in {path.parent} (pid {holder})") from None
+    os.ftruncate(descriptor, 0)
+    os.write(descriptor, f"{os.getpid()}\n".encode())
+    return descriptor
+
+
+def pid_holder(path: Path) -> int | None:
+    """The process that holds a pid file. The lock tells: a number alone may have been reused."""
+    try:
+        with path.open("rb") as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return int(file.read() or 0) or None
+    except OSError:
+        return None
+    return None

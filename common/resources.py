@@ -1,0 +1,104 @@
+"""Amounts of room, in integers, and what a task claims of them."""
+
+from __future__ import annotations
+
+from stower.common.units import show_bytes, show_milli
+from stower.common.values import Value
+
+WHOLE = 1000  # Thousandths in one CPU or GPU.
+
+
+class Resources(Value, frozen=True):
+    """An amount of room. A negative one is a bug, so making one raises."""
+
+    milli_cpus: int = 0
+    memory: int = 0
+    milli_gpus: int = 0
+
+    def __post_init__(self) -> None:
+        if self.milli_cpus < 0 or self.memory < 0 or self.milli_gpus < 0:
+            raise ValueError(f"negative amount in {self!r}")
+
+    def __add__(self, other: Resources) -> Resources:
+        return Resources(
+            self.milli_cpus + other.milli_cpus,
+            self.memory + other.memory,
+            self.milli_gpus + other.milli_gpus,
+        )
+
+    def __sub__(self, other: Resources) -> Resources:
+        return Resources(
+            self.milli_cpus - other.milli_cpus,
+            self.memory - other.memory,
+            self.milli_gpus - other.milli_gpus,
+        )
+
+    def __mul__(self, count: int) -> Resources:
+        return Resources(self.milli_cpus * count, self.memory * count, self.milli_gpus * count)
+
+    def __bool__(self) -> bool:
+        return bool(self.milli_cpus or self.memory or self.milli_gpus)
+
+    def __str__(self) -> str:
+        parts = [f"{show_milli(self.milli_cpus)} CPU", show_bytes(self.memory)]
+        if self.milli_gpus:
+            parts.append(f"{show_milli(self.milli_gpus)} GPU")
+        return ", ".join(parts)
+
+    def amounts(self) -> tuple[int, int, int]:
+        return (self.milli_cpus, self.memory, self.milli_gpus)
+
+    def covers(self, need: Resources) -> bool:
+        return (
+            self.milli_cpus >= need.milli_cpus
+            and self.memory >= need.memory
+            and self.milli_gpus >= need.milli_gpus
+        )
+
+    def beyond(self, other: Resources) -> Resources:
+        """By how much each amount exceeds the other's; zero where it does not."""
+        return Resources(
+            max(self.milli_cpus - other.milli_cpus, 0),
+            max(self.memory - other.memory, 0),
+            max(self.milli_gpus - other.milli_gpus, 0),
+        )
+
+    def holds(self, need: Resources, at_most: int) -> int:
+        """How many of `need` fit in this room."""
+        pairs = zip(self.amounts(), need.amounts(), strict=True)
+        return min([at_most, *(have // each for have, each in pairs if each)])
+
+    def dominant_share(self, total: Resources) -> float:
+        pairs = zip(self.amounts(), total.amounts(), strict=True)
+        return max((part / whole for part, whole in pairs if whole), default=0.0)
+
+
+NOTHING = Resources()
+
+
+class Port(Value, frozen=True):
+    number: int
+    protocol: str = "tcp"
+    address: str = ""
+
+    def conflicts_with(self, other: Port) -> bool:
+        """Whether the kernel would refuse to bind both. Docker binds "::" for IPv6 only."""
+        if (self.number, self.protocol) != (other.number, other.protocol):
+            return False
+        addresses = {self.address, other.address}
+        if len(addresses) == 1 or "" in addresses:
+            return True
+        same_family = (":" in self.address) == (":" in other.address)
+        return same_family and bool(addresses & {"0.0.0.0", "::"})
+
+    def __str__(self) -> str:
+        return f"{self.address}{':' if self.address else ''}{self.number}/{self.protocol}"
+
+
+class Claim(Value, frozen=True):
+    resources: Resources = NOTHING
+    ports: tuple[Port, ...] = ()
+    devices: tuple[int, ...] = ()
+
+
+NO_CLAIM = Claim()

@@ -1,0 +1,118 @@
+"""Every setting, once: its name, default, meaning and how its text is read.
+
+The configuration file, the STOWER_* variables and the flags are all derived from these classes.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from stower.common.errors import StowerError, unknown
+from stower.common.units import MIB, parse_bool, parse_bytes, parse_milli, parse_seconds
+
+# What lets a container reach into its node, and so needs the operator's leave.
+POWERS = ("privileged", "host-mounts", "host-namespaces", "devices", "capabilities", "unconfined")
+
+
+def setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
+    metadata = {"parse": parse, "meaning": meaning}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def _time_limit(text: str) -> float:
+    if not 0.1 <= (seconds := parse_seconds(text)) <= 86400:
+        raise StowerError(f"{text!r} is not a time from 0.1s to 24h")
+    return seconds
+
+
+def _some(parse: Callable[[str], int]) -> Callable[[str], int]:
+    def parse_some(text: str) -> int:
+        if not (amount := parse(text)):
+            raise StowerError("it must be more than 0")
+        return amount
+
+    return parse_some
+
+
+def _weight(text: str) -> float:
+    return _some(parse_milli)(text) / 1000
+
+
+def _name(text: str) -> str:
+    word = text.strip()
+    plain = word.isascii() and word.replace("_", "").replace(".", "").replace("-", "").isalnum()
+    if not plain or not word[0].isalnum() or len(word) > 63:
+        raise StowerError(f"{text!r} is not a name of up to 63 letters, digits, '_', '.' and '-'")
+    return word
+
+
+def _text(text: str) -> str:
+    if not text.isprintable() or len(text) > 255:
+        raise StowerError(f"{text[:80]!r} is not up to 255 printable characters")
+    return text.strip()
+
+
+def _engine(text: str) -> str:
+    word = text.strip()
+    if word.lower() in ("auto", "none"):
+        return word.lower()
+    if not word.startswith(("unix://", "/")):
+        raise StowerError(f"{text!r} is not auto, none or a socket such as unix:///run/docker.sock")
+    return word
+
+
+def _powers(text: str) -> frozenset[str]:
+    words = frozenset(text.lower().replace(",", " ").replace(";", " ").split())
+    for word in sorted(words - {*POWERS, "all"}):
+        raise unknown("permission", word, [*POWERS, "all"])
+    return frozenset(POWERS) if "all" in words else words
+
+
+def _gpus(text: str) -> int:
+    if (milli := parse_milli(text)) % 1000 or milli > 1024_000:
+        raise StowerError(f"{text!r} is not a whole number of GPUs up to 1024")
+    return milli
+
+
+@dataclass(frozen=True, slots=True)
+class MasterSettings:
+    offer_timeout: float = setting(5.0, _time_limit, "take back an offer unanswered for this long")
+    node_timeout: float = setting(10.0, _time_limit, "a node silent for this long is unreachable")
+    weights: dict[str, float] = setting({}, _weight, "a framework's weight in fair sharing")
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkSettings:
+    name: str = setting("stower", _name, "the name under which the framework registers")
+    default_cpus: int = setting(100, _some(parse_milli), "CPUs reserved if none are asked for")
+    default_memory: int = setting(32 * MIB, parse_bytes, "memory reserved if none is asked for")
+    allow: frozenset[str] = setting(
+        frozenset(), _powers, f"let containers have these, or 'all': {', '.join(POWERS)}"
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutorSettings:
+    launch_timeout: float = setting(
+        60.0, _time_limit, "give up a launch that makes no progress for this long"
+    )
+    resync_interval: float = setting(
+        60.0, _time_limit, "list the engine's containers this often, in case an event was missed"
+    )
+    allow_host: bool = setting(False, parse_bool, "run the image 'host' as a plain process")
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSettings:
+    """What is left out here, the executor finds out by itself."""
+
+    name: str = setting("", _name, "the node's name (default: the host name)")
+    cpus: int | None = setting(None, _some(parse_milli), "CPUs to offer (default: all)")
+    memory: int | None = setting(None, _some(parse_bytes), "memory to offer (default: all)")
+    gpus: int = setting(0, _gpus, "GPUs to offer")
+    site: str = setting("", _name, "the site that the node stands in")
+    address: str = setting("", _text, "where its published ports are reached")
+    labels: dict[str, str] = setting({}, _text, "a label of the node")
+    engine: str = setting("auto", _engine, "its Docker engine: auto, none or unix://PATH")

@@ -1,0 +1,90 @@
+"""One request and its response over a data stream. `Frame` in stower.proto gives the rules."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from google.protobuf.message import DecodeError
+
+from stower.common.http.exchange import Body, Handler, Request, Response, chunks, respond
+from stower.common.rpc import Channel, Stream
+from stower.common.waiting import Pipe, first_of, forever, spawn
+from stower.proto.stower_pb2 import Frame, RequestHead, ResponseHead
+
+_END = Frame(end=True).SerializeToString()
+
+
+async def call(channel: Channel, node: str, request: Request) -> Response:
+    """Send a request to a node, through the master."""
+    stream = channel.call("Open", request.scope)
+    head = RequestHead(
+        node=node, method=request.method, target=request.target, headers=request.headers
+    )
+    upload = request.body
+    if request.upgraded is not None:
+        assert isinstance(upload, bytes)
+        head.headers["upgrade"], head.body, upload = "tcp", upload, request.upgraded
+    await stream.write(Frame(request=head).SerializeToString())
+
+    async def send_upload() -> None:
+        with contextlib.suppress(ConnectionError):
+            await _write_body(stream, upload)
+
+    request.scope.callback(spawn(send_upload()).cancel)
+    answer = (await read_frame(stream, "response")).response
+    return Response(answer.status, _read_body(stream), dict(answer.headers))
+
+
+async def serve(channel: Channel, token: str, handler: Handler) -> None:
+    """Dial the master, and answer the request that waits there under `token`."""
+    with contextlib.ExitStack() as scope, contextlib.suppress(ConnectionError):
+        stream = channel.call("Serve", scope)
+        await stream.write(Frame(token=token).SerializeToString())
+        head = (await read_frame(stream, "request")).request
+        request = Request.parse(head.method, head.target, dict(head.headers))
+        scope.push(request.scope)
+        upload: Pipe[bytes] = Pipe()
+        if request.headers.pop("upgrade", None):
+            request.body, request.upgraded = head.body, upload
+        else:
+            request.body = upload
+        await first_of(_listen(stream, upload), _answer(stream, handler, request, upload))
+
+
+async def _listen(stream: Stream, upload: Pipe[bytes]) -> None:
+    """Pass on what the caller sends, and return when it has hung up."""
+    async for chunk in _read_body(stream):
+        upload.put(chunk)
+        await upload.drained()
+    upload.end()
+    await stream.read()
+
+
+async def _answer(stream: Stream, handler: Handler, request: Request, upload: Pipe[bytes]) -> None:
+    response = await respond(handler, request)
+    head = ResponseHead(status=response.status, headers=response.headers)
+    await stream.write(Frame(response=head).SerializeToString())
+    await _write_body(stream, response.body)
+    upload.end()
+    await forever()  # Hanging up first could lose the frames that are in flight.
+
+
+async def read_frame(stream: Stream, *kinds: str) -> Frame:
+    data = await stream.read()
+    try:
+        frame = Frame.FromString(data or b"")
+    except DecodeError:
+        raise ConnectionError("a data stream sent a malformed frame") from None
+    if frame.WhichOneof("kind") not in kinds:
+        raise ConnectionError("the stream was cut short")
+    return frame
+
+
+async def _read_body(stream: Stream) -> AsyncIterator[bytes]:
+    while not (frame := await read_frame(stream, "data", "end")).end:
+        yield frame.data
+
+
+async def _write_body(stream: Stream, body: Body) -> None:
+    async for chunk in chunks(body):
+        await stream.write(Frame(data=chunk).SerializeToString())
+    await stream.write(_END)

@@ -1,0 +1,130 @@
+"""Small tools for coroutines that run on Twisted's reactor."""
+
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from twisted.internet.defer import CancelledError, Deferred, ensureDeferred
+from twisted.internet.task import deferLater
+from twisted.internet.threads import deferToThreadPool
+from twisted.python.failure import Failure
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Reactor: TypeAlias = Any  # A reactor is a dozen zope interfaces, which mypy cannot follow.
+
+
+async def sleep(reactor: Reactor, seconds: float) -> None:
+    await deferLater(reactor, seconds)
+
+
+async def in_thread(reactor: Reactor, work: Callable[..., T], *arguments: object) -> T:
+    result: T = await deferToThreadPool(reactor, reactor.getThreadPool(), work, *arguments)
+    return result
+
+
+async def forever() -> None:
+    """Wait to be cancelled."""
+    await Deferred[None]()
+
+
+async def within(reactor: Reactor, seconds: float, work: Coroutine[Any, Any, T] | Deferred[T]) -> T:
+    """Cancel `work` and raise TimeoutError if it takes too long."""
+
+    def timed_out(result: object, _seconds: float) -> Any:
+        if isinstance(result, Failure) and result.check(CancelledError):
+            raise TimeoutError(f"no answer in {seconds:g} s")
+        return result
+
+    result: T = await ensureDeferred(work).addTimeout(seconds, reactor, timed_out)
+    return result
+
+
+def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
+    """Run `work` in the background. Cancel the result to stop it. A failure is logged."""
+
+    def report(failure: Failure) -> None:
+        if not isinstance(failure.value, CancelledError):
+            log.error("background work failed\n%s", failure.getTraceback())
+
+    return Deferred.fromCoroutine(work).addErrback(report)
+
+
+async def first_of(*works: Coroutine[Any, Any, T]) -> T:
+    """Return or raise as the first of `works` to finish does, and cancel the others."""
+    outcome: Deferred[T] = Deferred()
+
+    def settle(result: Any) -> None:
+        if not outcome.called:
+            outcome.callback(result)
+
+    running = [Deferred.fromCoroutine(work).addBoth(settle) for work in works]
+    try:
+        return await outcome
+    finally:
+        for each in running:
+            each.cancel()
+
+
+class Signal:
+    """Wakes those who wait for something to change. They then look again."""
+
+    def __init__(self) -> None:
+        self._waiters: list[Deferred[None]] = []
+
+    async def wait(self) -> None:
+        waiter: Deferred[None] = Deferred(self._forget)
+        self._waiters.append(waiter)
+        await waiter
+
+    def _forget(self, waiter: Deferred[None]) -> None:
+        if waiter in self._waiters:
+            self._waiters.remove(waiter)
+
+    def wake(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.called:
+                waiter.callback(None)
+
+
+class Pipe(Generic[T]):
+    """A queue between coroutines that can be ended, or broken with an error."""
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._changed = Signal()
+        self._error: Exception | None = None
+        self.ended = False
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def put(self, item: T) -> None:
+        if not self.ended:
+            self._items.append(item)
+            self._changed.wake()
+
+    async def drained(self) -> None:
+        """Wait for the reader to catch up: a writer that calls this has flow control."""
+        while self._items and not self.ended:
+            await self._changed.wait()
+
+    def end(self, error: Exception | None = None) -> None:
+        if not self.ended:
+            self.ended, self._error = True, error
+            self._changed.wake()
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        return self
+
+    async def __anext__(self) -> T:
+        while not self._items:
+            if self.ended:
+                raise self._error or StopAsyncIteration
+            await self._changed.wait()
+        item = self._items.popleft()
+        self._changed.wake()
+        return item

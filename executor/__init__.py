@@ -1,0 +1,1 @@
+"""The executor: runs tasks on one node, watches its runtimes and reports."""

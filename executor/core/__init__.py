@@ -1,0 +1,1 @@
+"""The executor's decisions, free of I/O."""

@@ -1,0 +1,161 @@
+"""The executor's state machine."""
+
+from msgspec.structs import replace
+
+from stower.common.protocol import (
+    Acknowledge,
+    ClaimChanged,
+    Kill,
+    Launch,
+    Node,
+    NodeChanged,
+    Proceed,
+    Registered,
+    RegisterNode,
+    Remove,
+    Resync,
+    Synced,
+    runtime_for,
+)
+from stower.common.settings import ExecutorSettings
+from stower.common.step import Connected, Core, Disconnected, LinkEvent, Received, Send, next_epoch
+from stower.common.values import Message
+from stower.executor.core import events as runtime
+from stower.executor.core.state import Identity, Saved, State
+from stower.executor.core.tasks import Tasks
+
+Event = LinkEvent | runtime.RuntimeEvent | runtime.ShuttingDown
+Effect = Send | runtime.Order
+
+SHORTEST_RESYNC_SECONDS = 2.0
+SHUTDOWN_GRACE_SECONDS = 2.0
+
+
+class ExecutorCore(Core[Event, Effect]):
+    def __init__(self, now: float, node: Node, saved: Saved, settings: ExecutorSettings) -> None:
+        """The instance in `node` is taken only if nothing was saved."""
+        super().__init__()
+        last = saved.identity or Identity(node.instance, 0)
+        self._epoch = next_epoch(now, last.epoch)
+        self.context.write("executor", "identity", Identity(last.instance, self._epoch))
+        self.node = replace(node, instance=last.instance)
+        self.state = State(self.context, node.name, saved)
+        self._tasks = Tasks(self.state, settings.launch_timeout)
+        self._resync_interval = settings.resync_interval
+        self._master_epoch = 0
+        self._link: int | None = None
+        self._unheard = set(node.runtimes)  # We register once each was surveyed or is down.
+        self._surveyed_at: dict[str, float] = {}
+        self._shutting_down = False
+
+    def _apply(self, event: Event) -> None:
+        state = self.state
+        match event:
+            case Connected(link=link):
+                self._link = link
+            case Disconnected():
+                self._link = state.link = None
+                self._tasks.drop_unconfirmed()
+            case Received(link=link, message=message):
+                if link == state.link:
+                    self._obey(message)
+            case runtime.ShuttingDown():
+                self._shutting_down = True
+                for attempt in list(state.attempts.values()):
+                    self._tasks.kill(
+                        attempt, Kill(state.node, attempt.id, 0, SHUTDOWN_GRACE_SECONDS)
+                    )
+            case _:
+                self._observe(event)
+
+    def _decide(self) -> None:
+        state = self.state
+        if self._link is None or state.link is not None or self._unheard:
+            return
+        state.link = self._link
+        state.tell(RegisterNode(self.node, self._epoch, self._master_epoch))
+        for update in state.updates.values():
+            state.tell(update)
+        for removed in state.removals.values():
+            state.tell(removed)
+        for name, claim in state.outside.items():
+            state.tell(ClaimChanged(state.node, name, claim))
+        state.tell(Synced())
+
+    def _obey(self, order: Message) -> None:
+        tasks = self._tasks
+        match order:
+            case Registered():
+                self._master_epoch = order.master_epoch
+            case Launch():
+                tasks.launch(order, self._obstacle(runtime_for(order.task.image)))
+            case Proceed() if attempt := self.state.attempt(order.task):
+                tasks.confirmed(attempt)
+            case Kill() if attempt := self.state.attempt(order.task):
+                tasks.kill(attempt, order)
+            case Remove():
+                tasks.remove(order)
+            case Acknowledge():
+                tasks.acknowledge(order)
+            case Resync():
+                for name, last in self._surveyed_at.items():
+                    self._survey_at(name, last + SHORTEST_RESYNC_SECONDS)
+
+    def _obstacle(self, name: str) -> str | None:
+        if self._shutting_down:
+            return f"{self.node.name} is shutting down"
+        if name not in self.node.runtimes or name in self.node.runtimes_down:
+            return f"the {name} runtime of {self.node.name} does not answer"
+        return None
+
+    def _observe(self, event: runtime.RuntimeEvent) -> None:
+        state, tasks = self.state, self._tasks
+        match event:
+            case runtime.Seen():
+                tasks.seen(event)
+            case runtime.Vanished():
+                tasks.vanished(event)
+            case runtime.SeenOutside(id=name, claim=claim) if claim != state.outside.get(name):
+                if claim is None:
+                    del state.outside[name]
+                else:
+                    state.outside[name] = claim
+                state.tell(ClaimChanged(state.node, name, claim))
+            case runtime.RuntimeUp():
+                if event.api_version:  # The master is told when the survey has brought it up.
+                    self.node = replace(self.node, api_version=event.api_version)
+                self._survey(event.runtime)
+            case runtime.RuntimeDown():
+                self._surveyed_at.pop(event.runtime, None)
+                self.context.timers.cancel(("survey", event.runtime))
+                self._set_health(event.runtime, up=False)
+            case runtime.Surveyed():
+                tasks.resume_starts(event.runtime)
+                self._set_health(event.runtime, up=True)
+            case runtime.Progressed() if attempt := state.attempt(event.task):
+                tasks.progressed(attempt)
+            case runtime.Prepared() if attempt := state.attempt(event.task):
+                tasks.prepared(attempt)
+            case runtime.Attached() if attempt := state.attempts.get(event.container):
+                tasks.attached(attempt)
+            case runtime.Started() if attempt := state.attempt(event.task):
+                attempt.start_done = True
+            case runtime.LaunchFailed() if attempt := state.attempt(event.task):
+                tasks.failed(attempt, event)
+
+    def _survey(self, name: str) -> None:
+        known = (record for record in self.state.containers.values() if record.runtime == name)
+        self.context.emit(runtime.Survey(name, tuple(record.name for record in known)))
+        self._surveyed_at[name] = self.context.now
+        self._survey_at(name, self.context.now + self._resync_interval)
+
+    def _survey_at(self, name: str, due: float) -> None:
+        self.context.timers.set(("survey", name), due, lambda: self._survey(name))
+
+    def _set_health(self, name: str, up: bool) -> None:
+        self._unheard.discard(name)
+        others = set(self.node.runtimes_down) - {name}
+        down = tuple(sorted(others if up else others | {name}))
+        if down != self.node.runtimes_down:
+            self.node = replace(self.node, runtimes_down=down)
+            self.state.tell(NodeChanged(self.node))

@@ -1,0 +1,104 @@
+"""What an executor keeps, and how it tells the master."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from stower.common.protocol import ExecutorReport, Kill, Removed, Update
+from stower.common.resources import Claim
+from stower.common.step import Context, Send, Tables
+from stower.common.values import Value
+from stower.executor.core.events import Order
+
+
+class Identity(Value, frozen=True):
+    """Stored in the table "executor"."""
+
+    instance: str
+    epoch: int
+
+
+class ContainerRecord(Value, frozen=True):
+    """Stored in "containers", from just before its first start until it has vanished."""
+
+    name: str
+    framework: str
+    runtime: str
+    claim: Claim  # Of its latest launch.
+    ephemeral: bool = False  # It goes when its task's end is acknowledged.
+    # Its framework counts on its being here. Until then a failed launch takes it away again.
+    kept: bool = False
+    started_at: float = 0.0  # Of the latest run that has been accounted for.
+    barred: bool = False  # A start was given up. Should it happen after all, it is killed.
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """The tables that an executor writes, as they were found at start."""
+
+    containers: Mapping[str, ContainerRecord] = field(default_factory=dict)
+    tasks: Mapping[str, Update] = field(default_factory=dict)  # From its start until acknowledged.
+    removals: Mapping[str, Removed] = field(default_factory=dict)  # Until acknowledged.
+    identity: Identity | None = None
+
+    @classmethod
+    def load(cls, tables: Tables) -> "Saved":
+        return cls(
+            tables.load("containers", ContainerRecord),
+            tables.load("tasks", Update),
+            tables.load("removals", Removed),
+            tables.load("executor", Identity).get("identity"),
+        )
+
+
+@dataclass(slots=True, eq=False)
+class Attempt:
+    """A task that has not ended. It may start once nothing in the middle group is missing."""
+
+    id: str
+    container: str
+
+    prepared: bool = True
+    confirmed: bool = True
+    attachments_missing: int = 0
+
+    start_ordered: bool = True
+    start_done: bool = False
+    kill: Kill | None = None  # Asked for while the start was under way.
+
+
+class State:
+    def __init__(self, context: Context[Send | Order], node: str, saved: Saved) -> None:
+        self.context = context
+        self.node = node
+        self.link: int | None = None  # Set once the master has been sent all of the below.
+        self.containers = dict(saved.containers)
+        self.updates = dict(saved.tasks)
+        self.removals = dict(saved.removals)
+        self.outside: dict[str, Claim] = {}
+        self.attempts: dict[str, Attempt] = {  # By container.
+            update.container: Attempt(update.task, update.container)
+            for update in saved.tasks.values()
+            if not update.state.final
+        }
+
+    def attempt(self, task: str) -> Attempt | None:
+        update = self.updates.get(task)
+        return self.attempts[update.container] if update and not update.state.final else None
+
+    def tell(self, report: ExecutorReport) -> None:
+        """Without a link nothing is lost: registering states everything again."""
+        if self.link is not None:
+            self.context.emit(Send(self.link, report))
+
+    def publish(self, update: Update) -> None:
+        if update != self.updates.get(update.task):
+            self.updates[update.task] = update
+            self.context.write("tasks", update.task, update)
+            self.tell(update)
+
+    def change(self, container: str, **changes: object) -> ContainerRecord:
+        record = self.containers[container] = replace(self.containers[container], **changes)
+        self.context.write("containers", container, record)
+        return record

@@ -1,0 +1,86 @@
+"""Finds out what was not said about the machine: its name, its room and its engine."""
+
+import os
+import re
+import socket
+from pathlib import Path
+
+import psutil
+
+from stower.common.errors import StowerError
+from stower.common.paths import usual_engines
+from stower.common.protocol import DOCKER, HOST, Node
+from stower.common.resources import WHOLE, Resources
+from stower.common.settings import NodeSettings
+from stower.common.waiting import Reactor, within
+from stower.executor.runtimes.docker.engine import Engine
+
+_PROBE_SECONDS = 3
+
+
+def host_name() -> str:
+    return re.sub(r"[^a-zA-Z0-9_.-]", "-", socket.gethostname()).lstrip("_.-")[:63] or "node"
+
+
+def describe(settings: NodeSettings, instance: str, engine: str | None, allow_host: bool) -> Node:
+    name = settings.name
+    runtimes = (DOCKER,) * (engine is not None) + (HOST,) * allow_host
+    if not runtimes:
+        raise StowerError(
+            f"node {name} could run nothing: give it an engine with --engine unix://PATH, "
+            "or allow plain processes with --allow-host"
+        )
+    capacity = Resources(settings.cpus or _cpus(), settings.memory or _memory(), settings.gpus)
+    address = settings.address or _address()
+    return Node(name, capacity, instance, runtimes, (), address, settings.site, settings.labels)
+
+
+async def find_engine(reactor: Reactor, wanted: str, needed: bool) -> str | None:
+    """The engine's address. One that was named, or holds our containers, is waited for."""
+    if wanted == "none":
+        return None
+    for address in usual_engines() if wanted == "auto" else [wanted]:
+        try:
+            await within(reactor, _PROBE_SECONDS, Engine(reactor, address).negotiate())
+        except OSError:
+            if wanted == "auto":
+                continue
+        except (StowerError, ValueError) as error:
+            if wanted == "auto":  # DOCKER_HOST may well point at Stower.
+                continue
+            raise StowerError(f"cannot use the engine: {error}") from None
+        return address
+    return next(usual_engines()) if needed else None
+
+
+def _cpus() -> int:
+    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    milli = (usable or 1) * WHOLE
+    quota = _cgroup("cpu.max") or _cgroup("cpu/cpu.cfs_quota_us") + _cgroup("cpu/cpu.cfs_period_us")
+    if len(quota) == 2 and quota[0].isdecimal():
+        return min(milli, int(quota[0]) * WHOLE // int(quota[1]))
+    return milli
+
+
+def _memory() -> int:
+    limits = _cgroup("memory.max") + _cgroup("memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(int(n) for n in limits if n.isdecimal())])
+
+
+def _cgroup(name: str) -> list[str]:
+    """The words of a limit on the container that the executor itself runs in, if it does."""
+    try:
+        return (Path("/sys/fs/cgroup") / name).read_text().split()
+    except OSError:
+        return []
+
+
+def _address() -> str:
+    """The first IPv4 address that is neither the loopback's nor a container bridge's."""
+    up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
+    for name, addresses in psutil.net_if_addrs().items():
+        if name in up and not name.startswith(("lo", "docker", "br-", "veth")):
+            for each in addresses:
+                if each.family == socket.AF_INET:
+                    return each.address
+    return "127.0.0.1"

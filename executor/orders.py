@@ -1,0 +1,113 @@
+"""Carries out the core's orders on the runtimes, and reports what came of them."""
+
+import logging
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
+
+from twisted.internet.defer import Deferred, DeferredLock
+
+from stower.common.errors import StowerError
+from stower.common.protocol import Fault
+from stower.common.waiting import Reactor, spawn, within
+from stower.executor.core import events
+from stower.executor.runtimes import LaunchError, Report, Runtime
+
+log = logging.getLogger(__name__)
+
+_CALL_SECONDS = 30  # Frees a container's turn. The core repeats the orders that matter.
+
+
+class Orders:
+    """Orders for one container run in turn, so that a late kill cannot hit the next run.
+
+    Orders for different containers never wait for each other.
+    """
+
+    def __init__(self, reactor: Reactor, runtimes: Mapping[str, Runtime], report: Report) -> None:
+        self._reactor = reactor
+        self._runtimes = runtimes
+        self._report = report
+        self._turns: dict[str, DeferredLock] = {}
+        self._launches: dict[str, Deferred[Any]] = {}  # By task.
+        self._waiting: set[events.Order] = set()  # Repeats of these would only pile up.
+
+    def perform(self, order: events.Order) -> None:
+        match order:
+            case events.Abort():
+                if (launch := self._launches.get(order.task)) is not None:
+                    launch.cancel()
+            case _ if order.runtime not in self._runtimes:
+                log.warning("the %s runtime is switched off; its containers wait", order.runtime)
+            case events.Survey():
+                spawn(self._survey(order))
+            case events.Prepare():
+                self._launch(order.task.id, order.container, lambda: self._prepare(order))
+            case events.Start():
+                self._launch(order.task, order.container, lambda: self._start(order))
+            case events.SendSignal() | events.Delete() if order not in self._waiting:
+                self._waiting.add(order)
+                spawn(self._in_turn(order.container, lambda: self._stop(order)))
+
+    async def _in_turn(self, container: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        turn = self._turns.setdefault(container, DeferredLock())
+        try:
+            async with turn:
+                await work()
+        finally:
+            if not turn.locked and self._turns.get(container) is turn:
+                del self._turns[container]
+
+    def _launch(
+        self, task: str, container: str, work: Callable[[], Coroutine[Any, Any, None]]
+    ) -> None:
+        async def run() -> None:
+            try:
+                await self._in_turn(container, work)
+            except LaunchError as error:
+                self._report(events.LaunchFailed(task, str(error), error.fault))
+            except StowerError as error:
+                self._report(events.LaunchFailed(task, str(error)))
+
+        def forget(_: object) -> None:
+            if self._launches.get(task) is launch:
+                del self._launches[task]
+
+        launch = self._launches[task] = spawn(run())
+        launch.addBoth(forget)
+
+    async def _survey(self, order: events.Survey) -> None:
+        try:
+            await self._runtimes[order.runtime].survey(order.containers)
+        except (ConnectionError, StowerError) as error:
+            log.warning("cannot list the containers of the %s runtime: %s", order.runtime, error)
+        else:
+            self._report(events.Surveyed(order.runtime))
+
+    async def _prepare(self, order: events.Prepare) -> None:
+        try:
+            await self._runtimes[order.runtime].prepare(order)
+        except OSError as error:
+            raise LaunchError(str(error), Fault.NODE) from None
+        self._report(events.Prepared(order.task.id))
+
+    async def _start(self, order: events.Start) -> None:
+        runtime = self._runtimes[order.runtime]
+        try:
+            await runtime.start(order.container)
+            self._report(events.Started(order.task))
+            await runtime.look(order.container)
+        except ConnectionError as error:
+            # It may have started. The next sighting tells, or else the launch times out.
+            log.warning("no answer to the start of %s: %s", order.container, error)
+
+    async def _stop(self, order: events.SendSignal | events.Delete) -> None:
+        self._waiting.discard(order)
+        runtime = self._runtimes[order.runtime]
+        if isinstance(order, events.SendSignal):
+            work = runtime.signal(order.container, order.signal)
+        else:
+            work = runtime.delete(order.container, order.volumes)
+        try:
+            await within(self._reactor, _CALL_SECONDS, work)
+        except (OSError, StowerError) as error:
+            log.warning("cannot stop %s: %s", order.container, error)

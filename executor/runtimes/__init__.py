@@ -1,0 +1,72 @@
+"""The ways to run a task, behind one interface."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import msgspec
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request, Response
+from stower.common.protocol import Fault, Task
+from stower.executor.core.events import Prepare, RuntimeEvent
+
+Report = Callable[[RuntimeEvent], object]
+
+
+class LaunchError(StowerError):
+    """The task certainly did not start."""
+
+    def __init__(self, message: str, fault: Fault = Fault.NONE) -> None:
+        super().__init__(message)
+        self.fault = fault
+
+
+class _Config(msgspec.Struct):
+    """The parts of a task's config that the runtimes rely on."""
+
+    Cmd: list[str] | str | None = None
+    Entrypoint: list[str] | str | None = None
+    Env: list[str] | None = None
+    WorkingDir: str | None = None
+    StopSignal: str | None = None
+    Labels: dict[str, str] | None = None
+    HostConfig: dict[str, Any] | None = None
+
+
+def read_config(task: Task) -> dict[str, Any]:
+    """Any framework may have written it, so it is checked."""
+    try:
+        config = msgspec.json.decode(task.config.data or b"{}", type=dict[str, Any])
+        msgspec.convert(config, _Config)
+    except ValueError as error:
+        raise LaunchError(f"the task's config is malformed: {error}") from None
+    return config
+
+
+class Runtime(Protocol):
+    """Does as it is told and reports what it sees; all judgement is the core's.
+
+    The calls for one container are made one at a time. Any of them may be cancelled, and may
+    raise ConnectionError if the runtime does not answer.
+    """
+
+    async def watch(self) -> None:
+        """For as long as this runs, report RuntimeUp, RuntimeDown and every change at once."""
+
+    async def survey(self, containers: tuple[str, ...]) -> None: ...
+
+    async def look(self, container: str) -> None:
+        """Report Seen or Vanished."""
+
+    async def prepare(self, order: Prepare) -> None:
+        """Report Progressed during anything slow."""
+
+    async def start(self, container: str) -> None: ...
+
+    async def signal(self, container: str, signal: int) -> None: ...
+
+    async def delete(self, container: str, volumes: bool) -> None:
+        """It is no error if there is no such container."""
+
+    async def serve(self, request: Request) -> Response:
+        """Answer an Engine API request that came on a data stream."""

@@ -1,0 +1,1 @@
+"""Runs tasks as containers, through the Engine API on a Unix socket."""

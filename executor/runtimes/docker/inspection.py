@@ -1,0 +1,100 @@
+"""What an engine's description of a container means to us."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import msgspec
+
+from stower.common.limits import declared_resources
+from stower.common.protocol import DOCKER
+from stower.common.resources import WHOLE, Claim, Port, Resources
+from stower.common.times import read_time
+from stower.common.values import Payload
+from stower.executor.core.events import Seen
+
+Inspection = Mapping[str, Any]
+
+# The labels that we put on our containers.
+NODE, INSTANCE = "stower.node", "stower.instance"
+FRAMEWORK, CONTAINER = "stower.framework", "stower.container"
+
+
+def labels(found: Inspection) -> Mapping[str, str]:
+    return found["Config"].get("Labels") or {}
+
+
+def made_by_stower(found: Inspection) -> bool:
+    """The name must match too: an image committed from our container inherits its labels."""
+    return bool(labels(found).get(CONTAINER) == found["Name"].removeprefix("/"))
+
+
+def is_running(found: Inspection) -> bool:
+    return bool(found["State"]["Running"])  # Paused and restarting ones hold their room too.
+
+
+def sighting(found: Inspection, last_exit_code: int | None) -> Seen:
+    state, running = found["State"], is_running(found)
+    return Seen(
+        DOCKER,
+        labels(found)[CONTAINER],
+        labels(found).get(FRAMEWORK, ""),
+        started_at=read_time(state["StartedAt"]),
+        running=running,
+        finished_at=read_time(state["FinishedAt"]),
+        exit_code=(last_exit_code or 0) if running else state["ExitCode"],
+        oom_killed=state["OOMKilled"],
+        pid=state["Pid"],
+        paused=state["Paused"],
+        health=(state.get("Health") or {}).get("Status", ""),
+        limits=declared_resources(found["HostConfig"]),
+        ports=_host_ports(found),
+        details=Payload(msgspec.json.encode(_details(found))),
+    )
+
+
+def outside_claim(found: Inspection, gpus: int) -> Claim:
+    """What a container that is not ours takes: its declared limits, ports and GPUs."""
+    declared = declared_resources(found["HostConfig"])
+    devices = _devices(found["HostConfig"].get("DeviceRequests") or [], gpus)
+    resources = declared + Resources(milli_gpus=WHOLE * len(devices))
+    return Claim(resources, _host_ports(found), devices)
+
+
+def _devices(requests: list[Mapping[str, Any]], gpus: int) -> tuple[int, ...]:
+    devices: set[int] = set()
+    for request in requests:
+        if any("gpu" in wanted for wanted in request.get("Capabilities") or []):
+            named = request.get("DeviceIDs") or []
+            count = request.get("Count") or 0
+            # A device named by its UUID could be any of them.
+            if count < 0 or not all(name.isdecimal() for name in named):
+                return tuple(range(gpus))
+            devices.update(map(int, named), range(count))
+    return tuple(sorted(device for device in devices if device < gpus))
+
+
+def _listed_ports(found: Inspection) -> Iterator[dict[str, Any]]:
+    for exposed, bindings in (found["NetworkSettings"].get("Ports") or {}).items():
+        number, _, protocol = exposed.partition("/")
+        port = {"PrivatePort": int(number), "Type": protocol or "tcp"}
+        if not bindings:
+            yield port
+        for binding in bindings or []:
+            yield {"IP": binding["HostIp"], "PublicPort": int(binding["HostPort"]), **port}
+
+
+def _host_ports(found: Inspection) -> tuple[Port, ...]:
+    published = (port for port in _listed_ports(found) if "PublicPort" in port)
+    return tuple(Port(port["PublicPort"], port["Type"], port["IP"]) for port in published)
+
+
+def _details(found: Inspection) -> dict[str, Any]:
+    return {
+        "ImageID": found["Image"],
+        "Path": found["Path"],
+        "Args": found["Args"],
+        "Labels": {k: v for k, v in labels(found).items() if not k.startswith("stower.")},
+        "Ports": list(_listed_ports(found)),
+        "Networks": found["NetworkSettings"].get("Networks") or {},
+        "Mounts": found.get("Mounts") or [],
+    }

@@ -1,0 +1,168 @@
+"""Follows every container on an engine, ours or not.
+
+An event is only a hint to look: what is reported always comes from inspecting the container.
+"""
+
+import logging
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from twisted.internet.defer import DeferredLock, DeferredSemaphore, gatherResults
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request, json_lines, show_version
+from stower.common.protocol import DOCKER, Node
+from stower.common.resources import WHOLE
+from stower.common.step import back_off
+from stower.common.waiting import Reactor, sleep, spawn, within
+from stower.executor.core.events import RuntimeDown, RuntimeUp, SeenOutside, Vanished
+from stower.executor.runtimes import Report
+from stower.executor.runtimes.docker import inspection
+from stower.executor.runtimes.docker.engine import Engine
+
+log = logging.getLogger(__name__)
+
+_CHANGES = frozenset(
+    ("start", "die", "destroy", "update", "pause", "unpause", "health_status", "oom", "rename")
+)
+_ANSWER_SECONDS = 10
+_SURVEY_WIDTH = 4  # Inspections at a time, so that a survey does not crowd out launches.
+
+
+@dataclass(slots=True)
+class _Known:
+    """A container on the engine that is ours, takes room, or is being looked at."""
+
+    name: str = ""  # Set if it is ours.
+    stop_signal: str = ""
+    exit_code: int | None = None  # From its last `die` event, in case it is gone before we look.
+    looking: DeferredLock = field(default_factory=DeferredLock)
+
+
+class Watcher:
+    def __init__(
+        self, reactor: Reactor, engine: Engine, node: Node, count_outside: bool, report: Report
+    ) -> None:
+        self._reactor = reactor
+        self._engine = engine
+        self._node = node
+        self._count_outside = count_outside
+        self._report = report
+        self._known: dict[str, _Known] = {}  # By the engine's id.
+        self._ids: dict[str, str] = {}  # Of our containers, by name.
+
+    def id_of(self, name: str) -> str | None:
+        return self._ids.get(name)
+
+    def stop_signal(self, name: str) -> str:
+        return self._known[self._ids[name]].stop_signal or "SIGTERM"
+
+    def created(self, name: str, engine_id: str) -> None:
+        self._ids[name] = engine_id
+        self._known.setdefault(engine_id, _Known()).name = name
+
+    async def watch(self) -> None:
+        failures = 0
+        while True:
+            try:
+                await within(self._reactor, _ANSWER_SECONDS, self._engine.negotiate())
+                request = Request.of("GET", "/events")
+                with request.scope:
+                    response = await (await self._engine.request(request)).checked()
+                    failures = 0
+                    # Only now, so that there is no gap between the survey and the events.
+                    self._report(RuntimeUp(DOCKER, show_version(self._engine.newest)))
+                    async for event in json_lines(response.body):
+                        self._on_event(event)
+                cause = "it ended its event stream"
+            except (OSError, ValueError, StowerError) as error:
+                cause = str(error)
+            failures += 1
+            if failures == 1:
+                log.warning("the engine at %s does not answer: %s", self._engine.address, cause)
+                self._report(RuntimeDown(DOCKER))
+            await sleep(self._reactor, back_off(failures, 0.1, 2))
+
+    def _on_event(self, event: dict[str, Any]) -> None:
+        action, actor = str(event.get("Action")).partition(":")[0], event.get("Actor") or {}
+        attributes = actor.get("Attributes") or {}
+        if event.get("Type") == "network" and action in ("connect", "disconnect"):
+            if (engine_id := attributes.get("container", "")) in self._known:
+                spawn(self._look_quietly(engine_id))
+        elif event.get("Type") == "container" and action in _CHANGES:
+            engine_id = str(actor["ID"])
+            if action == "die":
+                known = self._known.setdefault(engine_id, _Known())
+                known.exit_code = int(attributes.get("exitCode", 0))
+            spawn(self._look_quietly(engine_id))
+
+    async def survey(self, names: Iterable[str]) -> None:
+        listed = await self._engine.call("GET", "/containers/json", all=1)
+        ids = {
+            each["Id"]
+            for each in listed
+            if each["State"] not in ("exited", "created", "dead")
+            or inspection.CONTAINER in (each.get("Labels") or {})
+        }
+        width = DeferredSemaphore(_SURVEY_WIDTH)
+        looks = [width.run(self._look_patiently, engine_id) for engine_id in ids | set(self._known)]
+        for outcome in await gatherResults(looks):
+            if outcome is not None:
+                raise outcome
+        present = {name for each in listed for name in each["Names"] or ()}
+        for name in names:
+            if name not in self._ids and f"/{name}" not in present:
+                self._report(Vanished(name))
+
+    async def _look_patiently(self, engine_id: str) -> Exception | None:
+        """One container that the engine is stuck on must not hold up the survey of the rest."""
+        try:
+            await within(self._reactor, _ANSWER_SECONDS, self.look(engine_id))
+        except (TimeoutError, StowerError) as error:
+            log.warning("cannot inspect %.12s: %s", engine_id, error)
+        except ConnectionError as error:
+            return error
+        return None
+
+    async def _look_quietly(self, engine_id: str) -> None:
+        known = self._known.get(engine_id)
+        if known is None or not known.looking.waiting:  # A look that is yet to begin will do.
+            await self._look_patiently(engine_id)
+
+    async def look(self, engine_id: str) -> None:
+        """Looks at one container take turns, so that an old state never follows a newer one."""
+        known = self._known.setdefault(engine_id, _Known())
+        async with known.looking:
+            found = await self._engine.call_unless(404, "GET", f"/containers/{engine_id}/json")
+            if found is None:
+                self.gone(engine_id)
+            elif known.name or self._is_ours(found):
+                self.created(inspection.labels(found)[inspection.CONTAINER], engine_id)
+                known.stop_signal = found["Config"].get("StopSignal") or ""
+                self._report(inspection.sighting(found, known.exit_code))
+            elif inspection.is_running(found) and self._counts(found):
+                claim = inspection.outside_claim(found, self._node.capacity.milli_gpus // WHOLE)
+                self._report(SeenOutside(engine_id[:12], claim))
+            else:
+                self._report(SeenOutside(engine_id[:12], None))
+                if not known.looking.waiting:
+                    self._known.pop(engine_id, None)
+
+    def gone(self, engine_id: str) -> None:
+        known = self._known.pop(engine_id, _Known())
+        if not known.name:
+            self._report(SeenOutside(engine_id[:12], None))
+        elif self._ids.get(known.name) == engine_id:
+            del self._ids[known.name]
+            self._report(Vanished(known.name, known.exit_code))
+
+    def _is_ours(self, found: inspection.Inspection) -> bool:
+        instance = inspection.labels(found).get(inspection.INSTANCE)
+        return inspection.made_by_stower(found) and instance == self._node.instance
+
+    def _counts(self, found: inspection.Inspection) -> bool:
+        """A neighbour on this engine counts its own. What an earlier instance left, we count."""
+        if not inspection.made_by_stower(found):
+            return self._count_outside
+        return inspection.labels(found).get(inspection.NODE) == self._node.name

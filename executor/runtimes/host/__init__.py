@@ -1,0 +1,1 @@
+"""Runs tasks as plain processes, with no engine and no isolation."""

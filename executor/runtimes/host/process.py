@@ -1,0 +1,137 @@
+"""One host process, seen from the executor: its folder, and the shim that is its parent."""
+
+import contextlib
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import psutil
+from twisted.internet.defer import Deferred
+from twisted.internet.protocol import ProcessProtocol
+
+from stower.common.http.connection import Connection, connect
+from stower.common.waiting import Reactor
+from stower.executor.runtimes import LaunchError
+from stower.executor.runtimes.host import shim
+
+
+class Spec(msgspec.Struct):
+    """spec.json: what the shim runs, and what the executor needs to know about it."""
+
+    container: str
+    framework: str
+    argv: list[str]
+    env: dict[str, str]
+    cwd: str
+    tty: bool = False
+    stdin: bool = False
+    stdin_once: bool = False
+    stop_signal: int = signal.SIGTERM
+    format: int = 1
+
+
+class Run(msgspec.Struct):
+    """state.json: the latest run."""
+
+    started_at: float = 0.0
+    pid: int = 0
+    first_segment: int = 0
+    exit_code: int | None = None
+    finished_at: float = 0.0
+
+    @property
+    def running(self) -> bool:
+        return bool(self.started_at) and self.exit_code is None
+
+
+class HostProcess:
+    def __init__(self, reactor: Reactor, folder: Path, spec: Spec) -> None:
+        self._reactor = reactor
+        self.folder = folder
+        self.spec = spec
+
+    @classmethod
+    def create(cls, reactor: Reactor, folder: Path, spec: Spec) -> "HostProcess":
+        (folder / "work").mkdir(parents=True)
+        _write(folder / "spec.json", spec)
+        return cls(reactor, folder, spec)
+
+    @classmethod
+    def load(cls, reactor: Reactor, folder: Path) -> "HostProcess | None":
+        try:
+            spec = msgspec.json.decode((folder / "spec.json").read_bytes(), type=Spec)
+        except (OSError, msgspec.DecodeError):
+            return None
+        return cls(reactor, folder, spec)
+
+    def run(self) -> Run:
+        try:
+            return msgspec.json.decode((self.folder / "state.json").read_bytes(), type=Run)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return Run()
+
+    async def start(self) -> None:
+        outcome = _ShimOutput()
+        argv = [sys.executable, "-I", "-S", shim.__file__, str(self.folder)]
+        self._reactor.spawnProcess(
+            outcome, argv[0], argv, env={"PYTHONUTF8": "1"}, childFDs={0: "w", 1: "r", 2: "r"}
+        )
+        if complaint := await outcome.complaint:
+            raise LaunchError(complaint)
+
+    async def dial(self, command: str) -> Connection | None:
+        """Give the shim a command. None if there is no shim."""
+        try:
+            connection = await connect(self._reactor, str(self.folder / "sock"))
+            await connection.write(f"{command}\n".encode())
+        except ConnectionError:
+            return None
+        return connection
+
+    async def tell(self, command: str) -> None:
+        """Give the shim a command, and wait until it has closed the connection."""
+        if (connection := await self.dial(command)) is not None:
+            try:
+                await connection.read()
+            finally:
+                connection.abort()
+
+    async def ended(self) -> None:
+        """Return when the run has ended and its end is on disk."""
+        started_at = self.run().started_at
+        await self.tell("hold")
+        run = self.run()
+        if run.running and run.started_at == started_at:
+            self._bury(run)
+
+    def _bury(self, run: Run) -> None:
+        """The shim was killed, or the node rebooted. Nothing may go on running unwatched."""
+        with contextlib.suppress(psutil.Error, OSError):
+            if abs(psutil.Process(run.pid).create_time() - run.started_at) < 2:  # Not a reused id.
+                os.killpg(run.pid, signal.SIGKILL)
+        run.exit_code, run.finished_at = 128 + signal.SIGKILL, self._reactor.seconds()
+        _write(self.folder / "state.json", run)
+
+
+def _write(path: Path, value: Spec | Run) -> None:
+    draft = path.with_suffix(".draft")
+    draft.write_bytes(msgspec.json.encode(value))
+    draft.replace(path)
+
+
+class _ShimOutput(ProcessProtocol):
+    """Collects what the shim prints before it lets go of its output."""
+
+    def __init__(self) -> None:
+        self.complaint: Deferred[str] = Deferred()
+        self._text = b""
+
+    def errReceived(self, data: bytes) -> None:
+        self._text += data
+
+    def errConnectionLost(self) -> Any:
+        if not self.complaint.called:
+            self.complaint.callback(self._text.decode(errors="replace").strip())

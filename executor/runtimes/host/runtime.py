@@ -1,0 +1,161 @@
+"""The host runtime."""
+
+import hashlib
+import os
+import shutil
+import signal
+from collections import defaultdict
+from pathlib import Path
+from typing import Any
+
+from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.http.router import Router
+from stower.common.paths import short_dir
+from stower.common.protocol import HOST
+from stower.common.signals import parse_signal
+from stower.common.waiting import Reactor, Signal, forever, in_thread, spawn
+from stower.executor.core.events import Prepare, RuntimeUp, Seen, Vanished
+from stower.executor.runtimes import LaunchError, Report, read_config
+from stower.executor.runtimes.host import streams
+from stower.executor.runtimes.host.process import HostProcess, Spec
+
+# All that a process inherits of the executor's environment, which may hold secrets.
+_INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR")
+
+
+class HostRuntime:
+    def __init__(self, reactor: Reactor, root: Path, report: Report) -> None:
+        self._reactor = reactor
+        self._report = report
+        root.mkdir(exist_ok=True)
+        self._root = root
+        self._short_root = short_dir(root)
+        found = (HostProcess.load(reactor, folder) for folder in self._short_root.iterdir())
+        self._processes = {process.spec.container: process for process in found if process}
+        self._followed: set[tuple[str, float]] = set()  # Runs, by container and start.
+        self._starts: defaultdict[str, Signal] = defaultdict(Signal)
+        self._routes = Router(
+            {"GET /containers/{}/logs": self._logs, "POST /containers/{}/attach": self._attach},
+            otherwise=self._unsupported,
+        )
+
+    async def watch(self) -> None:
+        self._report(RuntimeUp(HOST))
+        await forever()  # Each run is followed from when it is first seen.
+
+    async def survey(self, containers: tuple[str, ...]) -> None:
+        for container in {*containers, *self._processes}:
+            await self.look(container)
+
+    async def look(self, container: str) -> None:
+        if (process := self._processes.get(container)) is None:
+            self._report(Vanished(container))
+            return
+        run = process.run()
+        self._report(
+            Seen(
+                HOST,
+                container,
+                process.spec.framework,
+                started_at=run.started_at,
+                running=run.running,
+                finished_at=run.finished_at,
+                exit_code=run.exit_code or 0,
+                pid=run.pid if run.running else 0,
+            )
+        )
+        if run.running and (container, run.started_at) not in self._followed:
+            self._followed.add((container, run.started_at))
+            spawn(self._follow(process, run.started_at))
+
+    async def _follow(self, process: HostProcess, started_at: float) -> None:
+        try:
+            await process.ended()
+        finally:
+            self._followed.remove((process.spec.container, started_at))
+        await self.look(process.spec.container)
+
+    async def prepare(self, order: Prepare) -> None:
+        # Hashed, since a socket's path must be short.
+        name = hashlib.sha256(order.container.encode()).hexdigest()[:16]
+        spec = _spec(order, str(self._root / name / "work"))
+        shutil.rmtree(self._root / name, ignore_errors=True)
+        process = HostProcess.create(self._reactor, self._short_root / name, spec)
+        self._processes[order.container] = process
+
+    async def start(self, container: str) -> None:
+        try:
+            await self._process(container).start()
+        except OSError as error:
+            raise LaunchError(f"cannot start a host process: {error}") from None
+        finally:
+            self._starts.pop(container, Signal()).wake()
+
+    async def signal(self, container: str, signal: int) -> None:
+        process = self._process(container)
+        await process.tell(f"signal {signal or process.spec.stop_signal}")
+
+    async def delete(self, container: str, volumes: bool) -> None:
+        if (process := self._processes.get(container)) is not None:
+            await process.tell(f"signal {signal.SIGKILL:d}")
+            await process.ended()
+            await self.look(container)
+            del self._processes[container]
+            self._starts.pop(container, Signal()).wake()
+            await in_thread(self._reactor, shutil.rmtree, process.folder, True)
+        self._report(Vanished(container))
+
+    async def serve(self, request: Request) -> Response:
+        return await self._routes(request)
+
+    async def _logs(self, request: Request, container: str) -> Response:
+        return streams.logs(request, self._process(container))
+
+    async def _attach(self, request: Request, container: str) -> Response:
+        process = self._process(container)
+        before = process.run()
+
+        async def started() -> None:
+            if not before.running and process.run() == before and container in self._processes:
+                await self._starts[container].wait()
+
+        with_stdin = request.flag("stdin") and process.spec.stdin
+        return streams.attach(
+            request, process, streams.chosen_streams(request), with_stdin, started
+        )
+
+    async def _unsupported(self, request: Request) -> Response:
+        feature = request.path.rpartition("/")[2]
+        raise HttpError(501, f"{feature} is not supported for the image 'host'")
+
+    def _process(self, container: str) -> HostProcess:
+        if (process := self._processes.get(container)) is None:
+            raise HttpError(404, f"No such container: {container}")
+        return process
+
+
+def _spec(order: Prepare, scratch: str) -> Spec:
+    config = read_config(order.task)
+    argv = [*_words(config.get("Entrypoint")), *_words(config.get("Cmd"))]
+    if not argv:
+        raise LaunchError("no command specified")
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    if config.get("Tty"):
+        env["TERM"] = "xterm"
+    env |= dict(entry.split("=", 1) for entry in config.get("Env") or () if "=" in entry)
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, order.task.claim.devices))
+    return Spec(
+        order.container,
+        order.framework,
+        argv,
+        env,
+        cwd=config.get("WorkingDir") or scratch,
+        tty=bool(config.get("Tty")),
+        stdin=bool(config.get("OpenStdin")),
+        stdin_once=bool(config.get("StdinOnce")),
+        stop_signal=parse_signal(config.get("StopSignal") or "TERM"),
+    )
+
+
+def _words(value: Any) -> list[str]:
+    return [] if value in (None, "", [""]) else [value] if isinstance(value, str) else list(value)

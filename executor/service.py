@@ -1,0 +1,118 @@
+"""The executor's shell: the master on one side, the runtimes on the other."""
+
+import logging
+import secrets
+import signal
+from dataclasses import dataclass
+from pathlib import Path
+
+from stower.common import rpc, tunnel, wire
+from stower.common.daemon import Daemon
+from stower.common.errors import StowerError
+from stower.common.loop import Loop
+from stower.common.protocol import DOCKER, OpenStream
+from stower.common.settings import ExecutorSettings, NodeSettings
+from stower.common.step import Received, Send
+from stower.common.store import Store
+from stower.common.waiting import spawn, within
+from stower.executor import machine
+from stower.executor.core.core import Effect, Event, ExecutorCore
+from stower.executor.core.events import ShuttingDown
+from stower.executor.core.state import Saved
+from stower.executor.orders import Orders
+from stower.executor.runtimes import Runtime
+from stower.executor.runtimes.docker.runtime import DockerRuntime
+from stower.executor.runtimes.host.runtime import HostRuntime
+from stower.executor.streams import Streams
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 15
+
+
+@dataclass(frozen=True, slots=True)
+class Options:
+    folder: Path
+    master: str
+    node: NodeSettings
+    settings: ExecutorSettings
+    shares_engine: bool  # Another node counts the containers started directly on the engine.
+    stop_tasks: bool  # Do only that, and exit.
+
+
+async def serve(daemon: Daemon, options: Options) -> None:
+    store = Store(daemon.reactor, options.folder / "executor.db")
+    saved = Saved.load(store)
+    has_containers = any(record.runtime == DOCKER for record in saved.containers.values())
+    engine = await machine.find_engine(daemon.reactor, options.node.engine, has_containers)
+    executor = _Executor(daemon, options, store, saved, engine)
+    try:
+        await executor.run()
+    finally:
+        executor.loop.stop()
+
+
+class _Executor:
+    def __init__(
+        self, daemon: Daemon, options: Options, store: Store, saved: Saved, engine: str | None
+    ) -> None:
+        self._daemon = daemon
+        self._options = options
+        reactor, settings = daemon.reactor, options.settings
+        node = machine.describe(options.node, secrets.token_hex(8), engine, settings.allow_host)
+        self._core = ExecutorCore(reactor.seconds(), node, saved, settings)
+        node = self._core.node
+        self.loop = Loop(reactor, self._core, store, self._perform, self._observe)
+        report = self.loop.submit
+        self._runtimes: dict[str, Runtime] = {}
+        if engine is not None:
+            count_outside = not options.shares_engine
+            self._runtimes["docker"] = DockerRuntime(reactor, engine, node, count_outside, report)
+        if settings.allow_host:
+            self._runtimes["host"] = HostRuntime(reactor, options.folder / "host", report)
+        self._orders = Orders(reactor, self._runtimes, report)
+        self._streams = Streams(self._core.state, self._runtimes, report)
+        self._links = rpc.Links(reactor, self._deliver)
+        # Bulk data has a connection of its own, so that it never delays control.
+        self._data = rpc.Channel(options.master)
+        log.info("node %s offers %s; engine: %s", node.name, node.capacity, engine or "none")
+
+    async def run(self) -> None:
+        daemon = self._daemon
+        daemon.end_with(self.loop.failed)
+        for runtime in self._runtimes.values():
+            daemon.end_with(runtime.watch())
+        daemon.on_signal(signal.SIGUSR1, lambda: daemon.end_with(self._stop_tasks()))
+        if self._options.stop_tasks:
+            daemon.end_with(self._stop_tasks())
+        else:
+            daemon.end_with(self._links.dial(rpc.Channel(self._options.master), wire.EXECUTOR))
+        await daemon.ended
+
+    async def _stop_tasks(self) -> None:
+        async def all_ended() -> None:
+            while self._core.state.attempts:
+                await self._streams.state_changed.wait()
+
+        self.loop.submit(ShuttingDown())
+        try:
+            await within(self._daemon.reactor, _STOP_SECONDS, all_ended())
+        except TimeoutError:
+            raise StowerError(f"cannot stop {', '.join(self._core.state.attempts)}") from None
+        await self.loop.settled()
+
+    def _deliver(self, *events: Event) -> None:
+        for event in events:
+            if isinstance(event, Received) and isinstance(event.message, OpenStream):
+                spawn(tunnel.serve(self._data, event.message.token, self._streams.handle))
+            else:
+                self.loop.submit(event)
+
+    def _observe(self, *_step: object) -> None:
+        self._streams.state_changed.wake()
+
+    def _perform(self, effect: Effect) -> None:
+        if isinstance(effect, Send):
+            self._links.send(effect)
+        else:
+            self._orders.perform(effect)

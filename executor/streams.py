@@ -1,0 +1,42 @@
+"""Answers the requests that frameworks send to this node on data streams."""
+
+import re
+from collections.abc import Mapping
+
+from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.protocol import DOCKER
+from stower.common.waiting import Signal
+from stower.executor.core.events import Attached
+from stower.executor.core.state import State
+from stower.executor.runtimes import Report, Runtime
+
+_CONTAINER_PATH = re.compile(r"/containers/([^/]+)/(.+)")
+
+
+class Streams:
+    def __init__(self, state: State, runtimes: Mapping[str, Runtime], report: Report) -> None:
+        self._state = state
+        self._runtimes = runtimes
+        self._report = report
+        self.state_changed = Signal()
+
+    async def handle(self, request: Request) -> Response:
+        match = _CONTAINER_PATH.fullmatch(request.path)
+        if match is None:
+            return await self._runtime(DOCKER).serve(request)
+        container, action = match.groups()
+        while (attempt := self._state.attempts.get(container)) and not attempt.prepared:
+            await self.state_changed.wait()
+        if (record := self._state.containers.get(container)) is None:
+            raise HttpError(404, f"No such container on {self._state.node}: {container}")
+        if action == "attach" and attempt is None and request.flag("stream"):
+            raise HttpError(409, "the container is not running")  # It would wait for the next run.
+        response = await self._runtime(record.runtime).serve(request)
+        if action == "attach":
+            self._report(Attached(container))
+        return response
+
+    def _runtime(self, name: str) -> Runtime:
+        if name not in self._runtimes:
+            raise HttpError(501, f"node {self._state.node} has no {name} runtime")
+        return self._runtimes[name]

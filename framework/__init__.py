@@ -1,0 +1,1 @@
+"""The framework: decides which containers go on each offer, and serves the Docker API."""

@@ -1,0 +1,1 @@
+"""The framework's decisions, free of I/O."""

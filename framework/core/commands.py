@@ -1,0 +1,164 @@
+"""What users ask of containers. Each command is refused, or is stored and then answered."""
+
+from stower.common.protocol import SIGKILL
+from stower.common.signals import HARMLESS, NUMBERS
+from stower.common.step import Context
+from stower.framework.core.container import Container, Definition, Phase, Removal, Status
+from stower.framework.core.events import (
+    Answer,
+    ContainerCommand,
+    CreateContainer,
+    Effect,
+    KillContainer,
+    Outcome,
+    Refusal,
+    RemoveContainer,
+    RenameContainer,
+    StartContainer,
+    StopContainer,
+)
+from stower.framework.core.ledger import Ledger
+from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.promises import Until
+from stower.framework.core.queue import Need
+from stower.framework.core.reasons import why_never
+from stower.framework.core.registry import Registry
+
+START_SECONDS = 30.0  # Under the 60 s after which docker-py gives up on a call.
+KILL_SECONDS = 3.0
+_SIGTERM = NUMBERS["TERM"]
+
+
+class Commands:
+    def __init__(
+        self, context: Context[Effect], registry: Registry, ledger: Ledger, lifecycle: Lifecycle
+    ) -> None:
+        self._context = context
+        self._registry = registry
+        self._ledger = ledger
+        self._lifecycle = lifecycle
+        self._promises = lifecycle.promises
+
+    def create(self, command: CreateContainer) -> None:
+        key = f"{command.name[:100]}.{command.id[:12]}"
+        self._registry.check_name(command.name)
+        if command.id in self._registry.by_id or key in self._registry.by_key:
+            raise Refusal(Outcome.CONFLICT, f"the id {command.id} is in use")
+        if not command.spec.resources:
+            raise Refusal(Outcome.INVALID, "a container must reserve some room")
+        definition = Definition(command.id, command.name, key, self._context.now, command.spec)
+        self._check_fit(Container(definition, Status()))
+        self._registry.notify(self._registry.add(definition), "create")
+        self._context.emit(Answer(command.request))
+
+    def run(self, command: ContainerCommand) -> None:
+        container = self._registry.find(command.id)
+        match command:
+            case StartContainer():
+                self._start(container, command.request)
+            case StopContainer():
+                self._stop(container, command)
+            case KillContainer():
+                self._kill(container, command)
+            case RemoveContainer():
+                self._remove(container, command)
+            case RenameContainer():
+                self._rename(container, command)
+
+    def _check_fit(self, container: Container) -> None:
+        if reason := why_never(Need.of(container), self._ledger):
+            raise Refusal(Outcome.INVALID, reason)
+
+    def _start(self, container: Container, request: int) -> None:
+        status = container.status
+        if status.removal is not Removal.NONE:
+            raise Refusal(Outcome.CONFLICT, "container is marked for removal and cannot be started")
+        if status.paused:
+            raise Refusal(Outcome.CONFLICT, "cannot start a paused container, try unpause instead")
+        if container.active:
+            raise Refusal(Outcome.UNCHANGED)
+        self._check_fit(container)
+        self._registry.change(container, stopped=False, restarts=0, quick_exits=0)
+        self._promises.make(container, Until.STARTED, request, START_SECONDS)
+        self._lifecycle.enqueue(container)
+
+    def _stop(self, container: Container, command: StopContainer) -> None:
+        if command.start_again and not container.status.task:
+            if container.status.phase is Phase.RESTARTING:
+                self._lifecycle.enqueue(container)
+            if container.active:
+                self._context.emit(Answer(command.request))
+            else:
+                self._start(container, command.request)
+            return
+        if not container.active:
+            raise Refusal(Outcome.UNCHANGED)
+        timeout = container.spec.stop_timeout if command.timeout is None else command.timeout
+        grace = float(timeout) if timeout >= 0 else None
+        self._registry.change(container, start_again=command.start_again)
+        until = Until.STARTED if command.start_again else Until.ENDED
+        longest = START_SECONDS if command.start_again else KILL_SECONDS
+        self._end(container, command.signal, grace, command.request, until, longest)
+
+    def _kill(self, container: Container, command: KillContainer) -> None:
+        if not container.active:
+            raise Refusal(Outcome.CONFLICT, f"container {container.id} is not running")
+        signal, running = command.signal, container.status.phase is Phase.RUNNING
+        if signal == SIGKILL or not (running or signal in HARMLESS):
+            self._registry.change(container, start_again=False)
+            self._end(container, signal, None, command.request, Until.ENDED, KILL_SECONDS)
+            return
+        if running:
+            self._lifecycle.signal(container, signal, None, stop=signal == _SIGTERM)
+            self._registry.notify(container, "kill", signal=str(signal))
+        self._context.emit(Answer(command.request))
+
+    def _end(
+        self,
+        container: Container,
+        signal: int,
+        grace: float | None,
+        request: int,
+        until: Until,
+        longest: float,
+    ) -> None:
+        """Stop an active container, and answer once that is done or can only be done later."""
+        status, lifecycle = container.status, self._lifecycle
+        patient = grace is None and until is not Until.STARTED and not signal
+        self._promises.make(container, until, request, None if patient else (grace or 0) + longest)
+        if status.phase is Phase.RESTARTING:
+            self._registry.change(container, stopped=True, phase=Phase.EXITED)
+            lifecycle.halt(container)
+        elif status.phase is Phase.QUEUED:
+            self._registry.change(container, stopped=True)
+            exit_code = 128 + (signal or _SIGTERM)
+            lifecycle.exited(container, exit_code, self._context.now, "stopped before it started")
+        else:
+            lifecycle.signal(container, signal, grace, stop=True)
+            self._registry.notify(container, "kill", signal=str(signal or _SIGTERM))
+        if not status.task or not lifecycle.reachable(container):
+            self._promises.settle(container, until)
+
+    def _remove(self, container: Container, command: RemoveContainer) -> None:
+        if container.status.removal is Removal.NONE and container.active and not command.force:
+            state = "paused" if container.status.paused else container.status.phase.value
+            raise Refusal(
+                Outcome.CONFLICT,
+                f'cannot remove container "/{container.name}": container is {state}: '
+                "stop the container before removing or force remove",
+            )
+        self._promises.make(container, Until.REMOVED, command.request, None)
+        if container.status.removal is Removal.NONE:
+            if container.status.phase is Phase.RUNNING:
+                self._registry.notify(container, "kill", signal=str(SIGKILL))
+            self._lifecycle.remove(container, command.volumes)
+
+    def _rename(self, container: Container, command: RenameContainer) -> None:
+        if command.name == container.name:
+            message = "Renaming a container with the same name as its current name"
+            raise Refusal(Outcome.INVALID, message)
+        self._registry.check_name(command.name)
+        old = container.name
+        self._registry.redefine(container, name=command.name)
+        self._registry.notify(container, "rename", oldName=f"/{old}")
+        self._context.emit(Answer(command.request))

@@ -1,0 +1,132 @@
+"""A container: what its user asked for, and what has become of it.
+
+    CREATED --start--> QUEUED --offer--> LAUNCHING --seen running--> RUNNING --> EXITED
+                        ^  ^---dropped-------'                          |          |
+                        |                                          RESTARTING      |
+                        '-----------------------------------------------'---start--'
+
+It has a task, and with it a claim, exactly while it is LAUNCHING or RUNNING. Removal is apart from
+the phase, because a container that is being removed may still be running.
+"""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import msgspec
+
+from stower.common.protocol import Kill
+from stower.common.resources import NO_CLAIM, Claim, Port, Resources
+from stower.common.values import EMPTY, Payload, Value
+
+
+class Restart(Enum):
+    NO = "no"
+    ALWAYS = "always"
+    UNLESS_STOPPED = "unless-stopped"
+    ON_FAILURE = "on-failure"
+
+
+class Spec(Value, frozen=True):
+    """What the scheduler has a stake in. All else is in `config`, for the runtime."""
+
+    image: str
+    resources: Resources
+    ports: tuple[Port, ...] = ()
+    priority: int = 0
+    queue_timeout: float | None = None
+    auto_remove: bool = False
+    restart: Restart = Restart.NO
+    restart_limit: int = 0  # For ON_FAILURE; 0 for none.
+    stop_timeout: int = 10  # Negative for no limit.
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    config: Payload = EMPTY
+    api_version: str = ""
+
+
+class Definition(Value, frozen=True):
+    """Stored in the table "containers". Only its user changes it."""
+
+    id: str
+    name: str
+    key: str  # Its name on a node: unlike `name` it never changes and is never used again.
+    created_at: float
+    spec: Spec
+
+
+class Phase(Enum):
+    CREATED = "created"
+    QUEUED = "queued"
+    LAUNCHING = "launching"
+    RUNNING = "running"
+    RESTARTING = "restarting"
+    EXITED = "exited"
+
+
+class Removal(Enum):
+    NONE = "none"
+    ASKED = "asked"
+    # Gone for its user, with its name free, but its node has yet to say that it is gone.
+    UNCONFIRMED = "unconfirmed"
+
+
+class Status(Value, frozen=True):
+    """Stored in "statuses"."""
+
+    phase: Phase = Phase.CREATED
+    turn: int = 0  # Its place in the queue among those of its priority.
+    queued_at: float = 0.0
+    attempts: int = 0  # Numbers its tasks.
+
+    node: str = ""  # Where its task is, or else its files.
+    instance: str = ""
+    on_node: bool = False  # It has files on `node`, so it runs nowhere else.
+    task: str = ""
+    claim: Claim = NO_CLAIM
+
+    started_at: float = 0.0
+    finished_at: float = 0.0
+    exit_code: int = 0
+    error: str = ""
+    oom_killed: bool = False
+    pid: int = 0
+    paused: bool = False
+    health: str = ""
+    details: Payload = EMPTY
+
+    restarts: int = 0
+    quick_exits: int = 0  # In a row; they lengthen the pause before a restart.
+    kill: Kill | None = None  # Sent again whenever its node returns, until the task ends.
+    stopped: bool = False  # By its user, so its restart policy rests.
+    start_again: bool = False  # Once its task has ended.
+    removal: Removal = Removal.NONE
+    remove_volumes: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Container:
+    definition: Definition
+    status: Status
+    attached: int = 0  # Clients that wait to attach to its next run.
+    faults: int = 0  # Launches that nodes have failed since it was started.
+
+    @property
+    def id(self) -> str:
+        return self.definition.id
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def spec(self) -> Spec:
+        return self.definition.spec
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Lower goes first."""
+        return (-self.spec.priority, self.status.turn)
+
+    @property
+    def active(self) -> bool:
+        """Started and not yet ended. This is what Docker calls running."""
+        return self.status.phase not in (Phase.CREATED, Phase.EXITED)

@@ -1,0 +1,110 @@
+"""What goes into the framework's core, and what comes out. Recordings hold the inputs as JSON."""
+
+from enum import Enum
+
+import msgspec
+
+from stower.common.protocol import SIGKILL, ClusterEvent, FrameworkCall
+from stower.common.values import Message, Value
+from stower.framework.core.container import Definition, Spec, Status
+
+
+class ClusterConnected(Message, frozen=True):
+    """The driver has a new connection. The state of the cluster follows, up to a Synced."""
+
+
+class ClusterLost(Message, frozen=True):
+    """The driver's connection has broken, and every offer has ended with it."""
+
+
+class Command(Message, frozen=True, kw_only=True):
+    """Gets exactly one Answer, under the number of its request."""
+
+    request: int = 0
+
+
+class CreateContainer(Command, frozen=True):
+    id: str
+    name: str
+    spec: Spec
+
+
+class StartContainer(Command, frozen=True):
+    id: str
+
+
+class StopContainer(Command, frozen=True):
+    id: str
+    signal: int = 0  # 0 for the container's own stop signal.
+    timeout: int | None = None
+    start_again: bool = False
+
+
+class KillContainer(Command, frozen=True):
+    id: str
+    signal: int = SIGKILL
+
+
+class RemoveContainer(Command, frozen=True):
+    id: str
+    force: bool = False
+    volumes: bool = False
+
+
+class RenameContainer(Command, frozen=True):
+    id: str
+    name: str
+
+
+class ClientsChanged(Message, frozen=True):
+    """A client has begun (1) or ceased (-1) to wait for the container's output."""
+
+    id: str
+    change: int
+
+
+ContainerCommand = (
+    StartContainer | StopContainer | KillContainer | RemoveContainer | RenameContainer
+)
+DriverEvent = ClusterConnected | ClusterLost | ClusterEvent
+Event = DriverEvent | CreateContainer | ContainerCommand | ClientsChanged
+
+
+class Outcome(Enum):
+    DONE = "done"
+    UNCHANGED = "unchanged"
+    INVALID = "invalid"
+    NOT_FOUND = "not found"
+    CONFLICT = "conflict"
+    FAILED = "failed"
+
+
+class Refusal(Exception):
+    """Raised by a command before it has changed anything, and turned into its answer."""
+
+    def __init__(self, outcome: Outcome, message: str = "") -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+class Answer(Value, frozen=True):
+    request: int
+    outcome: Outcome = Outcome.DONE
+    message: str = ""
+
+
+class Notice(Value, frozen=True):
+    """Something happened to a container. The action is one of `docker events`, or below."""
+
+    action: str
+    at: float
+    definition: Definition
+    status: Status
+    attributes: dict[str, str] = msgspec.field(default_factory=dict)
+
+
+STARTING = "starting"  # Its node knows its task, so that clients can attach.
+DROPPED = "dropped"  # That task will not run.
+START_FAILED = "start failed"  # And whoever started it was told so.
+
+Effect = FrameworkCall | Answer | Notice

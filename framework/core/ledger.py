@@ -1,0 +1,99 @@
+"""The framework's own accounts: for each node, its capacity and every claim on it.
+
+The claims are those of our tasks, those that cluster events tell of, and our plans: containers
+that we mean to launch there as soon as the node is offered.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+
+from stower.common.book import Book, RoomIndex
+from stower.common.protocol import Node
+from stower.common.resources import NOTHING, Claim, Resources
+from stower.framework.core.container import Container
+
+
+@dataclass(slots=True, eq=False)
+class Account:
+    name: str
+    node: Node | None = None  # None while we know only of claims on it.
+    ready: bool = False
+    book: Book = field(default_factory=Book)
+    plans: dict[Container, Claim] = field(default_factory=dict)
+    others: set[str] = field(default_factory=set)  # Claims that are not our containers'.
+    withheld: bool = False  # We asked for an offer of it, and none came.
+    failures: int = 0  # Launches that it has failed in a row.
+    failing: str = ""  # The last of them, while we avoid the node for it.
+
+    @property
+    def used(self) -> Resources:
+        """What is really taken: a plan takes nothing yet."""
+        return self.book.used - sum((claim.resources for claim in self.plans.values()), NOTHING)
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self.accounts: dict[str, Account] = {}
+        self.index = RoomIndex()  # Of the ready nodes.
+        self.connected = False
+        self.complete = False  # We have been told of every node.
+        self.opened: dict[Account, None] = {}  # Gained room or became usable since the last round.
+        self.disturbed: dict[Account, None] = {}  # Changed under the plans that are on them.
+        self.revision = 0  # Counts all changes.
+        self.roster_revision = 0  # Counts those that are not to claims.
+
+    def account(self, name: str) -> Account:
+        if name not in self.accounts:
+            self.accounts[name] = Account(name)
+        return self.accounts[name]
+
+    def nodes(self) -> list[tuple[Node, Account]]:
+        return [(account.node, account) for account in self.accounts.values() if account.node]
+
+    def set_connection(self, connected: bool, complete: bool) -> None:
+        self.connected, self.complete = connected, complete
+        self.revision += 1
+
+    def describe(self, node: Node, ready: bool) -> None:
+        account = self.account(node.name)
+        account.node, account.ready, account.book.capacity = node, ready, node.capacity
+        self.standing_changed(account)
+
+    def standing_changed(self, account: Account) -> None:
+        """Call after a change to whether, or for what, a node can be used."""
+        self.roster_revision += 1
+        self._changed(account, freed=True, disturbed=True)
+
+    def set_claim(self, node: str, key: Hashable, claim: Claim | None) -> None:
+        account = self.account(node)
+        if account.book.claims.get(key) != claim:
+            self._changed(account, account.book.set(key, claim), disturbed=claim is not None)
+
+    def set_other(self, node: str, key: str, claim: Claim | None) -> None:
+        others = self.account(node).others
+        others.add(key)
+        if claim is None:
+            others.remove(key)
+        self.set_claim(node, ("other", key), claim)
+
+    def plan(self, account: Account, container: Container, claim: Claim) -> None:
+        account.plans[container] = claim
+        account.book.set(container, claim)
+        self._changed(account, freed=False, disturbed=False)
+
+    def end_plan(self, account: Account, container: Container, task: str | None) -> None:
+        """Make a plan's claim that of `task`, or else give it up."""
+        claim = account.plans.pop(container)
+        account.book.set(container, None)
+        if task is None:
+            self._changed(account, freed=True, disturbed=False)
+        else:
+            account.book.set(task, claim)
+
+    def _changed(self, account: Account, freed: bool, disturbed: bool) -> None:
+        self.revision += 1
+        self.index.set(account.name, account.book.free if account.ready else None)
+        if freed:
+            self.opened[account] = None
+        if disturbed and account.plans:
+            self.disturbed[account] = None

@@ -1,0 +1,202 @@
+"""The moves of a container from one phase to the next. `container.py` draws them."""
+
+from stower.common.failures import start_exit_code
+from stower.common.protocol import Kill, Remove, Task
+from stower.common.resources import NO_CLAIM, Claim
+from stower.common.step import Context, back_off
+from stower.framework.core.container import Container, Phase, Removal, Restart
+from stower.framework.core.events import START_FAILED, Effect, Outcome
+from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.planner import Planner
+from stower.framework.core.promises import Promises, Until
+from stower.framework.core.registry import Registry
+
+REMOVE_SECONDS = 3.0  # How long a removal waits for its node before the name is freed anyway.
+# Docker's own back-off for restart policies.
+FIRST_RESTART_SECONDS, LONGEST_RESTART_SECONDS, STABLE_SECONDS = 0.1, 60.0, 10.0
+
+
+class Lifecycle:
+    def __init__(
+        self, context: Context[Effect], registry: Registry, ledger: Ledger, planner: Planner
+    ) -> None:
+        self._context = context
+        self._registry = registry
+        self._ledger = ledger
+        self._planner = planner
+        self.promises = Promises(context)
+        self._turns = max((each.status.turn for each in registry), default=0)
+
+    def restore(self, container: Container) -> None:
+        """Take up a stored container where the last framework left it."""
+        status = container.status
+        if status.task:
+            self._ledger.set_claim(status.node, status.task, status.claim)
+        elif status.phase is Phase.QUEUED:
+            self._planner.add(container)
+        elif status.phase is Phase.RESTARTING:
+            self._context.after(0, container, lambda: self.enqueue(container))
+        if status.removal is Removal.ASKED:
+            self._hide_later(container)
+
+    def reachable(self, container: Container) -> bool:
+        return self._ledger.account(container.status.node).ready
+
+    def enqueue(self, container: Container) -> None:
+        """Send it to the back of the queue."""
+        self._turns += 1
+        container.faults = 0
+        self._registry.change(
+            container, turn=self._turns, queued_at=self._context.now, start_again=False
+        )
+        self.requeue(container)
+
+    def requeue(self, container: Container) -> None:
+        """Put it in the queue at the place that it had."""
+        self._context.timers.cancel(container)
+        self._registry.change(container, phase=Phase.QUEUED)
+        self._planner.add(container)
+
+    def halt(self, container: Container) -> None:
+        """Call off whatever would start a container that has no task."""
+        self._context.timers.cancel(container)
+        if container in self._planner.queue or container in self._planner.planned:
+            self._planner.remove(container)
+
+    def launch(self, container: Container, account: Account, claim: Claim) -> Task:
+        assert account.node is not None
+        attempts = container.status.attempts + 1
+        task = f"{container.id[:16]}-{attempts}"
+        self._context.timers.cancel(container)
+        self._planner.end_plan(container, task)
+        self._registry.change(
+            container,
+            phase=Phase.LAUNCHING,
+            attempts=attempts,
+            node=account.name,
+            instance=account.node.instance,
+            task=task,
+            claim=claim,
+        )
+        spec = container.spec
+        return Task(
+            task,
+            claim,
+            spec.image,
+            spec.config,
+            container.definition.key,
+            resume=container.status.on_node,
+            attachments=container.attached,
+            api_version=spec.api_version,
+        )
+
+    def release(self, container: Container) -> None:
+        """Its task has ended: the room is free."""
+        status = container.status
+        self._ledger.set_claim(status.node, status.task, None)
+        self._registry.change(container, task="", claim=NO_CLAIM, kill=None, pid=0, paused=False)
+        # A node removes a container that failed to start, unless it had run there before.
+        if not status.on_node and status.removal is Removal.NONE:
+            self._registry.change(container, node="", instance="")
+
+    def signal(self, container: Container, signal: int, grace: float | None, stop: bool) -> None:
+        kill = Kill(container.status.node, container.status.task, signal, grace)
+        if stop or not self.reachable(container):
+            stopped = stop or container.status.stopped
+            self._registry.change(container, kill=kill, stopped=stopped)
+        self._context.emit(kill)
+
+    def exited(self, container: Container, exit_code: int, finished_at: float, error: str) -> None:
+        """It has no task, and has either run or been stopped on the way there."""
+        self.halt(container)
+        registry, status = self._registry, container.status
+        registry.change(
+            container, phase=Phase.EXITED, exit_code=exit_code, finished_at=finished_at, error=error
+        )
+        again = status.start_again and status.removal is Removal.NONE
+        if again:
+            self.enqueue(container)
+        elif status.phase is Phase.RUNNING and _policy_restarts(container):
+            self._restart_later(container)
+        registry.notify(container, "die", exitCode=str(exit_code))
+        self.promises.settle(container, Until.ENDED)
+        if not again:
+            self._come_to_rest(container)
+
+    def fail_start(self, container: Container, message: str) -> None:
+        """The start will never happen. If its user was told that it would, it ends as an exit."""
+        self.halt(container)
+        self._registry.change(container, start_again=False)
+        exit_code = start_exit_code(message)
+        if not self.promises.pending(container, Until.STARTED):
+            self.exited(container, exit_code, self._context.now, message)
+            return
+        phase = Phase.EXITED if container.status.started_at else Phase.CREATED
+        self._registry.change(container, phase=phase, exit_code=exit_code, error=message)
+        self.promises.settle(container, Until.STARTED, Outcome.FAILED, message)
+        self.promises.settle(container, Until.ENDED)
+        self._registry.notify(container, START_FAILED)
+        self._come_to_rest(container)
+
+    def _restart_later(self, container: Container) -> None:
+        status = container.status
+        stable = status.finished_at - status.started_at >= STABLE_SECONDS
+        quick_exits = 1 if stable else status.quick_exits + 1
+        self._registry.change(
+            container, phase=Phase.RESTARTING, restarts=status.restarts + 1, quick_exits=quick_exits
+        )
+        pause = back_off(quick_exits, FIRST_RESTART_SECONDS, LONGEST_RESTART_SECONDS)
+        self._context.after(pause, container, lambda: self.enqueue(container))
+
+    def _come_to_rest(self, container: Container) -> None:
+        self.promises.settle(container, Until.STARTED)
+        if container.spec.auto_remove and container.status.removal is Removal.NONE:
+            self.remove(container, volumes=True)
+
+    def remove(self, container: Container, volumes: bool) -> None:
+        self._registry.change(
+            container, removal=Removal.ASKED, remove_volumes=volumes, stopped=True
+        )
+        if not container.status.node:
+            self.gone(container)
+            return
+        if container.active and not container.status.task:
+            self.exited(container, 137, self._context.now, "removed before it started")
+        self.send_remove(container)
+        if self.reachable(container):
+            self._hide_later(container)
+        else:
+            self.hide(container)
+
+    def send_remove(self, container: Container) -> None:
+        status = container.status
+        self._context.emit(Remove(status.node, container.definition.key, status.remove_volumes))
+
+    def _hide_later(self, container: Container) -> None:
+        self._context.after(REMOVE_SECONDS, ("hide", container), lambda: self.hide(container))
+
+    def hide(self, container: Container) -> None:
+        self._context.timers.cancel(("hide", container))
+        self._registry.hide(container)
+        for until in Until:
+            self.promises.settle(container, until)
+
+    def gone(self, container: Container) -> None:
+        """It is on no node any more, and neither is its task."""
+        if container.status.removal is Removal.NONE:
+            self._registry.change(container, removal=Removal.ASKED, stopped=True)
+        if container.status.task:
+            self.release(container)
+        if container.active:
+            self.exited(container, 137, self._context.now, "removed before it started")
+        self.hide(container)
+        self._registry.forget(container)
+
+
+def _policy_restarts(container: Container) -> bool:
+    spec, status = container.spec, container.status
+    if status.stopped or spec.restart is Restart.NO:
+        return False
+    if spec.restart is Restart.ON_FAILURE:
+        return status.exit_code != 0 and not 0 < spec.restart_limit <= status.restarts
+    return True

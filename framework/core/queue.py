@@ -1,0 +1,62 @@
+"""Containers that wait, in lines of one shape each, so that a line is judged only once."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sortedcontainers import SortedKeyList
+
+from stower.common.protocol import runtime_for
+from stower.common.resources import Port, Resources
+from stower.common.values import Value
+from stower.framework.core.container import Container
+
+
+class Need(Value, frozen=True):
+    """All that decides where a container can run."""
+
+    runtime: str
+    resources: Resources
+    ports: tuple[Port, ...] = ()
+    node: str = ""  # The only node that will do, if there is one.
+
+    @classmethod
+    def of(cls, container: Container) -> "Need":
+        spec, status = container.spec, container.status
+        node = status.node if status.on_node else ""
+        return cls(runtime_for(spec.image), spec.resources, spec.ports, node)
+
+
+@dataclass(slots=True, eq=False)
+class Line:
+    need: Need
+    containers: "SortedKeyList[Container, tuple[int, int]]"
+    blocked: bool = False  # It fitted nowhere, so only a node that opens up can help.
+    wanted_on: tuple[int, tuple[str, ...] | None] | None = None  # Cached by `demand`.
+
+
+class Queue:
+    def __init__(self) -> None:
+        self._lines: dict[Need, Line] = {}
+        self._line_of: dict[Container, Line] = {}
+
+    def __contains__(self, container: Container) -> bool:
+        return container in self._line_of
+
+    def __iter__(self) -> Iterator[Line]:
+        return iter(self._lines.values())
+
+    def __len__(self) -> int:
+        return len(self._line_of)
+
+    def add(self, container: Container) -> None:
+        need = Need.of(container)
+        if need not in self._lines:
+            self._lines[need] = Line(need, SortedKeyList(key=lambda each: each.rank))
+        line = self._line_of[container] = self._lines[need]
+        line.containers.add(container)
+
+    def remove(self, container: Container) -> None:
+        line = self._line_of.pop(container)
+        line.containers.remove(container)
+        if not line.containers:
+            del self._lines[line.need]

@@ -1,0 +1,112 @@
+"""Every container, by each thing that it is looked up by. All changes to one go through here."""
+
+from collections.abc import Iterator, Mapping
+
+from msgspec.structs import replace
+from sortedcontainers import SortedList
+
+from stower.common.step import Context
+from stower.framework.core.container import Container, Definition, Removal, Status
+from stower.framework.core.events import Effect, Notice, Outcome, Refusal
+
+
+class Registry:
+    def __init__(
+        self,
+        context: Context[Effect],
+        definitions: Mapping[str, Definition],
+        statuses: Mapping[str, Status],
+    ) -> None:
+        self._context = context
+        self.by_id: dict[str, Container] = {}  # Those that users see, oldest first.
+        self.by_name: dict[str, Container] = {}
+        self.by_key: dict[str, Container] = {}  # With those whose removal is unconfirmed.
+        self.by_task: dict[str, Container] = {}
+        self._by_node: dict[str, dict[Container, None]] = {}
+        self._ids: SortedList[str] = SortedList()
+        for definition in definitions.values():
+            self._index(Container(definition, statuses.get(definition.id, Status())))
+
+    def __iter__(self) -> Iterator[Container]:
+        return iter(self.by_id.values())
+
+    def on_node(self, node: str) -> list[Container]:
+        return list(self._by_node.get(node, ()))
+
+    def find(self, reference: str) -> Container:
+        """By id, name or the unique beginning of an id, in Docker's order."""
+        found = self.by_id.get(reference) or self.by_name.get(reference.removeprefix("/"))
+        if found is not None:
+            return found
+        at = self._ids.bisect_left(reference)
+        matches = [each for each in self._ids[at : at + 2] if each.startswith(reference)]
+        if len(matches) > 1 and reference:
+            raise Refusal(Outcome.INVALID, f"multiple IDs found with provided prefix: {reference}")
+        if not matches or not reference:
+            raise Refusal(Outcome.NOT_FOUND, f"No such container: {reference}")
+        return self.by_id[matches[0]]
+
+    def check_name(self, name: str) -> None:
+        if holder := self.by_name.get(name):
+            raise Refusal(
+                Outcome.CONFLICT,
+                f'Conflict. The container name "/{name}" is already in use by container '
+                f'"{holder.id}". You have to remove (or rename) that container to be able to '
+                "reuse that name.",
+            )
+
+    def add(self, definition: Definition) -> Container:
+        container = Container(definition, Status())
+        self._index(container)
+        self._context.write("containers", definition.id, definition)
+        return container
+
+    def redefine(self, container: Container, **changes: object) -> None:
+        del self.by_name[container.name]
+        container.definition = replace(container.definition, **changes)
+        self.by_name[container.name] = container
+        self._context.write("containers", container.id, container.definition)
+
+    def change(self, container: Container, **changes: object) -> None:
+        status = replace(container.status, **changes)
+        if status != container.status:
+            self._unlink(container)
+            container.status = status
+            self._link(container)
+            self._context.write("statuses", container.id, status)
+
+    def hide(self, container: Container) -> None:
+        """It is gone as far as users are concerned."""
+        if self.by_id.pop(container.id, None) is not None:
+            del self.by_name[container.name]
+            self._ids.remove(container.id)
+            self.change(container, removal=Removal.UNCONFIRMED)
+            self.notify(container, "destroy")
+
+    def forget(self, container: Container) -> None:
+        self.hide(container)
+        self._unlink(container)
+        del self.by_key[container.definition.key]
+        self._context.write("containers", container.id, None)
+        self._context.write("statuses", container.id, None)
+
+    def notify(self, container: Container, action: str, **attributes: str) -> None:
+        now = self._context.now
+        self._context.emit(Notice(action, now, container.definition, container.status, attributes))
+
+    def _index(self, container: Container) -> None:
+        self.by_key[container.definition.key] = container
+        self._link(container)
+        if container.status.removal is not Removal.UNCONFIRMED:
+            self.by_id[container.id] = self.by_name[container.name] = container
+            self._ids.add(container.id)
+
+    def _link(self, container: Container) -> None:
+        if container.status.task:
+            self.by_task[container.status.task] = container
+        if container.status.node:
+            self._by_node.setdefault(container.status.node, {})[container] = None
+
+    def _unlink(self, container: Container) -> None:
+        self.by_task.pop(container.status.task, None)
+        self._by_node.get(container.status.node, {}).pop(container, None)

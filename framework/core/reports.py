@@ -1,0 +1,209 @@
+"""What the cluster's reports mean for containers. Each may come twice, or after a long gap."""
+
+from stower.common.protocol import (
+    Acknowledge,
+    Fault,
+    Node,
+    NodeChanged,
+    Reconcile,
+    Removed,
+    TaskState,
+    Update,
+)
+from stower.common.signals import NUMBERS
+from stower.common.step import Context, back_off
+from stower.framework.core.container import Container, Phase, Removal
+from stower.framework.core.events import DROPPED, STARTING, Effect
+from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.promises import Until
+from stower.framework.core.registry import Registry
+
+MOST_FAULTS = 5  # Launches of one container that nodes may fail before it is given up.
+FIRST_AVOID_SECONDS, LONGEST_AVOID_SECONDS = 1.0, 300.0
+LOST_EXIT_CODE = 255  # As Docker reports a container whose end it missed.
+
+
+class Reports:
+    def __init__(
+        self, context: Context[Effect], registry: Registry, ledger: Ledger, lifecycle: Lifecycle
+    ) -> None:
+        self._context = context
+        self._registry = registry
+        self._ledger = ledger
+        self._lifecycle = lifecycle
+
+    def node_changed(self, event: NodeChanged) -> None:
+        account = self._ledger.account(event.node.name)
+        was_ready = account.ready
+        self._ledger.describe(event.node, ready=not event.unreachable)
+        if account.ready and not was_ready:
+            self._welcome(event.node)
+        elif was_ready and not account.ready:
+            self._stop_waiting_for(account)
+
+    def cluster_lost(self) -> None:
+        for account in list(self._ledger.accounts.values()):
+            for key in sorted(account.others):
+                self._ledger.set_other(account.name, key, None)  # We are told of them again.
+            if account.node is not None:
+                self.node_changed(NodeChanged(account.node, unreachable=True))
+
+    def _stop_waiting_for(self, account: Account) -> None:
+        """Orders for it are stored, and their users need not wait for its return."""
+        for container in self._registry.on_node(account.name):
+            if container.status.removal is Removal.ASKED:
+                self._lifecycle.hide(container)
+            self._lifecycle.promises.settle(container, Until.ENDED)
+
+    def _welcome(self, node: Node) -> None:
+        """Say again all that the node may have missed, and ask what became of its tasks."""
+        doubtful = []
+        for container in self._registry.on_node(node.name):
+            status = container.status
+            if status.instance != node.instance:
+                self._lose_files(container, node)
+                continue
+            if status.task:
+                doubtful.append(status.task)
+            if status.removal is not Removal.NONE:
+                self._lifecycle.send_remove(container)
+            elif status.kill is not None:
+                self._context.emit(status.kill)
+                if not status.stopped:  # A plain signal is delivered at most once.
+                    self._registry.change(container, kill=None)
+        if doubtful:
+            self._context.emit(Reconcile(node.name, node.instance, tuple(doubtful)))
+
+    def _lose_files(self, container: Container, node: Node) -> None:
+        queued = container.status.phase is Phase.QUEUED
+        if queued:
+            self._lifecycle.halt(container)
+        self._registry.change(container, on_node=False)
+        if container.status.task:
+            self._lose(container, f"{node.name} came back without its data")
+        if container.status.removal is Removal.NONE:
+            self._registry.change(container, node="", instance="")
+            if queued:
+                self._lifecycle.requeue(container)
+        elif container.definition.key in self._registry.by_key:
+            self._lifecycle.gone(container)
+
+    def removed(self, event: Removed) -> None:
+        container = self._registry.by_key.get(event.container)
+        if container is not None and container.status.node == event.node:
+            self._lifecycle.gone(container)
+        self._context.emit(Acknowledge(event.node, container=event.container))
+
+    def update(self, update: Update) -> None:
+        container = self._registry.by_task.get(update.task) or self._adopt(update)
+        if container is None or container.status.node != update.node:
+            # Not the task of any container that we know. Its room is real all the same.
+            claim = None if update.state.final else update.claim
+            self._ledger.set_other(update.node, update.task, claim)
+        elif update.state is TaskState.STARTING:
+            self._registry.notify(container, STARTING)
+        elif update.state is TaskState.RUNNING:
+            self._running(container, update)
+        elif update.state is TaskState.EXITED:
+            self._exited(container, update)
+        elif update.state is TaskState.LOST or container.status.phase is Phase.RUNNING:
+            self._lose(container, update.message or f"{update.node} no longer knows it")
+        else:
+            self._never_started(container, update)
+        if update.state.final:
+            self._context.emit(Acknowledge(update.node, task=update.task))
+
+    def _adopt(self, update: Update) -> Container | None:
+        """Follow a run that was started directly on the engine."""
+        container = self._registry.by_key.get(update.container)
+        if container is None or update.state not in (TaskState.RUNNING, TaskState.EXITED):
+            return None
+        status = container.status
+        if status.node != update.node or update.started_at <= status.started_at:
+            return None
+        if status.phase is Phase.RUNNING:
+            return None
+        if status.task:  # The node drops a launch of a container that it finds running.
+            self._lifecycle.release(container)
+        self._lifecycle.halt(container)
+        self._ledger.set_other(update.node, update.task, None)
+        stopped = status.removal is not Removal.NONE
+        self._registry.change(
+            container, phase=Phase.LAUNCHING, node=update.node, task=update.task, stopped=stopped
+        )
+        return container
+
+    def _running(self, container: Container, update: Update) -> None:
+        before, registry = container.status, self._registry
+        claim = update.claim if update.claim.resources else before.claim
+        self._ledger.set_claim(update.node, update.task, claim)
+        registry.change(
+            container,
+            phase=Phase.RUNNING,
+            on_node=True,
+            claim=claim,
+            started_at=update.started_at or before.started_at or self._context.now,
+            exit_code=0,
+            error="",
+            oom_killed=update.oom_killed,
+            pid=update.pid,
+            paused=update.paused,
+            health=update.health,
+            details=update.details,
+        )
+        if before.phase is Phase.LAUNCHING:
+            self._ledger.account(update.node).failures = 0
+            registry.notify(container, "start")
+            if not before.start_again:
+                self._lifecycle.promises.settle(container, Until.STARTED)
+        if update.oom_killed and (before.phase is Phase.LAUNCHING or not before.oom_killed):
+            registry.notify(container, "oom")
+        if update.paused != before.paused:
+            registry.notify(container, "pause" if update.paused else "unpause")
+        verdict = update.health in ("healthy", "unhealthy") and update.state is TaskState.RUNNING
+        if verdict and update.health != before.health:
+            registry.notify(container, f"health_status: {update.health}")
+
+    def _exited(self, container: Container, update: Update) -> None:
+        self._running(container, update)  # We may never have been told that it was.
+        self._lifecycle.release(container)
+        finished_at = update.finished_at or self._context.now
+        self._lifecycle.exited(container, update.exit_code, finished_at, "")
+
+    def _lose(self, container: Container, message: str) -> None:
+        self._lifecycle.release(container)
+        self._lifecycle.exited(container, LOST_EXIT_CODE, self._context.now, message)
+
+    def _never_started(self, container: Container, update: Update) -> None:
+        lifecycle, status = self._lifecycle, container.status
+        lifecycle.release(container)
+        self._registry.notify(container, DROPPED)
+        if update.fault is Fault.NODE:
+            container.faults += 1
+            self._avoid(self._ledger.account(update.node), update.message)
+        if status.stopped and not status.start_again:
+            signal = (status.kill.signal or NUMBERS["TERM"]) if status.kill else NUMBERS["KILL"]
+            lifecycle.exited(
+                container, 128 + signal, self._context.now, "stopped before it started"
+            )
+        elif (
+            update.state is TaskState.FAILED
+            or update.fault is Fault.IMAGE
+            or container.faults >= MOST_FAULTS
+        ):
+            lifecycle.fail_start(container, update.message)
+        else:
+            self._registry.change(container, stopped=False, start_again=False)
+            lifecycle.requeue(container)
+
+    def _avoid(self, account: Account, message: str) -> None:
+        def set_failing(text: str) -> None:
+            account.failing = text
+            self._ledger.standing_changed(account)
+
+        if not account.failing:  # Launches that were under way together count as one.
+            account.failures += 1
+            pause = back_off(account.failures, FIRST_AVOID_SECONDS, LONGEST_AVOID_SECONDS)
+            set_failing(message or "no reason given")
+            self._context.after(pause, ("avoid", account), lambda: set_failing(""))

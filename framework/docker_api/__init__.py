@@ -1,0 +1,1 @@
+"""The Docker Engine API, translated to and from the framework's core."""

@@ -1,0 +1,160 @@
+"""The body of a create request: the fields that we read, checked; all others, untouched."""
+
+import functools
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+import msgspec.inspect
+from msgspec import Meta, Struct
+
+from stower.common.errors import StowerError
+
+Amount = Annotated[int, Meta(ge=0, lt=1 << 62)] | None
+Words = list[str] | str | None
+Form = TypeVar("Form", bound=Struct)
+
+
+class RestartPolicyForm(Struct):
+    Name: str | None = None
+    MaximumRetryCount: Annotated[int, Meta(ge=0, lt=1 << 31)] | None = None
+
+
+class PortBinding(Struct):
+    HostIp: str | None = None
+    HostPort: str | None = None
+
+
+class DeviceRequest(Struct):
+    Driver: str | None = None
+    Count: Annotated[int, Meta(ge=-1, le=1024)] | None = None
+    DeviceIDs: list[str] | None = None
+    Capabilities: list[list[str]] | None = None
+
+
+class DriverConfigForm(Struct):
+    Name: str | None = None
+    Options: dict[str, str] | None = None
+
+
+class VolumeOptionsForm(Struct):
+    Labels: dict[str, str] | None = None
+    DriverConfig: DriverConfigForm | None = None
+
+
+class Mount(Struct):
+    Type: str | None = None
+    Source: str | None = None
+    Target: str | None = None
+    VolumeOptions: VolumeOptionsForm | None = None
+
+
+class Limits(Struct):
+    """These can also be changed later, with `docker update`."""
+
+    NanoCpus: Amount = None
+    CpuShares: Amount = None
+    CpuQuota: Annotated[int, Meta(ge=-1, lt=1 << 50)] | None = None
+    CpuPeriod: Amount = None
+    Memory: Amount = None
+    MemoryReservation: Amount = None
+    RestartPolicy: RestartPolicyForm | None = None
+
+
+class HostConfigForm(Limits):
+    AutoRemove: bool | None = None
+    PortBindings: dict[str, list[PortBinding] | None] | None = None
+    DeviceRequests: list[DeviceRequest] | None = None
+    Binds: list[str] | None = None
+    Mounts: list[Mount] | None = None
+    VolumesFrom: list[str] | None = None
+    VolumeDriver: str | None = None
+    Links: list[str] | None = None
+    NetworkMode: str | None = None
+    PidMode: str | None = None
+    IpcMode: str | None = None
+    UTSMode: str | None = None
+    UsernsMode: str | None = None
+    CgroupnsMode: str | None = None
+    Privileged: bool | None = None
+    CapAdd: Words = None
+    Capabilities: list[str] | None = None
+    Devices: list[dict[str, Any]] | None = None
+    DeviceCgroupRules: list[str] | None = None
+    SecurityOpt: list[str] | None = None
+    MaskedPaths: list[str] | None = None
+    ReadonlyPaths: list[str] | None = None
+    CgroupParent: str | None = None
+
+
+class Endpoint(Struct):
+    Aliases: list[str] | None = None
+    Links: list[str] | None = None
+
+
+class NetworkingConfigForm(Struct):
+    EndpointsConfig: dict[str, Endpoint | None] | None = None
+
+
+class Config(Struct):
+    Image: str | None = None
+    Cmd: Words = None
+    Entrypoint: Words = None
+    Env: list[str] | None = None
+    Labels: dict[str, str] | None = None
+    WorkingDir: str | None = None
+    Hostname: str | None = None
+    Tty: bool | None = None
+    OpenStdin: bool | None = None
+    StdinOnce: bool | None = None
+    StopSignal: str | None = None
+    StopTimeout: Annotated[int, Meta(ge=-(1 << 31), lt=1 << 31)] | None = None
+    HostConfig: HostConfigForm | None = None
+    NetworkingConfig: NetworkingConfigForm | None = None
+
+
+def read(body: dict[str, Any], form: type[Form]) -> Form:
+    """Check `body`, and respell in place the names that we read.
+
+    An engine matches names in any letter case. Were we to miss "memory" where it takes it for
+    "Memory", it would enforce what we had not accounted for, or allow what we had not checked.
+    """
+    _respell(body, _shape(form))
+    try:
+        return msgspec.convert(body, form)
+    except msgspec.ValidationError as error:
+        problem, _, place = str(error).partition(" - at `$.")
+        raise StowerError(f"{place.rstrip('`')}: {problem.replace('`', '')}") from None
+
+
+_shape = functools.cache(msgspec.inspect.type_info)
+
+
+def _respell(value: Any, shape: msgspec.inspect.Type) -> None:
+    kinds = msgspec.inspect
+    if isinstance(shape, kinds.UnionType):
+        for option in shape.types:
+            _respell(value, option)
+    elif isinstance(shape, kinds.ListType) and isinstance(value, list):
+        for item in value:
+            _respell(item, shape.item_type)
+    elif isinstance(shape, kinds.DictType) and isinstance(value, dict):
+        for item in value.values():
+            _respell(item, shape.value_type)
+    elif isinstance(shape, kinds.StructType) and isinstance(value, dict):
+        fields = {field.name.casefold(): field for field in shape.fields}
+        for name in list(value):
+            if (field := fields.get(name.casefold())) is not None:
+                item = value[field.name] = value.pop(name)
+                if isinstance(item, dict | list):
+                    _respell(item, field.type)
+
+
+def is_set(value: object) -> bool:
+    """Clients send null, 0, "" and empty structures for the options that were not given."""
+    if isinstance(value, Mapping):
+        return any(map(is_set, value.values()))
+    return any(map(is_set, value)) if isinstance(value, list) else bool(value)
+
+
+def words(value: Words) -> list[str]:
+    return [value] if isinstance(value, str) else list(value or ())

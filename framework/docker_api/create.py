@@ -1,0 +1,190 @@
+"""Turns a create request into what the scheduler needs to know, and a config for the node."""
+
+import ipaddress
+import re
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from stower.common.errors import StowerError, unknown
+from stower.common.limits import MOST_CPUS_AS_SHARES, SHARES_PER_CPU, declared_resources
+from stower.common.protocol import HOST
+from stower.common.resources import WHOLE, Port, Resources
+from stower.common.settings import FrameworkSettings
+from stower.common.signals import parse_signal
+from stower.common.units import MIB, parse_int, parse_seconds
+from stower.common.values import Payload
+from stower.framework.core.container import Restart, Spec
+from stower.framework.docker_api import config as forms
+from stower.framework.docker_api import policy
+
+MOST_LABELS, MOST_LABEL_BYTES = 1024, 256 << 10
+SMALLEST_BYTES = 65536  # No container runs in less, so `-m 100` can only mean MiB.
+_NAME = re.compile(r"/?([a-zA-Z0-9][a-zA-Z0-9_.-]{0,254})")
+_IMAGE = re.compile(r"[a-zA-Z0-9\[][a-zA-Z0-9_.:/@\[\]-]{0,511}")
+_LABELS: dict[str, tuple[str, Callable[[str], object]]] = {
+    "stower.priority": ("priority", lambda text: parse_int(text, -1_000_000)),
+    "stower.queue-timeout": ("queue_timeout", parse_seconds),
+}
+# Before API 1.18 these stood at the top level, and engines up to 27 still take them from there.
+_ONCE_AT_TOP = ("memory", "memoryswap", "cpushares", "cpuset", "cpusetcpus", "volumedriver")
+
+
+def container_name(text: str) -> str:
+    if not (match := _NAME.fullmatch(text)):
+        raise StowerError(
+            f"Invalid container name ({ascii(text[:300])[1:-1]}), "
+            "only [a-zA-Z0-9][a-zA-Z0-9_.-] are allowed"
+        )
+    return match[1]
+
+
+def translate(
+    body: dict[str, Any], container_id: str, api_version: str, settings: FrameworkSettings
+) -> tuple[Spec, list[str]]:
+    """Return the spec, and warnings for the user."""
+    config = forms.read(body, forms.Config)
+    host = config.HostConfig or forms.HostConfigForm()
+    body["HostConfig"] = body.get("HostConfig") or {}
+    _check(body, config, host)
+    warnings = normalize_limits(body["HostConfig"])
+    if config.Image == HOST:
+        policy.check_host_runtime(body)
+    else:
+        policy.check_powers(host, settings.allow)
+        if not config.Hostname and not _shares_host_name(host):
+            body["Hostname"] = container_id[:12]
+    declared = declared_resources(body["HostConfig"])
+    restart, restart_limit = restart_policy(host.RestartPolicy, bool(host.AutoRemove))
+    spec = Spec(
+        image=config.Image or "",
+        resources=Resources(
+            declared.milli_cpus or settings.default_cpus,
+            declared.memory or settings.default_memory,
+            WHOLE * _gpus(host),
+        ),
+        ports=tuple(_ports(host)),
+        auto_remove=bool(host.AutoRemove),
+        restart=restart,
+        restart_limit=restart_limit,
+        stop_timeout=10 if config.StopTimeout is None else config.StopTimeout,
+        labels=config.Labels or {},
+        config=Payload(msgspec.json.encode(body)),
+        api_version=api_version,
+        **_scheduling_options(config.Labels or {}),
+    )
+    return spec, warnings
+
+
+def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigForm) -> None:
+    if not config.Image:
+        raise StowerError("Image: it is missing; name an image, or 'host' for a plain process")
+    if not _IMAGE.fullmatch(config.Image):
+        raise StowerError("Image: invalid reference format")
+    if config.Image == HOST and not any(
+        [*forms.words(config.Entrypoint), *forms.words(config.Cmd)]
+    ):
+        raise StowerError("no command specified")
+    labels = config.Labels or {}
+    if len(labels) > MOST_LABELS or sum(map(len, (*labels, *labels.values()))) > MOST_LABEL_BYTES:
+        raise StowerError(f"Labels: the limit is {MOST_LABELS}, of {MOST_LABEL_BYTES} bytes in all")
+    for entry in config.Env or ():
+        if entry.startswith(("constraint:", "affinity:")):
+            raise StowerError(f"Env: {entry.partition(':')[0]} expressions are not supported")
+        if not entry.partition("=")[0] or "\0" in entry:
+            raise StowerError("Env: invalid environment variable: it has no name, or holds a NUL")
+    if config.WorkingDir and not config.WorkingDir.startswith("/"):
+        raise StowerError(
+            f"the working directory {config.WorkingDir[:300]!r} is invalid, "
+            "it needs to be an absolute path"
+        )
+    if config.StopSignal:
+        parse_signal(config.StopSignal)
+    if host.NanoCpus and (host.CpuQuota or host.CpuPeriod):
+        raise StowerError("Conflicting options: Nano CPUs and CPU Quota cannot both be set")
+    for name in body:
+        if name.casefold() in _ONCE_AT_TOP and body[name]:
+            raise StowerError(f"{name}: it belongs in HostConfig")
+
+
+def normalize_limits(host: dict[str, Any]) -> list[str]:
+    """Rewrite classic Swarm's shorthands as what they mean to an engine. Return warnings."""
+    warnings = []
+    if 0 < (host.get("CpuShares") or 0) <= MOST_CPUS_AS_SHARES:
+        host["CpuShares"] *= SHARES_PER_CPU
+    for name in ("Memory", "MemoryReservation"):
+        if 0 < (amount := host.get(name) or 0) < SMALLEST_BYTES:
+            host[name] = amount * MIB
+            warnings.append(f"a memory size of {amount} is read as {amount} MiB; write {amount}m")
+    return warnings
+
+
+def restart_policy(given: forms.RestartPolicyForm | None, auto_remove: bool) -> tuple[Restart, int]:
+    name, limit = (given.Name or "no", given.MaximumRetryCount or 0) if given else ("no", 0)
+    try:
+        restart = Restart(name)
+    except ValueError:
+        raise unknown("restart policy", name, (each.value for each in Restart)) from None
+    if limit and restart is not Restart.ON_FAILURE:
+        raise StowerError(f"maximum retry count cannot be used with restart policy '{name}'")
+    if auto_remove and restart is not Restart.NO:
+        raise StowerError("can't create 'AutoRemove' container with restart policy")
+    return restart, limit
+
+
+def _scheduling_options(labels: dict[str, str]) -> dict[str, Any]:
+    options = {}
+    for label, text in labels.items():
+        if label.lower().startswith("stower."):
+            if label not in _LABELS:
+                raise unknown("label", label, _LABELS)
+            field, parse = _LABELS[label]
+            try:
+                options[field] = parse(text[:100])
+            except StowerError as error:
+                raise StowerError(f"label {label}: {error}") from None
+    return options
+
+
+def _shares_host_name(host: forms.HostConfigForm) -> bool:
+    network = host.NetworkMode or ""
+    return network == "host" or network.startswith("container:") or host.UTSMode == "host"
+
+
+def _gpus(host: forms.HostConfigForm) -> int:
+    requests = host.DeviceRequests or []
+    if not requests:
+        return 0
+    first = requests[0]
+    for_gpus = any("gpu" in wanted for wanted in first.Capabilities or ())
+    if len(requests) > 1 or not for_gpus or first.DeviceIDs or (first.Count or 0) < 1:
+        raise StowerError("--gpus: give a number, such as --gpus 2; Stower chooses the devices")
+    return first.Count or 0
+
+
+def _ports(host: forms.HostConfigForm) -> Iterator[Port]:
+    """The host ports that were named. One that the engine chooses is learned once it runs."""
+    named: dict[int, list[Port]] = {}
+    for exposed, bindings in (host.PortBindings or {}).items():
+        protocol = exposed.partition("/")[2].lower() or "tcp"
+        for binding in bindings or ():
+            text = binding.HostPort or "0"
+            if not re.fullmatch(r"[0-9]{1,5}(-[0-9]{1,5})?", text):
+                raise StowerError(f"invalid port specification: {text[:40]!r}")
+            first, last = int(text.partition("-")[0]), int(text.rpartition("-")[2])
+            if not first <= last <= 65535:
+                raise StowerError(f"invalid port specification: {text!r}")
+            port = Port(first, protocol, _address(binding.HostIp or ""))
+            if first == last != 0:
+                if any(map(port.conflicts_with, named.setdefault(first, []))):
+                    raise StowerError(f"host port {port} is published twice")
+                named[first].append(port)
+                yield port
+
+
+def _address(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text)) if text else ""
+    except ValueError:
+        raise StowerError(f"invalid IP address: {text[:60]!r}") from None

@@ -1,0 +1,111 @@
+"""`docker events` for the whole cluster."""
+
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+
+from stower.common.http.exchange import Request, Response, json_line
+from stower.common.times import read_timestamp
+from stower.common.waiting import Pipe, Reactor
+from stower.framework.core.events import DROPPED, START_FAILED, STARTING, Notice
+from stower.framework.docker_api.filters import Filters
+
+HISTORY = 1024
+MOST_UNREAD = 100_000  # A reader this far behind is cut off, so it knows that it has missed some.
+_TYPES = ("container", "image", "network", "volume", "daemon", "plugin", "node", "service")
+_FILTERS = ("event", "label", "type", "scope", "secret", "config", *_TYPES)
+
+Event = dict[str, Any]
+
+
+class EventLog:
+    def __init__(self) -> None:
+        self._history: deque[Event] = deque(maxlen=HISTORY)
+        self._readers: dict[Pipe[Event], Filters] = {}
+
+    def add_notice(self, notice: Notice) -> None:
+        if notice.action in (STARTING, DROPPED, START_FAILED):
+            return
+        definition = notice.definition
+        attributes = {**definition.spec.labels, **notice.attributes}
+        attributes |= {"image": definition.spec.image, "name": definition.name}
+        if notice.status.node:
+            attributes["node.name"] = notice.status.node
+        self.add("container", notice.action, definition.id, attributes, notice.at)
+
+    def add(
+        self, kind: str, action: str, actor: str, attributes: Mapping[str, str], at: float
+    ) -> None:
+        event: Event = {}
+        if kind in ("container", "image"):
+            event = {"status": action, "id": actor}
+        if kind == "container":
+            event["from"] = attributes["image"]
+        event |= {
+            "Type": kind,
+            "Action": action,
+            "Actor": {"ID": actor, "Attributes": attributes},
+            "scope": "local",
+            "time": int(at),
+            "timeNano": int(at * 1e9),
+        }
+        self._history.append(event)
+        for reader, filters in list(self._readers.items()):
+            if len(reader) > MOST_UNREAD:
+                reader.end(ConnectionError("the reader is too far behind"))
+            elif _matches(event, filters):
+                reader.put(event)
+
+    def stream(self, reactor: Reactor, request: Request) -> Response:
+        filters = Filters(request, _FILTERS)
+        since = read_timestamp("since", request.text("since"))
+        until = read_timestamp("until", request.text("until"))
+        reader: Pipe[Event] = Pipe()
+        for event in self._history if since or until else ():
+            at = event["timeNano"] / 1e9
+            if since <= at <= (until or at) and _matches(event, filters):
+                reader.put(event)
+        self._readers[reader] = filters
+        request.scope.callback(self._readers.pop, reader)
+        if until:
+            timer = reactor.callLater(max(until - reactor.seconds(), 0), reader.end)
+            request.scope.callback(lambda: timer.active() and timer.cancel())
+
+        async def body() -> AsyncIterator[bytes]:
+            async for event in reader:
+                yield json_line(event)
+
+        return Response(200, body(), {"content-type": "application/json"})
+
+
+def _matches(event: Event, filters: Filters) -> bool:
+    kind, action = event["Type"], event["Action"]
+    actor, attributes = event["Actor"]["ID"], event["Actor"]["Attributes"]
+    name = attributes.get("name", "")
+    image = attributes.get("image" if kind == "container" else "name", "")
+    untagged = image.rpartition(":")[0] if ":" in image.rpartition("/")[2] else image
+
+    def is_actor(wanted: str) -> bool:
+        return bool(actor.startswith(wanted) or name.startswith(wanted))
+
+    return (
+        filters.among("event", (action, action.partition(":")[0]))
+        and filters.among("type", (kind,))
+        and filters.among("scope", (event["scope"],))
+        and filters.among("image", (actor, image, untagged))
+        and filters.among("node", (attributes.get("node.name", ""),))
+        and filters.has_labels(attributes)
+        and all(
+            filters.allows(each, is_actor)
+            for each in (
+                "container",
+                "network",
+                "volume",
+                "daemon",
+                "plugin",
+                "service",
+                "secret",
+                "config",
+            )
+        )
+    )

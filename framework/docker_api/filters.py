@@ -1,0 +1,81 @@
+"""The `filters` argument of Docker's list and event routes."""
+
+import functools
+from collections.abc import Callable, Collection, Iterable, Mapping
+
+import msgspec
+import re2
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request
+
+_QUIET = re2.Options()
+_QUIET.log_errors = False
+_QUIET.max_mem = 1 << 20
+
+
+class Filters:
+    """Values of one name are alternatives, except for labels. Different names must all match."""
+
+    def __init__(self, request: Request, known: Collection[str]) -> None:
+        try:
+            found = msgspec.json.decode(
+                request.text("filters") or "{}",
+                type=dict[str, list[str] | dict[str, bool] | None] | None,
+            )
+        except ValueError as error:
+            raise StowerError(f"invalid filter: {error}") from None
+        self._values = {name: list(values) for name, values in (found or {}).items() if values}
+        for name in self._values:
+            if name not in known:
+                raise StowerError(f"invalid filter '{name[:80]}'")
+
+    def __getitem__(self, name: str) -> list[str]:
+        return self._values.get(name, [])
+
+    def allows(self, name: str, test: Callable[[str], object]) -> bool:
+        return not self[name] or any(map(test, self[name]))
+
+    def among(self, name: str, values: Collection[str]) -> bool:
+        return self.allows(name, lambda wanted: wanted in values)
+
+    def matches(self, name: str, *texts: str) -> bool:
+        return self.allows(name, lambda wanted: any(_search(wanted, text) for text in texts))
+
+    def has_labels(self, labels: Mapping[str, str]) -> bool:
+        """Every `label` matches, and not every `label!`, if there are any."""
+        excluded = self["label!"] and _has_all(labels, self["label!"])
+        return _has_all(labels, self["label"]) and not excluded
+
+    def flag(self, name: str) -> bool | None:
+        words = {word.lower() for word in self[name]}
+        if words and not (words <= {"true", "1"} or words <= {"false", "0"}):
+            raise StowerError(f"invalid filter '{name}={self[name][0][:80]}'")
+        return words <= {"true", "1"} if words else None
+
+    def check(self, name: str, valid: Collection[str]) -> None:
+        for value in self[name]:
+            if value not in valid:
+                raise StowerError(f"invalid filter '{name}={value[:80]}'")
+
+
+def _has_all(labels: Mapping[str, str], wanted: Iterable[str]) -> bool:
+    parts = (each.partition("=") for each in wanted)
+    return all(
+        key in labels and (not equals or labels[key] == value) for key, equals, value in parts
+    )
+
+
+def _search(pattern: str, text: str) -> bool:
+    compiled = _compile(pattern)
+    return pattern == text or bool(compiled and compiled(text))
+
+
+@functools.lru_cache(64)
+def _compile(pattern: str) -> Callable[[str], object] | None:
+    """RE2 has Go's syntax and cannot be made slow. As in Docker, a bad pattern matches nothing."""
+    try:
+        search: Callable[[str], object] = re2.compile(pattern, _QUIET).search
+    except re2.error:
+        return None
+    return search

@@ -1,0 +1,122 @@
+"""`docker ps` and its filters."""
+
+import re
+from collections.abc import AsyncIterator, Iterator
+
+import msgspec
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request, Response
+from stower.common.waiting import sleep
+from stower.framework.core.container import Container, Phase
+from stower.framework.docker_api import views
+from stower.framework.docker_api.filters import Filters
+from stower.framework.docker_api.gateway import Gateway
+
+_FILTERS = (
+    "ancestor before exited expose health id is-task isolation label name network node publish "
+    "since status volume"
+).split()
+_STATES = "created restarting running removing paused exited dead queued".split()
+_PAGE = 500  # Containers looked at in one turn of the reactor.
+
+
+async def list_containers(gateway: Gateway, request: Request) -> Response:
+    filters = Filters(request, _FILTERS)
+    _check(filters)
+    limit = max(request.integer("limit") or 0, 0)
+    everything = request.flag("all") or bool(limit or filters["status"])
+    candidates = _between(gateway, filters)
+
+    async def body() -> AsyncIterator[bytes]:
+        opening, left = b"[", limit or len(candidates)
+        for start in range(0, len(candidates), _PAGE):
+            if start:
+                await sleep(gateway.reactor, 0)
+            now = gateway.reactor.seconds()
+            page = [
+                views.summary(gateway.core, each, now)
+                for each in candidates[start : start + _PAGE]
+                if (everything or each.active) and _matches(gateway, each, filters)
+            ][:left]
+            if page:
+                yield opening + msgspec.json.encode(page)[1:-1]
+                opening, left = b",", left - len(page)
+            if not left:
+                break
+        yield b"[]\n" if opening == b"[" else b"]\n"
+
+    return Response(200, body(), {"content-type": "application/json"})
+
+
+def _check(filters: Filters) -> None:
+    filters.check("status", _STATES)
+    filters.check("health", ("starting", "healthy", "unhealthy", "none"))
+    filters.flag("is-task")
+    for code in filters["exited"]:
+        if not re.fullmatch(r"-?[0-9]{1,9}", code):
+            raise StowerError(f"invalid filter 'exited={code[:40]}'")
+    for ports in filters["publish"] + filters["expose"]:
+        _port_range(ports)
+
+
+def _between(gateway: Gateway, filters: Filters) -> list[Container]:
+    """Newest first, between the containers that `before` and `since` name."""
+    found = list(reversed(gateway.core.registry.by_id.values()))
+    first = [found.index(gateway.find(each)) + 1 for each in filters["before"]]
+    last = [found.index(gateway.find(each)) for each in filters["since"]]
+    return found[max(first, default=0) : min(last, default=len(found))]
+
+
+def _matches(gateway: Gateway, container: Container, filters: Filters) -> bool:
+    status, details = container.status, views.details_of(container)
+    queued = status.phase in (Phase.QUEUED, Phase.LAUNCHING)
+    ports = views.listed_ports(gateway.core, container, details)
+
+    def has_port(name: str, field: str) -> bool:
+        return any(
+            port["Type"] == protocol and port.get(field) in numbers
+            for numbers, protocol in map(_port_range, filters[name])
+            for port in ports
+        )
+
+    return (
+        filters.matches("name", f"/{container.name}", container.name)
+        and filters.allows("id", container.id.startswith)
+        and filters.has_labels(views.labels_of(container, details))
+        and filters.among("status", (views.state_word(container), "queued" if queued else ""))
+        and filters.among("health", (status.health or "none",))
+        and filters.among("node", (status.node,))
+        and filters.allows(
+            "exited", lambda code: status.phase is Phase.EXITED and status.exit_code == int(code)
+        )
+        and filters.allows("ancestor", lambda image: _is_from(gateway, container, details, image))
+        and filters.among("volume", set(_volumes(details)))
+        and filters.allows("network", lambda name: _is_on(gateway, container, details, name))
+        and not filters.flag("is-task")
+        and (
+            not (filters["publish"] or filters["expose"])
+            or has_port("publish", "PublicPort")
+            or has_port("expose", "PrivatePort")
+        )
+    )
+
+
+def _is_from(gateway: Gateway, container: Container, details: views.Json, image: str) -> bool:
+    return container.spec.image in (image, image.removesuffix(":latest"), f"{image}:latest")
+
+
+def _is_on(gateway: Gateway, container: Container, details: views.Json, network: str) -> bool:
+    return network in details.get("Networks", {})
+
+
+def _volumes(details: views.Json) -> Iterator[str]:
+    for mount in details.get("Mounts", ()):
+        yield mount.get("Name") or mount["Source"]
+        yield mount["Destination"]
+
+
+def _port_range(text: str) -> tuple[range, str]:
+    if not (match := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(\w+))?", text)):
+        raise StowerError(f"invalid filter: {text[:40]!r} is not a port such as 80 or 80-90/udp")
+    return range(int(match[1]), int(match[2] or match[1]) + 1), match[3] or "tcp"

@@ -1,0 +1,127 @@
+"""Attach and logs. Either may arrive before the container has a node, and then waits for one."""
+
+import contextlib
+import dataclasses
+from collections.abc import AsyncIterator
+
+from twisted.internet.defer import CancelledError, Deferred
+
+from stower.common.errors import StowerError
+from stower.common.frames import STDERR, frame
+from stower.common.http.exchange import Body, HttpError, Request, Response, chunks
+from stower.common.units import printable
+from stower.common.waiting import Pipe
+from stower.framework.core.container import Container, Phase
+from stower.framework.core.events import DROPPED, START_FAILED, STARTING, ClientsChanged, Notice
+from stower.framework.docker_api import views
+from stower.framework.docker_api.gateway import Gateway
+
+
+def _headers(container: Container, request: Request) -> dict[str, str]:
+    framed = (request.version or (1, 42)) >= (1, 42) and not views.config_of(container).get("Tty")
+    return {"content-type": f"application/vnd.docker.{'multiplexed' if framed else 'raw'}-stream"}
+
+
+def on_node(container: Container, request: Request, action: str) -> Request:
+    """The same request, about the same container under its name on the node."""
+    return dataclasses.replace(request, path=f"/containers/{container.definition.key}/{action}")
+
+
+async def logs(gateway: Gateway, request: Request, reference: str) -> Response:
+    container = gateway.find(reference)
+    if not (request.flag("stdout") or request.flag("stderr")):
+        raise StowerError("Bad parameters: you must choose at least one stream")
+    if not (request.flag("follow") and container.status.phase in (Phase.QUEUED, Phase.LAUNCHING)):
+        if not container.status.on_node:
+            return Response(200, b"", _headers(container, request))
+        return await gateway.relay(container.status.node, on_node(container, request, "logs"))
+    notices = gateway.watch(container, request.scope)
+
+    async def once_started() -> AsyncIterator[bytes]:
+        await _first(notices, "start")
+        if container.status.on_node:
+            with contextlib.suppress(HttpError):  # It was removed as soon as it had ended.
+                inner = on_node(container, request, "logs")
+                response = await (await gateway.relay(container.status.node, inner)).checked()
+                async for chunk in chunks(response.body):
+                    yield chunk
+
+    return Response(200, once_started(), _headers(container, request))
+
+
+async def attach(gateway: Gateway, request: Request, reference: str) -> Response:
+    container = gateway.find(reference)
+    live = request.flag("stream")
+    if container.status.phase is Phase.RUNNING or (container.status.on_node and not live):
+        response = await gateway.relay(container.status.node, on_node(container, request, "attach"))
+        if response.status < 400:
+            gateway.publish(container, "attach")
+        return response
+    gateway.publish(container, "attach")
+    body = _NextRun(gateway, container, request).output() if live else chunks(b"")
+    return Response(200 if request.upgraded is None else 101, body, _headers(container, request))
+
+
+class _NextRun:
+    """Attaches to the container's next run, wherever that will be, before it starts.
+
+    The node holds the start back until we are attached. If that launch is dropped, we attach to
+    the next one instead, so no input is passed on until the container has really started.
+    """
+
+    def __init__(self, gateway: Gateway, container: Container, request: Request) -> None:
+        self._gateway = gateway
+        self._container = container
+        self._request = request
+        self._notices = gateway.watch(container, request.scope)
+        self._started: Pipe[None] = Pipe()
+        gateway.submit(ClientsChanged(container.id, 1))
+        self._waiting = request.scope.enter_context(contextlib.ExitStack())
+        self._waiting.callback(gateway.submit, ClientsChanged(container.id, -1))
+
+    async def output(self) -> AsyncIterator[bytes]:
+        notice = await _first(self._notices, STARTING, "start")
+        while notice.action in (STARTING, "start"):
+            with contextlib.ExitStack() as scope:
+                attaching = Deferred.fromCoroutine(self._attach(notice.status.node, scope))
+                scope.callback(attaching.cancel)
+                if notice.action == STARTING:
+                    notice = await _first(self._notices, "start", DROPPED)
+                if notice.action == "start":
+                    self._waiting.close()
+                    self._started.end()
+                    async for chunk in chunks(await attaching):
+                        yield chunk
+                    return
+            if notice.action == DROPPED:
+                notice = await _first(self._notices, STARTING, "start")
+        if notice.action == "die":
+            # Its user was told that the start had succeeded, and has no other way to learn why not.
+            yield self._complaint(notice.status.error)
+
+    async def _attach(self, node: str, scope: contextlib.ExitStack) -> Body:
+        inner = on_node(self._container, self._request, "attach")
+        inner.scope = scope
+        if inner.upgraded is not None:
+            inner.upgraded = self._once_started(inner.upgraded)
+        try:
+            return (await (await self._gateway.relay(node, inner)).checked()).body
+        except (HttpError, ConnectionError, CancelledError) as error:
+            return self._complaint(f"cannot attach: {error}")
+
+    async def _once_started(self, source: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        await anext(self._started, None)
+        async for chunk in source:
+            yield chunk
+
+    def _complaint(self, message: str) -> bytes:
+        text = f"stower: {printable(message)}\n".encode()
+        return text if views.config_of(self._container).get("Tty") else frame(STDERR, text)
+
+
+async def _first(notices: Pipe[Notice], *actions: str) -> Notice:
+    """The next notice that has one of these actions, or says that the container will not run."""
+    async for notice in notices:
+        if notice.action in (*actions, "die", START_FAILED, "destroy"):
+            return notice
+    raise ConnectionError("the container is gone")

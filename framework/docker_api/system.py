@@ -1,0 +1,97 @@
+"""Ping, version, info and events."""
+
+import platform
+from collections import Counter
+
+from stower.common import VERSION
+from stower.common.http.exchange import Request, Response, Version, read_version, show_version
+from stower.common.resources import NOTHING, WHOLE
+from stower.common.times import show_time
+from stower.framework.core.container import Phase
+from stower.framework.docker_api import views
+from stower.framework.docker_api.cluster import node_state
+from stower.framework.docker_api.gateway import Gateway
+
+OLDEST_API, NEWEST_API = (1, 24), (1, 51)
+_MOST_NODES_IN_INFO = 50
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+
+
+def api_version(gateway: Gateway) -> Version:
+    """That of the oldest engine, so that a client refuses an option that a node would ignore."""
+    engines = {node.api_version for node, _ in gateway.core.ledger.nodes() if node.api_version}
+    return min([NEWEST_API, *map(read_version, engines)])
+
+
+async def ping(gateway: Gateway, request: Request) -> Response:
+    headers = {
+        "api-version": show_version(api_version(gateway)),
+        "builder-version": "1",  # Steers clients to the classic builder.
+        "cache-control": "no-cache, no-store, must-revalidate",
+        "content-type": "text/plain; charset=utf-8",
+        "swarm": "inactive",
+    }
+    return Response(200, b"OK", headers)
+
+
+async def version(gateway: Gateway, request: Request) -> Response:
+    facts = {
+        "ApiVersion": show_version(api_version(gateway)),
+        "MinAPIVersion": show_version(OLDEST_API),
+        "Os": "linux",
+        "Arch": _ARCHITECTURES.get(platform.machine(), platform.machine()),
+        "KernelVersion": platform.release(),
+    }
+    component = {"Name": "Stower", "Version": VERSION, "Details": {"Driver": gateway.driver.name}}
+    engine = {"Name": "Engine", "Version": VERSION, "Details": facts | {"Experimental": "false"}}
+    return Response.of(
+        {"Platform": {"Name": "Stower"}, "Version": VERSION, "Components": [engine, component]}
+        | facts
+    )
+
+
+async def info(gateway: Gateway, request: Request) -> Response:
+    core = gateway.core
+    nodes = core.ledger.nodes()
+    total = sum((node.capacity for node, _ in nodes), NOTHING)
+    states = Counter(views.state_word(each) for each in core.registry)
+    queued = sum(each.status.phase is Phase.QUEUED for each in core.registry)
+    status = [["Queued", str(queued)], ["Nodes", str(len(nodes))]] + [
+        [f" {node.name}", f"{node_state(node, account)[0]}; {account.used} of {node.capacity}"]
+        for node, account in nodes[:_MOST_NODES_IN_INFO]
+    ]
+    # A client warns of each of these that is false. Whether they hold is each node's to say.
+    abilities = (
+        "MemoryLimit SwapLimit CpuCfsPeriod CpuCfsQuota CPUShares CPUSet PidsLimit IPv4Forwarding "
+        "BridgeNfIptables BridgeNfIp6tables OomKillDisable"
+    )
+    return Response.of(
+        {
+            "ID": gateway.settings.name,
+            "Name": gateway.settings.name,
+            "ServerVersion": VERSION,
+            "Containers": states.total(),
+            "ContainersRunning": states["running"],
+            "ContainersPaused": states["paused"],
+            "ContainersStopped": states.total() - states["running"] - states["paused"],
+            "Images": 0,
+            "Driver": "stower",
+            "DriverStatus": status,
+            "NCPU": total.milli_cpus // WHOLE,
+            "MemTotal": total.memory,
+            "OSType": "linux",
+            "OperatingSystem": "Stower",
+            "Architecture": platform.machine(),
+            "KernelVersion": platform.release(),
+            "SystemTime": show_time(gateway.reactor.seconds()),
+            "IndexServerAddress": "https://index.docker.io/v1/",
+            "Swarm": {"LocalNodeState": "inactive"},
+            "Labels": [],
+            "Warnings": [] if core.ledger.connected else ["WARNING: the master is unreachable"],
+        }
+        | dict.fromkeys(abilities.split(), True)
+    )
+
+
+async def events(gateway: Gateway, request: Request) -> Response:
+    return gateway.events.stream(gateway.reactor, request)

@@ -1,0 +1,38 @@
+"""Feeds a recording to the production core."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from stower.framework import recording
+from stower.framework.core.core import FrameworkCore, Saved
+from stower.framework.recording import Decision, Header
+
+
+@dataclass(frozen=True, slots=True)
+class Replayed:
+    line: int
+    at: float  # Seconds since the recording began.
+    decisions: dict[Decision, str]  # With their explanations.
+    recorded: tuple[Decision, ...] | None
+
+    @property
+    def differs(self) -> bool:
+        return self.recorded is not None and set(self.recorded) != set(self.decisions)
+
+
+class Replay:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self.core = FrameworkCore(0.0, Saved())
+
+    def __iter__(self) -> Iterator[Replayed]:
+        began = None
+        for number, line in recording.read(self._path):
+            began = line.at if began is None else began
+            if isinstance(line, Header):
+                self.core = FrameworkCore(line.at, line.saved)
+                continue
+            step = self.core.handle(line.at, *line.events)
+            decisions = dict(recording.decisions_in(step.effects))
+            yield Replayed(number, line.at - began, decisions, line.decisions)

@@ -1,0 +1,1 @@
+"""The master's decisions, free of I/O."""

@@ -1,0 +1,53 @@
+"""Whether an accept may go ahead."""
+
+from typing import NamedTuple
+
+from stower.common.book import Book
+from stower.common.protocol import Accept, Task, TaskState, is_name, runtime_for
+from stower.common.resources import NOTHING, WHOLE
+from stower.master.core.cluster import Loan, Member
+
+
+class Rejection(NamedTuple):
+    state: TaskState  # DROPPED if the framework lost a race, FAILED if it made a mistake.
+    message: str
+
+
+def check_accept(accept: Accept, loans: list[Loan]) -> Rejection | None:
+    """`loans` are those of the accept's offers that the framework still holds."""
+    if not loans or len(loans) < len(accept.offers):
+        return Rejection(TaskState.DROPPED, "the offer has ended")
+    member = loans[0].member
+    if any(loan.member.name != accept.node for loan in loans):
+        return Rejection(TaskState.FAILED, f"not all of the offers are for node {accept.node}")
+    offered = sum((loan.resources for loan in loans), NOTHING)
+    together = Book()
+    for task in accept.tasks:
+        if mistake := _mistake(task, member, together):
+            return Rejection(TaskState.FAILED, f"task {task.id}: {mistake}")
+        together.set(task.id, task.claim)
+    if not offered.covers(together.used):
+        return Rejection(TaskState.FAILED, f"the tasks need {together.used}; offered: {offered}")
+    for task in accept.tasks:
+        if port := member.book.taken_port(task.claim.ports):
+            return Rejection(TaskState.DROPPED, f"port {port} is taken on {member.name}")
+        if (device := member.book.taken_device(task.claim.devices)) is not None:
+            return Rejection(TaskState.DROPPED, f"GPU {device} is taken on {member.name}")
+    return None
+
+
+def _mistake(task: Task, member: Member, together: Book) -> str | None:
+    claim, runtime = task.claim, runtime_for(task.image)
+    if not is_name(task.id) or (task.container and not is_name(task.container)):
+        return "ids and container names are up to 200 letters, digits, '_', '.' and '-'"
+    if not task.image:
+        return "it names no image"
+    if runtime not in member.node.runtimes:
+        return f"node {member.name} has no {runtime} runtime"
+    if len(set(claim.devices)) * WHOLE != claim.resources.milli_gpus:
+        return "it must name one device for each GPU that it claims"
+    if any(device >= member.node.capacity.milli_gpus // WHOLE for device in claim.devices):
+        return f"node {member.name} has no such GPU"
+    if together.taken_port(claim.ports) or together.taken_device(claim.devices) is not None:
+        return "it claims a port or GPU that an earlier task of the accept claims"
+    return None

@@ -1,0 +1,95 @@
+"""The master's state machine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from stower.common.protocol import Refused, RegisterFramework, RegisterNode
+from stower.common.step import (
+    Connected,
+    Core,
+    Disconnected,
+    EpochRecord,
+    LinkEvent,
+    Received,
+    Send,
+    Tables,
+    next_epoch,
+)
+from stower.common.values import Message
+from stower.master.core.allocator import Allocator
+from stower.master.core.cluster import Cluster, NodeRecord
+from stower.master.core.frameworks import Frameworks
+from stower.master.core.nodes import Nodes
+from stower.master.core.tasks import Tasks
+
+
+@dataclass(frozen=True, slots=True)
+class Saved:
+    """The tables that the master writes, as they were found at start."""
+
+    master: Mapping[str, EpochRecord] = field(default_factory=dict)
+    frameworks: Mapping[str, EpochRecord] = field(default_factory=dict)
+    nodes: Mapping[str, NodeRecord] = field(default_factory=dict)
+
+    @classmethod
+    def load(cls, tables: Tables) -> "Saved":
+        return cls(
+            tables.load("master", EpochRecord),
+            tables.load("frameworks", EpochRecord),
+            tables.load("nodes", NodeRecord),
+        )
+
+
+class MasterCore(Core[LinkEvent, Send]):
+    def __init__(
+        self, now: float, saved: Saved, offer_timeout: float, weights: Mapping[str, float]
+    ) -> None:
+        super().__init__()
+        self.epoch = next_epoch(now, saved.master.get("epoch", EpochRecord()).epoch)
+        self.context.write("master", "epoch", EpochRecord(self.epoch))
+        self.cluster = cluster = Cluster(self.context, weights)
+        for record in saved.nodes.values():
+            cluster.describe(record.node, record.epoch)
+        for name, framework in saved.frameworks.items():
+            cluster.tenant(name).epoch = framework.epoch
+        self._allocator = Allocator(cluster, self.epoch, offer_timeout)
+        tasks = Tasks(cluster, self._allocator)
+        self._nodes = Nodes(cluster, self._allocator, tasks, self.epoch)
+        self._frameworks = Frameworks(cluster, self._allocator, tasks, self.epoch)
+        self._strangers: set[int] = set()  # Links that have not said who they are.
+
+    def _apply(self, event: LinkEvent) -> None:
+        match event:
+            case Connected(link=link):
+                self._strangers.add(link)
+            case Disconnected(link=link):
+                self._forget(link)
+            case Received(link=link, message=message):
+                if refused := self._receive(link, message):
+                    self.context.emit(Send(link, refused))
+                    self._forget(link)
+
+    def _decide(self) -> None:
+        self._allocator.allocate()
+
+    def _receive(self, link: int, message: Message) -> Refused | None:
+        if self._nodes.owns(link):
+            return self._nodes.receive(link, message)
+        if self._frameworks.owns(link):
+            return self._frameworks.receive(link, message)
+        if link not in self._strangers:
+            return None  # Refused or superseded: nothing that it says counts.
+        self._strangers.remove(link)
+        if not isinstance(message, RegisterNode | RegisterFramework):
+            return Refused("a stream must begin by registering")
+        if message.master_epoch > self.epoch:
+            return Refused("this master is stale: a later one has started", retry=True)
+        if isinstance(message, RegisterFramework):
+            return self._frameworks.register(link, message)
+        self._nodes.register(link, message)
+        return None
+
+    def _forget(self, link: int) -> None:
+        self._strangers.discard(link)
+        self._nodes.disconnected(link)
+        self._frameworks.disconnected(link)

@@ -1,0 +1,61 @@
+"""Joins a framework's data stream to one that the node dials, and copies frames unread."""
+
+import secrets
+from collections.abc import Callable
+
+from twisted.internet.defer import Deferred
+
+from stower.common.rpc import Stream
+from stower.common.tunnel import read_frame
+from stower.common.waiting import Reactor, Signal, first_of, forever, within
+
+DIAL_BACK_SECONDS = 10
+
+
+class Relay:
+    def __init__(self, reactor: Reactor, invite: Callable[[str, str], bool]) -> None:
+        """`invite(node, token)` asks a node to dial back, and says whether it is reachable."""
+        self._reactor = reactor
+        self._invite = invite
+        self._expected: dict[str, tuple[Deferred[Stream], Signal]] = {}
+
+    async def open(self, caller: Stream) -> None:
+        first = await read_frame(caller, "request")
+        token, name = secrets.token_hex(16), first.request.node
+        arrived: Deferred[Stream] = Deferred()
+        done = Signal()
+        self._expected[token] = (arrived, done)
+        try:
+            if not self._invite(name, token):
+                raise ConnectionError(f"node {name} is unreachable")
+            try:
+                node = await within(self._reactor, DIAL_BACK_SECONDS, arrived)
+            except TimeoutError:
+                raise ConnectionError(f"node {name} does not answer") from None
+            await node.write(first.SerializeToString())
+            await first_of(_copy(node, caller), _upload(caller, node))
+        finally:
+            self._expected.pop(token, None)
+            done.wake()
+
+    async def serve(self, node: Stream) -> None:
+        token = (await read_frame(node, "token")).token
+        if token not in self._expected:
+            raise ConnectionError("nobody waits for this stream")
+        arrived, done = self._expected.pop(token)
+        await first_of(done.wait(), _hand_over(node, arrived))
+
+
+async def _hand_over(node: Stream, arrived: Deferred[Stream]) -> None:
+    arrived.callback(node)
+    await forever()
+
+
+async def _copy(source: Stream, target: Stream) -> None:
+    while (data := await source.read()) is not None:
+        await target.write(data)
+
+
+async def _upload(caller: Stream, node: Stream) -> None:
+    await _copy(caller, node)
+    await forever()  # A caller may close its sending half and go on reading.

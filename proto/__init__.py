@@ -1,0 +1,1 @@
+"""The gRPC contract, package `stower.v1`, and the stubs generated from it."""
