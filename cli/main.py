@@ -18,6 +18,7 @@ COMMANDS = {
     },
     "Containers": {
         "run": ("run", "run a container, now or as soon as there is room"),
+        "create": ("run", "create a container, to be started later"),
         "ps": ("containers", "list containers"),
         "logs": ("containers", "print a container's output"),
         "wait": ("containers", "wait for containers to end, and print their exit statuses"),

@@ -1,4 +1,4 @@
-"""`stower run`."""
+"""`stower run` and `stower create`."""
 
 import argparse
 import contextlib
@@ -16,15 +16,27 @@ from stower.common.failures import start_exit_code
 from stower.common.units import parse_bytes, parse_int, parse_milli
 
 
+def create(parser: Parser, argv: list[str]) -> None:
+    _add_options(parser)
+    args = parser.parse(argv)
+    if args.detach:
+        raise UsageError("-d is an option of `stower run`")
+    print(_create(Api.chosen(args), args))
+
+
+def _create(api: Api, args: argparse.Namespace) -> str:
+    created = api.call("POST", "/containers/create", _config(args), name=args.name)
+    for warning in created["Warnings"]:
+        complain(f"warning: {warning}")
+    return str(created["Id"])
+
+
 def run(parser: Parser, argv: list[str]) -> int:
     _add_options(parser)
     args = parser.parse(argv)
     check_terminal(args)
     api = Api.chosen(args)
-    created = api.call("POST", "/containers/create", _config(args), name=args.name)
-    for warning in created["Warnings"]:
-        complain(f"warning: {warning}")
-    container = created["Id"]
+    container = _create(api, args)
     if args.detach:
         print(container, flush=True)
         return _start(api, container)

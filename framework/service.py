@@ -33,7 +33,6 @@ async def serve(daemon: Daemon, options: Options) -> None:
     store = Store(reactor, options.folder / "framework.db")
     saved = Saved.load(store)
     core = FrameworkCore(now, saved)
-    driver = NativeDriver(reactor, options.master, options.settings.name, core.epoch)
 
     def perform(effect: Effect) -> None:
         if isinstance(effect, Answer | Notice):
@@ -44,11 +43,12 @@ async def serve(daemon: Daemon, options: Options) -> None:
     recorder = Recorder(options.record, now, saved) if options.record else None
     loop = Loop(reactor, core, store, perform, recorder.observe if recorder else None)
     del saved  # This function's variables live as long as the process.
+    driver = NativeDriver(reactor, options.master, options.settings.name, core.epoch, loop.submit)
     gateway = Gateway(reactor, core, driver, options.settings, loop.submit)
     port = Server(reactor, routes.handler(gateway), routes.HEADERS).listen(options.listen)
     log.info("framework serving the Docker API on %s", options.listen)
     daemon.end_with(loop.failed)
-    daemon.end_with(driver.run(loop.submit))
+    daemon.end_with(driver.run())
     loop.submit()
     try:
         await daemon.ended

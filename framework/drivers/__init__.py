@@ -1,6 +1,5 @@
 """How the framework reaches a cluster. Its core is the same whichever driver is used."""
 
-from collections.abc import Callable
 from typing import Protocol
 
 from stower.common.http.exchange import Request, Response
@@ -12,8 +11,8 @@ class Driver(Protocol):
 
     name: str
 
-    async def run(self, deliver: Callable[..., object]) -> None:
-        """Stay connected, and call `deliver` with each batch of DriverEvents.
+    async def run(self) -> None:
+        """Stay connected, and deliver DriverEvents to the function that the driver was given.
 
         Ends only by raising a StowerError, if the cluster refuses us for good.
         """

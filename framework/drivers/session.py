@@ -1,0 +1,38 @@
+"""Turns the links of the native protocol into the one connection that the core knows of."""
+
+from collections.abc import Callable
+
+from stower.common.protocol import FrameworkCall, Refused, Registered, RegisterFramework
+from stower.common.step import Connected, Disconnected, LinkEvent, Received, Send
+from stower.framework.core.events import ClusterConnected, ClusterLost
+
+
+class Session:
+    def __init__(
+        self, name: str, epoch: int, send: Callable[[Send], object], deliver: Callable[..., object]
+    ) -> None:
+        self._name = name
+        self._epoch = epoch
+        self._send = send
+        self._deliver = deliver
+        self._master_epoch = 0
+        self._link: int | None = None  # Set while we are registered.
+
+    def send(self, call: FrameworkCall) -> None:
+        if self._link is not None:
+            self._send(Send(self._link, call))
+
+    def on_events(self, *events: LinkEvent) -> None:
+        for event in events:
+            match event:
+                case Connected(link=link):
+                    hello = RegisterFramework(self._name, self._epoch, self._master_epoch, True)
+                    self._send(Send(link, hello))
+                case Received(link=link, message=Registered(master_epoch=epoch)):
+                    self._link, self._master_epoch = link, epoch
+                    self._deliver(ClusterConnected())
+                case Received(message=message) if not isinstance(message, Refused):
+                    self._deliver(message)
+                case Disconnected() if self._link is not None:
+                    self._link = None
+                    self._deliver(ClusterLost())

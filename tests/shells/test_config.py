@@ -1,0 +1,116 @@
+"""Settings, from every place that they can be given."""
+
+import argparse
+
+import pytest
+
+from stower.cli import config
+from stower.common.errors import StowerError
+from stower.common.settings import FrameworkSettings, MasterSettings, NodeSettings
+from stower.common.units import GIB
+
+FILE = """\
+version = 1
+[master]
+offer-timeout = "2s"
+node_timeout = 30
+weights = { batch = 2.5 }
+[[node]]
+count = 2
+cpus = 1.5
+label.disk = "ssd"
+"""
+
+
+def load(tmp_path, content, *flags):
+    path = tmp_path / "stower.toml"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    parser = argparse.ArgumentParser()
+    config.add_options(parser, MasterSettings, FrameworkSettings)
+    return config.Config(parser.parse_args(["--config", str(path), *flags]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        FILE,
+        FILE.encode("utf-8-sig"),
+        FILE.encode("utf-16"),
+        FILE.replace("\n", "\r\n"),
+        FILE.replace("master", "Master").replace("cpus", "CPUs"),
+    ],
+    ids=["plain", "BOM", "UTF-16", "CRLF", "letter case"],
+)
+def test_a_file_reads_the_same_however_it_was_saved(tmp_path, content):
+    found = load(tmp_path, content)
+    assert config.build(MasterSettings, found.given("master")) == MasterSettings(
+        2, 30, {"batch": 2.5}
+    )
+    nodes = [config.build(NodeSettings, node) for node in found.nodes]
+    assert nodes == [NodeSettings(cpus=1500, labels={"disk": "ssd"})] * 2
+
+
+def test_flags_override_variables_and_variables_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOWER_MASTER_OFFER_TIMEOUT", "3s")
+    monkeypatch.setenv("STOWER_MASTER_NODE_TIMEOUT", "1m")
+    given = load(tmp_path, FILE, "--offer-timeout=4s", "--weight=web=3").given("master")
+    assert config.build(MasterSettings, given) == MasterSettings(4, 60, {"batch": 2.5, "web": 3})
+
+
+@pytest.mark.parametrize(
+    ("content", "complaint"),
+    [
+        (
+            "[master]\noffer_timeot = 1",
+            r"\[master\]: .*'offer_timeot'; did you mean 'offer_timeout'",
+        ),
+        ("[mastr]", "did you mean 'master'"),
+        ("offer_timeout = 1", r"belongs under \[master\]"),
+        ("[master]\noffer_timeout = 'soon'", "offer_timeout: 'soon' is not a duration"),
+        ("[master]\noffer_timeout = 0", "from 0.1s to 24h"),
+        ("[master]\nweights = 2", "weights: it takes names with values"),
+        ("[framework]\nallow = ['privilege']", "did you mean 'privileged'"),
+        ("[[node]]\n[[node]]\ncpus = -1", r"\[\[node\]\] 2: cpus"),
+        ("version = 2", "this Stower reads 1"),
+        ("\n\n[master", "line 3|end of document"),
+        (b"\xff\xd8\xff", "not UTF-8"),
+    ],
+)
+def test_a_bad_file_is_refused_with_its_place(tmp_path, content, complaint):
+    with pytest.raises(StowerError, match=complaint):
+        load(tmp_path, content)
+
+
+def test_a_misspelt_variable_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOWER_MASTER_OFFER_TIMOUT", "3s")
+    with pytest.raises(StowerError, match="STOWER_MASTER_OFFER_TIMOUT"):
+        load(tmp_path, "").given("master")
+
+
+def test_a_spec():
+    nodes = config.parse_spec(
+        "Name=a, count=2; cpus=4,memory=8G,gpus=2,site=east,label.Disk=ssd,engine=none"
+    )
+    assert [config.build(NodeSettings, node) for node in nodes] == [
+        NodeSettings(name, 4000, 8 * GIB, 2000, "east", "", {"Disk": "ssd"}, "none")
+        for name in ("a-1", "a-2")
+    ]
+
+
+@pytest.mark.parametrize(
+    ("spec", "complaint"),
+    [
+        ("cpus", "'cpus' is not KEY=VALUE"),
+        ("cpus=0", "cpus: it must be more than 0"),
+        ("cpus=nan", "cpus: 'nan' is not a number"),
+        ("cpus=1,cpus=2", "cpus is given twice"),
+        ("memory=8x", "memory: '8x' is not a size"),
+        ("gpus=0.5", "gpus: '0.5' is not a whole number"),
+        ("count=100000", "count: '100000' is not a whole number from 1 to 256"),
+        ("name=../x", "name: '../x' is not a name"),
+        ("engine=tcp://x:2375", "engine: 'tcp://x:2375' is not auto, none or a socket"),
+    ],
+)
+def test_a_bad_spec_names_its_field(spec, complaint):
+    with pytest.raises(StowerError, match=complaint):
+        config.parse_spec(spec)

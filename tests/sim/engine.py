@@ -1,0 +1,197 @@
+"""A node's engine, which outlives executors and is the ground truth of what ran."""
+
+import json
+from dataclasses import dataclass, field
+
+from stower.common.errors import StowerError
+from stower.common.protocol import DOCKER, Fault
+from stower.common.resources import NO_CLAIM, NOTHING, Claim, Resources
+from stower.common.waiting import sleep
+from stower.executor.core import events
+from stower.executor.runtimes import LaunchError
+from tests.sim.clock import EPOCH
+
+
+@dataclass
+class Run:
+    node: str
+    container: str
+    claim: Claim
+    started: float
+    by_us: bool
+    ended: float | None = None
+    exit_code: int | None = None
+
+
+@dataclass(eq=False)
+class Box:
+    """A container on the engine."""
+
+    name: str
+    job: dict = field(default_factory=dict)
+    claim: Claim = NO_CLAIM
+    framework: str = ""
+    instance: str = ""  # Of the executor that made it.
+    limits: Resources = NOTHING
+    run: Run | None = None
+    last_exit_code: int | None = None
+
+    @property
+    def running(self):
+        return self.run is not None and self.run.ended is None
+
+
+class Engine:
+    def __init__(self, world, name):
+        self._world, self._clock, self.name = world, world.clock, name
+        self.boxes = {}
+        self.up = True
+        self.on_event = None
+        self.drops_events = False
+        self.hangs = False  # A create never answers.
+        self.broken = False  # A create fails, through the node's fault.
+        self.pull_seconds = 0.0
+        self.teardown_seconds = 0.0
+        self.latency = 0.01
+
+    def running(self):
+        return [box for box in self.boxes.values() if box.running]
+
+    def start(self, box, by_us=True):
+        if box.running:
+            return
+        run = box.run = Run(self.name, box.name, box.claim, self._clock.now, by_us)
+        self._world.on_start(self, box)
+        if (seconds := box.job.get("seconds")) is not None:
+            code = box.job.get("exit", 0)
+            self._clock.later(seconds + self.teardown_seconds, lambda: self._end(box, run, code))
+        self.event(box)
+
+    def signal(self, box, number):
+        if box.running and (number == 9 or not box.job.get("stubborn")):
+            run = box.run
+            self._clock.later(self.teardown_seconds, lambda: self._end(box, run, 128 + number))
+
+    def stop(self, box, code=137):
+        if box.running:
+            self._end(box, box.run, code)
+
+    def _end(self, box, run, code):
+        if run.ended is None:
+            run.ended, run.exit_code, box.last_exit_code = self._clock.now, code, code
+            self.event(box)
+
+    def remove(self, name):
+        if (box := self.boxes.pop(name, None)) is not None:
+            self.stop(box)
+            self.event(box)
+
+    def start_outside(self, name, resources, devices=()):
+        box = self.boxes[name] = Box(name, claim=Claim(resources, (), devices), limits=resources)
+        self.start(box, by_us=False)
+        return box
+
+    def event(self, box):
+        if self.on_event and not self.drops_events:
+            self.on_event(box)
+
+
+class Runtime:
+    """What the Docker runtime is to a real engine."""
+
+    def __init__(self, engine, reactor, instance, report):
+        self._engine, self._reactor = engine, reactor
+        self._instance, self._report = instance, report
+        self._outside = {}
+        engine.on_event = lambda box: reactor.callLater(
+            engine.latency, self._inspect, box.name, box
+        )
+        self.announce()
+
+    def announce(self):
+        self._report(events.RuntimeUp(DOCKER) if self._engine.up else events.RuntimeDown(DOCKER))
+
+    async def _call(self):
+        await sleep(self._reactor, self._engine.latency)
+        if not self._engine.up:
+            raise ConnectionError("the engine is down")
+
+    def _inspect(self, name, hint=None):
+        if not self._engine.up:
+            return
+        box = self._engine.boxes.get(name)
+        if box is not None and box.instance == self._instance:
+            self._report(_sighting(box))
+        elif box is not None or self._outside.pop(name, None):
+            self._outside[name] = box is not None
+            self._report(events.SeenOutside(name, box.claim if box and box.running else None))
+        else:
+            self._report(events.Vanished(name, hint and hint.last_exit_code))
+
+    async def survey(self, containers):
+        await self._call()
+        for name in dict.fromkeys([*self._engine.boxes, *self._outside, *containers]):
+            self._inspect(name)
+
+    async def look(self, container):
+        await self._call()
+        self._inspect(container)
+
+    async def prepare(self, order):
+        engine = self._engine
+        await self._call()
+        for _ in range(int(engine.pull_seconds)):
+            await sleep(self._reactor, 1)
+            self._report(events.Progressed(order.task.id))
+        if engine.hangs:
+            await sleep(self._reactor, 1e6)
+        if engine.broken:
+            raise LaunchError("the disk is broken", Fault.NODE)
+        if order.task.image == "bad":
+            raise LaunchError("cannot pull bad", Fault.IMAGE)
+        if (old := engine.boxes.get(order.container)) and (
+            old.run or old.instance != self._instance
+        ):
+            raise StowerError(f"the name {order.container} is in use")
+        job = json.loads(order.task.config.data or "{}")
+        box = Box(order.container, job, order.task.claim, order.framework, self._instance)
+        engine.boxes[box.name] = box
+        await self._call()
+
+    async def start(self, container):
+        await self._call()
+        if (box := self._engine.boxes.get(container)) is None:
+            raise StowerError("no such container")
+        if box.job.get("unstartable"):
+            raise StowerError('exec: "nope": executable file not found in $PATH')
+        self._engine.start(box)
+        await self._call()
+
+    async def signal(self, container, signal):
+        await self._call()
+        if box := self._engine.boxes.get(container):
+            self._engine.signal(box, signal or 15)
+
+    async def delete(self, container, volumes):
+        await self._call()
+        box = self._engine.boxes.get(container)
+        if box is not None and box.running:
+            await sleep(self._reactor, self._engine.teardown_seconds)
+        if box is not None and box.instance == self._instance:
+            self._engine.remove(container)
+        self._report(events.Vanished(container, box and box.last_exit_code))
+
+
+def _sighting(box):
+    run = box.run
+    return events.Seen(
+        DOCKER,
+        box.name,
+        box.framework,
+        started_at=EPOCH + run.started if run else 0.0,
+        running=box.running,
+        finished_at=EPOCH + run.ended if run and not box.running else 0.0,
+        exit_code=box.last_exit_code or 0,
+        pid=1 if box.running else 0,
+        limits=box.limits,
+    )

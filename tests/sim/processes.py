@@ -1,0 +1,170 @@
+"""Simulated processes: each is a production core in the production loop."""
+
+from msgspec.structs import replace
+
+from stower.common import protocol
+from stower.common.loop import Loop
+from stower.common.protocol import DOCKER
+from stower.common.step import Connected, Disconnected, Received, Send
+from stower.executor.core import state as executor_state
+from stower.executor.core.core import ExecutorCore
+from stower.executor.orders import Orders
+from stower.framework.core import core as framework_core
+from stower.framework.core.events import Answer, Notice
+from stower.framework.drivers.session import Session
+from stower.master.core import core as master_core
+from tests.sim.clock import Reactor
+from tests.sim.disk import Disk
+from tests.sim.engine import Engine, Runtime
+
+REDIAL = 0.2
+
+
+class Process:
+    dials = True
+
+    def __init__(self, world, name):
+        self.world, self.name = world, name
+        self.disk = Disk(world.random)
+        self.skew = 0.0
+        self.reactor = self.core = self.loop = None
+        self.ends = {}
+
+    @property
+    def up(self):
+        return self.reactor is not None and self.reactor.alive
+
+    def start(self):
+        if not self.up:
+            self.reactor = self.disk.reactor = Reactor(self.world.clock, self.skew)
+            self.ends = {}
+            self._boot()
+            self._dial()
+        return self
+
+    def crash(self):
+        if self.up:
+            self.reactor.alive = False
+            self.disk.crash()
+            for end in self.ends.values():
+                end.close()
+
+    def restart(self):
+        self.crash()
+        self.start()
+
+    def _run(self, core, perform):
+        self.core = core
+        self.loop = Loop(self.reactor, core, self.disk, perform, self._observe)
+        self.loop.failed.addErrback(self.world.errors.append)
+        self.loop.submit()
+
+    def _observe(self, now, events, step):
+        self.world.on_step(self, events, step)
+
+    def _dial(self):
+        if self.dials and not self.world.network.connect(self, self.world.master):
+            self.reactor.callLater(REDIAL, self._dial)
+
+    def on_link(self, end, event):
+        if isinstance(event, Connected):
+            self.ends[end.link] = end
+        elif isinstance(event, Disconnected):
+            del self.ends[end.link]
+            if self.dials:
+                self.reactor.callLater(REDIAL, self._dial)
+        self._receive(event)
+
+    def _receive(self, event):
+        self.loop.submit(event)
+
+    def send(self, send):
+        if (end := self.ends.get(send.link)) is not None:
+            end.send(send.message)
+
+
+class Master(Process):
+    dials = False
+
+    def _boot(self):
+        saved, world = master_core.Saved.load(self.disk), self.world
+        core = master_core.MasterCore(
+            self.reactor.seconds(), saved, world.offer_timeout, world.weights
+        )
+        self._run(core, self.send)
+
+
+class Executor(Process):
+    def __init__(self, world, node):
+        super().__init__(world, node.name)
+        self.node = node
+        self.engine = Engine(world, node.name)
+
+    def _boot(self):
+        node = replace(self.node, instance=f"{self.world.random.getrandbits(32):08x}")
+        saved = executor_state.Saved.load(self.disk)
+        core = ExecutorCore(self.reactor.seconds(), node, saved, self.world.executor_settings)
+        self._run(core, lambda e: self.send(e) if isinstance(e, Send) else orders.perform(e))
+        self.runtime = Runtime(self.engine, self.reactor, core.node.instance, self.loop.submit)
+        orders = Orders(self.reactor, {DOCKER: self.runtime}, self.loop.submit)
+
+    def set_engine(self, up):
+        self.engine.up = up
+        self.reactor.deliver(self.runtime.announce)
+
+
+class Framework(Process):
+    def _boot(self):
+        saved = framework_core.Saved.load(self.disk)
+        self._run(framework_core.FrameworkCore(self.reactor.seconds(), saved), self._perform)
+        self._session = Session(self.name, self.core.epoch, self.send, self.loop.submit)
+
+    def _receive(self, event):
+        self._session.on_events(event)
+
+    def _perform(self, effect):
+        if isinstance(effect, Answer | Notice):
+            self.world.on_told(effect)
+        else:
+            self._session.send(effect)
+
+
+class Peer(Process):
+    """Another framework, which speaks the bare protocol. It does only what a test has it do."""
+
+    def _boot(self):
+        self.heard = []
+        self.on_offer = lambda offer: None
+
+    def _receive(self, event):
+        if isinstance(event, Connected):
+            self.say(protocol.RegisterFramework(self.name))
+        elif isinstance(event, Received):
+            self.heard.append(event.message)
+            if isinstance(event.message, protocol.Offer):
+                self.on_offer(event.message)
+
+    def say(self, *messages):
+        for end in self.ends.values():
+            for message in messages:
+                end.send(message)
+
+    def got(self, kind):
+        return [message for message in self.heard if isinstance(message, kind)]
+
+    def want(self, resources, count, seconds=None):
+        """Demand that many tasks, and launch them on whatever is offered."""
+        left = list(range(count))
+        config = self.world.job(seconds=seconds)
+
+        def demand():
+            return protocol.Demand((protocol.Shape(resources, len(left)),) if left else ())
+
+        def launch(offer):
+            numbers = [left.pop() for _ in range(offer.resources.holds(resources, len(left)))]
+            ids = [f"{self.name}-{len(self.heard)}-{number}" for number in numbers]
+            tasks = tuple(protocol.Task(id, protocol.Claim(resources), "job", config) for id in ids)
+            self.say(protocol.Accept(offer.node, (offer.id,), tasks), demand())
+
+        self.on_offer = launch
+        self.say(demand())

@@ -1,0 +1,151 @@
+"""A simulated cluster, and its user."""
+
+import itertools
+import json
+import random
+from collections import Counter
+
+from msgspec.structs import replace
+from twisted.python.failure import Failure
+
+from stower.common.protocol import DOCKER, Node
+from stower.common.resources import NOTHING, Resources
+from stower.common.settings import ExecutorSettings
+from stower.common.units import GIB, MIB
+from stower.common.values import Payload
+from stower.framework.core import events
+from stower.framework.core.container import Spec
+from tests.sim.clock import Clock
+from tests.sim.network import Network
+from tests.sim.processes import Executor, Framework, Master, Peer
+
+ROUND = 0.2  # Ample for a change to reach the framework, and a launch to come back running.
+
+
+def room(cpus=0, memory=MIB, gpus=0):
+    return Resources(round(cpus * 1000), memory, gpus * 1000)
+
+
+class World:
+    def __init__(self, seed=0, offer_timeout=5.0, weights=None, **executor_settings):
+        self.random = random.Random(seed)
+        self.clock = Clock()
+        self.sent = Counter()  # Messages, by kind.
+        self.network = Network(self.clock, self.random, self.sent)
+        self.offer_timeout, self.weights = offer_timeout, weights or {}
+        self.executor_settings = ExecutorSettings(**executor_settings)
+        self.errors = []
+        self.runs = []  # The ground truth: every run that any engine has started.
+        self.steps = []
+        self.answers, self.notices = {}, []
+        self.ids = {}
+        self._requests = itertools.count(1)
+        self.master = Master(self, "master").start()
+        self.framework = Framework(self, "stower").start()
+        self.nodes = {}
+        self.run(ROUND)
+
+    # Setting the scene.
+
+    def add_node(self, name, cpus, memory=64 * GIB, gpus=0, start=True):
+        node = self.nodes[name] = Executor(
+            self, Node(name, room(cpus, memory, gpus), "", (DOCKER,))
+        )
+        if start:
+            node.start()
+            self.run(ROUND)
+        return node
+
+    def add_peer(self, name):
+        peer = Peer(self, name).start()
+        self.run(0.01)
+        return peer
+
+    def run(self, seconds, until=None):
+        reached = self.clock.run(seconds, lambda: self.errors or (until and until()))
+        for failure in self.errors:
+            failure.raiseException()
+        return reached
+
+    # What a user does.
+
+    @staticmethod
+    def job(**behaviour):
+        return Payload(json.dumps(behaviour).encode())
+
+    def ask(self, command):
+        """Return the request's number. Its answer will be in `answers`, if it gets one."""
+        request, framework = next(self._requests), self.framework
+        command = replace(command, request=request)
+        framework.reactor.deliver(lambda: framework.loop.submit(command))
+        return request
+
+    def answer(self, command, within=ROUND):
+        request = self.ask(command)
+        assert self.run(within, lambda: request in self.answers), f"no answer to {command}"
+        return self.answers[request]
+
+    def create(self, name, cpus=1, memory=MIB, gpus=0, image="job", job=None, **spec):
+        self.ids[name] = f"{self.random.getrandbits(256):064x}"
+        spec = Spec(image, room(cpus, memory, gpus), config=self.job(**job or {}), **spec)
+        return self.ask(events.CreateContainer(self.ids[name], name, spec))
+
+    def submit(self, name, *arguments, seconds=None, job=None, **options):
+        self.create(name, *arguments, job={"seconds": seconds, **(job or {})}, **options)
+        return self.ask(events.StartContainer(self.ids[name]))
+
+    # What is the case.
+
+    def container(self, name):
+        return self.framework.core.registry.by_name[name]
+
+    def phase(self, name):
+        return self.container(name).status.phase.value
+
+    def reason(self, name):
+        return self.framework.core.reason(self.container(name))
+
+    def runs_of(self, name):
+        return [run for run in self.runs if run.container.rpartition(".")[0] == name]
+
+    def running(self):
+        """The names of what really runs."""
+        return sorted(
+            run.container.rpartition(".")[0] or run.container
+            for run in self.runs
+            if run.ended is None
+        )
+
+    def box(self, name):
+        run = self.runs_of(name)[-1]
+        engine = self.nodes[run.node].engine
+        return engine, engine.boxes[run.container]
+
+    def booked(self, node):
+        """In CPUs. Master and framework must agree."""
+        used = self.framework.core.ledger.accounts[node].used
+        assert used == self.master.core.cluster.members[node].book.used
+        return used.milli_cpus / 1000
+
+    # Called by the simulated parts.
+
+    def on_step(self, process, events, step):
+        self.steps.append((self.clock.now, process.name, events, step.effects))
+
+    def on_told(self, effect):
+        if isinstance(effect, events.Answer):
+            assert effect.request not in self.answers, "a request was answered twice"
+            self.answers[effect.request] = effect
+        else:
+            self.notices.append(effect)
+
+    def on_start(self, engine, box):
+        self.runs.append(box.run)
+        ours = [each.run.claim for each in engine.running() if each.run.by_us]
+        used = sum((claim.resources for claim in ours), NOTHING)
+        held = [each for claim in ours for each in (*claim.ports, *claim.devices)]
+        if not self.nodes[engine.name].node.capacity.covers(used) or len(set(held)) < len(held):
+            self.fail(f"{engine.name} is overbooked by {box.name}: {ours}")
+
+    def fail(self, message):
+        self.errors.append(Failure(AssertionError(message)))

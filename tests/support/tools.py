@@ -1,0 +1,63 @@
+"""Running programs, and waiting for conditions."""
+
+import os
+import shutil
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
+
+
+def environment(**extra):
+    """Ours, less whatever would point a test at the user's own cluster or engine."""
+    kept = {
+        k: v for k, v in os.environ.items() if not k.startswith(("STOWER_", "DOCKER_", "COMPOSE_"))
+    }
+    return kept | {"PATH": PATH, "DOCKER_CLI_HINTS": "false"} | extra
+
+
+def run(*command, status=0, env=None, timeout=120, input=None, text=True, **options):
+    """Run to the end. Unless `status` is None, the exit status must be that."""
+    result = subprocess.run(
+        [str(word) for word in command],
+        env=env or environment(),
+        capture_output=True,
+        text=text,
+        timeout=timeout,
+        **({"stdin": subprocess.DEVNULL} if input is None else {"input": input}),
+        **options,
+    )
+    assert status in (None, result.returncode), (
+        f"{command} exited with {result.returncode}\n{result.stdout[-2000:]}\n{result.stderr[-2000:]}"
+    )
+    return result
+
+
+def until(condition, seconds=60):
+    """Return the condition's first true value."""
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"still not true after {seconds} s"
+        time.sleep(0.02)
+    return value
+
+
+def missing(what):
+    if os.environ.get("CI") == "true":
+        pytest.fail(f"CI must provide {what}")
+    pytest.skip(f"needs {what}")
+
+
+def program(name):
+    return shutil.which(name, path=PATH) or missing(f"the program {name}")
+
+
+def one_line(result):
+    """A command's complaint, which must be a single line with no traceback."""
+    assert result.stderr.startswith("stower: ") and result.stderr.count("\n") == 1, result.stderr
+    return result.stderr
