@@ -40,8 +40,9 @@ def container_path(reference: str, action: str = "") -> str:
 
 
 class Api:
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, timeout: float | None = None) -> None:
         self.address = address
+        self._timeout = timeout
         self._path = socket_path(address)
 
     @classmethod
@@ -50,9 +51,8 @@ class Api:
             return cls(args.host or os.environ["STOWER_HOST"])
         docker_host = os.environ.get("DOCKER_HOST", "")
         if not args.dir and "STOWER_DIR" not in os.environ and docker_host.startswith("unix://"):
-            api = cls(docker_host)
-            if api._is_stower():  # It may as well be a plain engine.
-                return api
+            if cls(docker_host, timeout=2)._is_stower():  # It may as well be a plain engine.
+                return cls(docker_host)
         return cls(address_in(chosen_dir(args.dir)))
 
     def _is_stower(self) -> bool:
@@ -92,6 +92,7 @@ class Api:
 
     def _connect(self) -> socket.socket:
         connection = socket.socket(socket.AF_UNIX)
+        connection.settimeout(self._timeout)
         try:
             connection.connect(self._path)
         except OSError as error:

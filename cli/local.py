@@ -71,13 +71,13 @@ def up(parser: Parser, argv: list[str]) -> int:
 def _running(cluster: layout.Layout, folder: Path, temporary: bool = False) -> Iterator[Supervisor]:
     hold_pid_file(folder / "up.pid", "a cluster")
     supervisor = Supervisor(folder, cluster.children(folder))
+    supervisor.start()
     try:
-        supervisor.start()
         cluster.save(folder)
         yield supervisor
     finally:
         if temporary:
-            _remove_containers(Api(address_in(folder)))
+            _remove_containers(Api(address_in(folder), timeout=10))
         if not (problems := supervisor.stop()):
             (folder / "up.pid").unlink()  # While it is there, `stower down` has work to do.
         for problem in problems:

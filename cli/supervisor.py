@@ -13,6 +13,7 @@ from pathlib import Path
 
 from stower.cli.api import Api, address_in
 from stower.common.errors import StowerError
+from stower.common.paths import vacant_socket
 
 READY_SECONDS = 120
 STOP_SECONDS = 20
@@ -55,6 +56,15 @@ class Supervisor:
 
     def start(self) -> None:
         """Return when every node is ready, or a signal has asked us to stop."""
+        try:
+            self._start()
+        except StowerError:
+            self._end(self._children, signal.SIGTERM)  # Containers of an earlier cluster stay.
+            raise
+
+    def _start(self) -> None:
+        for name in ("master.sock", "docker.sock"):
+            vacant_socket(address_in(self.folder, name))
         for child in self._children:
             self._spawn(child)
         deadline = time.monotonic() + READY_SECONDS
@@ -68,7 +78,7 @@ class Supervisor:
 
     def _missing_nodes(self) -> list[str]:
         try:
-            nodes = Api(address_in(self.folder)).call("GET", "/stower/v1/nodes")
+            nodes = Api(address_in(self.folder), timeout=2).call("GET", "/stower/v1/nodes")
         except StowerError:
             return ["the framework"]
         ready = {node["name"] for node in nodes if node["state"] != "unreachable"}

@@ -102,7 +102,8 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
         (HEADER + '{"at": 0, "events": [{"type": "offer", "id": "o"}]}', "line 2: .* field `node`"),
         (
             HEADER
-            + '{"at": 0, "events": [{"type": "offer", "id": "o", "node": "n", "resources": {"memory": -1}}]}',
+            + '{"at": 0, "events": [{"type": "offer", "id": "o", "node": "n", '
+            + '"resources": {"memory": -1}}]}',
             r"line 2: negative amount.*events\[0\].resources",
         ),
     ],

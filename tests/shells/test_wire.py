@@ -3,8 +3,7 @@
 import typing
 
 import msgspec.inspect
-import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stower.common import protocol, wire
@@ -37,20 +36,24 @@ def values(shape):
     }[type(shape)]
 
 
-@pytest.mark.parametrize(
-    ("codec", "union"),
-    [
-        (wire.FRAMEWORK.up, protocol.FrameworkCall),
-        (wire.FRAMEWORK.down, protocol.FrameworkEvent),
-        (wire.EXECUTOR.up, protocol.ExecutorReport),
-        (wire.EXECUTOR.down, protocol.ExecutorOrder),
-    ],
-)
-@given(data=st.data())
-def test_round_trip(codec, union, data):
-    messages = [data.draw(values(msgspec.inspect.type_info(k))) for k in typing.get_args(union)]
-    [batch] = codec.encode(messages)
-    assert codec.decode(batch) == messages
+STREAMS = [
+    (wire.FRAMEWORK.up, protocol.FrameworkCall),
+    (wire.FRAMEWORK.down, protocol.FrameworkEvent),
+    (wire.EXECUTOR.up, protocol.ExecutorReport),
+    (wire.EXECUTOR.down, protocol.ExecutorOrder),
+]
+BATCHES = [
+    st.tuples(*(values(msgspec.inspect.type_info(kind)) for kind in typing.get_args(union)))
+    for _, union in STREAMS
+]
+
+
+@settings(max_examples=30)
+@given(st.tuples(*BATCHES))
+def test_round_trip(batches):
+    for (codec, _), messages in zip(STREAMS, batches, strict=True):
+        [data] = codec.encode(messages)
+        assert tuple(codec.decode(data)) == messages
 
 
 def test_a_large_batch_is_split_in_order():

@@ -32,9 +32,8 @@ def run(*command, status=0, env=None, timeout=120, input=None, text=True, **opti
         **({"stdin": subprocess.DEVNULL} if input is None else {"input": input}),
         **options,
     )
-    assert status in (None, result.returncode), (
-        f"{command} exited with {result.returncode}\n{result.stdout[-2000:]}\n{result.stderr[-2000:]}"
-    )
+    said = f"{result.stdout[-2000:]}\n{result.stderr[-2000:]}"
+    assert status in (None, result.returncode), f"{command} exited with {result.returncode}\n{said}"
     return result
 
 

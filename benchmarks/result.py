@@ -1,0 +1,10 @@
+from dataclasses import dataclass
+
+
+@dataclass
+class Result:
+    work: str
+    ours: str
+    peer: str
+    target: str
+    met: bool
