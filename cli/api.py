@@ -50,9 +50,10 @@ class Api:
         if args.host or (not args.dir and os.environ.get("STOWER_HOST")):
             return cls(args.host or os.environ["STOWER_HOST"])
         docker_host = os.environ.get("DOCKER_HOST", "")
-        if not args.dir and "STOWER_DIR" not in os.environ and docker_host.startswith("unix://"):
-            if cls(docker_host, timeout=2)._is_stower():  # It may as well be a plain engine.
-                return cls(docker_host)
+        open_choice = not args.dir and "STOWER_DIR" not in os.environ
+        # DOCKER_HOST may as well name a plain engine.
+        if open_choice and docker_host.startswith("unix://") and cls(docker_host, 2)._is_stower():
+            return cls(docker_host)
         return cls(address_in(chosen_dir(args.dir)))
 
     def _is_stower(self) -> bool:
