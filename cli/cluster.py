@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from urllib.parse import quote
 
 from stower.cli.api import Api, add_host_option
 from stower.cli.main import Parser
@@ -53,6 +54,17 @@ def nodes(parser: Parser, argv: list[str]) -> None:
 def _notes(node: Row) -> str:
     labels = [f"{key}={value}" for key, value in sorted(node["labels"].items())]
     return ", ".join(filter(None, [node["note"], node["site"] and f"site={node['site']}", *labels]))
+
+
+def forget(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = (
+        "Its running containers end with status 255 and may be started elsewhere. Should it "
+        "return, it removes all of its containers first."
+    )
+    parser.add_argument("node", metavar="NODE")
+    add_host_option(parser)
+    args = parser.parse(argv)
+    Api.chosen(args).call("DELETE", f"/stower/v1/nodes/{quote(args.node, safe='')}")
 
 
 def queue(parser: Parser, argv: list[str]) -> None:

@@ -127,6 +127,11 @@ class Config:
 
     def _variables(self, section: str) -> Iterator[tuple[str, str]]:
         prefix, kinds = f"STOWER_{section.upper()}_", SECTIONS[section]
+        for name in _fields(*kinds):
+            if f"STOWER_{name.upper()}" in os.environ:
+                raise StowerError(
+                    f"unknown variable STOWER_{name.upper()}; did you mean {prefix}{name.upper()}?"
+                )
         for variable, text in os.environ.items():
             if variable.startswith(prefix):
                 name = variable.removeprefix(prefix).lower()

@@ -5,15 +5,13 @@ import json
 import sys
 import time
 from collections.abc import Callable
-from datetime import datetime
 
 from stower.cli.api import Api, ApiError, add_host_option, container_path
 from stower.cli.main import Parser, UsageError, complain
 from stower.cli.output import add_format_option, print_json, print_rows, shorten
 from stower.cli.terminal import copy_output
-from stower.common.errors import StowerError
-from stower.common.times import show_time
-from stower.common.units import parse_seconds, printable, show_age
+from stower.common.times import read_moment, show_time
+from stower.common.units import printable, show_age
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Api]:
@@ -184,12 +182,4 @@ def _add_time_options(parser: Parser) -> None:
 
 
 def _moment(text: str | None) -> str | None:
-    if text is None or text.replace(".", "", 1).isdecimal():
-        return text
-    try:
-        return f"{time.time() - parse_seconds(text):.6f}"
-    except StowerError:
-        try:
-            return f"{datetime.fromisoformat(text).timestamp():.6f}"
-        except ValueError:
-            raise UsageError(f"{text!r} is not a date, a Unix time or an age such as 10m") from None
+    return None if text is None else f"{read_moment(text, time.time()):.6f}"

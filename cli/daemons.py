@@ -21,7 +21,7 @@ def _parse(
         parser.add_argument(
             "--master",
             metavar="ADDRESS",
-            help="the master's socket (default: $STOWER_MASTER, or master.sock in DIR)",
+            help="the master's socket (default: master.sock in --dir, or $STOWER_MASTER)",
         )
     config.add_options(parser, *config.SECTIONS[section])
     args = parser.parse(argv)
@@ -31,7 +31,9 @@ def _parse(
 
 def _master_address(args: argparse.Namespace, folder: Path) -> str:
     address: str = (
-        args.master or os.environ.get("STOWER_MASTER") or address_in(folder, "master.sock")
+        args.master
+        or (not args.dir and os.environ.get("STOWER_MASTER"))
+        or address_in(folder, "master.sock")
     )
     socket_path(address)
     return address

@@ -35,6 +35,11 @@ class Layout:
             *executors(folder, [defaults | node for node in nodes]),
         ]
 
+    def dropped(self, folder: Path) -> list[str]:
+        """The nodes that the folder had last time and is not to have now."""
+        kept = {node["name"] for node in self._nodes}
+        return [node["name"] for node in saved_nodes(folder) if kept and node["name"] not in kept]
+
     def save(self, folder: Path) -> None:
         if self._nodes or not saved_nodes(folder):
             draft = folder / "nodes.draft"

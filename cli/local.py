@@ -13,11 +13,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from stower.cli import config, layout
-from stower.cli.api import Api, address_in, chosen_dir, container_path
+from stower.cli.api import Api, ApiError, address_in, chosen_dir, container_path
 from stower.cli.main import Parser, UsageError, complain
 from stower.cli.supervisor import Supervisor
 from stower.common.errors import StowerError
-from stower.common.paths import hold_pid_file, pid_holder, private_dir
+from stower.common.paths import hold_pid_file, pid_holder, private_dir, socket_path
 from stower.common.settings import ExecutorSettings, FrameworkSettings, MasterSettings
 from stower.common.units import plural
 
@@ -73,6 +73,9 @@ def _running(cluster: layout.Layout, folder: Path, temporary: bool = False) -> I
     supervisor = Supervisor(folder, cluster.children(folder))
     supervisor.start()
     try:
+        for name in () if supervisor.stop_signal else cluster.dropped(folder):
+            with contextlib.suppress(ApiError):
+                Api(address_in(folder)).call("DELETE", f"/stower/v1/nodes/{name}")
         cluster.save(folder)
         yield supervisor
     finally:
@@ -94,8 +97,15 @@ def _announce(folder: Path, given_dir: Path | None, detached: bool) -> None:
         if node["state"] != "ready":
             complain(f"{node['name']} is {node['state']}{node['note'] and ': '}{node['note']}")
     print(
-        f"export DOCKER_HOST={shlex.quote(address)} STOWER_HOST={shlex.quote(address)}", flush=True
+        "export",
+        *(f"{name}={shlex.quote(value)}" for name, value in _addresses(folder).items()),
+        flush=True,
     )
+
+
+def _addresses(folder: Path) -> dict[str, str]:
+    address, master = address_in(folder), address_in(folder, "master.sock")
+    return {"DOCKER_HOST": address, "STOWER_HOST": address, "STOWER_MASTER": master}
 
 
 def _detach(cluster: layout.Layout, folder: Path, announce: Callable[[], None]) -> int:
@@ -134,11 +144,8 @@ def _detach(cluster: layout.Layout, folder: Path, announce: Callable[[], None]) 
 def _run_command(supervisor: Supervisor, command: list[str]) -> int:
     if supervisor.stop_signal:
         return 128 + supervisor.stop_signal
-    address = address_in(supervisor.folder)
     env = {name: value for name, value in os.environ.items() if name != "DOCKER_CONTEXT"} | {
-        "DOCKER_HOST": address,
-        "STOWER_HOST": address,
-        "STOWER_MASTER": address_in(supervisor.folder, "master.sock"),
+        **_addresses(supervisor.folder),
         # So that COMMAND finds this `stower`, whether or not its environment is activated.
         "PATH": os.pathsep.join(
             [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
@@ -176,12 +183,17 @@ def _remove_containers(api: Api) -> None:
 
 def down(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("--dir", type=Path, help="as given to `stower up`")
-    folder = chosen_dir(parser.parse(argv).dir).absolute()
+    args = parser.parse(argv)
+    args.host = None
+    folder = (
+        Path(socket_path(Api.chosen(args).address)).resolve().parent
+    )  # As `stower ps` finds it.
     if pid := pid_holder(folder / "up.pid"):
         with (folder / "up.pid").open("rb") as file:
             os.kill(pid, signal.SIGTERM)
             fcntl.flock(file, fcntl.LOCK_SH)  # Granted when it has exited.
         if not (folder / "up.pid").exists():
+            print(f"Stopped the cluster in {folder}.", file=sys.stderr)
             return 0
     # `stower up` was killed, or could not stop everything. Containers may still be running.
     if not (folder / "up.pid").exists():

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from typing import NoReturn
@@ -19,6 +20,7 @@ COMMANDS = {
     "Containers": {
         "run": ("run", "run a container, now or as soon as there is room"),
         "create": ("run", "create a container, to be started later"),
+        "exec": ("run", "run another command in a running container"),
         "ps": ("containers", "list containers"),
         "logs": ("containers", "print a container's output"),
         "wait": ("containers", "wait for containers to end, and print their exit statuses"),
@@ -35,6 +37,7 @@ COMMANDS = {
         "nodes": ("cluster", "list nodes and what is used of them"),
         "queue": ("cluster", "list the containers that wait, and why"),
         "offers": ("cluster", "list recent offers: what was packed on each, and what declined"),
+        "forget": ("cluster", "declare that an unreachable node is gone for good"),
         "replay": ("replay", "feed a recording to the scheduler, and show its decisions"),
     },
     "One process each": {
@@ -66,13 +69,15 @@ class UsageError(StowerError):
 
 def main() -> NoReturn:
     name, *argv = sys.argv[1:] or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         status = _dispatch(name, argv)
         sys.stdout.flush()
     except StowerError as error:
         complain(error)
         # As with `docker run`, 125 tells our failure from the container's own status.
-        status = 125 if name == "run" else 2 if isinstance(error, UsageError) else 1
+        status = 125 if name in ("run", "exec") else 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:

@@ -1,5 +1,6 @@
 """`stower replay`."""
 
+from collections import Counter
 from pathlib import Path
 
 from stower.cli.main import Parser
@@ -15,13 +16,15 @@ def replay(parser: Parser, argv: list[str]) -> int:
     decisions = differences = 0
     for step in replayed:
         place = f"line {step.line} at {step.at:.3f} s"
-        expected = step.decisions if step.recorded is None else step.recorded
-        for decision, why in step.decisions.items():
-            mark = "" if decision in expected else "   <- DIFFERS: not in the recording"
+        made = Counter(decision for decision, _ in step.decisions)
+        expected = made if step.recorded is None else Counter(step.recorded)
+        for decision, why in step.decisions:
+            mark = (
+                "   <- DIFFERS: not in the recording" if made[decision] > expected[decision] else ""
+            )
             print(printable(f"{place}: {decision}{f' ({why})' if why else ''}{mark}"))
-        for decision in expected:
-            if decision not in step.decisions:
-                print(printable(f"{place}: {decision}   <- DIFFERS: recorded, and not decided now"))
+        for decision in expected - made:
+            print(printable(f"{place}: {decision}   <- DIFFERS: recorded, and not decided now"))
         decisions += len(step.decisions)
         differences += step.differs
     core = replayed.core

@@ -1,8 +1,9 @@
-"""`stower run` and `stower create`."""
+"""`stower run`, `create` and `exec`."""
 
 import argparse
 import contextlib
 import os
+import re
 import signal
 import sys
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from stower.cli.main import Parser, UsageError, complain
 from stower.cli.terminal import converse
 from stower.common.errors import StowerError
 from stower.common.failures import start_exit_code
+from stower.common.images import full_name
 from stower.common.units import parse_bytes, parse_int, parse_milli
 
 
@@ -24,8 +26,24 @@ def create(parser: Parser, argv: list[str]) -> None:
     print(_create(Api.chosen(args), args))
 
 
+def _pull(api: Api, image: str) -> None:
+    """Without credentials. After a `docker pull` with them, the cluster has the image."""
+    for message in api.lines(api.open("POST", "/images/create", fromImage=full_name(image))):
+        if "error" in message:
+            raise StowerError(f"cannot pull {image}: {message['error']}")
+        if not message.get("progressDetail"):
+            complain(": ".join(filter(None, (message.get("id"), message.get("status")))))
+
+
 def _create(api: Api, args: argparse.Namespace) -> str:
-    created = api.call("POST", "/containers/create", _config(args), name=args.name)
+    config = _config(args)
+    try:
+        created = api.call("POST", "/containers/create", config, name=args.name)
+    except ApiError as error:
+        if error.status != 404:
+            raise
+        _pull(api, args.image)
+        created = api.call("POST", "/containers/create", config, name=args.name)
     for warning in created["Warnings"]:
         complain(f"warning: {warning}")
     return str(created["Id"])
@@ -34,7 +52,7 @@ def _create(api: Api, args: argparse.Namespace) -> str:
 def run(parser: Parser, argv: list[str]) -> int:
     _add_options(parser)
     args = parser.parse(argv)
-    check_terminal(args)
+    _check_terminal(args)
     api = Api.chosen(args)
     container = _create(api, args)
     if args.detach:
@@ -49,17 +67,62 @@ def run(parser: Parser, argv: list[str]) -> int:
     _forward_signals(api, container)
     if failure := _start(api, container):
         return failure
-
-    def resize(lines: int, columns: int) -> None:
-        with contextlib.suppress(StowerError):
-            api.call("POST", container_path(container, "resize"), h=lines, w=columns)
-
-    converse(stream, args.interactive, args.tty, resize)
+    converse(stream, args.interactive, args.tty, _resizer(api, container_path(container)))
     status: int = next(api.lines(ended))["StatusCode"]
     return status
 
 
-def add_process_options(parser: Parser) -> None:
+def exec(parser: Parser, argv: list[str]) -> int:
+    _add_process_options(parser)
+    parser.add_argument("container", metavar="CONTAINER")
+    parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
+    args = parser.parse(argv)
+    _check_terminal(args)
+    api, attached = Api.chosen(args), not args.detach
+    config = _process_config(args) | {"AttachStdout": attached, "AttachStderr": attached}
+    config["AttachStdin"] = attached and args.interactive
+    path = "/exec/" + api.call("POST", container_path(args.container, "exec"), config)["Id"]
+    if args.detach:
+        api.call("POST", f"{path}/start", {"Detach": True})
+        return 0
+    stream = api.upgrade(f"{path}/start", {"Tty": args.tty})
+    converse(stream, args.interactive, args.tty, _resizer(api, path))
+    return int(api.call("GET", f"{path}/json")["ExitCode"] or 0)
+
+
+def _resizer(api: Api, path: str) -> Callable[[int, int], None]:
+    def resize(lines: int, columns: int) -> None:
+        with contextlib.suppress(StowerError):
+            api.call("POST", f"{path}/resize", h=lines, w=columns)
+
+    return resize
+
+
+def _process_config(args: argparse.Namespace) -> dict[str, Any]:
+    config = {
+        "Cmd": args.command or None,
+        "Env": _environment(args.env),
+        "WorkingDir": args.workdir,
+    }
+    for word in (*args.command, *config["Env"], args.workdir or ""):
+        if any("\udc80" <= char <= "\udcff" for char in word):
+            raise UsageError(
+                f"{word.partition('=')[0][:40]!a} is not UTF-8, as Docker's API demands"
+            )
+    return config | {"User": args.user, "Tty": args.tty}
+
+
+def _port_bindings(entries: list[str]) -> dict[str, list[dict[str, str]]]:
+    bindings: dict[str, list[dict[str, str]]] = {}
+    for entry in entries:
+        if not (match := re.fullmatch(r"(?:(?:\[?(.*?)\]?:)?(\d*):)?(\d+)(/\w+)?", entry)):
+            raise UsageError(f"--publish: {entry!r} is not [[ADDRESS:]HOST_PORT:]PORT[/PROTOCOL]")
+        binding = {"HostIp": match[1] or "", "HostPort": match[2] or ""}
+        bindings.setdefault(match[3] + (match[4] or "/tcp"), []).append(binding)
+    return bindings
+
+
+def _add_process_options(parser: Parser) -> None:
     """Those that `run` and `exec` share."""
     add = parser.add_argument
     add("-d", "--detach", action="store_true", help="return at once")
@@ -71,23 +134,26 @@ def add_process_options(parser: Parser) -> None:
     add_host_option(parser)
 
 
-def check_terminal(args: argparse.Namespace) -> None:
+def _check_terminal(args: argparse.Namespace) -> None:
     if args.tty and args.interactive and not args.detach and not sys.stdin.isatty():
         raise UsageError("the input device is not a TTY")
 
 
-def environment(entries: list[str]) -> list[str]:
+def _environment(entries: list[str]) -> list[str]:
     """As in Docker, a name alone takes its value from our own environment."""
     return [f"{e}={os.environ[e]}" if "=" not in e and e in os.environ else e for e in entries]
 
 
 def _add_options(parser: Parser) -> None:
-    add_process_options(parser)
+    _add_process_options(parser)
     add = parser.add_argument
     add("--name")
     add("--rm", action="store_true", help="remove it when it has ended")
     add("-l", "--label", action="append", default=[], metavar="KEY[=VALUE]")
     add("--entrypoint")
+    add("-p", "--publish", action="append", default=[], metavar="[HOST_PORT:]PORT")
+    add("-v", "--volume", action="append", default=[], metavar="NAME:PATH")
+    add("--network")
     add("--restart", metavar="POLICY", help="no, always, unless-stopped or on-failure[:TIMES]")
     add("--cpus", type=_checked(parse_milli), help="CPUs to reserve, and the limit")
     add("-c", "--cpu-shares", type=_checked(parse_int), help="up to 64: CPUs; above: 1024ths")
@@ -115,20 +181,23 @@ def _config(args: argparse.Namespace) -> dict[str, Any]:
     scheduling = {"stower.priority": args.priority, "stower.queue-timeout": args.queue_timeout}
     labels |= {label: value for label, value in scheduling.items() if value is not None}
     policy, _, times = (args.restart or "no").partition(":")
+    if times and not times.isdecimal():
+        raise UsageError(f"--restart: {times!r} is not a number of times")
+    ports = _port_bindings(args.publish)
     return {
         "Image": args.image,
-        "Cmd": args.command or None,
+        **_process_config(args),
         "Entrypoint": None if args.entrypoint is None else [args.entrypoint],
-        "Env": environment(args.env),
         "Labels": labels,
-        "WorkingDir": args.workdir,
-        "User": args.user,
-        "Tty": args.tty,
+        "ExposedPorts": {port: {} for port in ports},
         "OpenStdin": args.interactive,
         "StdinOnce": args.interactive and not args.detach,
         "HostConfig": {
             "AutoRemove": args.rm,
-            "RestartPolicy": {"Name": policy, "MaximumRetryCount": parse_int(times or "0")},
+            "PortBindings": ports,
+            "Binds": args.volume,
+            "NetworkMode": args.network,
+            "RestartPolicy": {"Name": policy, "MaximumRetryCount": int(times or 0)},
             "NanoCpus": (args.cpus or 0) * 1_000_000,
             "CpuShares": args.cpu_shares,
             "Memory": args.memory,

@@ -65,7 +65,8 @@ class Framework:
 
     def __init__(self, name: str, master: str | None = None) -> None:
         self._name = name
-        self._address = master or os.environ.get("STOWER_MASTER") or f"{default_dir()}/master.sock"
+        folder = os.environ.get("STOWER_DIR") or default_dir()
+        self._address = master or os.environ.get("STOWER_MASTER") or f"{folder}/master.sock"
         target = f"unix:{socket_path(self._address)}"
         self._channel = grpc.insecure_channel(target, wire.channel_options())
         self._epoch, self._master_epoch = time.time_ns() // 1_000_000, 0

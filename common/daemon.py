@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import resource
 import signal
 import sys
 import time
@@ -56,6 +57,9 @@ def run(
     """Run `serve` until it returns, which it should do once `Daemon.ended` has fired."""
     hold_pid_file(pid_file, what)
     _log_to_stderr()
+    with contextlib.suppress(ValueError, OSError):  # Every attached client is an open file.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
     loop = asyncio.new_event_loop()
     asyncio.set_event_loop(loop)
     asyncioreactor.install(loop)

@@ -6,7 +6,6 @@ from typing import Any
 from stower.common.resources import WHOLE, Resources
 
 SHARES_PER_CPU = 1024
-MOST_CPUS_AS_SHARES = 64  # As in classic Swarm, `-c N` up to this many means N CPUs.
 _DEFAULT_PERIOD = 100_000
 
 
@@ -16,11 +15,10 @@ def declared_resources(host_config: Mapping[str, Any]) -> Resources:
     def positive(name: str) -> int:
         return max(int(host_config.get(name) or 0), 0)
 
-    shares = positive("CpuShares")
     milli_cpus = (
         _divide_up(positive("NanoCpus"), 1_000_000)
         or _divide_up(positive("CpuQuota") * WHOLE, positive("CpuPeriod") or _DEFAULT_PERIOD)
-        or _divide_up(shares * WHOLE, 1 if shares <= MOST_CPUS_AS_SHARES else SHARES_PER_CPU)
+        or _divide_up(positive("CpuShares") * WHOLE, SHARES_PER_CPU)
     )
     return Resources(milli_cpus, positive("Memory") or positive("MemoryReservation"))
 

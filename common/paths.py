@@ -5,6 +5,7 @@ import hashlib
 import os
 import socket
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -34,6 +35,8 @@ def private_dir(path: Path) -> Path:
         found = path.stat()
         if found.st_uid != os.getuid() or found.st_mode & stat.S_ISVTX:
             raise StowerError(f"cannot use {path}: it is shared or belongs to another user")
+        if found.st_mode & 0o077 and any(path.iterdir()):
+            print(f"stower: warning: only you can enter {path} from now on", file=sys.stderr)
         path.chmod(0o700)
     except FileExistsError:
         raise StowerError(f"cannot use {path}: it is not a folder") from None

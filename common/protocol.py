@@ -13,6 +13,7 @@ from stower.common.resources import NO_CLAIM, Claim, Resources
 from stower.common.values import EMPTY, Message, Payload, Value
 
 HOST, DOCKER = "host", "docker"
+IMAGE, NETWORK, VOLUME = "image", "network", "volume"
 SIGKILL = 9
 _NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,199}")
 
@@ -36,6 +37,13 @@ class Node(Value, frozen=True):
     site: str = ""
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     api_version: str = ""
+    trouble: str = ""
+
+
+class Shared(Value, frozen=True):
+    kind: str
+    name: str
+    config: Payload
 
 
 class Task(Value, frozen=True):
@@ -47,6 +55,12 @@ class Task(Value, frozen=True):
     resume: bool = False
     attachments: int = 0
     api_version: str = ""
+    alias: str = ""
+    shared: tuple[Shared, ...] = ()
+    pull: bool = False
+    registry_auth: Payload = EMPTY
+    create_only: bool = False
+    platform: str = ""
 
 
 class TaskState(Enum):
@@ -56,6 +70,7 @@ class TaskState(Enum):
     FAILED = "failed"
     DROPPED = "dropped"
     LOST = "lost"
+    CREATED = "created"
 
     @property
     def final(self) -> bool:
@@ -152,6 +167,28 @@ class Resync(Message, frozen=True):
     node: str = ""
 
 
+class Reserve(Message, frozen=True):
+    node: str
+    task: str
+    resources: Resources
+
+
+class Reserved(Message, frozen=True):
+    task: str
+    granted: bool
+
+
+class Refresh(Message, frozen=True):
+    node: str
+    id: int
+    container: str = ""
+    framework: str = ""
+
+
+class Forget(Message, frozen=True):
+    node: str
+
+
 class Registered(Message, frozen=True):
     master_epoch: int
 
@@ -159,6 +196,7 @@ class Registered(Message, frozen=True):
 class Refused(Message, frozen=True):
     message: str
     retry: bool = False
+    reset: bool = False
 
 
 class Synced(Message, frozen=True):
@@ -180,12 +218,25 @@ class Rescind(Message, frozen=True):
 class NodeChanged(Message, frozen=True):
     node: Node
     unreachable: bool = False
+    forgotten: bool = False
 
 
 class ClaimChanged(Message, frozen=True):
     node: str
     id: str
     claim: Claim | None = None
+
+
+class Holding(Value, frozen=True):
+    names: tuple[str, ...] = ()
+    details: Payload = EMPTY
+
+
+class HoldingChanged(Message, frozen=True):
+    node: str
+    kind: str
+    id: str
+    holding: Holding | None = None
 
 
 class RegisterNode(Message, frozen=True):
@@ -208,11 +259,44 @@ class OpenStream(Message, frozen=True):
 
 
 FrameworkCall = (
-    RegisterFramework | Demand | Accept | Decline | Kill | Remove | Acknowledge | Reconcile | Resync
+    RegisterFramework
+    | Demand
+    | Accept
+    | Decline
+    | Kill
+    | Remove
+    | Acknowledge
+    | Reconcile
+    | Resync
+    | Reserve
+    | Forget
+    | Refresh
 )
-ClusterEvent = Synced | Offer | Rescind | Update | Removed | NodeChanged | ClaimChanged
+ClusterEvent = (
+    Synced
+    | Offer
+    | Rescind
+    | Update
+    | Removed
+    | NodeChanged
+    | ClaimChanged
+    | HoldingChanged
+    | Reserved
+    | Refresh
+)
 FrameworkEvent = Registered | Refused | ClusterEvent
-ExecutorReport = RegisterNode | Synced | Update | Removed | ClaimChanged | NodeChanged
+ExecutorReport = (
+    RegisterNode | Synced | Update | Removed | ClaimChanged | NodeChanged | HoldingChanged | Refresh
+)
 ExecutorOrder = (
-    Registered | Refused | Launch | Proceed | Kill | Remove | Acknowledge | Resync | OpenStream
+    Registered
+    | Refused
+    | Launch
+    | Proceed
+    | Kill
+    | Remove
+    | Acknowledge
+    | Resync
+    | OpenStream
+    | Refresh
 )

@@ -63,6 +63,9 @@ class Resources(Value, frozen=True):
             max(self.milli_gpus - other.milli_gpus, 0),
         )
 
+    def at_least(self, floor: Resources) -> Resources:
+        return self + floor.beyond(self)
+
     def holds(self, need: Resources, at_most: int) -> int:
         """How many of `need` fit in this room."""
         pairs = zip(self.amounts(), need.amounts(), strict=True)
@@ -99,6 +102,9 @@ class Claim(Value, frozen=True):
     resources: Resources = NOTHING
     ports: tuple[Port, ...] = ()
     devices: tuple[int, ...] = ()
+
+    def at_least(self, floor: Resources) -> Claim:
+        return Claim(self.resources.at_least(floor), self.ports, self.devices) if floor else self
 
 
 NO_CLAIM = Claim()

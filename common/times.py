@@ -4,6 +4,7 @@ import re
 from datetime import UTC, datetime
 
 from stower.common.errors import StowerError
+from stower.common.units import parse_seconds
 
 NEVER = "0001-01-01T00:00:00Z"
 
@@ -23,3 +24,17 @@ def read_timestamp(name: str, text: str) -> float:
     if text and not re.fullmatch(r"-?[0-9]{1,12}(\.[0-9]{1,9})?", text):
         raise StowerError(f"{name}: {text[:40]!r} is not a number of seconds since 1970")
     return float(text or 0)
+
+
+def read_moment(text: str, now: float) -> float:
+    """A time as people give one: seconds since 1970, a date, or an age such as 10m."""
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?", text):
+        return float(text)
+    try:
+        return now - parse_seconds(text)
+    except StowerError:
+        try:
+            return datetime.fromisoformat(text).timestamp()
+        except ValueError:
+            message = f"{text[:80]!r} is not a date, a Unix time or an age such as 10m"
+            raise StowerError(message) from None

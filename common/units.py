@@ -6,6 +6,8 @@ from decimal import Decimal
 from stower.common.errors import StowerError
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
+# What can move a terminal's cursor or reorder its text. Tabs and line ends cannot.
+STEERING = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 _NUMBER = r"([0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18})"
 _BYTES = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -92,3 +94,8 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def harmless(text: str) -> str:
+    """Like `printable`, for text that may have several lines."""
+    return STEERING.sub(lambda match: ascii(match[0])[1:-1], text)

@@ -52,15 +52,25 @@ def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
     return Deferred.fromCoroutine(work).addErrback(report)
 
 
-async def first_of(*works: Coroutine[Any, Any, T]) -> T:
-    """Return or raise as the first of `works` to finish does, and cancel the others."""
+async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+    """Await `work`, and let it go on if we are cancelled."""
     outcome: Deferred[T] = Deferred()
+    _settle_with(outcome, work)
+    return await outcome
 
+
+def _settle_with(outcome: Deferred[T], work: Coroutine[Any, Any, T]) -> Deferred[None]:
     def settle(result: Any) -> None:
         if not outcome.called:
             outcome.callback(result)
 
-    running = [Deferred.fromCoroutine(work).addBoth(settle) for work in works]
+    return Deferred.fromCoroutine(work).addBoth(settle)
+
+
+async def first_of(*works: Coroutine[Any, Any, T]) -> T:
+    """Return or raise as the first of `works` to finish does, and cancel the others."""
+    outcome: Deferred[T] = Deferred()
+    running = [_settle_with(outcome, work) for work in works]
     try:
         return await outcome
     finally:

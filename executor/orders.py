@@ -1,5 +1,6 @@
 """Carries out the core's orders on the runtimes, and reports what came of them."""
 
+import contextlib
 import logging
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
@@ -40,6 +41,8 @@ class Orders:
                 log.warning("the %s runtime is switched off; its containers wait", order.runtime)
             case events.Survey():
                 spawn(self._survey(order))
+            case events.Look():
+                spawn(self._look(order))
             case events.Prepare():
                 self._launch(order.task.id, order.container, lambda: self._prepare(order))
             case events.Start():
@@ -82,6 +85,12 @@ class Orders:
             log.warning("cannot list the containers of the %s runtime: %s", order.runtime, error)
         else:
             self._report(events.Surveyed(order.runtime))
+
+    async def _look(self, order: events.Look) -> None:
+        runtime, container = self._runtimes[order.runtime], order.refresh.container
+        with contextlib.suppress(ConnectionError, StowerError):  # A later event or survey tells.
+            await (runtime.look(container) if container else runtime.take_stock())
+        self._report(events.Looked(order.refresh))
 
     async def _prepare(self, order: events.Prepare) -> None:
         try:

@@ -6,11 +6,13 @@ import signal
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from stower.common import rpc, tunnel, wire
 from stower.common.daemon import Daemon
 from stower.common.errors import StowerError
 from stower.common.loop import Loop
-from stower.common.protocol import DOCKER, OpenStream
+from stower.common.protocol import DOCKER, HOST, OpenStream
 from stower.common.settings import ExecutorSettings, NodeSettings
 from stower.common.step import Received, Send
 from stower.common.store import Store
@@ -61,17 +63,23 @@ class _Executor:
         reactor, settings = daemon.reactor, options.settings
         node = machine.describe(options.node, secrets.token_hex(8), engine, settings.allow_host)
         self._core = ExecutorCore(reactor.seconds(), node, saved, settings)
-        node = self._core.node
+        node = replace(self._core.node, instance=self._core.identity.disk)  # As runtimes know it.
         self.loop = Loop(reactor, self._core, store, self._perform, self._observe)
         report = self.loop.submit
         self._runtimes: dict[str, Runtime] = {}
         if engine is not None:
-            count_outside = not options.shares_engine
-            self._runtimes["docker"] = DockerRuntime(reactor, engine, node, count_outside, report)
+            self._runtimes[DOCKER] = DockerRuntime(
+                reactor,
+                engine,
+                node,
+                report,
+                count_outside=not options.shares_engine,
+                stall_seconds=settings.launch_timeout,
+            )
         if settings.allow_host:
-            self._runtimes["host"] = HostRuntime(reactor, options.folder / "host", report)
+            self._runtimes[HOST] = HostRuntime(reactor, options.folder / "host", report)
         self._orders = Orders(reactor, self._runtimes, report)
-        self._streams = Streams(self._core.state, self._runtimes, report)
+        self._streams = Streams(self._core, self._runtimes, report)
         self._links = rpc.Links(reactor, self._deliver)
         # Bulk data has a connection of its own, so that it never delays control.
         self._data = rpc.Channel(options.master)

@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.protocol import DOCKER
 from stower.common.waiting import Signal
+from stower.executor.core.core import ExecutorCore
 from stower.executor.core.events import Attached
-from stower.executor.core.state import State
 from stower.executor.runtimes import Report, Runtime
 
 _CONTAINER_PATH = re.compile(r"/containers/([^/]+)/(.+)")
 
 
 class Streams:
-    def __init__(self, state: State, runtimes: Mapping[str, Runtime], report: Report) -> None:
-        self._state = state
+    def __init__(self, core: ExecutorCore, runtimes: Mapping[str, Runtime], report: Report) -> None:
+        self._core = core
+        self._state = core.state
         self._runtimes = runtimes
         self._report = report
         self.state_changed = Signal()
@@ -37,6 +38,10 @@ class Streams:
         return response
 
     def _runtime(self, name: str) -> Runtime:
+        if name in self._core.node.runtimes_down:
+            raise HttpError(
+                503, f"the engine of {self._state.node} is down: {self._core.node.trouble}"
+            )
         if name not in self._runtimes:
             raise HttpError(501, f"node {self._state.node} has no {name} runtime")
         return self._runtimes[name]

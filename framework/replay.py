@@ -1,5 +1,6 @@
 """Feeds a recording to the production core."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,14 @@ from stower.framework.recording import Decision, Header
 class Replayed:
     line: int
     at: float  # Seconds since the recording began.
-    decisions: dict[Decision, str]  # With their explanations.
+    decisions: list[tuple[Decision, str]]  # With their explanations.
     recorded: tuple[Decision, ...] | None
 
     @property
     def differs(self) -> bool:
-        return self.recorded is not None and set(self.recorded) != set(self.decisions)
+        return self.recorded is not None and Counter(self.recorded) != Counter(
+            d for d, _ in self.decisions
+        )
 
 
 class Replay:
@@ -34,5 +37,5 @@ class Replay:
                 self.core = FrameworkCore(line.at, line.saved)
                 continue
             step = self.core.handle(line.at, *line.events)
-            decisions = dict(recording.decisions_in(step.effects))
+            decisions = list(recording.decisions_in(step.effects))
             yield Replayed(number, line.at - began, decisions, line.decisions)

@@ -10,7 +10,7 @@ from stower.common.loop import Loop
 from stower.common.settings import FrameworkSettings
 from stower.common.store import Store
 from stower.framework.core.core import FrameworkCore, Saved
-from stower.framework.core.events import Answer, Effect, Notice
+from stower.framework.core.events import Answer, Effect, Notice, Refreshed
 from stower.framework.docker_api import routes
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.drivers.native import NativeDriver
@@ -35,7 +35,7 @@ async def serve(daemon: Daemon, options: Options) -> None:
     core = FrameworkCore(now, saved)
 
     def perform(effect: Effect) -> None:
-        if isinstance(effect, Answer | Notice):
+        if isinstance(effect, Answer | Notice | Refreshed):
             gateway.perform(effect)
         else:
             driver.send(effect)

@@ -47,6 +47,8 @@ class _TaskStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskState.V
     """It never started and never will. Try again under a new id."""
     TASK_STATE_LOST: _TaskState.ValueType  # 6
     """Its node no longer knows it. It may have run."""
+    TASK_STATE_CREATED: _TaskState.ValueType  # 7
+    """The end of a task that is `create_only`."""
 
 class TaskState(_TaskState, metaclass=_TaskStateEnumTypeWrapper): ...
 
@@ -63,6 +65,8 @@ TASK_STATE_DROPPED: TaskState.ValueType  # 5
 """It never started and never will. Try again under a new id."""
 TASK_STATE_LOST: TaskState.ValueType  # 6
 """Its node no longer knows it. It may have run."""
+TASK_STATE_CREATED: TaskState.ValueType  # 7
+"""The end of a task that is `create_only`."""
 Global___TaskState: _TypeAlias = TaskState  # noqa: Y015
 
 class _Fault:
@@ -271,6 +275,12 @@ class Task(_message.Message):
     RESUME_FIELD_NUMBER: _builtins.int
     ATTACHMENTS_FIELD_NUMBER: _builtins.int
     API_VERSION_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
+    SHARED_FIELD_NUMBER: _builtins.int
+    PULL_FIELD_NUMBER: _builtins.int
+    REGISTRY_AUTH_FIELD_NUMBER: _builtins.int
+    CREATE_ONLY_FIELD_NUMBER: _builtins.int
+    PLATFORM_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework, unique in the cluster, never used again. Like `container`, it is up
     to 200 letters, digits, "_", "." and "-", and starts with a letter or digit.
@@ -290,8 +300,24 @@ class Task(_message.Message):
     """The start waits a few seconds for this many attach requests, so that they miss no output."""
     api_version: _builtins.str
     """The Engine API version that `config` is written in. "1.41" if empty."""
+    alias: _builtins.str
+    """The name by which other containers on its networks reach it."""
+    pull: _builtins.bool
+    """Pull the image even if the node has one of that name."""
+    registry_auth: _builtins.bytes
+    """For a pull: the value of the Engine API's X-Registry-Auth."""
+    create_only: _builtins.bool
+    """Create the container and end as CREATED, so that its files can be reached before it has run.
+    Such a task claims nothing, and its Accept needs no offer.
+    """
+    platform: _builtins.str
+    """Of the image, such as "linux/arm64". The node's own if empty."""
     @_builtins.property
     def claim(self) -> Global___Claim: ...
+    @_builtins.property
+    def shared(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shared]:
+        """Made on the node first, if they are not there."""
+
     def __init__(
         self,
         *,
@@ -303,14 +329,49 @@ class Task(_message.Message):
         resume: _builtins.bool = ...,
         attachments: _builtins.int = ...,
         api_version: _builtins.str = ...,
+        alias: _builtins.str = ...,
+        shared: _abc.Iterable[Global___Shared] | None = ...,
+        pull: _builtins.bool = ...,
+        registry_auth: _builtins.bytes = ...,
+        create_only: _builtins.bool = ...,
+        platform: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "id", b"id", "image", b"image", "resume", b"resume"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "id", b"id", "image", b"image", "platform", b"platform", "pull", b"pull", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Task: _TypeAlias = Task  # noqa: Y015
+
+@_typing.final
+class Shared(_message.Message):
+    """A network or a named volume."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    CONFIG_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"network" or "volume"."""
+    name: _builtins.str
+    config: _builtins.bytes
+    """JSON, as the body of the Engine API's request to create it."""
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        config: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "kind", b"kind", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Shared: _TypeAlias = Shared  # noqa: Y015
 
 @_typing.final
 class Update(_message.Message):
@@ -449,6 +510,8 @@ class FrameworkCall(_message.Message):
     ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
     RECONCILE_FIELD_NUMBER: _builtins.int
     RESYNC_FIELD_NUMBER: _builtins.int
+    RESERVE_FIELD_NUMBER: _builtins.int
+    REFRESH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_framework(self) -> Global___RegisterFramework: ...
     @_builtins.property
@@ -467,6 +530,10 @@ class FrameworkCall(_message.Message):
     def reconcile(self) -> Global___Reconcile: ...
     @_builtins.property
     def resync(self) -> Global___Resync: ...
+    @_builtins.property
+    def reserve(self) -> Global___Reserve: ...
+    @_builtins.property
+    def refresh(self) -> Global___Refresh: ...
     def __init__(
         self,
         *,
@@ -479,12 +546,14 @@ class FrameworkCall(_message.Message):
         acknowledge: Global___Acknowledge | None = ...,
         reconcile: Global___Reconcile | None = ...,
         resync: Global___Resync | None = ...,
+        reserve: Global___Reserve | None = ...,
+        refresh: Global___Refresh | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "register_framework", b"register_framework", "remove", b"remove", "resync", b"resync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "register_framework", b"register_framework", "remove", b"remove", "resync", b"resync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -507,7 +576,7 @@ class RegisterFramework(_message.Message):
     master_epoch: _builtins.int
     """The highest it has seen. A master with a lower one is stale."""
     follow_claims: _builtins.bool
-    """Send ClaimChanged too, for a framework that keeps its own ledger."""
+    """Send ClaimChanged and HoldingChanged too, for a ledger of its own."""
     def __init__(
         self,
         *,
@@ -791,6 +860,69 @@ class Resync(_message.Message):
 Global___Resync: _TypeAlias = Resync  # noqa: Y015
 
 @_typing.final
+class Reserve(_message.Message):
+    """Before a running task's limits are raised: count it as at least this large, if its node has the
+    room. Answered by Reserved. It lasts until the next Reserve, the task's end or the stream's.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    TASK_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    task: _builtins.str
+    @_builtins.property
+    def resources(self) -> Global___Resources: ...
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        task: _builtins.str = ...,
+        resources: Global___Resources | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "resources", b"resources", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reserve: _TypeAlias = Reserve  # noqa: Y015
+
+@_typing.final
+class Refresh(_message.Message):
+    """After a change made through a data stream: the node looks at the container, or else at its
+    holdings, reports what has changed, and sends this message back. It is lost if the node is.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    id: _builtins.int
+    container: _builtins.str
+    framework: _builtins.str
+    """Set by the master."""
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        id: _builtins.int = ...,
+        container: _builtins.str = ...,
+        framework: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "framework", b"framework", "id", b"id", "node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Refresh: _TypeAlias = Refresh  # noqa: Y015
+
+@_typing.final
 class FrameworkEvents(_message.Message):
     """---- Master to framework -------------------------------------------------------------------"""
 
@@ -825,6 +957,9 @@ class FrameworkEvent(_message.Message):
     REMOVED_FIELD_NUMBER: _builtins.int
     NODE_CHANGED_FIELD_NUMBER: _builtins.int
     CLAIM_CHANGED_FIELD_NUMBER: _builtins.int
+    HOLDING_CHANGED_FIELD_NUMBER: _builtins.int
+    RESERVED_FIELD_NUMBER: _builtins.int
+    REFRESH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def registered(self) -> Global___Registered: ...
     @_builtins.property
@@ -843,6 +978,12 @@ class FrameworkEvent(_message.Message):
     def node_changed(self) -> Global___NodeChanged: ...
     @_builtins.property
     def claim_changed(self) -> Global___ClaimChanged: ...
+    @_builtins.property
+    def holding_changed(self) -> Global___HoldingChanged: ...
+    @_builtins.property
+    def reserved(self) -> Global___Reserved: ...
+    @_builtins.property
+    def refresh(self) -> Global___Refresh: ...
     def __init__(
         self,
         *,
@@ -855,12 +996,15 @@ class FrameworkEvent(_message.Message):
         removed: Global___Removed | None = ...,
         node_changed: Global___NodeChanged | None = ...,
         claim_changed: Global___ClaimChanged | None = ...,
+        holding_changed: Global___HoldingChanged | None = ...,
+        reserved: Global___Reserved | None = ...,
+        refresh: Global___Refresh | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "synced", "offer", "rescind", "update", "removed", "node_changed", "claim_changed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "synced", "offer", "rescind", "update", "removed", "node_changed", "claim_changed", "holding_changed", "reserved", "refresh"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1047,6 +1191,91 @@ class ClaimChanged(_message.Message):
 Global___ClaimChanged: _TypeAlias = ClaimChanged  # noqa: Y015
 
 @_typing.final
+class HoldingChanged(_message.Message):
+    """A cluster event: an image, network or volume came to a node's engine, changed, or left it."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    KIND_FIELD_NUMBER: _builtins.int
+    ID_FIELD_NUMBER: _builtins.int
+    HOLDING_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    kind: _builtins.str
+    """"image", "network" or "volume"."""
+    id: _builtins.str
+    """An image's id; the name of the others."""
+    @_builtins.property
+    def holding(self) -> Global___Holding:
+        """Absent when it has left."""
+
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        kind: _builtins.str = ...,
+        id: _builtins.str = ...,
+        holding: Global___Holding | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_holding", b"_holding", "holding", b"holding"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_holding", b"_holding", "holding", b"holding", "id", b"id", "kind", b"kind", "node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__holding: _TypeAlias = _typing.Literal["holding"]  # noqa: Y015
+    _WhichOneofArgType__holding: _TypeAlias = _typing.Literal["_holding", b"_holding"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__holding) -> _WhichOneofReturnType__holding | None: ...
+
+Global___HoldingChanged: _TypeAlias = HoldingChanged  # noqa: Y015
+
+@_typing.final
+class Holding(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NAMES_FIELD_NUMBER: _builtins.int
+    DETAILS_FIELD_NUMBER: _builtins.int
+    details: _builtins.bytes
+    """JSON: a network or volume as the engine lists it."""
+    @_builtins.property
+    def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """An image's tags and digests."""
+
+    def __init__(
+        self,
+        *,
+        names: _abc.Iterable[_builtins.str] | None = ...,
+        details: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "names", b"names"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Holding: _TypeAlias = Holding  # noqa: Y015
+
+@_typing.final
+class Reserved(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    TASK_FIELD_NUMBER: _builtins.int
+    GRANTED_FIELD_NUMBER: _builtins.int
+    task: _builtins.str
+    granted: _builtins.bool
+    def __init__(
+        self,
+        *,
+        task: _builtins.str = ...,
+        granted: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["granted", b"granted", "task", b"task"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Reserved: _TypeAlias = Reserved  # noqa: Y015
+
+@_typing.final
 class ExecutorReports(_message.Message):
     """---- Executor to master --------------------------------------------------------------------"""
 
@@ -1078,6 +1307,8 @@ class ExecutorReport(_message.Message):
     REMOVED_FIELD_NUMBER: _builtins.int
     CLAIM_CHANGED_FIELD_NUMBER: _builtins.int
     NODE_CHANGED_FIELD_NUMBER: _builtins.int
+    HOLDING_CHANGED_FIELD_NUMBER: _builtins.int
+    REFRESH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_node(self) -> Global___RegisterNode: ...
     @_builtins.property
@@ -1092,6 +1323,10 @@ class ExecutorReport(_message.Message):
 
     @_builtins.property
     def node_changed(self) -> Global___NodeChanged: ...
+    @_builtins.property
+    def holding_changed(self) -> Global___HoldingChanged: ...
+    @_builtins.property
+    def refresh(self) -> Global___Refresh: ...
     def __init__(
         self,
         *,
@@ -1101,12 +1336,14 @@ class ExecutorReport(_message.Message):
         removed: Global___Removed | None = ...,
         claim_changed: Global___ClaimChanged | None = ...,
         node_changed: Global___NodeChanged | None = ...,
+        holding_changed: Global___HoldingChanged | None = ...,
+        refresh: Global___Refresh | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "kind", b"kind", "node_changed", b"node_changed", "register_node", b"register_node", "removed", b"removed", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "kind", b"kind", "node_changed", b"node_changed", "register_node", b"register_node", "removed", b"removed", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_node", "synced", "update", "removed", "claim_changed", "node_changed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_node", "synced", "update", "removed", "claim_changed", "node_changed", "holding_changed", "refresh"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1114,7 +1351,7 @@ Global___ExecutorReport: _TypeAlias = ExecutorReport  # noqa: Y015
 
 @_typing.final
 class RegisterNode(_message.Message):
-    """Followed by every task, unacknowledged removal and outside claim on the node, then Synced.
+    """Followed by every task, unacknowledged removal, outside claim and holding, then Synced.
     Nothing is offered on the node before that.
     """
 
@@ -1178,6 +1415,7 @@ class ExecutorOrder(_message.Message):
     ACKNOWLEDGE_FIELD_NUMBER: _builtins.int
     RESYNC_FIELD_NUMBER: _builtins.int
     OPEN_STREAM_FIELD_NUMBER: _builtins.int
+    REFRESH_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def registered(self) -> Global___Registered: ...
     @_builtins.property
@@ -1196,6 +1434,8 @@ class ExecutorOrder(_message.Message):
     def resync(self) -> Global___Resync: ...
     @_builtins.property
     def open_stream(self) -> Global___OpenStream: ...
+    @_builtins.property
+    def refresh(self) -> Global___Refresh: ...
     def __init__(
         self,
         *,
@@ -1208,12 +1448,13 @@ class ExecutorOrder(_message.Message):
         acknowledge: Global___Acknowledge | None = ...,
         resync: Global___Resync | None = ...,
         open_stream: Global___OpenStream | None = ...,
+        refresh: Global___Refresh | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "launch", "proceed", "kill", "remove", "acknowledge", "resync", "open_stream"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "launch", "proceed", "kill", "remove", "acknowledge", "resync", "open_stream", "refresh"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

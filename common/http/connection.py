@@ -1,5 +1,6 @@
 """A socket that is read and written by coroutines, with flow control both ways."""
 
+import os
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -115,7 +116,9 @@ async def connect(reactor: Reactor, path: str) -> Connection:
     try:
         await connectProtocol(UNIXClientEndpoint(reactor, path), connection)
     except ConnectError as error:
-        raise ConnectionError(f"cannot connect to {path}: {error.args[0]}") from None
+        raise ConnectionError(
+            f"cannot connect to {path}: {os.strerror(error.osError) if error.osError else error}"
+        ) from None
     return connection
 
 

@@ -8,7 +8,7 @@ import logging
 import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import parse_qs, quote, unquote, urlencode
 
@@ -16,6 +16,7 @@ import msgspec
 from twisted.internet.defer import CancelledError
 
 from stower.common.errors import StowerError
+from stower.common.units import harmless
 
 log = logging.getLogger(__name__)
 
@@ -58,10 +59,17 @@ class Request:
     @classmethod
     def of(cls, method: str, path: str, json: object = None, **query: object) -> "Request":
         request = cls(method, path, {name: [str(value)] for name, value in query.items()})
-        if json is not None:
-            request.headers["content-type"] = "application/json"
-            request.body = msgspec.json.encode(json)
-        return request
+        return request if json is None else request.with_json(json)
+
+    def with_json(self, json: object) -> "Request":
+        headers = {name: value for name, value in self.headers.items() if name != "content-length"}
+        headers["content-type"] = "application/json"
+        return replace(self, headers=headers, body=msgspec.json.encode(json))
+
+    def again(self, json: object = None) -> "Request":
+        """The same question, without its body and with a scope of its own."""
+        request = Request(self.method, self.path, self.query, version=self.version)
+        return request if json is None else request.with_json(json)
 
     @property
     def target(self) -> str:
@@ -105,7 +113,7 @@ class Response:
 
     @classmethod
     def error(cls, error: StowerError) -> "Response":
-        return cls.of({"message": str(error)}, getattr(error, "status", 400))
+        return cls.of({"message": harmless(str(error))}, getattr(error, "status", 400))
 
     async def checked(self) -> "Response":
         """Raise an error response as the HttpError that it stands for."""

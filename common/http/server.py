@@ -65,7 +65,9 @@ class _Conversation:
         self._connection = connection
         self._parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
         self._may_half_close = False
-        server.connections.add(connection)
+        self._one_too_many = len(server.connections) >= MAX_CONNECTIONS
+        if not self._one_too_many:
+            server.connections.add(connection)
         self._work = spawn(self._run())
         connection.on_hang_up = self._on_hang_up
 
@@ -79,7 +81,7 @@ class _Conversation:
         try:
             while await self._exchange() and parser.our_state is parser.their_state is h11.DONE:
                 parser.start_next_cycle()
-            if parser.their_state in (h11.SEND_BODY, h11.ERROR, h11.SWITCHED_PROTOCOL):
+            if parser.their_state not in (h11.DONE, h11.MUST_CLOSE, h11.CLOSED):
                 await self._linger()
         except ConnectionError:
             pass
@@ -116,6 +118,8 @@ class _Conversation:
         return True
 
     async def _read_request(self) -> Request | None:
+        if self._one_too_many:
+            raise HttpError(503, f"busy: the limit of {MAX_CONNECTIONS} connections is reached")
         try:
             head = await next_event(self._parser, self._connection)
         except h11.RemoteProtocolError as error:
@@ -126,8 +130,6 @@ class _Conversation:
             return None
         if len(head.target) + sum(len(a) + len(b) for a, b in head.headers) > MAX_HEAD:
             raise _head_too_large()
-        if len(self._server.connections) > MAX_CONNECTIONS:
-            raise HttpError(503, f"busy: the limit of {MAX_CONNECTIONS} connections is reached")
         headers = header_dict(head)
         request = Request.parse(head.method.decode(), head.target.decode(), end_to_end(headers))
         request.body = self._body()

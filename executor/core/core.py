@@ -3,13 +3,17 @@
 from msgspec.structs import replace
 
 from stower.common.protocol import (
+    DOCKER,
     Acknowledge,
     ClaimChanged,
+    HoldingChanged,
     Kill,
     Launch,
     Node,
     NodeChanged,
     Proceed,
+    Refresh,
+    Refused,
     Registered,
     RegisterNode,
     Remove,
@@ -36,9 +40,8 @@ class ExecutorCore(Core[Event, Effect]):
         """The instance in `node` is taken only if nothing was saved."""
         super().__init__()
         last = saved.identity or Identity(node.instance, 0)
-        self._epoch = next_epoch(now, last.epoch)
-        self.context.write("executor", "identity", Identity(last.instance, self._epoch))
-        self.node = replace(node, instance=last.instance)
+        self.node = node
+        self._become(replace(last, epoch=next_epoch(now, last.epoch)))
         self.state = State(self.context, node.name, saved)
         self._tasks = Tasks(self.state, settings.launch_timeout)
         self._resync_interval = settings.resync_interval
@@ -47,6 +50,12 @@ class ExecutorCore(Core[Event, Effect]):
         self._unheard = set(node.runtimes)  # We register once each was surveyed or is down.
         self._surveyed_at: dict[str, float] = {}
         self._shutting_down = False
+        self._resetting = False
+
+    def _become(self, identity: Identity) -> None:
+        self.identity = identity
+        self.node = replace(self.node, instance=identity.instance)
+        self.context.write("executor", "identity", identity)
 
     def _apply(self, event: Event) -> None:
         state = self.state
@@ -70,16 +79,23 @@ class ExecutorCore(Core[Event, Effect]):
 
     def _decide(self) -> None:
         state = self.state
-        if self._link is None or state.link is not None or self._unheard:
+        if self._resetting and not state.containers:
+            self._resetting = False
+            self._tasks.forget_all()
+            self._become(replace(self.identity, resets=self.identity.resets + 1))
+        if self._link is None or state.link is not None or self._unheard or self._resetting:
             return
         state.link = self._link
-        state.tell(RegisterNode(self.node, self._epoch, self._master_epoch))
+        state.tell(RegisterNode(self.node, self.identity.epoch, self._master_epoch))
         for update in state.updates.values():
             state.tell(update)
         for removed in state.removals.values():
             state.tell(removed)
         for name, claim in state.outside.items():
             state.tell(ClaimChanged(state.node, name, claim))
+        for kind, holdings in state.holdings.items():
+            for name, holding in holdings.items():
+                state.tell(HoldingChanged(state.node, kind, name, holding))
         state.tell(Synced())
 
     def _obey(self, order: Message) -> None:
@@ -87,6 +103,9 @@ class ExecutorCore(Core[Event, Effect]):
         match order:
             case Registered():
                 self._master_epoch = order.master_epoch
+            case Refused(reset=True):
+                self._resetting = True
+                tasks.remove_all()
             case Launch():
                 tasks.launch(order, self._obstacle(runtime_for(order.task.image)))
             case Proceed() if attempt := self.state.attempt(order.task):
@@ -97,6 +116,9 @@ class ExecutorCore(Core[Event, Effect]):
                 tasks.remove(order)
             case Acknowledge():
                 tasks.acknowledge(order)
+            case Refresh():
+                record = self.state.containers.get(order.container)
+                self.context.emit(runtime.Look(record.runtime if record else DOCKER, order))
             case Resync():
                 for name, last in self._surveyed_at.items():
                     self._survey_at(name, last + SHORTEST_RESYNC_SECONDS)
@@ -121,6 +143,10 @@ class ExecutorCore(Core[Event, Effect]):
                 else:
                     state.outside[name] = claim
                 state.tell(ClaimChanged(state.node, name, claim))
+            case runtime.Stocked():
+                self._stock(event)
+            case runtime.Looked():
+                state.tell(event.refresh)
             case runtime.RuntimeUp():
                 if event.api_version:  # The master is told when the survey has brought it up.
                     self.node = replace(self.node, api_version=event.api_version)
@@ -128,11 +154,13 @@ class ExecutorCore(Core[Event, Effect]):
             case runtime.RuntimeDown():
                 self._surveyed_at.pop(event.runtime, None)
                 self.context.timers.cancel(("survey", event.runtime))
-                self._set_health(event.runtime, up=False)
+                self._set_health(event.runtime, event.trouble or "it does not answer")
+                tasks.drop_unstarted(event.runtime, self._obstacle(event.runtime) or "")
             case runtime.Surveyed():
                 tasks.resume_starts(event.runtime)
-                self._set_health(event.runtime, up=True)
+                self._set_health(event.runtime, "")
             case runtime.Progressed() if attempt := state.attempt(event.task):
+                attempt.pulling = event.pulling
                 tasks.progressed(attempt)
             case runtime.Prepared() if attempt := state.attempt(event.task):
                 tasks.prepared(attempt)
@@ -143,6 +171,13 @@ class ExecutorCore(Core[Event, Effect]):
             case runtime.LaunchFailed() if attempt := state.attempt(event.task):
                 tasks.failed(attempt, event)
 
+    def _stock(self, event: runtime.Stocked) -> None:
+        before = self.state.holdings.get(event.kind, {})
+        self.state.holdings[event.kind] = event.holdings
+        for name in before | event.holdings:
+            if (holding := event.holdings.get(name)) != before.get(name):
+                self.state.tell(HoldingChanged(self.node.name, event.kind, name, holding))
+
     def _survey(self, name: str) -> None:
         known = (record for record in self.state.containers.values() if record.runtime == name)
         self.context.emit(runtime.Survey(name, tuple(record.name for record in known)))
@@ -152,10 +187,10 @@ class ExecutorCore(Core[Event, Effect]):
     def _survey_at(self, name: str, due: float) -> None:
         self.context.timers.set(("survey", name), due, lambda: self._survey(name))
 
-    def _set_health(self, name: str, up: bool) -> None:
+    def _set_health(self, name: str, trouble: str) -> None:
         self._unheard.discard(name)
         others = set(self.node.runtimes_down) - {name}
-        down = tuple(sorted(others if up else others | {name}))
+        down = tuple(sorted(others | {name} if trouble else others))
         if down != self.node.runtimes_down:
-            self.node = replace(self.node, runtimes_down=down)
+            self.node = replace(self.node, runtimes_down=down, trouble=trouble)
             self.state.tell(NodeChanged(self.node))

@@ -1,6 +1,6 @@
 """What runtimes tell the executor's core, and what the core orders them to do."""
 
-from stower.common.protocol import Fault, Task
+from stower.common.protocol import Fault, Holding, Refresh, Task
 from stower.common.resources import NOTHING, Claim, Port, Resources
 from stower.common.values import EMPTY, Payload, Value
 
@@ -36,6 +36,17 @@ class SeenOutside(Value, frozen=True):
     claim: Claim | None
 
 
+class Stocked(Value, frozen=True):
+    """All the images, networks or volumes that the engine has, by id."""
+
+    kind: str
+    holdings: dict[str, Holding]
+
+
+class Looked(Value, frozen=True):
+    refresh: Refresh
+
+
 class RuntimeUp(Value, frozen=True):
     runtime: str
     api_version: str = ""
@@ -43,6 +54,7 @@ class RuntimeUp(Value, frozen=True):
 
 class RuntimeDown(Value, frozen=True):
     runtime: str
+    trouble: str = ""
 
 
 class Surveyed(Value, frozen=True):
@@ -53,6 +65,7 @@ class Surveyed(Value, frozen=True):
 
 class Progressed(Value, frozen=True):
     task: str
+    pulling: bool = True
 
 
 class Prepared(Value, frozen=True):
@@ -85,6 +98,8 @@ RuntimeEvent = (
     Seen
     | Vanished
     | SeenOutside
+    | Stocked
+    | Looked
     | RuntimeUp
     | RuntimeDown
     | Surveyed
@@ -101,6 +116,13 @@ class Survey(Value, frozen=True):
 
     runtime: str
     containers: tuple[str, ...]
+
+
+class Look(Value, frozen=True):
+    """Look at the container that the refresh names, or else take stock."""
+
+    runtime: str
+    refresh: Refresh
 
 
 class Prepare(Value, frozen=True):
@@ -138,4 +160,4 @@ class Delete(Value, frozen=True):
     volumes: bool
 
 
-Order = Survey | Prepare | Start | Abort | SendSignal | Delete
+Order = Survey | Look | Prepare | Start | Abort | SendSignal | Delete

@@ -1,11 +1,12 @@
 """What an executor keeps, and how it tells the master."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from stower.common.protocol import ExecutorReport, Kill, Removed, Update
+from stower.common.protocol import ExecutorReport, Holding, Kill, Removed, Update
 from stower.common.resources import Claim
 from stower.common.step import Context, Send, Tables
 from stower.common.values import Value
@@ -15,8 +16,13 @@ from stower.executor.core.events import Order
 class Identity(Value, frozen=True):
     """Stored in the table "executor"."""
 
-    instance: str
+    disk: str  # Random. Containers are labelled with it.
     epoch: int
+    resets: int = 0  # How often the cluster has declared this node gone.
+
+    @property
+    def instance(self) -> str:
+        return f"{self.disk}.{self.resets}" if self.resets else self.disk
 
 
 class ContainerRecord(Value, frozen=True):
@@ -63,9 +69,12 @@ class Attempt:
     confirmed: bool = True
     attachments_missing: int = 0
 
+    pulling: bool = False
+    create_only: bool = False
     start_ordered: bool = True
     start_done: bool = False
-    kill: Kill | None = None  # Asked for while the start was under way.
+    kills: list[Kill] = field(default_factory=list)  # Asked for while the start was under way.
+    deadline: float = math.inf  # For SIGKILL.
 
 
 class State:
@@ -77,6 +86,7 @@ class State:
         self.updates = dict(saved.tasks)
         self.removals = dict(saved.removals)
         self.outside: dict[str, Claim] = {}
+        self.holdings: dict[str, dict[str, Holding]] = {}  # By kind and id.
         self.attempts: dict[str, Attempt] = {  # By container.
             update.container: Attempt(update.task, update.container)
             for update in saved.tasks.values()

@@ -75,6 +75,7 @@ class Tasks:
             prepared=False,
             confirmed=False,
             attachments_missing=task.attachments,
+            create_only=task.create_only,
             start_ordered=False,
         )
         state.updates[task.id] = update
@@ -113,7 +114,10 @@ class Tasks:
 
     def _start_if_ready(self, attempt: Attempt) -> None:
         ready = attempt.prepared and attempt.confirmed and not attempt.attachments_missing
-        if ready and not attempt.start_ordered:
+        if ready and attempt.create_only:
+            self._state.change(attempt.container, kept=True)
+            self._end(attempt, _ended(self._state.updates[attempt.id], TaskState.CREATED, ""))
+        elif ready and not attempt.start_ordered:
             attempt.start_ordered = True
             self._context.write("tasks", attempt.id, self._state.updates[attempt.id])
             self._order_start(attempt)
@@ -145,12 +149,20 @@ class Tasks:
         if attempt.start_ordered:  # It may yet happen, so it must not be tried elsewhere.
             self._state.change(attempt.container, barred=True)
             self._give_up(attempt, TaskState.FAILED, f"the start made {message}")
+        elif attempt.pulling:
+            self._give_up(attempt, TaskState.DROPPED, f"the pull made {message}", Fault.IMAGE)
         else:
             self._give_up(attempt, TaskState.DROPPED, f"the launch made {message}", Fault.NODE)
 
     def drop_unconfirmed(self) -> None:
         for attempt in [each for each in self._state.attempts.values() if not each.confirmed]:
             self._give_up(attempt, TaskState.DROPPED, f"{self._state.node} lost the master")
+
+    def drop_unstarted(self, runtime: str, message: str) -> None:
+        """The runtime is down. What has not been told to start yet can run elsewhere."""
+        for attempt in [each for each in self._state.attempts.values() if not each.start_ordered]:
+            if self._state.containers[attempt.container].runtime == runtime:
+                self._give_up(attempt, TaskState.DROPPED, message, Fault.NODE)
 
     def _give_up(
         self, attempt: Attempt, state: TaskState, message: str, fault: Fault = Fault.NONE
@@ -207,9 +219,9 @@ class Tasks:
         state.updates[attempt.id] = replace(state.updates[attempt.id], state=TaskState.RUNNING)
         if record.barred:
             state.change(name, barred=False)
-            attempt.kill = Kill(state.node, attempt.id)
-        if attempt.kill is not None and seen.running:
-            self.kill(attempt, attempt.kill)
+            attempt.kills.append(Kill(state.node, attempt.id))
+        for kill in attempt.kills if seen.running else ():
+            self.kill(attempt, kill)
 
     def vanished(self, event: Vanished) -> None:
         state, name = self._state, event.container
@@ -245,12 +257,14 @@ class Tasks:
             self._give_up(attempt, TaskState.DROPPED, "it was killed before it started")
             return
         if self._state.updates[attempt.id].state is TaskState.STARTING:
-            attempt.kill = kill
+            attempt.kills.append(kill)
             return
         record = self._state.containers[attempt.container]
         self._context.emit(SendSignal(record.runtime, record.name, kill.signal))
-        if kill.signal == SIGKILL or kill.grace_seconds is not None:
-            wait = REPEAT_SECONDS if kill.signal == SIGKILL else kill.grace_seconds or 0.0
+        wait = REPEAT_SECONDS if kill.signal == SIGKILL else kill.grace_seconds
+        now = self._context.now
+        if wait is not None and not now < attempt.deadline < now + wait:  # An earlier one stands.
+            attempt.deadline = now + wait
             self._context.after(
                 wait, attempt, lambda: self.kill(attempt, Kill(kill.node, kill.task))
             )
@@ -265,6 +279,17 @@ class Tasks:
         if attempt is not None and not attempt.start_ordered:
             self._give_up(attempt, TaskState.DROPPED, "it was removed before it started")
         self._delete(record.name, order.volumes)
+
+    def remove_all(self) -> None:
+        for record in list(self._state.containers.values()):
+            self.remove(Remove(self._state.node, record.name, False, record.framework))
+
+    def forget_all(self) -> None:
+        """Drop what is unacknowledged: it is about an instance that the cluster has forgotten."""
+        for task in list(self._state.updates):
+            self.acknowledge(Acknowledge(self._state.node, task=task))
+        for container in list(self._state.removals):
+            self.acknowledge(Acknowledge(self._state.node, container=container))
 
     def acknowledge(self, ack: Acknowledge) -> None:
         state = self._state

@@ -31,6 +31,7 @@ class _Config(msgspec.Struct):
     StopSignal: str | None = None
     Labels: dict[str, str] | None = None
     HostConfig: dict[str, Any] | None = None
+    NetworkingConfig: dict[str, dict[str, dict[str, Any] | None] | None] | None = None
 
 
 def read_config(task: Task) -> dict[str, Any]:
@@ -54,6 +55,9 @@ class Runtime(Protocol):
         """For as long as this runs, report RuntimeUp, RuntimeDown and every change at once."""
 
     async def survey(self, containers: tuple[str, ...]) -> None: ...
+
+    async def take_stock(self) -> None:
+        """Report Stocked for each kind of thing that it holds."""
 
     async def look(self, container: str) -> None:
         """Report Seen or Vanished."""

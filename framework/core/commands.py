@@ -3,10 +3,10 @@
 from stower.common.protocol import SIGKILL
 from stower.common.signals import HARMLESS, NUMBERS
 from stower.common.step import Context
+from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Definition, Phase, Removal, Status
 from stower.framework.core.events import (
     Answer,
-    ContainerCommand,
     CreateContainer,
     Effect,
     KillContainer,
@@ -23,6 +23,7 @@ from stower.framework.core.promises import Until
 from stower.framework.core.queue import Need
 from stower.framework.core.reasons import why_never
 from stower.framework.core.registry import Registry
+from stower.framework.core.ties import Ties
 
 START_SECONDS = 30.0  # Under the 60 s after which docker-py gives up on a call.
 KILL_SECONDS = 3.0
@@ -31,8 +32,16 @@ _SIGTERM = NUMBERS["TERM"]
 
 class Commands:
     def __init__(
-        self, context: Context[Effect], registry: Registry, ledger: Ledger, lifecycle: Lifecycle
+        self,
+        context: Context[Effect],
+        registry: Registry,
+        ledger: Ledger,
+        lifecycle: Lifecycle,
+        catalog: Catalog,
+        ties: Ties,
     ) -> None:
+        self._catalog = catalog
+        self._ties = ties
         self._context = context
         self._registry = registry
         self._ledger = ledger
@@ -42,16 +51,22 @@ class Commands:
     def create(self, command: CreateContainer) -> None:
         key = f"{command.name[:100]}.{command.id[:12]}"
         self._registry.check_name(command.name)
-        if command.id in self._registry.by_id or key in self._registry.by_key:
-            raise Refusal(Outcome.CONFLICT, f"the id {command.id} is in use")
+        if self._registry.has_id_like(command.id) or key in self._registry.by_key:
+            raise Refusal(Outcome.CONFLICT, f"another id begins with {command.id[:12]}")
         if not command.spec.resources:
             raise Refusal(Outcome.INVALID, "a container must reserve some room")
         definition = Definition(command.id, command.name, key, self._context.now, command.spec)
         self._check_fit(Container(definition, Status()))
+        for volume in command.volumes:
+            if volume.key not in self._catalog.shared:
+                self._catalog.add(volume)
         self._registry.notify(self._registry.add(definition), "create")
         self._context.emit(Answer(command.request))
 
-    def run(self, command: ContainerCommand) -> None:
+    def run(
+        self,
+        command: StartContainer | StopContainer | KillContainer | RemoveContainer | RenameContainer,
+    ) -> None:
         container = self._registry.find(command.id)
         match command:
             case StartContainer():
@@ -66,7 +81,8 @@ class Commands:
                 self._rename(container, command)
 
     def _check_fit(self, container: Container) -> None:
-        if reason := why_never(Need.of(container), self._ledger):
+        need = Need.of(container)
+        if reason := self._ties.conflict(need) or why_never(self._ties.resolve(need), self._ledger):
             raise Refusal(Outcome.INVALID, reason)
 
     def _start(self, container: Container, request: int) -> None:
@@ -75,15 +91,24 @@ class Commands:
             raise Refusal(Outcome.CONFLICT, "container is marked for removal and cannot be started")
         if status.paused:
             raise Refusal(Outcome.CONFLICT, "cannot start a paused container, try unpause instead")
+        if container.active and status.kill is not None:  # Its user may think that it has stopped.
+            self._registry.change(container, start_again=True)
+            self._context.emit(Answer(request))
+            return
         if container.active:
             raise Refusal(Outcome.UNCHANGED)
         self._check_fit(container)
         self._registry.change(container, stopped=False, restarts=0, quick_exits=0)
         self._promises.make(container, Until.STARTED, request, START_SECONDS)
-        self._lifecycle.enqueue(container)
+        if missing := self._catalog.missing_network(container.spec):
+            self._lifecycle.fail_start(container, f"network {missing} not found")
+        elif status.task:  # Its files are just being put on a node.
+            self._registry.change(container, start_again=True)
+        else:
+            self._lifecycle.enqueue(container)
 
     def _stop(self, container: Container, command: StopContainer) -> None:
-        if command.start_again and not container.status.task:
+        if command.start_again and not (container.active and container.status.task):
             if container.status.phase is Phase.RESTARTING:
                 self._lifecycle.enqueue(container)
             if container.active:

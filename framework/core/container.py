@@ -5,8 +5,9 @@
                         |                                          RESTARTING      |
                         '-----------------------------------------------'---start--'
 
-It has a task, and with it a claim, exactly while it is LAUNCHING or RUNNING. Removal is apart from
-the phase, because a container that is being removed may still be running.
+It has a task and a claim while it is LAUNCHING or RUNNING. In CREATED or EXITED it may have a task
+that only puts its files on a node. Removal is apart from the phase, because a container that is
+being removed may still be running.
 """
 
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from enum import Enum
 import msgspec
 
 from stower.common.protocol import Kill
-from stower.common.resources import NO_CLAIM, Claim, Port, Resources
+from stower.common.resources import NO_CLAIM, NOTHING, Claim, Port, Resources
 from stower.common.values import EMPTY, Payload, Value
+
+CONTAINER = "container"  # A kind of thing that a container uses, beside networks and volumes.
 
 
 class Restart(Enum):
@@ -41,6 +44,12 @@ class Spec(Value, frozen=True):
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     config: Payload = EMPTY
     api_version: str = ""
+    platform: str = ""
+    # What the image's name stood for when the container was created. Nodes may differ in that.
+    image_ids: tuple[str, ...] = ()
+    image_is_local: bool = False  # No registry has it.
+    registry_auth: Payload = EMPTY
+    uses: tuple[tuple[str, str], ...] = ()  # Networks, volumes and containers, by kind and name.
 
 
 class Definition(Value, frozen=True):
@@ -96,10 +105,33 @@ class Status(Value, frozen=True):
     restarts: int = 0
     quick_exits: int = 0  # In a row; they lengthen the pause before a restart.
     kill: Kill | None = None  # Sent again whenever its node returns, until the task ends.
+    signals: tuple[int, ...] = ()  # Sent once, when its node returns.
     stopped: bool = False  # By its user, so its restart policy rests.
     start_again: bool = False  # Once its task has ended.
     removal: Removal = Removal.NONE
     remove_volumes: bool = False
+
+
+class SharedRecord(Value, frozen=True):
+    """A network or a named volume, stored in "shared". It comes to a node with its first user."""
+
+    kind: str
+    name: str
+    id: str
+    created_at: float
+    config: Payload = EMPTY
+    node: str = ""
+    instance: str = ""
+
+    @property
+    def key(self) -> tuple[str, str]:
+        return (self.kind, self.name)
+
+
+class Tag(Value, frozen=True):
+    """Stored in "tags": what a name last stood for, when it was changed through us."""
+
+    ids: tuple[str, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -108,6 +140,8 @@ class Container:
     status: Status
     attached: int = 0  # Clients that wait to attach to its next run.
     faults: int = 0  # Launches that nodes have failed since it was started.
+    pull_failed: bool = False  # So it goes only where its image is.
+    reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
 
     @property
     def id(self) -> str:

@@ -8,10 +8,12 @@ from stower.common import protocol
 from stower.common.step import Core, EpochRecord, Tables, next_epoch
 from stower.common.values import Value
 from stower.framework.core import events
+from stower.framework.core.catalog import Catalog
+from stower.framework.core.changes import Changes
 from stower.framework.core.commands import Commands
-from stower.framework.core.container import Container, Definition, Phase, Status
+from stower.framework.core.container import Container, Definition, Phase, SharedRecord, Status, Tag
 from stower.framework.core.demand import current_demand
-from stower.framework.core.events import Answer, Effect, Event, Refusal
+from stower.framework.core.events import Answer, Effect, Event, Outcome, Refusal
 from stower.framework.core.ledger import Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.offers import Offers
@@ -21,6 +23,7 @@ from stower.framework.core.queue import Need
 from stower.framework.core.reasons import why_waiting
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
+from stower.framework.core.ties import Ties
 
 RESYNC_SECONDS = 10.0  # At most this often, work that finds no room has the nodes look again.
 
@@ -30,6 +33,8 @@ class Saved(Value, frozen=True):
 
     containers: dict[str, Definition] = msgspec.field(default_factory=dict)
     statuses: dict[str, Status] = msgspec.field(default_factory=dict)
+    shared: dict[str, SharedRecord] = msgspec.field(default_factory=dict)
+    tags: dict[str, Tag] = msgspec.field(default_factory=dict)
     epoch: int = 0
 
     @classmethod
@@ -37,6 +42,8 @@ class Saved(Value, frozen=True):
         return cls(
             tables.load("containers", Definition),
             tables.load("statuses", Status),
+            tables.load("shared", SharedRecord),
+            tables.load("tags", Tag),
             tables.load("framework", EpochRecord).get("epoch", EpochRecord()).epoch,
         )
 
@@ -50,10 +57,23 @@ class FrameworkCore(Core[Event, Effect]):
         context.write("framework", "epoch", EpochRecord(self.epoch))
         self.registry = Registry(context, saved.containers, saved.statuses)
         self.ledger = Ledger()
-        self.planner = Planner(context, self.ledger)
-        self._lifecycle = Lifecycle(context, self.registry, self.ledger, self.planner)
+        self.catalog = Catalog(context, self.ledger, saved.shared, saved.tags)
+        self.ties = Ties(self.registry, self.catalog)
+        self.planner = Planner(context, self.ledger, self.catalog, self.ties)
+        self._lifecycle = Lifecycle(context, self.registry, self.ledger, self.planner, self.catalog)
         self.offers = Offers(context, self.ledger, self.planner, self._lifecycle.launch)
-        self._commands = Commands(context, self.registry, self.ledger, self._lifecycle)
+        self._commands = Commands(
+            context, self.registry, self.ledger, self._lifecycle, self.catalog, self.ties
+        )
+        self._changes = Changes(
+            context,
+            self.registry,
+            self.ledger,
+            self._lifecycle,
+            self.planner,
+            self.catalog,
+            self.ties,
+        )
         self._reports = Reports(context, self.registry, self.ledger, self._lifecycle)
         self._demand = protocol.Demand()
         self._reasons: tuple[int, dict[Need, str]] = (0, {})
@@ -70,7 +90,7 @@ class FrameworkCore(Core[Event, Effect]):
             return f"waiting for an offer of {account.name}"
         if self._reasons[0] != self.ledger.revision:
             self._reasons = (self.ledger.revision, {})
-        need, known = Need.of(container), self._reasons[1]
+        need, known = self.planner.need(container), self._reasons[1]
         if need not in known:
             known[need] = why_waiting(need, self.ledger)
         return known[need]
@@ -85,10 +105,17 @@ class FrameworkCore(Core[Event, Effect]):
                 self.offers.in_hand.pop(event.offer, None)
             case protocol.ClaimChanged():
                 self.ledger.set_other(event.node, event.id, event.claim)
+            case protocol.HoldingChanged():
+                self.catalog.hold(event)
+            case protocol.Reserved():
+                self._reports.reserved(event)
+            case protocol.Refresh():
+                self.context.emit(events.Refreshed(event.id))
             case protocol.Removed():
                 self._reports.removed(event)
             case protocol.NodeChanged():
                 self.ledger.connected = True
+                self.catalog.node_changed(event)
                 self._reports.node_changed(event)
             case protocol.Synced():
                 self.ledger.set_connection(connected=True, complete=True)
@@ -97,6 +124,8 @@ class FrameworkCore(Core[Event, Effect]):
                 self.offers.in_hand.clear()
                 self._demand = protocol.Demand()
                 self._reports.cluster_lost()
+                if self.ledger.connected:
+                    self.catalog.forget_holdings()  # We are about to be told of them again.
             case events.ClientsChanged():
                 if (container := self.registry.by_id.get(event.id)) is not None:
                     container.attached = max(container.attached + event.change, 0)
@@ -105,14 +134,45 @@ class FrameworkCore(Core[Event, Effect]):
             case _:
                 assert_never(event)
 
-    def _command(self, command: events.CreateContainer | events.ContainerCommand) -> None:
+    def _command(self, command: events.AnyCommand) -> None:
         try:
-            if isinstance(command, events.CreateContainer):
-                self._commands.create(command)
-            else:
-                self._commands.run(command)
+            match command:
+                case events.CreateContainer():
+                    self._commands.create(command)
+                case events.InstallContainer() | events.ReserveRoom() | events.ChangeContainer():
+                    self._changes.run(command)
+                case events.CreateShared() | events.RemoveShared() | events.TagImage():
+                    self._change_catalog(command)
+                case events.ForgetNode():
+                    self._forget_node(command)
+                case _:
+                    self._commands.run(command)
         except Refusal as refusal:
             self.context.emit(Answer(command.request, refusal.outcome, str(refusal)))
+
+    def _forget_node(self, command: events.ForgetNode) -> None:
+        """The answer says only that the master is being asked. A NodeChanged follows."""
+        account = self.ledger.accounts.get(command.name)
+        if not self.ledger.complete:
+            raise Refusal(Outcome.FAILED, "the master is unreachable")
+        if account is None or account.node is None:
+            raise Refusal(Outcome.NOT_FOUND, f"No such node: {command.name}")
+        if account.ready:
+            raise Refusal(Outcome.CONFLICT, f"{command.name} is reachable; stop its executor first")
+        self.context.emit(protocol.Forget(command.name))
+        self.context.emit(Answer(command.request))
+
+    def _change_catalog(
+        self, command: events.CreateShared | events.RemoveShared | events.TagImage
+    ) -> None:
+        if isinstance(command, events.CreateShared):
+            self.catalog.create(command.record)
+        elif isinstance(command, events.RemoveShared):
+            self.ties.check_unused(command.kind, command.name)
+            self.catalog.remove(command.kind, command.name)
+        else:
+            self.catalog.tag(command.name, command.ids)
+        self.context.emit(Answer(command.request))
 
     def _decide(self) -> None:
         self.planner.run()
@@ -130,7 +190,7 @@ class FrameworkCore(Core[Event, Effect]):
     def _must_wait(self, container: Container) -> None:
         """There is no room for it now. Only this kind of waiting counts against its time-out."""
         context, limit = self.context, container.spec.queue_timeout
-        if limit is not None:
+        if limit is not None and not container.status.restarts:  # A policy never gives up.
             due = container.status.queued_at + limit
             if due <= context.now:
                 waited = f"gave up after {limit:g} s in the queue" if limit else "there is no room"

@@ -18,7 +18,8 @@ def current_demand(planner: Planner, ledger: Ledger) -> Demand:
     asked, so asking beforehand is what gets us our fair share of it, and saves a round trip.
     """
     planned = Counter(
-        (container.spec.resources, account.name) for container, account in planner.planned.items()
+        (account.plans[container].resources, account.name)
+        for container, account in planner.planned.items()
     )
     shapes = [Shape(resources, count, (node,)) for (resources, node), count in planned.items()]
     for line in planner.queue:
@@ -32,8 +33,8 @@ def current_demand(planner: Planner, ledger: Ledger) -> Demand:
 def _wanted_on(line: Line, ledger: Ledger) -> tuple[str, ...] | None:
     """No names if any node will do, a few names if only some will, and None if none will."""
     need = line.need
-    if need.ports:
-        return None  # Room may be just what it does not lack. It is asked for once it has a plan.
+    if need.ports or need.uses:
+        return None  # It may lack something other than room. It is asked for once it has a plan.
     possible = [
         account
         for node, account in ledger.nodes()

@@ -5,8 +5,9 @@ from enum import Enum
 import msgspec
 
 from stower.common.protocol import SIGKILL, ClusterEvent, FrameworkCall
+from stower.common.resources import Resources
 from stower.common.values import Message, Value
-from stower.framework.core.container import Definition, Spec, Status
+from stower.framework.core.container import Definition, SharedRecord, Spec, Status
 
 
 class ClusterConnected(Message, frozen=True):
@@ -27,6 +28,7 @@ class CreateContainer(Command, frozen=True):
     id: str
     name: str
     spec: Spec
+    volumes: tuple[SharedRecord, ...] = ()  # Created with it, unless they exist.
 
 
 class StartContainer(Command, frozen=True):
@@ -56,6 +58,42 @@ class RenameContainer(Command, frozen=True):
     name: str
 
 
+class InstallContainer(Command, frozen=True):
+    """Put its files on a node without running it."""
+
+    id: str
+
+
+class ReserveRoom(Command, frozen=True):
+    """Count it as at least this large until the next ReserveRoom. Zero ends that."""
+
+    id: str
+    resources: Resources
+
+
+class ChangeContainer(Command, frozen=True):
+    id: str
+    spec: Spec
+
+
+class CreateShared(Command, frozen=True):
+    record: SharedRecord
+
+
+class RemoveShared(Command, frozen=True):
+    kind: str
+    name: str
+
+
+class TagImage(Command, frozen=True):
+    name: str
+    ids: tuple[str, ...]
+
+
+class ForgetNode(Command, frozen=True):
+    name: str
+
+
 class ClientsChanged(Message, frozen=True):
     """A client has begun (1) or ceased (-1) to wait for the container's output."""
 
@@ -64,10 +102,20 @@ class ClientsChanged(Message, frozen=True):
 
 
 ContainerCommand = (
-    StartContainer | StopContainer | KillContainer | RemoveContainer | RenameContainer
+    StartContainer
+    | StopContainer
+    | KillContainer
+    | RemoveContainer
+    | RenameContainer
+    | InstallContainer
+    | ReserveRoom
+    | ChangeContainer
+)
+AnyCommand = (
+    CreateContainer | ContainerCommand | CreateShared | RemoveShared | TagImage | ForgetNode
 )
 DriverEvent = ClusterConnected | ClusterLost | ClusterEvent
-Event = DriverEvent | CreateContainer | ContainerCommand | ClientsChanged
+Event = DriverEvent | AnyCommand | ClientsChanged
 
 
 class Outcome(Enum):
@@ -107,4 +155,11 @@ STARTING = "starting"  # Its node knows its task, so that clients can attach.
 DROPPED = "dropped"  # That task will not run.
 START_FAILED = "start failed"  # And whoever started it was told so.
 
-Effect = FrameworkCall | Answer | Notice
+
+class Refreshed(Value, frozen=True):
+    """What a node reported for this Refresh has been taken in."""
+
+    id: int
+
+
+Effect = FrameworkCall | Answer | Notice | Refreshed

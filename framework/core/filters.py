@@ -2,6 +2,7 @@
 
 from enum import Enum
 
+from stower.common.protocol import IMAGE
 from stower.common.resources import WHOLE, Claim
 from stower.framework.core.ledger import Account
 from stower.framework.core.queue import Need
@@ -14,6 +15,8 @@ class Obstacle(Enum):
     NO_RUNTIME = "no runtime"
     TOO_SMALL = "too small"
     UNREACHABLE = "unreachable"
+    NO_IMAGE = "no image"
+    NOT_HELD = "not held"
     RUNTIME_DOWN = "runtime down"
     FAILING = "failing"
     PORT = "port"
@@ -26,7 +29,7 @@ class Obstacle(Enum):
 def unsuited(need: Need, account: Account) -> Obstacle | None:
     """What rules a node out however much room is freed on it."""
     node = account.node
-    if need.node and need.node != account.name:
+    if need.waits or (need.node and need.node != account.name):
         return Obstacle.ELSEWHERE
     if node is None:
         return Obstacle.UNREACHABLE
@@ -36,11 +39,19 @@ def unsuited(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.TOO_SMALL
     if not account.ready:
         return Obstacle.UNREACHABLE
+    if need.local_image and not held_image(need, account):
+        return Obstacle.NO_IMAGE
+    if not all(key in account.holdings for key in need.must_hold):
+        return Obstacle.NOT_HELD
     if need.runtime in node.runtimes_down:
         return Obstacle.RUNTIME_DOWN
     if account.failing:
         return Obstacle.FAILING
     return None
+
+
+def held_image(need: Need, account: Account) -> str | None:
+    return next((each for each in need.image_ids if (IMAGE, each) in account.holdings), None)
 
 
 def obstacle(need: Need, account: Account) -> Obstacle | None:

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 
 from stower.common.book import Book, RoomIndex
-from stower.common.protocol import Node
+from stower.common.protocol import Holding, Node
 from stower.common.resources import NOTHING, Claim, Resources
 from stower.framework.core.container import Container
 
@@ -21,6 +21,7 @@ class Account:
     book: Book = field(default_factory=Book)
     plans: dict[Container, Claim] = field(default_factory=dict)
     others: set[str] = field(default_factory=set)  # Claims that are not our containers'.
+    holdings: dict[tuple[str, str], Holding] = field(default_factory=dict)  # By kind and id.
     withheld: bool = False  # We asked for an offer of it, and none came.
     failures: int = 0  # Launches that it has failed in a row.
     failing: str = ""  # The last of them, while we avoid the node for it.
@@ -59,10 +60,19 @@ class Ledger:
         account.node, account.ready, account.book.capacity = node, ready, node.capacity
         self.standing_changed(account)
 
+    def forget(self, account: Account) -> None:
+        account.node, account.ready = None, False
+        self.standing_changed(account)
+
     def standing_changed(self, account: Account) -> None:
         """Call after a change to whether, or for what, a node can be used."""
         self.roster_revision += 1
         self._changed(account, freed=True, disturbed=True)
+
+    def reopen(self, account: Account) -> None:
+        """Call when a node has come to hold something that a waiting container may need."""
+        self.roster_revision += 1
+        self._changed(account, freed=True, disturbed=False)
 
     def set_claim(self, node: str, key: Hashable, claim: Claim | None) -> None:
         account = self.account(node)

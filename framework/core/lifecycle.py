@@ -1,9 +1,12 @@
 """The moves of a container from one phase to the next. `container.py` draws them."""
 
+import math
+
 from stower.common.failures import start_exit_code
-from stower.common.protocol import Kill, Remove, Task
+from stower.common.protocol import SIGKILL, Kill, Remove, Task
 from stower.common.resources import NO_CLAIM, Claim
 from stower.common.step import Context, back_off
+from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Phase, Removal, Restart
 from stower.framework.core.events import START_FAILED, Effect, Outcome
 from stower.framework.core.ledger import Account, Ledger
@@ -12,14 +15,21 @@ from stower.framework.core.promises import Promises, Until
 from stower.framework.core.registry import Registry
 
 REMOVE_SECONDS = 3.0  # How long a removal waits for its node before the name is freed anyway.
+MOST_SIGNALS = 16  # Kept for a container on an unreachable node.
 # Docker's own back-off for restart policies.
 FIRST_RESTART_SECONDS, LONGEST_RESTART_SECONDS, STABLE_SECONDS = 0.1, 60.0, 10.0
 
 
 class Lifecycle:
     def __init__(
-        self, context: Context[Effect], registry: Registry, ledger: Ledger, planner: Planner
+        self,
+        context: Context[Effect],
+        registry: Registry,
+        ledger: Ledger,
+        planner: Planner,
+        catalog: Catalog,
     ) -> None:
+        self._catalog = catalog
         self._context = context
         self._registry = registry
         self._ledger = ledger
@@ -31,7 +41,7 @@ class Lifecycle:
         """Take up a stored container where the last framework left it."""
         status = container.status
         if status.task:
-            self._ledger.set_claim(status.node, status.task, status.claim)
+            self.book(container)
         elif status.phase is Phase.QUEUED:
             self._planner.add(container)
         elif status.phase is Phase.RESTARTING:
@@ -45,9 +55,13 @@ class Lifecycle:
     def enqueue(self, container: Container) -> None:
         """Send it to the back of the queue."""
         self._turns += 1
-        container.faults = 0
+        container.faults, container.pull_failed = 0, False
         self._registry.change(
-            container, turn=self._turns, queued_at=self._context.now, start_again=False
+            container,
+            turn=self._turns,
+            queued_at=self._context.now,
+            start_again=False,
+            stopped=False,
         )
         self.requeue(container)
 
@@ -64,46 +78,72 @@ class Lifecycle:
             self._planner.remove(container)
 
     def launch(self, container: Container, account: Account, claim: Claim) -> Task:
-        assert account.node is not None
-        attempts = container.status.attempts + 1
-        task = f"{container.id[:16]}-{attempts}"
+        task = self.assign(container, account, claim)
         self._context.timers.cancel(container)
-        self._planner.end_plan(container, task)
+        self._planner.end_plan(container, task.id)
+        self._registry.change(container, phase=Phase.LAUNCHING)
+        return task
+
+    def assign(self, container: Container, account: Account, claim: Claim) -> Task:
+        """Give it a new task on this node."""
+        assert account.node is not None
+        spec, attempts = container.spec, container.status.attempts + 1
         self._registry.change(
             container,
-            phase=Phase.LAUNCHING,
             attempts=attempts,
             node=account.name,
             instance=account.node.instance,
-            task=task,
+            task=f"{container.id[:16]}-{attempts}",
             claim=claim,
         )
-        spec = container.spec
+        image, pull = self._catalog.image_on(account, spec)
         return Task(
-            task,
+            container.status.task,
             claim,
-            spec.image,
+            image,
             spec.config,
             container.definition.key,
             resume=container.status.on_node,
-            attachments=container.attached,
+            attachments=container.attached if claim.resources else 0,
             api_version=spec.api_version,
+            alias=container.name,
+            shared=self._catalog.to_provide(spec),
+            pull=pull,
+            registry_auth=spec.registry_auth,
+            create_only=not claim.resources,
+            platform=spec.platform,
         )
+
+    def settle_on_node(self, container: Container) -> None:
+        """It has files on its node now, and so have the networks and volumes that it uses."""
+        self._registry.change(container, on_node=True)
+        self._catalog.bind(container)
+
+    def book(self, container: Container) -> None:
+        status = container.status
+        self._ledger.set_claim(status.node, status.task, status.claim.at_least(container.reserved))
 
     def release(self, container: Container) -> None:
         """Its task has ended: the room is free."""
         status = container.status
         self._ledger.set_claim(status.node, status.task, None)
-        self._registry.change(container, task="", claim=NO_CLAIM, kill=None, pid=0, paused=False)
+        self._registry.change(
+            container, task="", claim=NO_CLAIM, kill=None, signals=(), pid=0, paused=False
+        )
+        self.promises.settle(container, Until.RESERVED, Outcome.CONFLICT, "it has just ended")
         # A node removes a container that failed to start, unless it had run there before.
         if not status.on_node and status.removal is Removal.NONE:
             self._registry.change(container, node="", instance="")
 
     def signal(self, container: Container, signal: int, grace: float | None, stop: bool) -> None:
         kill = Kill(container.status.node, container.status.task, signal, grace)
-        if stop or not self.reachable(container):
-            stopped = stop or container.status.stopped
-            self._registry.change(container, kill=kill, stopped=stopped)
+        status = container.status
+        if stop:
+            self._registry.change(
+                container, stopped=True, kill=min(kill, status.kill or kill, key=_patience)
+            )
+        elif not self.reachable(container):
+            self._registry.change(container, signals=(*status.signals, signal)[-MOST_SIGNALS:])
         self._context.emit(kill)
 
     def exited(self, container: Container, exit_code: int, finished_at: float, error: str) -> None:
@@ -191,6 +231,13 @@ class Lifecycle:
             self.exited(container, 137, self._context.now, "removed before it started")
         self.hide(container)
         self._registry.forget(container)
+
+
+def _patience(kill: Kill) -> float:
+    """Of two orders to stop, the one that ends it sooner stands."""
+    if kill.signal == SIGKILL:
+        return -1
+    return math.inf if kill.grace_seconds is None else kill.grace_seconds
 
 
 def _policy_restarts(container: Container) -> bool:

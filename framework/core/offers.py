@@ -12,7 +12,6 @@ from stower.framework.core.events import Effect
 from stower.framework.core.filters import obstacle
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.planner import Planner
-from stower.framework.core.queue import Need
 
 HISTORY = 200
 # We ask only for what we can use, so an unused offer is one that crossed a change of demand.
@@ -67,7 +66,7 @@ class Offers:
     def _bring_plans_to(self, account: Account, room: Resources) -> None:
         """Room in hand is better than room that we have only asked for."""
         for container in sorted(self._planner.planned, key=lambda each: each.rank):
-            need = Need.of(container)
+            need = self._planner.need(container)
             if room.covers(need.resources) and not obstacle(need, account):
                 room -= need.resources
                 self._planner.move(container, account)

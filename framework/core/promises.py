@@ -11,6 +11,8 @@ class Until(Enum):
     STARTED = "started"
     ENDED = "ended"
     REMOVED = "removed"
+    INSTALLED = "installed"
+    RESERVED = "reserved"
 
 
 class Promises:

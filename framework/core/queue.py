@@ -18,12 +18,23 @@ class Need(Value, frozen=True):
     resources: Resources
     ports: tuple[Port, ...] = ()
     node: str = ""  # The only node that will do, if there is one.
+    image_ids: tuple[str, ...] = ()  # A node with one of these is preferred.
+    local_image: str = ""  # If set, no other node will do.
+    uses: tuple[tuple[str, str], ...] = ()
+
+    # What `uses` comes to at present. `Ties.resolve` fills these in, and `node`.
+    tied_by: str = "its files are"
+    must_hold: tuple[tuple[str, str], ...] = ()
+    waits: str = ""  # Why no node will do.
 
     @classmethod
     def of(cls, container: Container) -> "Need":
         spec, status = container.spec, container.status
-        node = status.node if status.on_node else ""
-        return cls(runtime_for(spec.image), spec.resources, spec.ports, node)
+        runtime, resources = runtime_for(spec.image), spec.resources.at_least(container.reserved)
+        if status.on_node:
+            return cls(runtime, resources, spec.ports, status.node, uses=spec.uses)
+        local = spec.image if spec.image_is_local or container.pull_failed else ""
+        return cls(runtime, resources, spec.ports, "", spec.image_ids, local, spec.uses)
 
 
 @dataclass(slots=True, eq=False)

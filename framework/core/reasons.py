@@ -14,6 +14,8 @@ _PHRASES = {
     Obstacle.NO_RUNTIME: ("has no {runtime} runtime", "have no {runtime} runtime"),
     Obstacle.TOO_SMALL: ("is too small", "are too small"),
     Obstacle.UNREACHABLE: ("is unreachable", "are unreachable"),
+    Obstacle.NO_IMAGE: ("lacks the image {image}", "lack the image {image}"),
+    Obstacle.NOT_HELD: ("lacks its {held}", "lack its {held}"),
     Obstacle.RUNTIME_DOWN: ("has lost its engine", "have lost their engines"),
     Obstacle.FAILING: ("is failing launches ({failing})", "are failing launches ({failing})"),
     Obstacle.PORT: ("has port {port} taken", "have port {port} taken"),
@@ -24,6 +26,8 @@ _PHRASES = {
 def why_waiting(need: Need, ledger: Ledger) -> str:
     if not ledger.connected:
         return "the master is unreachable"
+    if need.waits:
+        return need.waits
     accounts = [ledger.account(need.node)] if need.node else [a for _, a in ledger.nodes()]
     if not accounts:
         return "no node has joined"
@@ -34,7 +38,7 @@ def why_waiting(need: Need, ledger: Ledger) -> str:
     causes = [
         _cause(need, each, ruled_out[each]) for each in reversed(Obstacle) if each in ruled_out
     ]
-    prefix = f"its files are on {need.node}; " if need.node else ""
+    prefix = f"{need.tied_by} on {need.node}; " if need.node else ""
     return prefix + ("; ".join(causes) or "about to be placed")
 
 
@@ -48,7 +52,11 @@ def _cause(need: Need, found: Obstacle, accounts: list[Account]) -> str:
         return _shortage(accounts, asked.milli_gpus, " GPU", show_milli, _free_gpus)
     first, several = accounts[0], len(accounts) > 1
     phrase = _PHRASES[found][several].format(
-        runtime=need.runtime, failing=first.failing, port=first.book.taken_port(need.ports)
+        runtime=need.runtime,
+        failing=first.failing,
+        port=first.book.taken_port(need.ports),
+        image=need.local_image,
+        held=" or ".join(" ".join(key) for key in need.must_hold),
     )
     return f"{plural(len(accounts), 'node') if several else first.name} {phrase}"
 

@@ -1,6 +1,6 @@
 """Every container, by each thing that it is looked up by. All changes to one go through here."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
 from sortedcontainers import SortedList
@@ -24,6 +24,7 @@ class Registry:
         self.by_task: dict[str, Container] = {}
         self._by_node: dict[str, dict[Container, None]] = {}
         self._ids: SortedList[str] = SortedList()
+        self.on_change: Callable[[Container], object] = lambda container: None
         for definition in definitions.values():
             self._index(Container(definition, statuses.get(definition.id, Status())))
 
@@ -46,6 +47,12 @@ class Registry:
             raise Refusal(Outcome.NOT_FOUND, f"No such container: {reference}")
         return self.by_id[matches[0]]
 
+    def has_id_like(self, other: str) -> bool:
+        """Tasks and names on nodes are made from the start of an id, so that must be unique."""
+        return any(
+            each[:12] == other[:12] for each in self._ids.irange(other[:12], other[:12] + "\uffff")
+        )
+
     def check_name(self, name: str) -> None:
         if holder := self.by_name.get(name):
             raise Refusal(
@@ -59,6 +66,7 @@ class Registry:
         container = Container(definition, Status())
         self._index(container)
         self._context.write("containers", definition.id, definition)
+        self.on_change(container)
         return container
 
     def redefine(self, container: Container, **changes: object) -> None:
@@ -66,6 +74,7 @@ class Registry:
         container.definition = replace(container.definition, **changes)
         self.by_name[container.name] = container
         self._context.write("containers", container.id, container.definition)
+        self.on_change(container)
 
     def change(self, container: Container, **changes: object) -> None:
         status = replace(container.status, **changes)
@@ -74,6 +83,7 @@ class Registry:
             container.status = status
             self._link(container)
             self._context.write("statuses", container.id, status)
+            self.on_change(container)
 
     def hide(self, container: Container) -> None:
         """It is gone as far as users are concerned."""

@@ -1,19 +1,23 @@
 """What the cluster's reports mean for containers. Each may come twice, or after a long gap."""
 
+from msgspec.structs import replace
+
 from stower.common.protocol import (
     Acknowledge,
     Fault,
+    Kill,
     Node,
     NodeChanged,
     Reconcile,
     Removed,
+    Reserved,
     TaskState,
     Update,
 )
 from stower.common.signals import NUMBERS
 from stower.common.step import Context, back_off
 from stower.framework.core.container import Container, Phase, Removal
-from stower.framework.core.events import DROPPED, STARTING, Effect
+from stower.framework.core.events import DROPPED, STARTING, Effect, Outcome
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.promises import Until
@@ -35,12 +39,22 @@ class Reports:
 
     def node_changed(self, event: NodeChanged) -> None:
         account = self._ledger.account(event.node.name)
+        if event.forgotten:
+            self._forget(event.node, account)
+            return
         was_ready = account.ready
         self._ledger.describe(event.node, ready=not event.unreachable)
         if account.ready and not was_ready:
             self._welcome(event.node)
         elif was_ready and not account.ready:
             self._stop_waiting_for(account)
+
+    def _forget(self, node: Node, account: Account) -> None:
+        if account.node is not None and account.node.instance == node.instance:
+            self._ledger.forget(account)
+        for container in self._registry.on_node(node.name):
+            if container.status.instance == node.instance:
+                self._lose_files(container, f"{node.name} was declared gone")
 
     def cluster_lost(self) -> None:
         for account in list(self._ledger.accounts.values()):
@@ -55,6 +69,9 @@ class Reports:
             if container.status.removal is Removal.ASKED:
                 self._lifecycle.hide(container)
             self._lifecycle.promises.settle(container, Until.ENDED)
+            for until in (Until.INSTALLED, Until.RESERVED):
+                message = f"node {account.name} is unreachable"
+                self._lifecycle.promises.settle(container, until, Outcome.FAILED, message)
 
     def _welcome(self, node: Node) -> None:
         """Say again all that the node may have missed, and ask what became of its tasks."""
@@ -62,26 +79,28 @@ class Reports:
         for container in self._registry.on_node(node.name):
             status = container.status
             if status.instance != node.instance:
-                self._lose_files(container, node)
+                self._lose_files(container, f"{node.name} came back without its data")
                 continue
             if status.task:
                 doubtful.append(status.task)
             if status.removal is not Removal.NONE:
                 self._lifecycle.send_remove(container)
-            elif status.kill is not None:
+                continue
+            for signal in status.signals:
+                self._context.emit(Kill(node.name, status.task, signal))
+            self._registry.change(container, signals=())
+            if status.kill is not None:
                 self._context.emit(status.kill)
-                if not status.stopped:  # A plain signal is delivered at most once.
-                    self._registry.change(container, kill=None)
         if doubtful:
             self._context.emit(Reconcile(node.name, node.instance, tuple(doubtful)))
 
-    def _lose_files(self, container: Container, node: Node) -> None:
+    def _lose_files(self, container: Container, message: str) -> None:
         queued = container.status.phase is Phase.QUEUED
         if queued:
             self._lifecycle.halt(container)
         self._registry.change(container, on_node=False)
-        if container.status.task:
-            self._lose(container, f"{node.name} came back without its data")
+        if task := container.status.task:
+            self.update(Update(task, container.status.node, TaskState.LOST, message=message))
         if container.status.removal is Removal.NONE:
             self._registry.change(container, node="", instance="")
             if queued:
@@ -101,6 +120,8 @@ class Reports:
             # Not the task of any container that we know. Its room is real all the same.
             claim = None if update.state.final else update.claim
             self._ledger.set_other(update.node, update.task, claim)
+        elif not container.active:
+            self._installing(container, update)
         elif update.state is TaskState.STARTING:
             self._registry.notify(container, STARTING)
         elif update.state is TaskState.RUNNING:
@@ -113,6 +134,24 @@ class Reports:
             self._never_started(container, update)
         if update.state.final:
             self._context.emit(Acknowledge(update.node, task=update.task))
+
+    def _installing(self, container: Container, update: Update) -> None:
+        lifecycle = self._lifecycle
+        if not update.state.final:
+            return
+        if update.state is TaskState.CREATED:
+            lifecycle.settle_on_node(container)
+            lifecycle.promises.settle(container, Until.INSTALLED)
+        lifecycle.release(container)
+        lifecycle.promises.settle(container, Until.INSTALLED, Outcome.FAILED, update.message)
+        if container.status.start_again and container.status.removal is Removal.NONE:
+            lifecycle.enqueue(container)
+
+    def reserved(self, event: Reserved) -> None:
+        if (container := self._registry.by_task.get(event.task)) is not None:
+            outcome = Outcome.DONE if event.granted else Outcome.CONFLICT
+            message = f"the room on {container.status.node} has just been taken"
+            self._lifecycle.promises.settle(container, Until.RESERVED, outcome, message)
 
     def _adopt(self, update: Update) -> Container | None:
         """Follow a run that was started directly on the engine."""
@@ -137,11 +176,9 @@ class Reports:
     def _running(self, container: Container, update: Update) -> None:
         before, registry = container.status, self._registry
         claim = update.claim if update.claim.resources else before.claim
-        self._ledger.set_claim(update.node, update.task, claim)
         registry.change(
             container,
             phase=Phase.RUNNING,
-            on_node=True,
             claim=claim,
             started_at=update.started_at or before.started_at or self._context.now,
             exit_code=0,
@@ -152,7 +189,11 @@ class Reports:
             health=update.health,
             details=update.details,
         )
+        self._lifecycle.book(container)
+        if claim.resources != before.claim.resources:  # Resized: the next launch must know.
+            registry.redefine(container, spec=replace(container.spec, resources=claim.resources))
         if before.phase is Phase.LAUNCHING:
+            self._lifecycle.settle_on_node(container)
             self._ledger.account(update.node).failures = 0
             registry.notify(container, "start")
             if not before.start_again:
@@ -182,16 +223,17 @@ class Reports:
         if update.fault is Fault.NODE:
             container.faults += 1
             self._avoid(self._ledger.account(update.node), update.message)
+        # After a failed pull it can still run where the image is, if it is anywhere.
+        hopeless = update.fault is Fault.IMAGE and (
+            container.pull_failed or not container.spec.image_ids
+        )
+        container.pull_failed |= update.fault is Fault.IMAGE
         if status.stopped and not status.start_again:
             signal = (status.kill.signal or NUMBERS["TERM"]) if status.kill else NUMBERS["KILL"]
             lifecycle.exited(
                 container, 128 + signal, self._context.now, "stopped before it started"
             )
-        elif (
-            update.state is TaskState.FAILED
-            or update.fault is Fault.IMAGE
-            or container.faults >= MOST_FAULTS
-        ):
+        elif update.state is TaskState.FAILED or hopeless or container.faults >= MOST_FAULTS:
             lifecycle.fail_start(container, update.message)
         else:
             self._registry.change(container, stopped=False, start_again=False)

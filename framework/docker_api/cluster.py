@@ -2,10 +2,12 @@
 
 from collections import Counter
 
-from stower.common.http.exchange import Request, Response
+from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.protocol import Node
 from stower.common.times import show_time
+from stower.common.waiting import sleep, within
 from stower.framework.core.container import Phase
+from stower.framework.core.events import ForgetNode
 from stower.framework.core.ledger import Account
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.views import room
@@ -18,7 +20,7 @@ def node_state(node: Node, account: Account) -> tuple[str, str]:
     if excess := account.used.beyond(node.capacity):
         return "overcommitted", f"by {excess}"
     if node.runtimes_down:
-        return "degraded", "its engine does not answer"
+        return "degraded", f"its engine is down: {node.trouble}"
     if account.failing:
         return "degraded", f"it is failing launches: {account.failing}"
     return "ready", ""
@@ -46,6 +48,19 @@ async def nodes(gateway: Gateway, request: Request) -> Response:
             }
         )
     return Response.of(rows)
+
+
+async def forget(gateway: Gateway, request: Request, name: str) -> Response:
+    async def forgotten() -> None:
+        while gateway.core.ledger.accounts[name].node is not None:
+            await sleep(gateway.reactor, 0.01)
+
+    await gateway.ask(ForgetNode(name))
+    try:
+        await within(gateway.reactor, 10, forgotten())
+    except TimeoutError:
+        raise HttpError(409, f"{name} has come back, or the master has gone") from None
+    return Response(204)
 
 
 async def offers(gateway: Gateway, request: Request) -> Response:

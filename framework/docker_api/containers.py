@@ -1,31 +1,63 @@
 """The routes that create, start, stop, remove and describe containers."""
 
 import contextlib
+import logging
 import secrets
 from collections.abc import AsyncIterator
 
+import msgspec
+from msgspec.structs import replace
+
 from stower.common.errors import StowerError
-from stower.common.http.exchange import HttpError, Request, Response, json_line, show_version
+from stower.common.http.exchange import (
+    HttpError,
+    Request,
+    Response,
+    Version,
+    json_line,
+    show_version,
+)
 from stower.common.protocol import HOST, SIGKILL
 from stower.common.signals import parse_signal
+from stower.common.values import Payload
+from stower.common.waiting import to_the_end, within
 from stower.framework.core import events
-from stower.framework.core.container import Container, Status
-from stower.framework.docker_api import create, views
-from stower.framework.docker_api.gateway import Gateway
+from stower.framework.core.container import Container, SharedRecord, Status
+from stower.framework.docker_api import create, images, views
+from stower.framework.docker_api.filters import Filters
+from stower.framework.docker_api.gateway import INSPECT_SECONDS, Gateway
 from stower.framework.docker_api.names import random_name
+from stower.framework.docker_api.references import References, with_image
+from stower.framework.docker_api.relay import require_files
+from stower.framework.docker_api.system import api_version
 
-INSPECT_SECONDS = 2  # After this, a stuck node's containers are described from our own record.
+log = logging.getLogger(__name__)
+
+COPY_SECONDS = 20  # How long a start waits for its image to be copied, before it queues.
 
 
 async def create_container(gateway: Gateway, request: Request) -> Response:
     given = request.text("name") and create.container_name(request.text("name"))
     container_id = secrets.token_hex(32)
-    version = show_version(request.version) if request.version else ""
-    spec, warnings = create.translate(await request.json(), container_id, version, gateway.settings)
+    body = await request.json()
+    spec, warnings = create.translate(body, container_id, gateway.settings)
+    volumes: tuple[SharedRecord, ...] = ()
+    if spec.image != HOST:
+        spec, referred = with_image(gateway, spec), References(gateway, body)
+        spec, volumes = replace(spec, uses=referred.uses), tuple(referred.volumes)
+        for other in map(gateway.find, referred.volumes_from):
+            if not other.active:  # A container that is there only for its volumes never runs.
+                await require_files(gateway, other)
+    spec = replace(
+        spec,
+        config=Payload(msgspec.json.encode(body)),
+        api_version=show_version(request.version or api_version(gateway)),
+        platform=request.text("platform"),
+    )
     while True:
         name = given or random_name(gateway.core.registry.by_name, container_id)
         try:
-            await gateway.ask(events.CreateContainer(container_id, name, spec))
+            await gateway.ask(events.CreateContainer(container_id, name, spec, volumes))
         except HttpError as error:
             if given or error.status != 409:  # Two creates may draw the same name at once.
                 raise
@@ -36,7 +68,26 @@ async def create_container(gateway: Gateway, request: Request) -> Response:
 async def start(gateway: Gateway, request: Request, reference: str) -> Response:
     if request.text("checkpoint"):
         raise HttpError(501, "Stower does not support checkpoints")
-    return await gateway.ask(events.StartContainer(gateway.find(reference).id))
+    container = gateway.find(reference)
+    with contextlib.suppress(TimeoutError):
+        await within(gateway.reactor, COPY_SECONDS, to_the_end(_bring_image(gateway, container)))
+    return await gateway.ask(events.StartContainer(container.id))
+
+
+async def _bring_image(gateway: Gateway, container: Container) -> None:
+    """If it is tied to a node that lacks its image, and no registry has that, copy it there."""
+    need, catalog = gateway.core.planner.need(container), gateway.core.catalog
+    if not (need.node and need.local_image) or container.active:
+        return
+    sources = [each.name for each in catalog.image_holders(need.image_ids) if each.ready]
+    if sources and need.node not in sources:
+        source = gateway.core.ledger.accounts[sources[0]]
+        try:
+            await images.copy(
+                gateway, [catalog.image_on(source, container.spec)[0]], source.name, need.node
+            )
+        except (HttpError, ConnectionError) as error:  # It queues, and says what it lacks.
+            log.warning("cannot copy %s to %s: %s", need.local_image, need.node, error)
 
 
 async def stop(gateway: Gateway, request: Request, reference: str) -> Response:
@@ -81,13 +132,40 @@ async def rename(gateway: Gateway, request: Request, reference: str) -> Response
 
 
 async def inspect(gateway: Gateway, request: Request, reference: str) -> Response:
-    container, engine = gateway.find(reference), None
-    if container.status.on_node and container.spec.image != HOST:
-        path = f"/containers/{container.definition.key}/json"
-        question = Request("GET", path, request.query, version=request.version)
-        with contextlib.suppress(HttpError, ConnectionError):
-            engine = await gateway.call(container.status.node, question, INSPECT_SECONDS)
+    container = gateway.find(reference)
+    engine = await on_engine(gateway, container, request.flag("size"), request.version)
     return Response.of(views.inspection(gateway.core, container, engine))
+
+
+async def on_engine(
+    gateway: Gateway, container: Container, size: bool, version: Version | None = None
+) -> views.Json | None:
+    """What its engine says of it, if it has one that answers."""
+    if container.status.on_node and container.spec.image != HOST:
+        question = Request.of("GET", f"/containers/{container.definition.key}/json", size=int(size))
+        question.version = version
+        with contextlib.suppress(HttpError, ConnectionError):
+            seconds = 60 if size else INSPECT_SECONDS
+            return dict(await gateway.call(container.status.node, question, seconds))
+    return None
+
+
+async def prune(gateway: Gateway, request: Request) -> Response:
+    filters = Filters(request, ("label", "label!", "until"))
+    until, deleted, reclaimed = filters.until(gateway.reactor.seconds()), [], 0
+    for container in list(gateway.core.registry):
+        labels = views.labels_of(container, views.details_of(container))
+        if (
+            not container.active
+            and container.definition.created_at <= until
+            and filters.has_labels(labels)
+        ):
+            size = (await on_engine(gateway, container, size=True) or {}).get("SizeRw") or 0
+            with contextlib.suppress(HttpError):  # It was started or removed meanwhile.
+                await gateway.ask(events.RemoveContainer(container.id))
+                deleted.append(container.id)
+                reclaimed += size
+    return Response.of({"ContainersDeleted": deleted or None, "SpaceReclaimed": reclaimed})
 
 
 async def wait(gateway: Gateway, request: Request, reference: str) -> Response:

@@ -5,21 +5,19 @@ import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import msgspec
-
 from stower.common.errors import StowerError, unknown
-from stower.common.limits import MOST_CPUS_AS_SHARES, SHARES_PER_CPU, declared_resources
+from stower.common.limits import SHARES_PER_CPU, declared_resources
 from stower.common.protocol import HOST
 from stower.common.resources import WHOLE, Port, Resources
 from stower.common.settings import FrameworkSettings
 from stower.common.signals import parse_signal
-from stower.common.units import MIB, parse_int, parse_seconds
-from stower.common.values import Payload
+from stower.common.units import MIB, STEERING, parse_int, parse_seconds
 from stower.framework.core.container import Restart, Spec
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import policy
 
 MOST_LABELS, MOST_LABEL_BYTES = 1024, 256 << 10
+MOST_CPUS_AS_SHARES = 64  # As in classic Swarm, `-c N` up to this many means N CPUs.
 SMALLEST_BYTES = 65536  # No container runs in less, so `-m 100` can only mean MiB.
 _NAME = re.compile(r"/?([a-zA-Z0-9][a-zA-Z0-9_.-]{0,254})")
 _IMAGE = re.compile(r"[a-zA-Z0-9\[][a-zA-Z0-9_.:/@\[\]-]{0,511}")
@@ -41,9 +39,9 @@ def container_name(text: str) -> str:
 
 
 def translate(
-    body: dict[str, Any], container_id: str, api_version: str, settings: FrameworkSettings
+    body: dict[str, Any], container_id: str, settings: FrameworkSettings
 ) -> tuple[Spec, list[str]]:
-    """Return the spec, and warnings for the user."""
+    """Check `body` and make it what an engine should get. Return its spec, and warnings."""
     config = forms.read(body, forms.Config)
     host = config.HostConfig or forms.HostConfigForm()
     body["HostConfig"] = body.get("HostConfig") or {}
@@ -52,6 +50,10 @@ def translate(
     if config.Image == HOST:
         policy.check_host_runtime(body)
     else:
+        if config.Image and config.Image.startswith("moby/buildkit") and host.Privileged:
+            policy.require(
+                "privileged", f"{policy.NO_BUILDKIT}. A builder of your own", settings.allow
+            )
         policy.check_powers(host, settings.allow)
         if not config.Hostname and not _shares_host_name(host):
             body["Hostname"] = container_id[:12]
@@ -70,8 +72,6 @@ def translate(
         restart_limit=restart_limit,
         stop_timeout=10 if config.StopTimeout is None else config.StopTimeout,
         labels=config.Labels or {},
-        config=Payload(msgspec.json.encode(body)),
-        api_version=api_version,
         **_scheduling_options(config.Labels or {}),
     )
     return spec, warnings
@@ -86,9 +86,7 @@ def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigFor
         [*forms.words(config.Entrypoint), *forms.words(config.Cmd)]
     ):
         raise StowerError("no command specified")
-    labels = config.Labels or {}
-    if len(labels) > MOST_LABELS or sum(map(len, (*labels, *labels.values()))) > MOST_LABEL_BYTES:
-        raise StowerError(f"Labels: the limit is {MOST_LABELS}, of {MOST_LABEL_BYTES} bytes in all")
+    check_labels(config.Labels or {})
     for entry in config.Env or ():
         if entry.startswith(("constraint:", "affinity:")):
             raise StowerError(f"Env: {entry.partition(':')[0]} expressions are not supported")
@@ -101,11 +99,23 @@ def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigFor
         )
     if config.StopSignal:
         parse_signal(config.StopSignal)
-    if host.NanoCpus and (host.CpuQuota or host.CpuPeriod):
-        raise StowerError("Conflicting options: Nano CPUs and CPU Quota cannot both be set")
+    check_cpu_options(host)
     for name in body:
         if name.casefold() in _ONCE_AT_TOP and body[name]:
             raise StowerError(f"{name}: it belongs in HostConfig")
+
+
+def check_labels(labels: dict[str, str]) -> None:
+    if len(labels) > MOST_LABELS or sum(map(len, (*labels, *labels.values()))) > MOST_LABEL_BYTES:
+        raise StowerError(f"Labels: the limit is {MOST_LABELS}, of {MOST_LABEL_BYTES} bytes in all")
+    for key, value in labels.items():
+        if STEERING.search(key + value):  # Docker's clients print labels as they are.
+            raise StowerError(f"Labels: {key[:80]!a} holds a control character")
+
+
+def check_cpu_options(limits: forms.Limits) -> None:
+    if limits.NanoCpus and (limits.CpuQuota or limits.CpuPeriod):
+        raise StowerError("Conflicting options: Nano CPUs and CPU Quota cannot both be set")
 
 
 def normalize_limits(host: dict[str, Any]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from stower.common.http.exchange import Request, Response, json_line
 from stower.common.times import read_timestamp
+from stower.common.units import harmless
 from stower.common.waiting import Pipe, Reactor
 from stower.framework.core.events import DROPPED, START_FAILED, STARTING, Notice
 from stower.framework.docker_api.filters import Filters
@@ -36,6 +37,8 @@ class EventLog:
     def add(
         self, kind: str, action: str, actor: str, attributes: Mapping[str, str], at: float
     ) -> None:
+        # Some of this comes from commands and images, and `docker events` prints it as it is.
+        action, attributes = harmless(action), {k: harmless(v) for k, v in attributes.items()}
         event: Event = {}
         if kind in ("container", "image"):
             event = {"status": action, "id": actor}

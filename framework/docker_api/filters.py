@@ -8,6 +8,7 @@ import re2
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request
+from stower.common.times import read_moment
 
 _QUIET = re2.Options()
 _QUIET.log_errors = False
@@ -52,6 +53,12 @@ class Filters:
         if words and not (words <= {"true", "1"} or words <= {"false", "0"}):
             raise StowerError(f"invalid filter '{name}={self[name][0][:80]}'")
         return words <= {"true", "1"} if words else None
+
+    def until(self, now: float) -> float:
+        """The time that `until` names, as a timestamp, a date or an age."""
+        if len(self["until"]) > 1:
+            raise StowerError("more than one until filter specified")
+        return read_moment(self["until"][0], now) if self["until"] else now
 
     def check(self, name: str, valid: Collection[str]) -> None:
         for value in self[name]:

@@ -1,22 +1,31 @@
 """What a route can reach: the core's state, its commands, its notices, and the nodes."""
 
+import contextlib
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import Deferred, DeferredLock, DeferredSemaphore, gatherResults
 
 from stower.common.http.exchange import HttpError, Request, Response, fetch
+from stower.common.protocol import DOCKER, Refresh
 from stower.common.settings import FrameworkSettings
+from stower.common.values import Payload
 from stower.common.waiting import Pipe, Reactor, within
 from stower.framework.core.container import Container
 from stower.framework.core.core import FrameworkCore
-from stower.framework.core.events import Answer, Command, Notice, Outcome, Refusal
+from stower.framework.core.events import Answer, Command, Notice, Outcome, Refreshed, Refusal
 from stower.framework.docker_api.event_log import EventLog
 from stower.framework.drivers import Driver
 
+T = TypeVar("T")
+
+INSPECT_SECONDS = 2  # After this, what a stuck node holds is described from our own records.
+_REFRESH_SECONDS = 10
+_NODES_AT_A_TIME = 8
 _STATUSES = {
     Outcome.DONE: 204,
     Outcome.UNCHANGED: 304,
@@ -25,6 +34,10 @@ _STATUSES = {
     Outcome.CONFLICT: 409,
     Outcome.FAILED: 500,
 }
+
+
+def http_error(refusal: Refusal) -> HttpError:
+    return HttpError(_STATUSES[refusal.outcome], str(refusal))
 
 
 class Gateway:
@@ -42,7 +55,11 @@ class Gateway:
         self.settings = settings
         self.submit = submit
         self.events = EventLog()
-        self._requests = itertools.count(1)
+        self.credentials: dict[str, Payload] = {}  # For registries, by repository.
+        self.sizes: dict[Container, dict[str, int]] = {}  # Of terminals that have yet to start.
+        self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
+        # From the epoch, so that an echo meant for an earlier framework matches nothing.
+        self._requests = itertools.count(core.epoch << 20)
         self._asked: dict[int, Deferred[Answer]] = {}
         self._watchers: dict[str, list[Pipe[Notice]]] = {}
 
@@ -50,21 +67,28 @@ class Gateway:
         try:
             return self.core.registry.find(reference)
         except Refusal as refusal:
-            raise HttpError(_STATUSES[refusal.outcome], str(refusal)) from None
+            raise http_error(refusal) from None
 
     async def ask(self, command: Command) -> Response:
         """Return when the command is stored and answered. A refusal is raised."""
-        request = next(self._requests)
-        answered: Deferred[Answer] = Deferred()
-        self._asked[request] = answered
-        self.submit(replace(command, request=request))
-        try:
-            answer = await answered
-        finally:
-            del self._asked[request]
+        answer = await self._answer_to(lambda number: self.submit(replace(command, request=number)))
         if (status := _STATUSES[answer.outcome]) >= 400:
             raise HttpError(status, answer.message)
         return Response(status)
+
+    async def _answer_to(self, send: Callable[[int], object]) -> Answer:
+        number = next(self._requests)
+        answered: Deferred[Answer] = Deferred()
+        self._asked[number] = answered
+        send(number)
+        try:
+            return await answered
+        finally:
+            del self._asked[number]
+
+    def turn(self, container: Container) -> DeferredLock:
+        """For changes to one container that take several steps."""
+        return self._turns.setdefault(container.id, DeferredLock())
 
     def watch(self, container: Container, scope: ExitStack) -> Pipe[Notice]:
         """The container's notices from now on. They end with its removal."""
@@ -87,7 +111,9 @@ class Gateway:
             Notice(action, now, container.definition, container.status, attributes)
         )
 
-    def perform(self, effect: Answer | Notice) -> None:
+    def perform(self, effect: Answer | Notice | Refreshed) -> None:
+        if isinstance(effect, Refreshed):
+            effect = Answer(effect.id)
         if isinstance(effect, Answer):
             if (answered := self._asked.get(effect.request)) is not None:
                 answered.callback(effect)
@@ -113,3 +139,58 @@ class Gateway:
             )
         except TimeoutError:
             raise HttpError(503, f"node {node} did not answer in {seconds:g} s") from None
+
+    async def call_each(
+        self, nodes: Iterable[str], request: Request, seconds: float = 20, all_must: bool = False
+    ) -> list[Any]:
+        """Ask several nodes the same. Unless `all_must` answer, one is enough."""
+        return await self.for_each(
+            nodes, lambda n: self.call(n, request.again(), seconds), all_must
+        )
+
+    async def for_each(
+        self,
+        nodes: Iterable[str],
+        work: Callable[[str], Coroutine[Any, Any, T]],
+        all_must: bool = True,
+    ) -> list[T]:
+        results, errors = [], []
+
+        async def attempt(node: str) -> None:
+            try:
+                results.append(await work(node))
+            except (HttpError, ConnectionError) as error:
+                errors.append(error)
+
+        width = DeferredSemaphore(_NODES_AT_A_TIME)
+        await gatherResults([width.run(attempt, node) for node in nodes], consumeErrors=True)
+        if errors and (all_must or not results):
+            raise errors[0]
+        return results
+
+    async def refresh(self, node: str, container: Container | None = None) -> None:
+        """Return when the core knows of a change that was just made on a node.
+
+        That is the container's state, or else the node's holdings. If the node is slow to say,
+        the change is learned later.
+        """
+        key = container.definition.key if container else ""
+        echo = self._answer_to(lambda number: self.driver.send(Refresh(node, number, key)))
+        with contextlib.suppress(TimeoutError):
+            await within(self.reactor, _REFRESH_SECONDS, echo)
+
+    async def refresh_each(self, nodes: Iterable[str]) -> None:
+        await self.for_each(nodes, self.refresh)
+
+    def engines(self) -> list[str]:
+        """The nodes whose engines answer."""
+        return sorted(
+            node.name
+            for node, account in self.core.ledger.nodes()
+            if account.ready and DOCKER in node.runtimes and DOCKER not in node.runtimes_down
+        )
+
+    def any_engine(self) -> str:
+        if not (engines := self.engines()):
+            raise HttpError(503, "no node has a Docker engine that answers")
+        return engines[0]

@@ -10,8 +10,10 @@ from stower.common.http.exchange import Request, Response
 from stower.common.waiting import sleep
 from stower.framework.core.container import Container, Phase
 from stower.framework.docker_api import views
+from stower.framework.docker_api.containers import on_engine
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.shared import network_name
 
 _FILTERS = (
     "ancestor before exited expose health id is-task isolation label name network node publish "
@@ -39,6 +41,12 @@ async def list_containers(gateway: Gateway, request: Request) -> Response:
                 for each in candidates[start : start + _PAGE]
                 if (everything or each.active) and _matches(gateway, each, filters)
             ][:left]
+            for entry in page if request.flag("size") else ():
+                if container := gateway.core.registry.by_id.get(entry["Id"]):
+                    found = await on_engine(gateway, container, size=True) or {}
+                    entry |= {
+                        name: found[name] for name in ("SizeRw", "SizeRootFs") if found.get(name)
+                    }
             if page:
                 yield opening + msgspec.json.encode(page)[1:-1]
                 opening, left = b",", left - len(page)
@@ -91,8 +99,8 @@ def _matches(gateway: Gateway, container: Container, filters: Filters) -> bool:
             "exited", lambda code: status.phase is Phase.EXITED and status.exit_code == int(code)
         )
         and filters.allows("ancestor", lambda image: _is_from(gateway, container, details, image))
-        and filters.among("volume", set(_volumes(details)))
-        and filters.allows("network", lambda name: _is_on(gateway, container, details, name))
+        and filters.allows("volume", lambda name: name in _volumes(container, details))
+        and filters.allows("network", lambda name: _is_on(gateway, container, name))
         and not filters.flag("is-task")
         and (
             not (filters["publish"] or filters["expose"])
@@ -103,17 +111,20 @@ def _matches(gateway: Gateway, container: Container, filters: Filters) -> bool:
 
 
 def _is_from(gateway: Gateway, container: Container, details: views.Json, image: str) -> bool:
-    return container.spec.image in (image, image.removesuffix(":latest"), f"{image}:latest")
+    used = {details.get("ImageID"), *container.spec.image_ids}
+    return container.spec.image == image or not used.isdisjoint(
+        gateway.core.catalog.image_ids(image)
+    )
 
 
-def _is_on(gateway: Gateway, container: Container, details: views.Json, network: str) -> bool:
-    return network in details.get("Networks", {})
+def _is_on(gateway: Gateway, container: Container, network: str) -> bool:
+    return network_name(gateway, network) in views.networks_of(container)
 
 
-def _volumes(details: views.Json) -> Iterator[str]:
+def _volumes(container: Container, details: views.Json) -> Iterator[str]:
+    yield from views.volume_names(container)
     for mount in details.get("Mounts", ()):
-        yield mount.get("Name") or mount["Source"]
-        yield mount["Destination"]
+        yield from (mount["Source"], mount["Destination"])
 
 
 def _port_range(text: str) -> tuple[range, str]:

@@ -15,16 +15,12 @@ from stower.framework.core.container import Container, Phase
 from stower.framework.core.events import DROPPED, START_FAILED, STARTING, ClientsChanged, Notice
 from stower.framework.docker_api import views
 from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.relay import to_container
 
 
 def _headers(container: Container, request: Request) -> dict[str, str]:
     framed = (request.version or (1, 42)) >= (1, 42) and not views.config_of(container).get("Tty")
     return {"content-type": f"application/vnd.docker.{'multiplexed' if framed else 'raw'}-stream"}
-
-
-def on_node(container: Container, request: Request, action: str) -> Request:
-    """The same request, about the same container under its name on the node."""
-    return dataclasses.replace(request, path=f"/containers/{container.definition.key}/{action}")
 
 
 async def logs(gateway: Gateway, request: Request, reference: str) -> Response:
@@ -34,15 +30,14 @@ async def logs(gateway: Gateway, request: Request, reference: str) -> Response:
     if not (request.flag("follow") and container.status.phase in (Phase.QUEUED, Phase.LAUNCHING)):
         if not container.status.on_node:
             return Response(200, b"", _headers(container, request))
-        return await gateway.relay(container.status.node, on_node(container, request, "logs"))
+        return await to_container(gateway, container, request, "logs")
     notices = gateway.watch(container, request.scope)
 
     async def once_started() -> AsyncIterator[bytes]:
         await _first(notices, "start")
         if container.status.on_node:
             with contextlib.suppress(HttpError):  # It was removed as soon as it had ended.
-                inner = on_node(container, request, "logs")
-                response = await (await gateway.relay(container.status.node, inner)).checked()
+                response = await to_container(gateway, container, request, "logs")
                 async for chunk in chunks(response.body):
                     yield chunk
 
@@ -53,9 +48,8 @@ async def attach(gateway: Gateway, request: Request, reference: str) -> Response
     container = gateway.find(reference)
     live = request.flag("stream")
     if container.status.phase is Phase.RUNNING or (container.status.on_node and not live):
-        response = await gateway.relay(container.status.node, on_node(container, request, "attach"))
-        if response.status < 400:
-            gateway.publish(container, "attach")
+        response = await to_container(gateway, container, request, "attach")
+        gateway.publish(container, "attach")
         return response
     gateway.publish(container, "attach")
     body = _NextRun(gateway, container, request).output() if live else chunks(b"")
@@ -83,7 +77,7 @@ class _NextRun:
         notice = await _first(self._notices, STARTING, "start")
         while notice.action in (STARTING, "start"):
             with contextlib.ExitStack() as scope:
-                attaching = Deferred.fromCoroutine(self._attach(notice.status.node, scope))
+                attaching = Deferred.fromCoroutine(self._attach(scope))
                 scope.callback(attaching.cancel)
                 if notice.action == STARTING:
                     notice = await _first(self._notices, "start", DROPPED)
@@ -99,13 +93,12 @@ class _NextRun:
             # Its user was told that the start had succeeded, and has no other way to learn why not.
             yield self._complaint(notice.status.error)
 
-    async def _attach(self, node: str, scope: contextlib.ExitStack) -> Body:
-        inner = on_node(self._container, self._request, "attach")
-        inner.scope = scope
+    async def _attach(self, scope: contextlib.ExitStack) -> Body:
+        inner = dataclasses.replace(self._request, scope=scope)
         if inner.upgraded is not None:
             inner.upgraded = self._once_started(inner.upgraded)
         try:
-            return (await (await self._gateway.relay(node, inner)).checked()).body
+            return (await to_container(self._gateway, self._container, inner, "attach")).body
         except (HttpError, ConnectionError, CancelledError) as error:
             return self._complaint(f"cannot attach: {error}")
 

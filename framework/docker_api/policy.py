@@ -7,6 +7,7 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
 from stower.framework.docker_api.config import HostConfigForm, is_set
 
+NO_BUILDKIT = "Stower has no BuildKit: set DOCKER_BUILDKIT=0 to use the classic builder"
 _NAMESPACES = ("NetworkMode", "PidMode", "IpcMode", "UTSMode", "UsernsMode", "CgroupnsMode")
 _HOST_SUPPORTS = frozenset(
     "Image Cmd Entrypoint Env Labels WorkingDir Tty OpenStdin StdinOnce AttachStdin AttachStdout "

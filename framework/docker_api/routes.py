@@ -8,7 +8,21 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import Handler, HttpError, Request, Response, show_version
 from stower.common.http.router import Router
 from stower.common.units import printable
-from stower.framework.docker_api import cluster, containers, listing, output, system
+from stower.framework.docker_api import (
+    cluster,
+    containers,
+    execs,
+    images,
+    listing,
+    networks,
+    new_images,
+    output,
+    policy,
+    relay,
+    system,
+    update,
+    volumes,
+)
 from stower.framework.docker_api.gateway import Gateway
 
 HEADERS = {"server": f"Stower/{VERSION}", "ostype": "linux", "docker-experimental": "false"}
@@ -30,10 +44,59 @@ ROUTES: dict[str, Callable[..., Awaitable[Response]]] = {
     "POST /containers/{}/restart": containers.restart,
     "POST /containers/{}/kill": containers.kill,
     "POST /containers/{}/rename": containers.rename,
+    "POST /containers/{}/update": update.update,
+    "POST /containers/{}/resize": relay.resize,
+    "GET /containers/{}/stats": relay.stats,
+    **{action.replace(" ", " /containers/{}/"): relay.relay for action in relay.ACTIONS},
+    "POST /containers/prune": containers.prune,
     "DELETE /containers/{}": containers.remove,
+    "POST /containers/{}/exec": execs.create,
+    "POST /exec/{}/start": execs.start,
+    "POST /exec/{}/resize": execs.resize,
+    "GET /exec/{}/json": execs.inspect,
+    "GET /images/json": images.list_images,
+    "GET /images/search": images.to_any_engine,
+    "GET /images/get": images.save,
+    "GET /images/{}/get": images.save,
+    "GET /images/{}/json": images.inspect,
+    "GET /images/{}/history": images.to_holder,
+    "POST /images/{}/tag": images.tag,
+    "POST /images/prune": images.prune,
+    "DELETE /images/{}": images.remove,
+    "POST /images/create": new_images.create,
+    "POST /images/load": new_images.load,
+    "POST /images/{}/push": new_images.push,
+    "POST /commit": new_images.commit,
+    "POST /build": new_images.build,
+    "POST /build/prune": new_images.prune_build_cache,
+    "POST /auth": images.to_any_engine,
+    "GET /distribution/{}/json": images.to_any_engine,
+    "GET /networks": networks.list_networks,
+    "GET /networks/": networks.list_networks,
+    "GET /networks/{}": networks.inspect,
+    "POST /networks/create": networks.create,
+    "POST /networks/prune": networks.prune,
+    "POST /networks/{}/connect": networks.connect,
+    "POST /networks/{}/disconnect": networks.disconnect,
+    "DELETE /networks/{}": networks.remove,
+    "GET /volumes": volumes.list_volumes,
+    "GET /volumes/{}": volumes.inspect,
+    "POST /volumes/create": volumes.create,
+    "POST /volumes/prune": volumes.prune,
+    "DELETE /volumes/{}": volumes.remove,
     "GET /stower/v1/nodes": cluster.nodes,
+    "DELETE /stower/v1/nodes/{}": cluster.forget,
     "GET /stower/v1/offers": cluster.offers,
     "GET /stower/v1/queue": cluster.queue,
+}
+
+# By a word in the path: the features that an engine has and we do not.
+_FEATURES = {
+    **dict.fromkeys(("swarm", "services", "tasks", "nodes", "secrets", "configs"), "swarm mode"),
+    "plugins": "plugins",
+    "checkpoints": "checkpoints",
+    "ws": "attaching over a WebSocket",
+    "df": "`docker system df`; ask each node's engine",
 }
 
 
@@ -53,4 +116,11 @@ def handler(gateway: Gateway) -> Handler:
 
 
 async def _not_served(request: Request) -> Response:
+    words = request.path.split("/")
+    if request.path in ("/session", "/grpc"):
+        raise HttpError(501, policy.NO_BUILDKIT)
+    # `docker inspect NAME` tries every kind of object in turn, and goes on only after a 404.
+    status = 404 if request.method == "GET" and len(words) > 2 and "df" not in words else 501
+    if feature := next((_FEATURES[word] for word in words if word in _FEATURES), None):
+        raise HttpError(status, f"Stower does not support {feature}")
     raise HttpError(404, f"Stower does not serve {request.method} {printable(request.path[:200])}")

@@ -74,7 +74,7 @@ async def info(gateway: Gateway, request: Request) -> Response:
             "ContainersRunning": states["running"],
             "ContainersPaused": states["paused"],
             "ContainersStopped": states.total() - states["running"] - states["paused"],
-            "Images": 0,
+            "Images": len({each for ids in core.catalog.named.values() for each in ids.values()}),
             "Driver": "stower",
             "DriverStatus": status,
             "NCPU": total.milli_cpus // WHOLE,

@@ -1,12 +1,14 @@
 """A container as Docker's clients expect to read it."""
 
+import re
 from typing import Any
 
 import msgspec
 
+from stower.common.protocol import HOST, NETWORK, VOLUME
 from stower.common.resources import WHOLE, Resources
 from stower.common.times import show_time
-from stower.common.units import printable, show_age
+from stower.common.units import harmless, printable, show_age
 from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.core.core import FrameworkCore
 from stower.framework.docker_api.config import words
@@ -48,7 +50,58 @@ def details_of(container: Container) -> Json:
 
 def labels_of(container: Container, details: Json) -> dict[str, str]:
     """Its own labels, and those of its image once a node has told of them."""
-    return {**details.get("Labels", {}), **container.spec.labels}
+    inherited = {harmless(key): harmless(value) for key, value in details.get("Labels", {}).items()}
+    return inherited | container.spec.labels
+
+
+def without_keys(text: str) -> str:
+    """Turn the names that containers have on their nodes back into those that they were given."""
+    return re.sub(r"\.[0-9a-f]{12}\b", "", text)
+
+
+def exec_id(on_node: str, container: Container) -> str:
+    return on_node + container.id[:16]
+
+
+def first_network(config: Json) -> str:
+    mode = config.get("HostConfig", {}).get("NetworkMode") or "default"
+    return "bridge" if mode == "default" else str(mode)
+
+
+def networks_of(container: Container) -> Json:
+    """The endpoints that it was asked to have, by network."""
+    config = config_of(container)
+    given = (config.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
+    endpoints = {
+        "bridge" if name == "default" else name: each or {} for name, each in given.items()
+    }
+    first = first_network(config)
+    if container.spec.image == HOST or first.startswith("container:"):
+        return {}
+    return {first: {}} | endpoints
+
+
+def volume_names(container: Container) -> set[str]:
+    mounted = (each.get("Name") for each in details_of(container).get("Mounts", ()))
+    return {*filter(None, mounted), *(name for kind, name in container.spec.uses if kind == VOLUME)}
+
+
+def _endpoints(core: FrameworkCore, container: Container, reported: Json | None) -> Json:
+    """With our ids for the networks that we made, where the engine has its own."""
+    endpoints = reported or networks_of(container)
+    for name, endpoint in endpoints.items():
+        if record := core.catalog.shared.get((NETWORK, name)):
+            endpoint["NetworkID"] = record.id
+    return endpoints
+
+
+def _as_given(core: FrameworkCore, config: Json) -> Json:
+    """The options that refer to other containers, with the names that users know them by."""
+    host, given = config.get("HostConfig", {}), {}
+    for field in ("NetworkMode", "PidMode", "IpcMode"):
+        if other := core.registry.by_key.get((host.get(field) or "").removeprefix("container:")):
+            given[field] = f"container:{other.id}"
+    return given
 
 
 def state_word(container: Container) -> str:
@@ -106,6 +159,10 @@ def listed_ports(core: FrameworkCore, container: Container, details: Json) -> li
     return ports
 
 
+def _image_id(container: Container, details: Json) -> str:
+    return str(details.get("ImageID") or next(iter(container.spec.image_ids), ""))
+
+
 def _command(config: Json, details: Json) -> list[str]:
     if "Path" in details:
         return [details["Path"], *details["Args"]]
@@ -116,21 +173,19 @@ def summary(core: FrameworkCore, container: Container, now: float) -> Json:
     config, details = config_of(container), details_of(container)
     path, *arguments = _command(config, details)
     quoted = (f"'{word}'" if " " in word else word for word in arguments)
-    labels = labels_of(container, details)
     return {
         "Id": container.id,
         "Names": [f"/{container.name}"],
         "Image": container.spec.image,
-        "ImageID": details.get("ImageID", ""),
+        "ImageID": _image_id(container, details),
         "Command": " ".join((path, *quoted)),
         "Created": int(container.definition.created_at),
         "Ports": listed_ports(core, container, details),
-        # `docker ps --format {{.Labels}}` prints these as they are.
-        "Labels": {printable(key): printable(value) for key, value in labels.items()},
+        "Labels": labels_of(container, details),
         "State": state_word(container),
         "Status": status_text(core, container, now),
         "HostConfig": {"NetworkMode": config.get("HostConfig", {}).get("NetworkMode") or "default"},
-        "NetworkSettings": {"Networks": details.get("Networks", {})},
+        "NetworkSettings": {"Networks": _endpoints(core, container, details.get("Networks"))},
         "Mounts": details.get("Mounts", []),
         "Node": container.status.node,
     }
@@ -155,7 +210,14 @@ def inspection(core: FrameworkCore, container: Container, engine: Json | None) -
         "FinishedAt": show_time(status.finished_at),
     }
     found["Config"]["Labels"] = labels_of(container, details_of(container))
-    found["HostConfig"] |= {
+    found["Config"]["Image"] = spec.image
+    found["ExecIDs"] = [exec_id(each, container) for each in found.get("ExecIDs") or ()] or None
+    settings = found["NetworkSettings"]
+    settings["Networks"] = _endpoints(core, container, settings.get("Networks"))
+    for field in ("Links", "VolumesFrom"):
+        if entries := found["HostConfig"].get(field):
+            found["HostConfig"][field] = list(map(without_keys, entries))
+    found["HostConfig"] |= _as_given(core, config_of(container)) | {
         "AutoRemove": spec.auto_remove,
         "RestartPolicy": {"Name": spec.restart.value, "MaximumRetryCount": spec.restart_limit},
     }
@@ -185,14 +247,14 @@ def _from_record(container: Container) -> Json:
     }
     if not (host.get("LogConfig") or {}).get("Type"):
         host.pop("LogConfig", None)
-    endpoints = (config.pop("NetworkingConfig", None) or {}).get("EndpointsConfig") or {}
+    config.pop("NetworkingConfig", None)
     path, *arguments = _command(config, details)
     health = container.status.health
     return {
         "Path": path,
         "Args": arguments,
         "State": {"Health": {"Status": health, "FailingStreak": 0, "Log": []}} if health else {},
-        "Image": details.get("ImageID", ""),
+        "Image": _image_id(container, details),
         "Platform": "linux",
         "ExecIDs": None,
         "Config": _CONFIG | config,
@@ -201,6 +263,6 @@ def _from_record(container: Container) -> Json:
         "NetworkSettings": {
             "IPAddress": "",
             "Ports": {},
-            "Networks": details.get("Networks") or {n: e or {} for n, e in endpoints.items()},
+            "Networks": details.get("Networks"),
         },
     }

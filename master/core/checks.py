@@ -13,13 +13,14 @@ class Rejection(NamedTuple):
     message: str
 
 
-def check_accept(accept: Accept, loans: list[Loan]) -> Rejection | None:
+def check_accept(accept: Accept, member: Member | None, loans: list[Loan]) -> Rejection | None:
     """`loans` are those of the accept's offers that the framework still holds."""
-    if not loans or len(loans) < len(accept.offers):
+    if len(loans) < len(accept.offers):
         return Rejection(TaskState.DROPPED, "the offer has ended")
-    member = loans[0].member
     if any(loan.member.name != accept.node for loan in loans):
         return Rejection(TaskState.FAILED, f"not all of the offers are for node {accept.node}")
+    if member is None or member.link is None:
+        return Rejection(TaskState.DROPPED, f"node {accept.node[:80]} is unreachable")
     offered = sum((loan.resources for loan in loans), NOTHING)
     together = Book()
     for task in accept.tasks:
@@ -40,6 +41,8 @@ def _mistake(task: Task, member: Member, together: Book) -> str | None:
     claim, runtime = task.claim, runtime_for(task.image)
     if not is_name(task.id) or (task.container and not is_name(task.container)):
         return "ids and container names are up to 200 letters, digits, '_', '.' and '-'"
+    if task.create_only == bool(claim.resources):
+        return "it must claim room if it is to run, and none if it is only to be created"
     if not task.image:
         return "it names no image"
     if runtime not in member.node.runtimes:

@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stower.common.book import Book
-from stower.common.protocol import FrameworkEvent, Node, Removed, Update
+from stower.common.protocol import FrameworkEvent, HoldingChanged, Node, Removed, Update
 from stower.common.resources import NOTHING, Resources
 from stower.common.step import Context, Send
 from stower.common.values import Message, Value
 
 
 class NodeRecord(Value, frozen=True):
-    """Stored in the table "nodes". Tasks are not stored: the executors tell of them again."""
+    """Stored in "nodes", or "forgotten". Tasks are not stored: executors tell of them again."""
 
     node: Node
     epoch: int
@@ -32,6 +32,7 @@ class Member:
     tasks: dict[str, TaskEntry] = field(default_factory=dict)
     outside: dict[str, None] = field(default_factory=dict)  # The keys of claims that are no task's.
     removals: dict[str, Removed] = field(default_factory=dict)  # Unacknowledged, by container.
+    holdings: dict[tuple[str, str], HoldingChanged] = field(default_factory=dict)
 
     @property
     def name(self) -> str:
@@ -87,6 +88,7 @@ class TaskEntry:
 
     update: Update
     may_start: bool = True  # False until the executor has been sent Proceed.
+    reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
 
 
 class Cluster:
@@ -95,6 +97,7 @@ class Cluster:
         self.members: dict[str, Member] = {}
         self.tenants: dict[str, Tenant] = {}
         self.tasks: dict[str, TaskEntry] = {}
+        self.forgotten: dict[tuple[str, str], Node] = {}  # By name and instance.
         self.capacity = NOTHING
         self._weights = weights
 
@@ -119,3 +122,8 @@ class Cluster:
     def announce(self, event: FrameworkEvent) -> None:
         for tenant in self.tenants.values():
             self.send(tenant, event)
+
+    def tell_followers(self, event: FrameworkEvent, but: Tenant | None = None) -> None:
+        for tenant in self.tenants.values():
+            if tenant.follows_claims and tenant is not but:
+                self.send(tenant, event)

@@ -30,6 +30,7 @@ class Saved:
     master: Mapping[str, EpochRecord] = field(default_factory=dict)
     frameworks: Mapping[str, EpochRecord] = field(default_factory=dict)
     nodes: Mapping[str, NodeRecord] = field(default_factory=dict)
+    forgotten: Mapping[str, NodeRecord] = field(default_factory=dict)
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -37,6 +38,7 @@ class Saved:
             tables.load("master", EpochRecord),
             tables.load("frameworks", EpochRecord),
             tables.load("nodes", NodeRecord),
+            tables.load("forgotten", NodeRecord),
         )
 
 
@@ -50,12 +52,14 @@ class MasterCore(Core[LinkEvent, Send]):
         self.cluster = cluster = Cluster(self.context, weights)
         for record in saved.nodes.values():
             cluster.describe(record.node, record.epoch)
+        for record in saved.forgotten.values():
+            cluster.forgotten[record.node.name, record.node.instance] = record.node
         for name, framework in saved.frameworks.items():
             cluster.tenant(name).epoch = framework.epoch
         self._allocator = Allocator(cluster, self.epoch, offer_timeout)
         tasks = Tasks(cluster, self._allocator)
         self._nodes = Nodes(cluster, self._allocator, tasks, self.epoch)
-        self._frameworks = Frameworks(cluster, self._allocator, tasks, self.epoch)
+        self._frameworks = Frameworks(cluster, self._allocator, tasks, self._nodes, self.epoch)
         self._strangers: set[int] = set()  # Links that have not said who they are.
 
     def _apply(self, event: LinkEvent) -> None:

@@ -8,13 +8,16 @@ from stower.common.protocol import (
     ClaimChanged,
     Decline,
     Demand,
+    Forget,
     Kill,
     NodeChanged,
     Reconcile,
+    Refresh,
     Refused,
     Registered,
     RegisterFramework,
     Remove,
+    Reserve,
     Resync,
     Synced,
     is_name,
@@ -23,6 +26,7 @@ from stower.common.step import EpochRecord
 from stower.common.values import Message
 from stower.master.core.allocator import Allocator
 from stower.master.core.cluster import Cluster, Member, Tenant
+from stower.master.core.nodes import Nodes
 from stower.master.core.tasks import Tasks
 
 DEFAULT_REFUSE_SECONDS = 5.0
@@ -31,7 +35,10 @@ MOST_IN_DEMAND = 10_000_000  # A round may grant shapes one by one, so their num
 
 
 class Frameworks:
-    def __init__(self, cluster: Cluster, allocator: Allocator, tasks: Tasks, epoch: int) -> None:
+    def __init__(
+        self, cluster: Cluster, allocator: Allocator, tasks: Tasks, nodes: Nodes, epoch: int
+    ) -> None:
+        self._nodes = nodes
         self._cluster = cluster
         self._allocator = allocator
         self._tasks = tasks
@@ -56,6 +63,8 @@ class Frameworks:
         self._connected[link] = tenant
         self._cluster.context.write("frameworks", tenant.name, EpochRecord(tenant.epoch))
         self._cluster.send(tenant, Registered(self._epoch))
+        for node in self._cluster.forgotten.values():
+            self._cluster.send(tenant, NodeChanged(node, unreachable=True, forgotten=True))
         for member in self._cluster.members.values():
             self._describe(member, tenant)
         self._cluster.send(tenant, Synced())
@@ -68,12 +77,14 @@ class Frameworks:
         if tenant.follows_claims:
             others = ((key, claim) for key, claim in member.book.claims.items() if key not in own)
             messages += (ClaimChanged(member.name, str(key), claim) for key, claim in others)
+            messages += member.holdings.values()
         for message in (*messages, NodeChanged(member.node, unreachable=member.link is None)):
             self._cluster.send(tenant, message)
 
     def disconnected(self, link: int) -> None:
         if (tenant := self._connected.pop(link, None)) is not None:
             tenant.link = None
+            self._tasks.end_reservations(tenant)
             self._allocator.set_demand(tenant, Demand())
             for loan in list(tenant.offers.values()):
                 self._allocator.end(loan)
@@ -96,8 +107,12 @@ class Frameworks:
                 self._tasks.acknowledge(tenant, message)
             case Reconcile():
                 self._tasks.reconcile(tenant, message)
-            case Remove():
+            case Reserve():
+                self._tasks.reserve(tenant, message)
+            case Remove() | Refresh():
                 self._forward(message.node, replace(message, framework=tenant.name))
+            case Forget():
+                self._nodes.forget(message.node)
             case Resync():
                 for node in [message.node] if message.node else self._cluster.members:
                     self._forward(node, Resync(node))

@@ -4,7 +4,9 @@ from msgspec.structs import replace
 
 from stower.common.protocol import (
     ClaimChanged,
+    HoldingChanged,
     NodeChanged,
+    Refresh,
     Refused,
     Registered,
     RegisterNode,
@@ -54,10 +56,31 @@ class Nodes:
             self._allocator.room_changed(member, freed=False)
             self._tasks.drop_unconfirmed(member)
 
+    def forget(self, name: str) -> None:
+        cluster = self._cluster
+        if (member := cluster.members.get(name)) is None or member.link is not None:
+            return
+        node = member.node
+        self._tasks.end_all(member, f"{name} was declared gone")
+        for key in list(member.holdings):
+            self._report(member, HoldingChanged(name, *key))
+        del cluster.members[name]
+        cluster.capacity -= node.capacity
+        cluster.forgotten[name, node.instance] = node
+        cluster.context.write("nodes", name, None)
+        cluster.context.write(
+            "forgotten", f"{name}/{node.instance}", NodeRecord(node, member.epoch)
+        )
+        cluster.announce(NodeChanged(node, unreachable=True, forgotten=True))
+
     def _refusal(self, request: RegisterNode) -> Refused | None:
         node, known = request.node, self._cluster.members.get(request.node.name)
         if not is_name(node.name):
             return Refused(f"{node.name[:80]!r} is not a valid node name")
+        if (node.name, node.instance) in self._cluster.forgotten:
+            return Refused(
+                f"{node.name} was declared gone, and must start afresh", True, reset=True
+            )
         if known is None:
             return None
         if known.node.instance == node.instance and request.epoch < known.epoch:
@@ -81,8 +104,11 @@ class Nodes:
         outside = {item.id for item in snapshot if isinstance(item, ClaimChanged)}
         for name in [name for name in member.outside if name not in outside]:
             self._tasks.outside_claim(member, name, None)
+        held = {(item.kind, item.id) for item in snapshot if isinstance(item, HoldingChanged)}
+        for key in [key for key in member.holdings if key not in held]:
+            self._report(member, HoldingChanged(member.name, *key))
         for item in snapshot:
-            if isinstance(item, Update | Removed | ClaimChanged):
+            if isinstance(item, Update | Removed | ClaimChanged | HoldingChanged):
                 self._report(member, item)
 
         member.link = link
@@ -98,6 +124,10 @@ class Nodes:
                 self._tasks.removed(member, message)
             case ClaimChanged():
                 self._tasks.outside_claim(member, message.id, message.claim)
+            case HoldingChanged():
+                self._hold(member, replace(message, node=member.name))
+            case Refresh():
+                self._cluster.send(self._cluster.tenant(message.framework), message)
             case NodeChanged(node=node):
                 node = replace(node, name=member.name, instance=member.node.instance)
                 self._store(self._cluster.describe(node, member.epoch))
@@ -105,6 +135,13 @@ class Nodes:
             case _:
                 return Refused(f"unexpected {type(message).__name__} from a registered node")
         return None
+
+    def _hold(self, member: Member, change: HoldingChanged) -> None:
+        key = (change.kind, change.id)
+        if member.holdings.pop(key, None) != change:
+            self._cluster.tell_followers(change)
+        if change.holding is not None:
+            member.holdings[key] = change
 
     def _store(self, member: Member) -> None:
         self._cluster.context.write("nodes", member.name, NodeRecord(member.node, member.epoch))

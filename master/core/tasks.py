@@ -14,6 +14,8 @@ from stower.common.protocol import (
     Proceed,
     Reconcile,
     Removed,
+    Reserve,
+    Reserved,
     Task,
     TaskState,
     Update,
@@ -36,13 +38,14 @@ class Tasks:
 
     def accept(self, tenant: Tenant, accept: Accept) -> None:
         loans = self.answered(tenant, accept.offers, accept.refuse_seconds)
-        rejection = check_accept(accept, loans)
+        member = self._cluster.members.get(accept.node)
+        rejection = check_accept(accept, member, loans)
         for task in accept.tasks:
             update = Update(
                 task.id, accept.node, TaskState.STARTING, tenant.name, task.container, task.claim
             )
             if rejection is None:
-                self._launch(loans[0].member, task, update)
+                self._launch(self._cluster.members[accept.node], task, update)
             else:
                 update = replace(update, state=rejection.state, message=rejection.message)
                 self._cluster.send(tenant, update)
@@ -71,6 +74,22 @@ class Tasks:
     def kill(self, tenant: Tenant, kill: Kill) -> None:
         if (entry := self._owned(tenant, kill.task)) and not entry.update.state.final:
             self._cluster.send(self._cluster.members[entry.update.node], kill)
+
+    def reserve(self, tenant: Tenant, request: Reserve) -> None:
+        entry, granted = self._owned(tenant, request.task), False
+        if entry is not None and entry.update.state is TaskState.RUNNING:
+            member = self._cluster.members[entry.update.node]
+            growth = request.resources.beyond(member.book.claims[request.task].resources)
+            if granted := member.book.free.covers(growth):  # Offers of that room are rescinded.
+                entry.reserved = request.resources
+                self._record(member, entry.update)
+        if request.resources:
+            self._cluster.send(tenant, Reserved(request.task, granted))
+
+    def end_reservations(self, tenant: Tenant) -> None:
+        for task, entry in self._cluster.tasks.items():
+            if entry.reserved:
+                self.reserve(tenant, Reserve(entry.update.node, task, NOTHING))
 
     def acknowledge(self, tenant: Tenant, ack: Acknowledge) -> None:
         if (member := self._cluster.members.get(ack.node)) is None:
@@ -140,6 +159,15 @@ class Tasks:
                     state, message = TaskState.LOST, f"{member.name} no longer knows it"
                 self._end(member, entry, state, message)
 
+    def end_all(self, member: Member, message: str) -> None:
+        """The node is leaving our books. Its tasks' ends are told once, and are not kept."""
+        for task, entry in member.tasks.items():
+            if not entry.update.state.final:
+                self._end(member, entry, TaskState.LOST, message)
+            del self._cluster.tasks[task]
+        for name in list(member.outside):
+            self.outside_claim(member, name, None)
+
     def _end(
         self,
         member: Member,
@@ -156,7 +184,7 @@ class Tasks:
         member.tasks[update.task] = self._cluster.tasks[update.task] = entry
         entry.update = update
         self._context.timers.cancel(entry)
-        claim = None if update.state.final else update.claim
+        claim = None if update.state.final else update.claim.at_least(entry.reserved)
         self._set_claim(member, update.task, claim, self._cluster.tenant(update.framework))
         return entry
 
@@ -170,9 +198,7 @@ class Tasks:
             owner.held += claim.resources if claim else NOTHING
             owner.held -= old.resources if old else NOTHING
         freed = member.book.set(key, claim)
-        for tenant in self._cluster.tenants.values():
-            if tenant.follows_claims and tenant is not owner:
-                self._cluster.send(tenant, ClaimChanged(member.name, key, claim))
+        self._cluster.tell_followers(ClaimChanged(member.name, key, claim), but=owner)
         self._allocator.room_changed(member, freed=freed)
 
 

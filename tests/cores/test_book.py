@@ -60,8 +60,8 @@ def test_ports_conflict_as_the_kernel_has_it(first, second, conflict):
             {"CpuQuota": 50_000, "CpuPeriod": 25_000}, Resources(2000), id="its own period"
         ),
         pytest.param({"CpuQuota": -1}, Resources(), id="no quota"),
-        pytest.param({"CpuShares": 64}, Resources(64_000), id="-c up to 64 is CPUs"),
-        pytest.param({"CpuShares": 512}, Resources(500), id="-c above 64 is 1024ths"),
+        pytest.param({"CpuShares": 64}, Resources(63), id="a low weight is little room"),
+        pytest.param({"CpuShares": 512}, Resources(500), id="shares are 1024ths"),
         pytest.param(
             {"CpuShares": 2, "NanoCpus": 10**9}, Resources(1000), id="a limit comes first"
         ),

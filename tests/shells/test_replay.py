@@ -22,7 +22,7 @@ HEADER = '{"stower_recording": 1}\n'
 def decisions(path):
     steps = list(Replay(path))
     assert not any(step.differs for step in steps)
-    return [str(decision) for step in steps for decision in step.decisions]
+    return [str(decision) for step in steps for decision, _ in step.decisions]
 
 
 def test_the_example():

@@ -105,7 +105,7 @@ class Executor(Process):
         saved = executor_state.Saved.load(self.disk)
         core = ExecutorCore(self.reactor.seconds(), node, saved, self.world.executor_settings)
         self._run(core, lambda e: self.send(e) if isinstance(e, Send) else orders.perform(e))
-        self.runtime = Runtime(self.engine, self.reactor, core.node.instance, self.loop.submit)
+        self.runtime = Runtime(self.engine, self.reactor, core.identity.disk, self.loop.submit)
         orders = Orders(self.reactor, {DOCKER: self.runtime}, self.loop.submit)
 
     def set_engine(self, up):

@@ -16,7 +16,8 @@ Inspection = Mapping[str, Any]
 
 # The labels that we put on our containers.
 NODE, INSTANCE = "stower.node", "stower.instance"
-FRAMEWORK, CONTAINER = "stower.framework", "stower.container"
+FRAMEWORK, CONTAINER, IMAGE = "stower.framework", "stower.container", "stower.image"
+OWN_LABELS = (NODE, INSTANCE, FRAMEWORK, CONTAINER, IMAGE)
 
 
 def labels(found: Inspection) -> Mapping[str, str]:
@@ -24,8 +25,10 @@ def labels(found: Inspection) -> Mapping[str, str]:
 
 
 def made_by_stower(found: Inspection) -> bool:
-    """The name must match too: an image committed from our container inherits its labels."""
-    return bool(labels(found).get(CONTAINER) == found["Name"].removeprefix("/"))
+    """The image must match: one that is committed from our container inherits its labels."""
+    return bool(
+        labels(found).get(CONTAINER) and labels(found).get(IMAGE) == found["Config"]["Image"]
+    )
 
 
 def is_running(found: Inspection) -> bool:
@@ -93,7 +96,7 @@ def _details(found: Inspection) -> dict[str, Any]:
         "ImageID": found["Image"],
         "Path": found["Path"],
         "Args": found["Args"],
-        "Labels": {k: v for k, v in labels(found).items() if not k.startswith("stower.")},
+        "Labels": {k: v for k, v in labels(found).items() if k not in OWN_LABELS},
         "Ports": list(_listed_ports(found)),
         "Networks": found["NetworkSettings"].get("Networks") or {},
         "Mounts": found.get("Mounts") or [],

@@ -1,37 +1,57 @@
 """The Docker runtime."""
 
-import re
 from typing import Any
-
-import msgspec
 
 from stower.common.http.exchange import (
     HttpError,
     Request,
     Response,
     fetch,
-    json_lines,
+    json_line,
+    read_all,
     read_version,
 )
-from stower.common.protocol import Fault, Node
+from stower.common.http.router import Router
+from stower.common.images import full_name
+from stower.common.protocol import NETWORK, Fault, Node, Task
 from stower.common.waiting import Reactor
 from stower.executor.core.events import Prepare, Progressed, Vanished
-from stower.executor.runtimes import LaunchError, Report, read_config
+from stower.executor.runtimes import LaunchError, Report
 from stower.executor.runtimes.docker import inspection
+from stower.executor.runtimes.docker.config import engine_config, split_endpoints
 from stower.executor.runtimes.docker.engine import Engine
+from stower.executor.runtimes.docker.pulls import Pulls
 from stower.executor.runtimes.docker.watcher import Watcher
-
-_CONTAINER_PATH = re.compile(r"/containers/([^/]+)(/.*)")
 
 
 class DockerRuntime:
     def __init__(
-        self, reactor: Reactor, address: str, node: Node, count_outside: bool, report: Report
+        self,
+        reactor: Reactor,
+        address: str,
+        node: Node,
+        report: Report,
+        *,
+        count_outside: bool,
+        stall_seconds: float,
     ) -> None:
         self._node = node
         self._report = report
         self._engine = Engine(reactor, address)
         self._watcher = Watcher(reactor, self._engine, node, count_outside, report)
+        self._pulls = Pulls(reactor, self._engine, stall_seconds)
+        self._routes = Router(
+            {
+                **{
+                    f"{m} /containers/{{}}": self._about_container
+                    for m in ("GET", "HEAD", "POST", "PUT")
+                },
+                "POST /commit": self._commit,
+                "POST /images/create": self._create_image,
+                "POST /networks/create": self._create_network,
+            },
+            otherwise=self._engine.request,
+        )
 
     async def watch(self) -> None:
         await self._watcher.watch()
@@ -45,24 +65,39 @@ class DockerRuntime:
         else:
             await self._watcher.look(engine_id)
 
+    async def take_stock(self) -> None:
+        await self._watcher.stock.take_all()
+
     async def prepare(self, order: Prepare) -> None:
+        task, config = order.task, engine_config(order, self._node)
+        later = split_endpoints(config, task.alias)
+        if task.pull:
+            await self._pull(task)
+        for shared in task.shared:
+            await self._watcher.stock.provide(shared.kind, shared.name, shared.config.data)
         try:
-            await self._create(order)
+            await self._create(order, config)
         except HttpError as error:
             if error.status == 404 and "no such image" in str(error).lower():
-                await self._pull(order)
+                await self._pull(task)
             elif error.status == 409 and await self._is_leftover(order.container):
                 await self._engine.call("DELETE", f"/containers/{order.container}", v=1)
             else:
                 raise
-            await self._create(order)
+            await self._create(order, config)
+        for network, endpoint in later.items():
+            body = {"Container": order.container, "EndpointConfig": endpoint}
+            await self._call_for(task, Request.of("POST", f"/networks/{network}/connect", body))
 
-    async def _create(self, order: Prepare) -> None:
-        name, version = order.container, order.task.api_version
-        request = Request.of("POST", "/containers/create", self._engine_config(order), name=name)
-        request.version = read_version(version) if version else None
-        created = await fetch(self._engine.request, request)
-        self._watcher.created(name, created["Id"])
+    async def _create(self, order: Prepare, config: dict[str, Any]) -> None:
+        request = Request.of("POST", "/containers/create", config, name=order.container)
+        if order.task.platform:
+            request.query["platform"] = [order.task.platform]
+        self._watcher.created(order.container, (await self._call_for(order.task, request))["Id"])
+
+    async def _call_for(self, task: Task, request: Request) -> Any:
+        request.version = read_version(task.api_version) if task.api_version else None
+        return await fetch(self._engine.request, request)
 
     async def _is_leftover(self, name: str) -> bool:
         """Whether the name is held by a container that we created and never started."""
@@ -73,36 +108,22 @@ class DockerRuntime:
             and found["State"]["Status"] == "created"
         )
 
-    def _engine_config(self, order: Prepare) -> dict[str, Any]:
-        config = read_config(order.task)
-        config["Image"] = order.task.image
-        config["Labels"] = {
-            **(config.get("Labels") or {}),
-            inspection.NODE: self._node.name,
-            inspection.INSTANCE: self._node.instance,
-            inspection.FRAMEWORK: order.framework,
-            inspection.CONTAINER: order.container,
-        }
-        # The engine would restart it without room, and remove it before its exit is read.
-        host = {**(config.get("HostConfig") or {}), "RestartPolicy": {}, "AutoRemove": False}
-        if devices := order.task.claim.devices:
-            host["DeviceRequests"] = [_with_devices(host.get("DeviceRequests"), devices)]
-        config["HostConfig"] = host
-        return config
-
-    async def _pull(self, order: Prepare) -> None:
-        image = order.task.image
-        tagged = "@" in image or ":" in image.rpartition("/")[2]
-        request = Request.of("POST", "/images/create", fromImage=image + ":latest" * (not tagged))
+    async def _pull(self, task: Task) -> None:
+        request = Request.of("POST", "/images/create", fromImage=full_name(task.image))
+        if task.platform:
+            request.query["platform"] = [task.platform]
+        if task.registry_auth.data:
+            request.headers["x-registry-auth"] = task.registry_auth.data.decode("latin-1")
+        self._report(Progressed(task.id))
         try:
             with request.scope:
-                response = await (await self._engine.request(request)).checked()
-                async for progress in json_lines(response.body):
-                    if "error" in progress:
-                        raise HttpError(500, progress["error"])
-                    self._report(Progressed(order.task.id))
-        except (HttpError, msgspec.DecodeError) as error:
-            raise LaunchError(f"cannot pull {image}: {error}", Fault.IMAGE) from None
+                async for message in await self._pulls.join(request):
+                    if "error" in message:
+                        raise HttpError(500, message["error"])
+                    self._report(Progressed(task.id))
+        except HttpError as error:
+            raise LaunchError(f"cannot pull {task.image}: {error}", Fault.IMAGE) from None
+        self._report(Progressed(task.id, pulling=False))
 
     async def start(self, container: str) -> None:
         await self._engine.call("POST", f"/containers/{self._id(container)}/start")
@@ -123,17 +144,41 @@ class DockerRuntime:
         self._report(Vanished(container))
 
     async def serve(self, request: Request) -> Response:
-        if match := _CONTAINER_PATH.fullmatch(request.path):
-            request.path = f"/containers/{self._id(match[1])}{match[2]}"
+        return await self._routes(request)
+
+    async def _about_container(self, request: Request, path: str) -> Response:
+        container, _, action = path.partition("/")
+        engine_id = self._id(container)
+        request.path = f"/containers/{engine_id}/{action}"
+        if action.startswith("exec/"):
+            found = await self._engine.call("GET", f"/exec/{action.split('/')[1]}/json")
+            if found["ContainerID"] != engine_id:
+                raise HttpError(404, "No such exec instance")
+            request.path = f"/{action}"
+        try:
+            return await (await self._engine.request(request)).checked()
+        except HttpError as error:  # The engine's id means nothing to the caller.
+            raise HttpError(error.status, str(error).replace(engine_id, container)) from None
+
+    async def _commit(self, request: Request) -> Response:
+        # An image inherits its container's labels. Ours cannot be taken off, only emptied.
+        blank = [f'LABEL {label}=""' for label in inspection.OWN_LABELS]
+        request.query["changes"] = [*request.query.get("changes", ()), *blank]
+        request.query["container"] = [self._id(request.text("container"))]
         return await self._engine.request(request)
+
+    async def _create_image(self, request: Request) -> Response:
+        if not request.text("fromImage"):
+            return await self._engine.request(request)
+        lines = (json_line(message) async for message in await self._pulls.join(request))
+        return Response(200, lines, {"content-type": "application/json"})
+
+    async def _create_network(self, request: Request) -> Response:
+        name = (await request.json())["Name"]
+        await self._watcher.stock.provide(NETWORK, name, await read_all(request.body))
+        return Response(201)
 
     def _id(self, container: str) -> str:
         if (engine_id := self._watcher.id_of(container)) is None:
             raise HttpError(404, f"No such container on {self._node.name}: {container}")
         return engine_id
-
-
-def _with_devices(requests: list[dict[str, Any]] | None, devices: tuple[int, ...]) -> object:
-    """The user's request for GPUs, narrowed to those that were claimed."""
-    request = requests[0] if requests else {"Capabilities": [["gpu"]]}
-    return {**request, "Count": 0, "DeviceIDs": [str(device) for device in devices]}

@@ -11,15 +11,16 @@ from typing import Any
 from twisted.internet.defer import DeferredLock, DeferredSemaphore, gatherResults
 
 from stower.common.errors import StowerError
-from stower.common.http.exchange import Request, json_lines, show_version
+from stower.common.http.exchange import Request, Response, json_lines, show_version
 from stower.common.protocol import DOCKER, Node
 from stower.common.resources import WHOLE
 from stower.common.step import back_off
-from stower.common.waiting import Reactor, sleep, spawn, within
+from stower.common.waiting import Reactor, first_of, sleep, spawn, within
 from stower.executor.core.events import RuntimeDown, RuntimeUp, SeenOutside, Vanished
 from stower.executor.runtimes import Report
 from stower.executor.runtimes.docker import inspection
 from stower.executor.runtimes.docker.engine import Engine
+from stower.executor.runtimes.docker.stock import Stock
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +28,7 @@ _CHANGES = frozenset(
     ("start", "die", "destroy", "update", "pause", "unpause", "health_status", "oom", "rename")
 )
 _ANSWER_SECONDS = 10
+_PING_SECONDS = 5
 _SURVEY_WIDTH = 4  # Inspections at a time, so that a survey does not crowd out launches.
 
 
@@ -50,6 +52,7 @@ class Watcher:
         self._count_outside = count_outside
         self._report = report
         self._known: dict[str, _Known] = {}  # By the engine's id.
+        self.stock = Stock(engine, report)
         self._ids: dict[str, str] = {}  # Of our containers, by name.
 
     def id_of(self, name: str) -> str | None:
@@ -73,16 +76,26 @@ class Watcher:
                     failures = 0
                     # Only now, so that there is no gap between the survey and the events.
                     self._report(RuntimeUp(DOCKER, show_version(self._engine.newest)))
-                    async for event in json_lines(response.body):
-                        self._on_event(event)
+                    await first_of(self._follow(response), self._keep_asking())
                 cause = "it ended its event stream"
             except (OSError, ValueError, StowerError) as error:
                 cause = str(error)
             failures += 1
             if failures == 1:
                 log.warning("the engine at %s does not answer: %s", self._engine.address, cause)
-                self._report(RuntimeDown(DOCKER))
+                self._report(RuntimeDown(DOCKER, cause))
             await sleep(self._reactor, back_off(failures, 0.1, 2))
+
+    async def _follow(self, events: Response) -> None:
+        async for event in json_lines(events.body):
+            self._on_event(event)
+
+    async def _keep_asking(self) -> None:
+        """An engine that hangs keeps its event stream open, and sends nothing."""
+        while True:
+            await sleep(self._reactor, _PING_SECONDS)
+            ping = self._engine.call("HEAD", "/_ping")
+            await within(self._reactor, _ANSWER_SECONDS, ping)
 
     def _on_event(self, event: dict[str, Any]) -> None:
         action, actor = str(event.get("Action")).partition(":")[0], event.get("Actor") or {}
@@ -90,7 +103,11 @@ class Watcher:
         if event.get("Type") == "network" and action in ("connect", "disconnect"):
             if (engine_id := attributes.get("container", "")) in self._known:
                 spawn(self._look_quietly(engine_id))
-        elif event.get("Type") == "container" and action in _CHANGES:
+        elif event.get("Type") != "container":
+            self.stock.on_event(event.get("Type", ""), action)
+        elif action == "commit":
+            self.stock.on_event("image", action)
+        elif action in _CHANGES:
             engine_id = str(actor["ID"])
             if action == "die":
                 known = self._known.setdefault(engine_id, _Known())
@@ -98,6 +115,7 @@ class Watcher:
             spawn(self._look_quietly(engine_id))
 
     async def survey(self, names: Iterable[str]) -> None:
+        await self.stock.take_all()
         listed = await self._engine.call("GET", "/containers/json", all=1)
         ids = {
             each["Id"]
@@ -110,9 +128,9 @@ class Watcher:
         for outcome in await gatherResults(looks):
             if outcome is not None:
                 raise outcome
-        present = {name for each in listed for name in each["Names"] or ()}
+        present = {(each.get("Labels") or {}).get(inspection.CONTAINER) for each in listed}
         for name in names:
-            if name not in self._ids and f"/{name}" not in present:
+            if name not in self._ids and name not in present:
                 self._report(Vanished(name))
 
     async def _look_patiently(self, engine_id: str) -> Exception | None:
@@ -159,7 +177,11 @@ class Watcher:
 
     def _is_ours(self, found: inspection.Inspection) -> bool:
         instance = inspection.labels(found).get(inspection.INSTANCE)
-        return inspection.made_by_stower(found) and instance == self._node.instance
+        taken = (
+            self._ids.get(inspection.labels(found).get(inspection.CONTAINER, ""), found["Id"])
+            != found["Id"]
+        )
+        return inspection.made_by_stower(found) and instance == self._node.instance and not taken
 
     def _counts(self, found: inspection.Inspection) -> bool:
         """A neighbour on this engine counts its own. What an earlier instance left, we count."""

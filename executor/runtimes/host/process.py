@@ -30,6 +30,10 @@ class Spec(msgspec.Struct):
     stdin: bool = False
     stdin_once: bool = False
     stop_signal: int = signal.SIGTERM
+    size: list[int] = msgspec.field(default_factory=lambda: [0, 0])  # The terminal's.
+    streams: list[int] = msgspec.field(default_factory=list)  # Those that an exec passes on.
+    milli_cpus: int = 0  # These two are set by `docker update`.
+    memory: int = 0
     format: int = 1
 
 
@@ -56,8 +60,12 @@ class HostProcess:
     @classmethod
     def create(cls, reactor: Reactor, folder: Path, spec: Spec) -> "HostProcess":
         (folder / "work").mkdir(parents=True)
-        _write(folder / "spec.json", spec)
-        return cls(reactor, folder, spec)
+        process = cls(reactor, folder, spec)
+        process.save()
+        return process
+
+    def save(self) -> None:
+        _write(self.folder / "spec.json", self.spec)
 
     @classmethod
     def load(cls, reactor: Reactor, folder: Path) -> "HostProcess | None":
@@ -85,9 +93,14 @@ class HostProcess:
     async def dial(self, command: str) -> Connection | None:
         """Give the shim a command. None if there is no shim."""
         try:
-            connection = await connect(self._reactor, str(self.folder / "sock"))
+            # Through a descriptor, since the folder's path may be too long for a socket's.
+            folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
+            try:
+                connection = await connect(self._reactor, f"/proc/self/fd/{folder}/sock")
+            finally:
+                os.close(folder)
             await connection.write(f"{command}\n".encode())
-        except ConnectionError:
+        except (ConnectionError, FileNotFoundError):
             return None
         return connection
 
@@ -113,7 +126,11 @@ class HostProcess:
             if abs(psutil.Process(run.pid).create_time() - run.started_at) < 2:  # Not a reused id.
                 os.killpg(run.pid, signal.SIGKILL)
         run.exit_code, run.finished_at = 128 + signal.SIGKILL, self._reactor.seconds()
-        _write(self.folder / "state.json", run)
+        self.record(run)
+
+    def record(self, run: Run) -> None:
+        with contextlib.suppress(FileNotFoundError):  # It has been removed.
+            _write(self.folder / "state.json", run)
 
 
 def _write(path: Path, value: Spec | Run) -> None:

@@ -1,6 +1,5 @@
 """The host runtime."""
 
-import hashlib
 import os
 import shutil
 import signal
@@ -10,14 +9,17 @@ from typing import Any
 
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.router import Router
-from stower.common.paths import short_dir
+from stower.common.limits import declared_resources
 from stower.common.protocol import HOST
+from stower.common.resources import Resources
 from stower.common.signals import parse_signal
 from stower.common.waiting import Reactor, Signal, forever, in_thread, spawn
 from stower.executor.core.events import Prepare, RuntimeUp, Seen, Vanished
 from stower.executor.runtimes import LaunchError, Report, read_config
 from stower.executor.runtimes.host import streams
+from stower.executor.runtimes.host.execs import Execs
 from stower.executor.runtimes.host.process import HostProcess, Spec
+from stower.executor.runtimes.host.stats import stats
 
 # All that a process inherits of the executor's environment, which may hold secrets.
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR")
@@ -29,13 +31,23 @@ class HostRuntime:
         self._report = report
         root.mkdir(exist_ok=True)
         self._root = root
-        self._short_root = short_dir(root)
-        found = (HostProcess.load(reactor, folder) for folder in self._short_root.iterdir())
+        found = (HostProcess.load(reactor, folder) for folder in self._root.iterdir())
         self._processes = {process.spec.container: process for process in found if process}
         self._followed: set[tuple[str, float]] = set()  # Runs, by container and start.
         self._starts: defaultdict[str, Signal] = defaultdict(Signal)
+        self._execs = Execs(reactor, self._process)
         self._routes = Router(
-            {"GET /containers/{}/logs": self._logs, "POST /containers/{}/attach": self._attach},
+            {
+                "POST /containers/{}/exec": self._execs.create,
+                "POST /containers/{}/exec/{}/start": self._execs.start,
+                "POST /containers/{}/exec/{}/resize": self._execs.resize,
+                "GET /containers/{}/exec/{}/json": self._execs.inspect,
+                "GET /containers/{}/logs": self._logs,
+                "POST /containers/{}/attach": self._attach,
+                "POST /containers/{}/resize": self._resize,
+                "GET /containers/{}/stats": self._stats,
+                "POST /containers/{}/update": self._update,
+            },
             otherwise=self._unsupported,
         )
 
@@ -46,6 +58,9 @@ class HostRuntime:
     async def survey(self, containers: tuple[str, ...]) -> None:
         for container in {*containers, *self._processes}:
             await self.look(container)
+
+    async def take_stock(self) -> None:
+        pass  # It has no images, networks or volumes.
 
     async def look(self, container: str) -> None:
         if (process := self._processes.get(container)) is None:
@@ -62,6 +77,7 @@ class HostRuntime:
                 finished_at=run.finished_at,
                 exit_code=run.exit_code or 0,
                 pid=run.pid if run.running else 0,
+                limits=Resources(process.spec.milli_cpus, process.spec.memory),
             )
         )
         if run.running and (container, run.started_at) not in self._followed:
@@ -71,20 +87,21 @@ class HostRuntime:
     async def _follow(self, process: HostProcess, started_at: float) -> None:
         try:
             await process.ended()
+            await self._execs.end_all(process)
         finally:
             self._followed.remove((process.spec.container, started_at))
         await self.look(process.spec.container)
 
     async def prepare(self, order: Prepare) -> None:
-        # Hashed, since a socket's path must be short.
-        name = hashlib.sha256(order.container.encode()).hexdigest()[:16]
+        name = order.container
         spec = _spec(order, str(self._root / name / "work"))
         shutil.rmtree(self._root / name, ignore_errors=True)
-        process = HostProcess.create(self._reactor, self._short_root / name, spec)
+        process = HostProcess.create(self._reactor, self._root / name, spec)
         self._processes[order.container] = process
 
     async def start(self, container: str) -> None:
         try:
+            self._execs.forget_all(self._process(container))
             await self._process(container).start()
         except OSError as error:
             raise LaunchError(f"cannot start a host process: {error}") from None
@@ -99,6 +116,7 @@ class HostRuntime:
         if (process := self._processes.get(container)) is not None:
             await process.tell(f"signal {signal.SIGKILL:d}")
             await process.ended()
+            await self._execs.end_all(process)
             await self.look(container)
             del self._processes[container]
             self._starts.pop(container, Signal()).wake()
@@ -124,9 +142,22 @@ class HostRuntime:
             request, process, streams.chosen_streams(request), with_stdin, started
         )
 
+    async def _resize(self, request: Request, container: str) -> Response:
+        return await streams.resize(request, self._process(container))
+
+    async def _stats(self, request: Request, container: str) -> Response:
+        return stats(self._reactor, request, self._process(container))
+
+    async def _update(self, request: Request, container: str) -> Response:
+        """Nothing is enforced. The new size is kept only so that it is reported."""
+        process, declared = self._process(container), declared_resources(await request.json())
+        process.spec.milli_cpus = declared.milli_cpus or process.spec.milli_cpus
+        process.spec.memory = declared.memory or process.spec.memory
+        process.save()
+        return Response.of({"Warnings": None})
+
     async def _unsupported(self, request: Request) -> Response:
-        feature = request.path.rpartition("/")[2]
-        raise HttpError(501, f"{feature} is not supported for the image 'host'")
+        raise HttpError(501, f"the image 'host' does not support {request.path.split('/')[-1]}")
 
     def _process(self, container: str) -> HostProcess:
         if (process := self._processes.get(container)) is None:
@@ -153,6 +184,7 @@ def _spec(order: Prepare, scratch: str) -> Spec:
         tty=bool(config.get("Tty")),
         stdin=bool(config.get("OpenStdin")),
         stdin_once=bool(config.get("StdinOnce")),
+        size=(config.get("HostConfig") or {}).get("ConsoleSize") or [0, 0],
         stop_signal=parse_signal(config.get("StopSignal") or "TERM"),
     )
 

@@ -135,6 +135,11 @@ class Child:
         with contextlib.suppress(OSError):
             os.killpg(self.pid, number)
 
+    def resize(self, lines: int = 0, columns: int = 0, *_: object) -> None:
+        if self.tty and self.stdin is not None:
+            with contextlib.suppress(struct.error):
+                fcntl.ioctl(self.stdin, termios.TIOCSWINSZ, struct.pack("HHxxxx", lines, columns))
+
     def wait(self) -> int:
         """Wait for the process, and kill its group while its id cannot yet be reused."""
         ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOWAIT)
@@ -178,8 +183,8 @@ def _serve(client: socket.socket, child: Child, log: Log) -> None:
         numbers = [int(word) for word in words]
         if command == b"signal":
             child.signal(*numbers)
-        elif command == b"resize" and child.tty and child.stdin is not None:
-            fcntl.ioctl(child.stdin, termios.TIOCSWINSZ, struct.pack("HHxxxx", *numbers))
+        elif command == b"resize":
+            child.resize(*numbers)
         elif command == b"stdin" and (stdin := child.stdin) is not None:
             while data := reader.read1(1 << 20):
                 while data:
@@ -226,6 +231,7 @@ def main(folder: str) -> None:
     log = Log()
     started_at = time.time()
     child = Child(spec["argv"], spec["env"], spec["cwd"], spec["tty"], spec["stdin"])
+    child.resize(*spec["size"])
     state = {"started_at": started_at, "pid": child.pid, "first_segment": log.first}
     try:
         _save(state)

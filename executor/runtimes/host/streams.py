@@ -75,6 +75,11 @@ def attach(
     return Response(101 if request.upgraded is not None else 200, body(), dict(_RAW))
 
 
+async def resize(request: Request, process: HostProcess) -> Response:
+    await process.tell(f"resize {request.integer('h') or 0} {request.integer('w') or 0}")
+    return Response(200)
+
+
 async def _feed(process: HostProcess, source: AsyncIterator[bytes]) -> None:
     if (stdin := await process.dial(f"stdin {int(process.spec.stdin_once)}")) is None:
         return

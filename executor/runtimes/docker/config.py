@@ -1,0 +1,47 @@
+"""What we change in a task's config before the engine gets it. All else passes untouched."""
+
+from typing import Any
+
+from stower.common.networks import is_user_network
+from stower.common.protocol import Node
+from stower.executor.core.events import Prepare
+from stower.executor.runtimes import read_config
+from stower.executor.runtimes.docker import inspection
+
+
+def engine_config(order: Prepare, node: Node) -> dict[str, Any]:
+    config = read_config(order.task)
+    config["Image"] = order.task.image
+    config["Labels"] = {
+        **(config.get("Labels") or {}),
+        inspection.NODE: node.name,
+        inspection.INSTANCE: node.instance,
+        inspection.FRAMEWORK: order.framework,
+        inspection.IMAGE: order.task.image,
+        inspection.CONTAINER: order.container,
+    }
+    # The engine would restart it without room, and remove it before its exit is read.
+    host = {**(config.get("HostConfig") or {}), "RestartPolicy": {}, "AutoRemove": False}
+    if devices := order.task.claim.devices:  # The user's request, narrowed to what was claimed.
+        [request, *_] = host.get("DeviceRequests") or [{"Capabilities": [["gpu"]]}]
+        host["DeviceRequests"] = [{**request, "Count": 0, "DeviceIDs": list(map(str, devices))}]
+    config["HostConfig"] = host
+    return config
+
+
+def split_endpoints(config: dict[str, Any], alias: str) -> dict[str, Any]:
+    """Leave only the first network in `config`, as engines before API 1.44 demand.
+
+    Return the endpoints of the others, to be connected once the container has been created.
+    """
+    first = config["HostConfig"].get("NetworkMode") or "default"
+    given = (config.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
+    endpoints = {name: dict(endpoint or {}) for name, endpoint in given.items()}
+    if is_user_network(first):
+        endpoints.setdefault(first, {})
+    for name, endpoint in endpoints.items():
+        if alias and is_user_network(name) and alias not in (endpoint.get("Aliases") or ()):
+            endpoint["Aliases"] = [*(endpoint.get("Aliases") or ()), alias]
+    kept = {first: endpoints.pop(first)} if first in endpoints else {}
+    config["NetworkingConfig"] = {"EndpointsConfig": kept}
+    return endpoints

@@ -1,0 +1,103 @@
+"""Pulls on one engine. Those who ask for the same one while it is under way share it."""
+
+import itertools
+from collections.abc import AsyncIterator
+from typing import Any
+
+from stower.common.http.exchange import HttpError, Request, json_lines
+from stower.common.images import full_name, split_name
+from stower.common.waiting import Reactor, Signal, spawn, within
+from stower.executor.runtimes.docker.engine import Engine
+
+Message = dict[str, Any]
+
+
+class _Pull:
+    """Keeps the latest message of each layer and step, so a slow reader skips some progress."""
+
+    def __init__(self) -> None:
+        self.messages: dict[tuple[str, str], tuple[int, Message]] = {}
+        self.changed = Signal()
+        self.refusal: Exception | None = None
+        self.done = False
+        self.readers = 0
+        self._numbers = itertools.count()
+
+    def add(self, message: Message) -> None:
+        key = (message.get("id", ""), message.get("status", ""))
+        self.messages.pop(key, None)
+        self.messages[key] = (next(self._numbers), message)
+        self.changed.wake()
+
+    async def read(self) -> AsyncIterator[Message]:
+        last = -1
+        while (unread := [m for m in self.messages.values() if m[0] > last]) or not self.done:
+            if not unread:
+                await self.changed.wait()
+            for last, message in unread:  # noqa: B007
+                yield message
+
+
+class Pulls:
+    def __init__(self, reactor: Reactor, engine: Engine, stall_seconds: float) -> None:
+        self._reactor = reactor
+        self._engine = engine
+        self._stall_seconds = stall_seconds
+        self._running: dict[tuple[str, ...], tuple[_Pull, Any]] = {}
+
+    async def join(self, request: Request) -> AsyncIterator[Message]:
+        """The pull's progress. It is cancelled when the scopes of all who joined have closed."""
+        name, tag = request.text("fromImage"), request.text("tag")
+        image = full_name(name, tag) if tag or split_name(name)[1] else name  # Else: all its tags.
+        key = (image, request.text("platform"), request.headers.get("x-registry-auth", ""))
+        if key not in self._running or self._running[key][0].done:
+            own = Request(
+                "POST", request.path, request.query, request.headers, b"", request.version
+            )
+            own.headers.pop("content-length", None)
+            pull = _Pull()
+            self._running[key] = (pull, spawn(self._run(own, pull)))
+        pull, work = self._running[key]
+        pull.readers += 1
+
+        @request.scope.callback
+        def leave() -> None:
+            pull.readers -= 1
+            if not pull.readers:
+                work.cancel()
+                if self._running.get(key) == (pull, work):
+                    del self._running[key]
+
+        while not pull.messages and not pull.done:
+            await pull.changed.wait()
+        if pull.refusal is not None:
+            raise pull.refusal
+        return pull.read()
+
+    async def _run(self, request: Request, pull: _Pull) -> None:
+        async def begin() -> AsyncIterator[Message]:
+            return json_lines((await (await self._engine.request(request)).checked()).body)
+
+        async def advance(messages: AsyncIterator[Message]) -> Message | None:
+            async for message in messages:
+                if not message.get("status", "").startswith("Retrying"):  # That is no progress.
+                    return message
+            return None
+
+        try:
+            with request.scope:
+                messages = await within(self._reactor, self._stall_seconds, begin())
+                while message := await within(
+                    self._reactor, self._stall_seconds, advance(messages)
+                ):
+                    pull.add(message)
+        except (OSError, ValueError, HttpError) as error:
+            stalled = HttpError(500, f"the pull made no progress for {self._stall_seconds:g} s")
+            failure = stalled if isinstance(error, TimeoutError) else error
+            if pull.messages:
+                pull.add({"error": str(failure), "errorDetail": {"message": str(failure)}})
+            else:
+                pull.refusal = failure
+        finally:
+            pull.done = True
+            pull.changed.wake()

@@ -1,0 +1,81 @@
+"""The images, networks and volumes on an engine."""
+
+import contextlib
+from typing import Any
+
+import msgspec
+from twisted.internet.defer import DeferredLock
+
+from stower.common.errors import StowerError
+from stower.common.networks import ID_LABEL
+from stower.common.protocol import IMAGE, NETWORK, VOLUME, Holding
+from stower.common.values import Payload
+from stower.common.waiting import spawn
+from stower.executor.core.events import Stocked
+from stower.executor.runtimes import LaunchError, Report
+from stower.executor.runtimes.docker.engine import Engine
+
+_NO_CHANGE = ("mount", "unmount", "connect", "disconnect", "save")
+
+
+class Stock:
+    def __init__(self, engine: Engine, report: Report) -> None:
+        self._engine = engine
+        self._report = report
+        # Listings of a kind take turns, so that an old one never follows a newer one.
+        self._listing = {kind: DeferredLock() for kind in (IMAGE, NETWORK, VOLUME)}
+        self._creating = DeferredLock()
+
+    def on_event(self, kind: str, action: str) -> None:
+        async def take_quietly() -> None:
+            with contextlib.suppress(ConnectionError, StowerError):  # The next survey makes up.
+                await self._take(kind)
+
+        if kind in self._listing and action not in _NO_CHANGE and not self._listing[kind].waiting:
+            spawn(take_quietly())
+
+    async def take_all(self) -> None:
+        for kind in self._listing:
+            await self._take(kind)
+
+    async def _take(self, kind: str) -> None:
+        async with self._listing[kind]:
+            if kind == IMAGE:
+                images = await self._engine.call("GET", "/images/json", all=1)
+                holdings = {image["Id"]: Holding(_names(image)) for image in images}
+            else:
+                found = await self._engine.call("GET", f"/{kind}s")
+                listed = found if kind == NETWORK else found["Volumes"] or []
+                holdings = {
+                    each["Name"]: Holding(details=Payload(msgspec.json.encode(each)))
+                    for each in listed
+                }
+            self._report(Stocked(kind, holdings))
+
+    async def provide(self, kind: str, name: str, config: bytes) -> None:
+        """Create a network or volume, unless it is there."""
+        try:
+            body = msgspec.json.decode(config, type=dict[str, Any]) | {"Name": name}
+        except ValueError as error:
+            raise LaunchError(f"the config of {kind} {name} is malformed: {error}") from None
+        if kind not in (NETWORK, VOLUME):
+            raise LaunchError(f"{kind!r} is neither a network nor a volume")
+        async with self._creating:  # Older engines would make two networks of one name.
+            found = await self._engine.call_unless(404, "GET", f"/{kind}s/{name}")
+            if found and found["Name"] != name:  # It took the name for the start of an id.
+                found = None
+            if found and kind == NETWORK and _made_for(found) not in (None, _made_for(body)):
+                await self._engine.call("DELETE", f"/networks/{found['Id']}")  # A former one.
+                found = None
+            if not found:
+                await self._engine.call("POST", f"/{kind}s/create", body)
+
+
+def _made_for(network: dict[str, Any]) -> str | None:
+    made_for: str | None = (network.get("Labels") or {}).get(ID_LABEL)
+    return made_for
+
+
+def _names(image: dict[str, Any]) -> tuple[str, ...]:
+    names = [*(image.get("RepoTags") or ()), *(image.get("RepoDigests") or ())]
+    return tuple(sorted(name for name in names if not name.startswith("<none>")))

@@ -1,0 +1,125 @@
+"""Commands that change a container without starting or stopping it."""
+
+from msgspec.structs import replace
+
+from stower.common.protocol import Accept, Reserve
+from stower.common.resources import NO_CLAIM
+from stower.common.step import Context
+from stower.framework.core.catalog import Catalog
+from stower.framework.core.container import Container, Phase, Removal
+from stower.framework.core.events import (
+    Answer,
+    ChangeContainer,
+    Effect,
+    InstallContainer,
+    Outcome,
+    Refusal,
+    ReserveRoom,
+)
+from stower.framework.core.filters import obstacle
+from stower.framework.core.ledger import Ledger
+from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.planner import Planner
+from stower.framework.core.promises import Until
+from stower.framework.core.queue import Need
+from stower.framework.core.reasons import why_never, why_waiting
+from stower.framework.core.registry import Registry
+from stower.framework.core.ties import Ties
+
+
+class Changes:
+    def __init__(
+        self,
+        context: Context[Effect],
+        registry: Registry,
+        ledger: Ledger,
+        lifecycle: Lifecycle,
+        planner: Planner,
+        catalog: Catalog,
+        ties: Ties,
+    ) -> None:
+        self._context = context
+        self._registry = registry
+        self._ledger = ledger
+        self._lifecycle = lifecycle
+        self._planner = planner
+        self._catalog = catalog
+        self._ties = ties
+
+    def run(self, command: InstallContainer | ReserveRoom | ChangeContainer) -> None:
+        container = self._registry.find(command.id)
+        if container.status.removal is not Removal.NONE:
+            raise Refusal(Outcome.CONFLICT, f"container {container.id} is marked for removal")
+        match command:
+            case InstallContainer():
+                self._install(container, command.request)
+            case ReserveRoom():
+                self._reserve(container, command)
+            case ChangeContainer():
+                self._change(container, command)
+
+    def _install(self, container: Container, request: int) -> None:
+        if container.status.on_node:
+            raise Refusal(Outcome.UNCHANGED)
+        if container.active:
+            raise Refusal(
+                Outcome.CONFLICT, f"container {container.name} is queued, and has no files yet"
+            )
+        if not container.status.task:
+            need = self._planner.need(container)
+            if not (homes := self._planner.homes_for(need)):
+                raise Refusal(
+                    Outcome.FAILED, f"no node can take it: {why_waiting(need, self._ledger)}"
+                )
+            home = next((each for each in homes if not obstacle(need, each)), homes[0])
+            task = self._lifecycle.assign(container, home, NO_CLAIM)
+            self._context.emit(Accept(home.name, (), (task,)))
+        self._lifecycle.promises.make(container, Until.INSTALLED, request, None)
+
+    def _reserve(self, container: Container, command: ReserveRoom) -> None:
+        """Room is booked before limits are raised, so an update cannot race with a launch."""
+        status, wanted = container.status, command.resources
+        if wanted:
+            self._check_room(container, command)
+        container.reserved = wanted
+        self._planner.reconsider(container)
+        if status.task and container.active:
+            self._lifecycle.book(container)
+            self._context.emit(Reserve(status.node, status.task, wanted))
+        if status.phase is Phase.RUNNING and wanted:  # Another framework may have got there first.
+            self._lifecycle.promises.make(container, Until.RESERVED, command.request, None)
+        else:
+            self._context.emit(Answer(command.request))
+
+    def _check_room(self, container: Container, command: ReserveRoom) -> None:
+        status, wanted = container.status, command.resources
+        need = replace(self._planner.need(container), resources=wanted)
+        if reason := why_never(need, self._ledger):
+            raise Refusal(Outcome.INVALID, reason)
+        if status.task and status.phase is not Phase.RUNNING:
+            raise Refusal(Outcome.CONFLICT, f"container {container.name} is starting; try again")
+        if status.task:
+            account, growth = (
+                self._ledger.account(status.node),
+                wanted.beyond(status.claim.resources),
+            )
+            if not account.ready:
+                raise Refusal(Outcome.FAILED, f"node {status.node} is unreachable")
+            if not account.book.free.covers(growth):
+                message = f"it needs {growth} more, and {status.node} has {account.book.free} free"
+                raise Refusal(Outcome.CONFLICT, message)
+
+    def _change(self, container: Container, command: ChangeContainer) -> None:
+        status = container.status
+        if not status.on_node and status.task:
+            raise Refusal(Outcome.CONFLICT, f"container {container.name} is starting; try again")
+        changed = Container(replace(container.definition, spec=command.spec), status)
+        if command.spec.uses != container.spec.uses and (
+            conflict := self._ties.conflict(Need.of(changed))
+        ):
+            raise Refusal(Outcome.CONFLICT, conflict)
+        self._registry.redefine(container, spec=command.spec)
+        if status.on_node:
+            self._catalog.bind(container)
+        self._planner.reconsider(container)
+        self._context.emit(Answer(command.request))

@@ -1,0 +1,209 @@
+"""Images, as one list across the nodes. The routes that make or move them are in `new_images`."""
+
+import contextlib
+from collections.abc import Iterable
+from typing import Any
+
+from stower.common.http.exchange import HttpError, Request, Response, json_lines
+from stower.common.images import full_name, split_name
+from stower.common.protocol import IMAGE
+from stower.framework.core.events import TagImage
+from stower.framework.docker_api.gateway import Gateway
+
+Json = dict[str, Any]
+
+
+def holders(gateway: Gateway, reference: str) -> list[str]:
+    """The reachable nodes on which `reference` names the image that it stands for."""
+    catalog = gateway.core.catalog
+    if not (ids := catalog.image_ids(reference)):
+        known = full_name(reference) if not reference.startswith("sha256:") else reference
+        raise HttpError(404, f"No such image: {known[:600]}")
+    named = catalog.named.get(full_name(reference))
+    accounts = [a for a in named if named[a] in ids] if named else catalog.image_holders(ids)
+    engines = gateway.engines()
+    if not (nodes := [node for node in engines if node in {each.name for each in accounts}]):
+        raise HttpError(
+            503, f"the image {reference} is only on {accounts[0].name}, which does not answer"
+        )
+    return nodes
+
+
+def publish(gateway: Gateway, action: str, actor: str, name: str) -> None:
+    gateway.events.add(IMAGE, action, actor, {"name": name}, gateway.reactor.seconds())
+
+
+async def note_name(gateway: Gateway, name: str, nodes: Iterable[str]) -> list[str]:
+    """From now on `name` stands for what it does on these nodes, not for older ones elsewhere."""
+    named, nodes = gateway.core.catalog.named.get(name, {}), set(nodes)
+    ids = sorted({id for account, id in named.items() if account.name in nodes})
+    await gateway.ask(TagImage(name, tuple(ids)))
+    return ids
+
+
+async def to_holder(gateway: Gateway, request: Request, reference: str) -> Response:
+    return await gateway.relay(holders(gateway, reference)[0], request)
+
+
+async def to_any_engine(gateway: Gateway, request: Request, *_: str) -> Response:
+    return await gateway.relay(gateway.any_engine(), request)
+
+
+async def inspect(gateway: Gateway, request: Request, reference: str) -> Response:
+    nodes = holders(gateway, reference)
+    found = await gateway.call(nodes[0], request.again())
+    return Response.of(_with_all_names(gateway, found) | {"Nodes": nodes})
+
+
+async def list_images(gateway: Gateway, request: Request) -> Response:
+    """The engines do the filtering. Only so many are asked that every image and name is seen."""
+    merged: dict[str, Json] = {}
+    for answer in await gateway.call_each(_covering_nodes(gateway), request):
+        for image in answer:
+            known = merged.setdefault(image["Id"], image)
+            for field in ("RepoTags", "RepoDigests"):
+                known[field] = (
+                    sorted({*(known[field] or ()), *(image[field] or ())}) or known[field]
+                )
+    catalog, images, listed = gateway.core.catalog, [], set[str]()
+    for image in sorted(merged.values(), key=lambda each: -each["Created"]):
+        # A name is listed once, though nodes that came by it themselves may each have their own.
+        tags = [tag for tag in image["RepoTags"] or () if not tag.startswith("<none>")]
+        current = [
+            tag for tag in tags if tag not in listed and image["Id"] in catalog.image_ids(tag)
+        ]
+        listed.update(current)
+        if current or not tags:
+            images.append(image | ({"RepoTags": current} if tags else {}))
+    return Response.of(images)
+
+
+def _covering_nodes(gateway: Gateway) -> list[str]:
+    seen: set[tuple[str, tuple[str, ...]]] = set()
+    nodes: list[str] = []
+    for node in gateway.engines():
+        holdings = gateway.core.ledger.accounts[node].holdings
+        held = {(id, each.names) for (kind, id), each in holdings.items() if kind == IMAGE}
+        if not nodes or not held <= seen:
+            nodes.append(node)
+            seen |= held
+    return nodes
+
+
+def _with_all_names(gateway: Gateway, image: Json) -> Json:
+    names = sorted(gateway.core.catalog.image_names([image["Id"]]))
+    tags = [n for n in names if "@" not in n and image["Id"] in gateway.core.catalog.image_ids(n)]
+    return image | {"RepoTags": tags, "RepoDigests": [name for name in names if "@" in name]}
+
+
+async def tag(gateway: Gateway, request: Request, reference: str) -> Response:
+    nodes, name = holders(gateway, reference), full_name(request.text("repo"), request.text("tag"))
+    await gateway.call_each(nodes, request, all_must=True)
+    await gateway.refresh_each(nodes)
+    for image_id in (await note_name(gateway, name, nodes))[:1]:
+        publish(gateway, "tag", image_id, name)
+    return Response(201)
+
+
+async def remove(gateway: Gateway, request: Request, reference: str) -> Response:
+    catalog, name = gateway.core.catalog, full_name(reference)
+    nodes = holders(gateway, reference)
+    if not request.flag("force"):
+        _check_unused(gateway, reference)
+    # Nodes on which the name stands for an older image lose it too.
+    nodes = sorted({*nodes, *(each.name for each in catalog.named.get(name, ()) if each.ready)})
+    try:
+        answers = await gateway.call_each(nodes, request, all_must=True)
+    finally:
+        await gateway.refresh_each(nodes)
+    await gateway.ask(TagImage(name, ()))
+    entries = list(
+        dict.fromkeys(item for answer in answers for each in answer for item in each.items())
+    )
+    for what, subject in entries:
+        publish(gateway, "untag" if what == "Untagged" else "delete", subject, subject)
+    return Response.of([{what: subject} for what, subject in entries])
+
+
+def _check_unused(gateway: Gateway, reference: str) -> None:
+    """An engine does not know of the containers that have yet to come to it."""
+    catalog = gateway.core.catalog
+    ids = set(catalog.image_ids(reference))
+    tags = {name for name in catalog.image_names(ids) if "@" not in name}
+    if full_name(reference) in tags and len(tags) > 1:
+        return  # It only loses a name.
+    for container in gateway.core.registry:
+        if used := ids.intersection(container.spec.image_ids):
+            raise HttpError(
+                409,
+                f'conflict: unable to remove repository reference "{reference}" (must force) - '
+                f"container {container.id[:12]} is using its referenced image {min(used)[7:19]}",
+            )
+
+
+async def prune(gateway: Gateway, request: Request) -> Response:
+    # An engine spares only the images of the containers that it has.
+    for container in list(gateway.core.registry):
+        if container.spec.image_is_local and not container.status.on_node:
+            raise HttpError(
+                409,
+                f"cannot prune images while {container.name} has yet to start from "
+                f"{container.spec.image}, which no registry has",
+            )
+    nodes = gateway.engines()
+    answers = await gateway.call_each(nodes, request, seconds=600, all_must=True)
+    await gateway.refresh_each(nodes)
+    entries = (
+        item
+        for answer in answers
+        for each in answer["ImagesDeleted"] or ()
+        for item in each.items()
+    )
+    deleted = [{what: subject} for what, subject in dict.fromkeys(entries)]
+    reclaimed = sum(answer["SpaceReclaimed"] for answer in answers)
+    return Response.of({"ImagesDeleted": deleted or None, "SpaceReclaimed": reclaimed})
+
+
+async def copy(gateway: Gateway, references: list[str], source: str, target: str) -> None:
+    """Stream images from one node's engine into another's."""
+    saving = Request("GET", "/images/get", {"names": references})
+    with saving.scope:
+        archive = await (await gateway.relay(source, saving)).checked()
+        loading = Request(
+            "POST", "/images/load", {"quiet": ["1"]}, body=archive.body, scope=saving.scope
+        )
+        async for message in json_lines(
+            (await (await gateway.relay(target, loading)).checked()).body
+        ):
+            if "error" in message:
+                raise HttpError(500, f"cannot copy to {target}: {message['error']}")
+    await gateway.refresh(target)
+
+
+async def gather(gateway: Gateway, references: list[str], otherwise: str | None = None) -> str:
+    """Return a node that has all of these images, having copied to it those that it lacked."""
+    places = {reference: holders(gateway, reference) for reference in references}
+    nodes = sorted(gateway.engines(), key=lambda node: node != otherwise)
+    target = max(nodes, key=lambda node: sum(node in each for each in places.values()))
+    for reference, sources in places.items():
+        if target not in sources:
+            await copy(gateway, [reference], sources[0], target)
+    return target
+
+
+async def save(gateway: Gateway, request: Request, reference: str = "") -> Response:
+    catalog, references = gateway.core.catalog, []
+    for given in [reference] if reference else request.query.get("names", []):
+        whole = [
+            name
+            for name in catalog.named
+            if "@" not in name and split_name(name) == (given, name[len(given) :])
+        ]
+        references += whole or [given]  # A repository's name alone means all of its tags.
+    if not references:
+        raise HttpError(400, "no image was named")
+    response = await gateway.relay(await gather(gateway, references), request)
+    for name in references:
+        with contextlib.suppress(IndexError):
+            publish(gateway, "save", image_id := catalog.image_ids(name)[0], image_id)
+    return response

@@ -1,0 +1,174 @@
+"""Pull, import, load, commit, build and push: each streams an engine's progress to the client.
+
+Before the last of it is sent, the node reports what it now holds, so that a client can go straight
+on to use the image.
+"""
+
+import re
+import zlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError, Request, Response, json_line, json_lines
+from stower.common.images import full_name, split_name
+from stower.common.protocol import HOST
+from stower.common.values import Payload
+from stower.framework.docker_api import build_context, images, policy
+from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.relay import refuse_host, require_files
+
+Message = dict[str, Any]
+MOST_CREDENTIALS = 10_000
+
+
+async def _with_progress(
+    gateway: Gateway, node: str, request: Request, finish: Callable[[list[str]], Awaitable[None]]
+) -> Response:
+    """`finish` is called if all went well, with the images that the engine says it has loaded."""
+    response = await (await gateway.relay(node, request)).checked()
+
+    async def body() -> AsyncIterator[bytes]:
+        failed, loaded = False, []
+        try:
+            async for message in json_lines(response.body):
+                failed |= "error" in message
+                loaded += re.findall(r"^Loaded image(?: ID)?: (\S+)", message.get("stream", ""))
+                yield json_line(message)[:-1] + b"\r\n"
+            await gateway.refresh(node)
+            if not failed:
+                await finish(loaded)
+        except (StowerError, ConnectionError) as error:
+            yield json_line({"error": str(error), "errorDetail": {"message": str(error)}})
+
+    return Response(200, body(), {"content-type": "application/json"})
+
+
+def _remember_credentials(gateway: Gateway, request: Request, name: str) -> None:
+    """They worked, so a node that needs the image later may pull it with them. Only in memory."""
+    known, repository = gateway.credentials, split_name(name)[0]
+    known.pop(repository, None)
+    known[repository] = Payload(request.headers.get("x-registry-auth", "").encode("latin-1"))
+    if len(known) > MOST_CREDENTIALS:
+        del known[next(iter(known))]
+
+
+def _nodes_with(gateway: Gateway, name: str) -> list[str]:
+    named = {each.name for each in gateway.core.catalog.named.get(name, ())}
+    return [node for node in gateway.engines() if node in named]
+
+
+async def create(gateway: Gateway, request: Request) -> Response:
+    return await (_pull if request.text("fromImage") else _import)(gateway, request)
+
+
+async def _pull(gateway: Gateway, request: Request) -> Response:
+    """On one node. The others pull when a container needs it, or find theirs is out of date."""
+    name = full_name(request.text("fromImage"), request.text("tag"))
+    if name == full_name(HOST):
+        raise StowerError("the image 'host' stands for a plain process, and cannot be pulled")
+    # By its name, so that simultaneous pulls meet on one node and are done once.
+    nodes = _nodes_with(gateway, name) or gateway.engines() or [gateway.any_engine()]
+    node = nodes[zlib.crc32(name.encode()) % len(nodes)]
+
+    async def finish(_: list[str]) -> None:
+        _remember_credentials(gateway, request, name)
+        await images.note_name(gateway, name, [node])
+        images.publish(gateway, "pull", name, split_name(name)[0])
+
+    return await _with_progress(gateway, node, request, finish)
+
+
+async def _import(gateway: Gateway, request: Request) -> Response:
+    name = request.text("repo") and full_name(request.text("repo"), request.text("tag"))
+    node = [*_nodes_with(gateway, name), gateway.any_engine()][0]
+
+    async def finish(_: list[str]) -> None:
+        for image_id in await images.note_name(gateway, name, [node]) if name else ():
+            images.publish(gateway, "import", image_id, image_id)
+
+    return await _with_progress(gateway, node, request, finish)
+
+
+async def load(gateway: Gateway, request: Request) -> Response:
+    """On every node: this is how to spread an image without a registry."""
+    first = gateway.any_engine()
+
+    async def finish(loaded: list[str]) -> None:
+        others = [node for node in gateway.engines() if node != first]
+        for name in loaded:
+            if not name.startswith("sha256:"):
+                await images.note_name(gateway, full_name(name), [first])
+            for image_id in gateway.core.catalog.image_ids(name):
+                images.publish(gateway, "load", image_id, image_id)
+        await gateway.for_each(others, lambda node: images.copy(gateway, loaded, first, node))
+
+    return await _with_progress(gateway, first, request, finish)
+
+
+async def push(gateway: Gateway, request: Request, reference: str) -> Response:
+    catalog, tag = gateway.core.catalog, request.text("tag")
+    repository, version = split_name(reference)
+    every_tag = [n for n in catalog.named if "@" not in n and split_name(n)[0] == repository]
+    names = [full_name(reference, tag)] if tag or version else every_tag
+    if not any(name in catalog.named for name in names):
+        return await images.to_any_engine(gateway, request)  # It says so in its own words.
+    node = await images.gather(gateway, names)
+
+    async def finish(_: list[str]) -> None:
+        _remember_credentials(gateway, request, reference)
+        for name in names:
+            images.publish(gateway, "push", name, repository)
+
+    return await _with_progress(gateway, node, request, finish)
+
+
+async def commit(gateway: Gateway, request: Request) -> Response:
+    container = gateway.find(request.text("container"))
+    refuse_host(container, "commit")
+    await require_files(gateway, container)
+    node, request.query["container"] = container.status.node, [container.definition.key]
+    created = await gateway.call(node, request.again(await request.json() or None), 3600)
+    await gateway.refresh(node, container)  # It was paused meanwhile.
+    await gateway.refresh(node)
+    if request.text("repo"):
+        await images.note_name(
+            gateway, full_name(request.text("repo"), request.text("tag")), [node]
+        )
+    gateway.publish(container, "commit", imageID=created["Id"], comment=request.text("comment"))
+    return Response.of(created, 201)
+
+
+async def build(gateway: Gateway, request: Request) -> Response:
+    if request.text("version") == "2":
+        raise HttpError(501, policy.NO_BUILDKIT)
+    network = request.text("networkmode")
+    if network not in ("", "default", "bridge", "none", "host"):
+        raise HttpError(501, "Stower does not support building on a user's or container's network")
+    if network == "host" or request.text("cgroupparent"):
+        policy.require(
+            "host-namespaces", "build --network host or --cgroup-parent", gateway.settings.allow
+        )
+    names = [full_name(name) for name in request.query.get("t", ()) if name]
+    bases = await build_context.spool(gateway.reactor, request)
+    catalog = gateway.core.catalog
+    # Where its base images are, or else where its cache is.
+    earlier = [node for name in names for node in _nodes_with(gateway, name)]
+    preferred = [*earlier, gateway.any_engine()][0]
+    node = await images.gather(
+        gateway, [base for base in bases if catalog.image_ids(base)], preferred
+    )
+
+    async def finish(_: list[str]) -> None:
+        for name in names:
+            for image_id in await images.note_name(gateway, name, [node]):
+                images.publish(gateway, "tag", image_id, name)
+
+    return await _with_progress(gateway, node, request, finish)
+
+
+async def prune_build_cache(gateway: Gateway, request: Request) -> Response:
+    answers = await gateway.call_each(gateway.engines(), request, seconds=600, all_must=True)
+    deleted = [each for answer in answers for each in answer["CachesDeleted"] or ()]
+    reclaimed = sum(answer["SpaceReclaimed"] for answer in answers)
+    return Response.of({"CachesDeleted": deleted or None, "SpaceReclaimed": reclaimed})

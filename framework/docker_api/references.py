@@ -1,0 +1,114 @@
+"""What a create request refers to: its image, networks, volumes and other containers."""
+
+import secrets
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError
+from stower.common.images import full_name, split_name
+from stower.common.networks import is_user_network
+from stower.common.protocol import DOCKER, NETWORK, VOLUME, runtime_for
+from stower.common.values import EMPTY, Payload
+from stower.framework.core.container import CONTAINER, SharedRecord, Spec
+from stower.framework.docker_api import shared
+from stower.framework.docker_api.gateway import Gateway
+
+Json = dict[str, Any]
+
+
+def with_image(gateway: Gateway, spec: Spec) -> Spec:
+    """If no node has the image, this is a 404, upon which a client pulls it and tries again."""
+    catalog, ledger = gateway.core.catalog, gateway.core.ledger
+    ids = catalog.image_ids(spec.image)
+    if not ids and ledger.complete and gateway.engines():
+        raise HttpError(404, f"No such image: {full_name(spec.image)}")
+    return replace(
+        spec,
+        image_ids=tuple(ids),
+        image_is_local=bool(ids) and not catalog.in_registry(spec.image),
+        registry_auth=gateway.credentials.get(split_name(spec.image)[0], EMPTY),
+    )
+
+
+class References:
+    """Rewrites a checked request so that it names things as a node knows them."""
+
+    def __init__(self, gateway: Gateway, body: Json) -> None:
+        self._gateway = gateway
+        self._uses: dict[tuple[str, str], None] = {}
+        self.volumes: list[SharedRecord] = []
+        self.volumes_from: list[str] = []
+        host = body["HostConfig"]
+        self._networks(host, (body.get("NetworkingConfig") or {}).get("EndpointsConfig") or {})
+        self._containers(host)
+        for name, config in _named_volumes(host):
+            self._uses[VOLUME, shared.checked_name(VOLUME, name)] = None
+            now, payload = gateway.reactor.seconds(), Payload(msgspec.json.encode(config))
+            self.volumes.append(SharedRecord(VOLUME, name, secrets.token_hex(32), now, payload))
+
+    @property
+    def uses(self) -> tuple[tuple[str, str], ...]:
+        return tuple(self._uses)
+
+    def _networks(self, host: Json, endpoints: Json) -> None:
+        if is_user_network(host.get("NetworkMode") or ""):
+            host["NetworkMode"] = self._network(host["NetworkMode"])
+        for reference in list(endpoints):
+            endpoint = endpoints.pop(reference) or {}
+            endpoint.pop("NetworkID", None)  # Ours means nothing to an engine.
+            name = self._network(reference) if is_user_network(reference) else reference
+            endpoints[name] = endpoint
+
+    def _network(self, reference: str) -> str:
+        name = shared.network_name(self._gateway, reference) or reference
+        if is_user_network(name):
+            self._uses[NETWORK, shared.checked_name(NETWORK, name)] = None
+        return name
+
+    def _containers(self, host: Json) -> None:
+        for field in ("NetworkMode", "PidMode", "IpcMode"):
+            if (mode := host.get(field) or "").startswith("container:"):
+                host[field] = f"container:{self._container(mode.removeprefix('container:'))}"
+        for index, entry in enumerate(host.get("VolumesFrom") or ()):
+            reference, colon, mode = entry.partition(":")
+            host["VolumesFrom"][index] = self._container(reference) + colon + mode
+            self.volumes_from.append(reference)
+        # On a user's network a link is only another name in DNS, for whoever has the first.
+        if not is_user_network(host.get("NetworkMode") or ""):
+            for index, entry in enumerate(host.get("Links") or ()):
+                reference, _, alias = entry.partition(":")
+                alias = (alias or reference).rpartition("/")[2]
+                host["Links"][index] = f"{self._container(reference)}:{alias}"
+
+    def _container(self, reference: str) -> str:
+        try:
+            other = self._gateway.find(reference)
+        except HttpError as error:  # Not a 404, which a client would take to be about the image.
+            raise StowerError(str(error)) from None
+        if runtime_for(other.spec.image) != DOCKER:
+            raise StowerError(f"{other.name} is a plain process, and has nothing to share")
+        self._uses[CONTAINER, other.id] = None
+        return other.definition.key
+
+
+def _named_volumes(host: Json) -> Iterator[tuple[str, Json]]:
+    for bind in host.get("Binds") or ():
+        source, colon, _ = bind.partition(":")
+        if colon and not source.startswith("/"):
+            yield source, {"Driver": host.get("VolumeDriver") or "local"}
+    for mount in host.get("Mounts") or ():
+        if mount.get("Type") == VOLUME and mount.get("Source"):
+            options = mount.get("VolumeOptions") or {}
+            driver = options.get("DriverConfig") or {}
+            yield (
+                mount["Source"],
+                {
+                    "Driver": driver.get("Name") or "local",
+                    "DriverOpts": driver.get("Options"),
+                    "Labels": options.get("Labels"),
+                },
+            )

@@ -1,0 +1,124 @@
+"""What networks and volumes have in common: how they are found, created and removed."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError, Request
+from stower.common.networks import ID_LABEL
+from stower.common.protocol import NETWORK
+from stower.common.values import Payload
+from stower.framework.core.container import SharedRecord
+from stower.framework.core.events import CreateShared, Refusal, RemoveShared
+from stower.framework.docker_api.gateway import Gateway, http_error
+
+Json = dict[str, Any]
+
+
+class Found(NamedTuple):
+    """A network or volume has a record if it was made or used through us, and may have nodes."""
+
+    name: str
+    record: SharedRecord | None
+    nodes: list[str]
+    listed: Json  # What its engine says; empty while it has none.
+
+    @property
+    def id(self) -> str:
+        return self.record.id if self.record else str(self.listed.get("Id", ""))
+
+    @property
+    def config(self) -> Json:
+        return msgspec.json.decode(self.record.config.data, type=Json) if self.record else {}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        labels = (self.listed or self.config).get("Labels") or {}
+        return {key: value for key, value in labels.items() if key != ID_LABEL}
+
+
+def checked_name(kind: str, name: str) -> str:
+    if not re.fullmatch(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,254}", name):
+        raise StowerError(
+            f"{name[:300]!a} includes invalid characters for a {kind} name, only "
+            '"[a-zA-Z0-9][a-zA-Z0-9_.-]" are allowed'
+        )
+    return name
+
+
+def look_up(gateway: Gateway, kind: str, name: str) -> Found | None:
+    catalog = gateway.core.catalog
+    record, holders = catalog.shared.get((kind, name)), catalog.holders.get((kind, name), {})
+    if record and record.node:  # Any other of that name is a stranger's.
+        holders = {
+            account: each for account, each in holders.items() if account.name == record.node
+        }
+    if not record and not holders:
+        return None
+    nodes = [record.node] if record and record.node else sorted(each.name for each in holders)
+    listed: Json = next((msgspec.json.decode(each.details.data) for each in holders.values()), {})
+    return Found(name, record, nodes, listed)
+
+
+def every(gateway: Gateway, kind: str) -> list[Found]:
+    catalog = gateway.core.catalog
+    names = sorted({name for each, name in (*catalog.shared, *catalog.holders) if each == kind})
+    return [found for name in names if (found := look_up(gateway, kind, name))]
+
+
+def network_name(gateway: Gateway, reference: str) -> str | None:
+    """By name, or by the unique beginning of an id."""
+    if gateway.core.catalog.exists((NETWORK, reference)):
+        return reference
+    matches = [each.name for each in every(gateway, NETWORK) if each.id.startswith(reference)]
+    return matches[0] if len(matches) == 1 and reference else None
+
+
+async def create(gateway: Gateway, kind: str, name: str, config: Json) -> Found:
+    record_id = secrets.token_hex(32)
+    if kind == NETWORK:  # So that a node can tell it from a former network of that name.
+        config["Labels"] = {**(config.get("Labels") or {}), ID_LABEL: record_id}
+    payload, now = Payload(msgspec.json.encode(config)), gateway.reactor.seconds()
+    await gateway.ask(CreateShared(SharedRecord(kind, name, record_id, now, payload)))
+    if (found := look_up(gateway, kind, name)) is None:
+        raise HttpError(409, f"{kind} {name} was removed as soon as it was created")
+    publish(gateway, kind, "create", found)
+    return found
+
+
+async def remove(gateway: Gateway, kind: str, found: Found) -> None:
+    try:
+        gateway.core.ties.check_unused(kind, found.name)
+    except Refusal as refusal:
+        error = http_error(refusal)
+        raise HttpError(403 if kind == NETWORK else error.status, str(error)) from None
+    for node in found.nodes:
+        try:
+            await gateway.call(node, Request.of("DELETE", f"/{kind}s/{found.name}"))
+        except HttpError as error:
+            if error.status != 404:
+                raise
+        await gateway.refresh(node)
+    await gateway.ask(RemoveShared(kind, found.name))
+    publish(gateway, kind, "destroy", found)
+
+
+async def remove_unused(gateway: Gateway, kind: str, chosen: list[Found]) -> AsyncIterator[str]:
+    for found in chosen:
+        with contextlib.suppress(HttpError):
+            await remove(gateway, kind, found)
+            yield found.name
+
+
+def publish(gateway: Gateway, kind: str, action: str, found: Found, **attributes: str) -> None:
+    driver = (found.listed or found.config).get("Driver")
+    if kind == NETWORK:
+        actor, attributes = found.id, attributes | {"name": found.name, "type": driver or "bridge"}
+    else:
+        actor, attributes = found.name, {"driver": driver or "local"}
+    gateway.events.add(kind, action, actor, attributes, gateway.reactor.seconds())

@@ -1,0 +1,88 @@
+"""`docker update`: the room is booked first, then the engine is told, then the change is stored."""
+
+import contextlib
+
+import msgspec
+from msgspec.structs import replace
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request, Response, read_all
+from stower.common.limits import declared_resources
+from stower.common.protocol import HOST
+from stower.common.resources import NOTHING, Resources
+from stower.common.values import Payload
+from stower.common.waiting import to_the_end
+from stower.framework.core.container import Container, Spec
+from stower.framework.core.events import ChangeContainer, ReserveRoom
+from stower.framework.docker_api import config as forms
+from stower.framework.docker_api import create, policy, views
+from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.relay import to_container
+
+# An update's body has the same fields as part of HostConfig, and an engine applies only these.
+_RESOURCES = ("blkio", "cpu", "nanocpus", "memory", "kernelmemory", "pidslimit", "restartpolicy")
+
+
+async def update(gateway: Gateway, request: Request, reference: str) -> Response:
+    container, body = gateway.find(reference), await request.json()
+    given = forms.read(body, forms.Limits).RestartPolicy
+    warnings = create.normalize_limits(body)
+    changes = {name: value for name, value in body.items() if forms.is_set(value)}
+    for name in changes:
+        if not name.lower().startswith(_RESOURCES):
+            raise StowerError(f"{name[:80]} cannot be changed")
+    if container.spec.image == HOST:
+        policy.check_host_runtime({"HostConfig": changes})
+
+    async def in_turn() -> None:
+        async with gateway.turn(container):
+            spec = _changed(container, changes)
+            if given and given.Name:
+                restart, limit = create.restart_policy(given, spec.auto_remove)
+                spec = replace(spec, restart=restart, restart_limit=limit)
+            await _apply(gateway, container, spec, changes, request)
+
+    await to_the_end(in_turn())  # Half an update would leave room booked, or unbooked.
+    gateway.publish(container, "update")
+    return Response.of({"Warnings": warnings or None})
+
+
+def _changed(container: Container, changes: views.Json) -> Spec:
+    config, before = views.config_of(container), container.spec.resources
+    host = config["HostConfig"] = config["HostConfig"] | changes
+    create.check_cpu_options(forms.read(host, forms.Limits))
+    declared, touched = (
+        declared_resources(host),
+        declared_resources(changes | _period(changes, host)),
+    )
+    resources = Resources(
+        declared.milli_cpus if touched.milli_cpus else before.milli_cpus,
+        declared.memory if touched.memory else before.memory,
+        before.milli_gpus,
+    )
+    return replace(container.spec, resources=resources, config=Payload(msgspec.json.encode(config)))
+
+
+def _period(changes: views.Json, host: views.Json) -> views.Json:
+    """A new period changes what the old quota comes to."""
+    return {"CpuQuota": host.get("CpuQuota")} if "CpuPeriod" in changes else {}
+
+
+async def _apply(
+    gateway: Gateway, container: Container, spec: Spec, changes: views.Json, request: Request
+) -> None:
+    for_engine = {name: value for name, value in changes.items() if name != "RestartPolicy"}
+    try:
+        if spec.resources != container.spec.resources:
+            await gateway.ask(ReserveRoom(container.id, spec.resources))
+        if container.status.on_node and for_engine:
+            inner = Request.of("POST", "", for_engine)
+            inner.version = request.version
+            with inner.scope:
+                await read_all((await to_container(gateway, container, inner, "update")).body)
+            await gateway.refresh(container.status.node, container)
+        await gateway.ask(ChangeContainer(container.id, spec))
+    finally:
+        if container.reserved:
+            with contextlib.suppress(StowerError):
+                await gateway.ask(ReserveRoom(container.id, NOTHING))

@@ -1,0 +1,99 @@
+"""Named volumes. One comes to a node with the first container that uses it, and stays there."""
+
+import re
+import secrets
+
+import msgspec
+
+from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.protocol import VOLUME
+from stower.common.times import show_time
+from stower.framework.docker_api import config as forms
+from stower.framework.docker_api import create as checks
+from stower.framework.docker_api import policy, shared, views
+from stower.framework.docker_api.filters import Filters
+from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.shared import Found, Json
+
+
+class _VolumeForm(msgspec.Struct):
+    Name: str | None = None
+    Driver: str | None = None
+    DriverOpts: dict[str, str] | None = None
+    Labels: dict[str, str] | None = None
+
+
+async def create(gateway: Gateway, request: Request) -> Response:
+    body = await request.json()
+    form = forms.read(body, _VolumeForm)
+    checks.check_labels(form.Labels or {})
+    if policy.mounts_host_path(form.DriverOpts):
+        policy.require("host-mounts", "a volume with a device", gateway.settings.allow)
+    name = shared.checked_name(VOLUME, form.Name or secrets.token_hex(32))
+    return Response.of(_view(await shared.create(gateway, VOLUME, name, body)), 201)
+
+
+async def inspect(gateway: Gateway, request: Request, name: str) -> Response:
+    return Response.of(_view(_find(gateway, name)))
+
+
+async def remove(gateway: Gateway, request: Request, name: str) -> Response:
+    if not request.flag("force") or shared.look_up(gateway, VOLUME, name):
+        await shared.remove(gateway, VOLUME, _find(gateway, name))
+    return Response(204)
+
+
+async def list_volumes(gateway: Gateway, request: Request) -> Response:
+    filters = Filters(request, ("dangling", "driver", "label", "name"))
+    dangling, mounted = filters.flag("dangling"), _mounted(gateway)
+    volumes = [
+        view
+        for view in map(_view, shared.every(gateway, VOLUME))
+        if filters.matches("name", view["Name"])
+        and filters.among("driver", (view["Driver"],))
+        and filters.has_labels(view["Labels"] or {})
+        and dangling in (None, view["Name"] not in mounted)
+    ]
+    return Response.of({"Volumes": volumes, "Warnings": None})
+
+
+async def prune(gateway: Gateway, request: Request) -> Response:
+    filters = Filters(request, ("all", "label", "label!"))
+    named_too = filters.flag("all") or (request.version or (1, 42)) < (1, 42)
+    chosen = [
+        each
+        for each in shared.every(gateway, VOLUME)
+        if filters.has_labels(each.labels)
+        and (named_too or re.fullmatch("[0-9a-f]{64}", each.name))
+    ]
+    sizes: dict[str, int] = {}
+    for node in {node for each in chosen for node in each.nodes} & set(gateway.engines()):
+        usage = await gateway.call(node, Request.of("GET", "/system/df", type=VOLUME), 600)
+        sizes |= {each["Name"]: each["UsageData"]["Size"] for each in usage["Volumes"] or ()}
+    deleted = [name async for name in shared.remove_unused(gateway, VOLUME, chosen)]
+    reclaimed = sum(max(sizes.get(name, 0), 0) for name in deleted)
+    return Response.of({"VolumesDeleted": deleted, "SpaceReclaimed": reclaimed})
+
+
+def _find(gateway: Gateway, name: str) -> Found:
+    if (found := shared.look_up(gateway, VOLUME, name)) is None:
+        raise HttpError(404, f"get {name[:300]}: no such volume")
+    return found
+
+
+def _mounted(gateway: Gateway) -> set[str]:
+    return {name for each in gateway.core.registry for name in views.volume_names(each)}
+
+
+def _view(found: Found) -> Json:
+    config = found.config
+    unplaced = {
+        "CreatedAt": show_time(found.record.created_at)[:19] + "Z" if found.record else "",
+        "Driver": config.get("Driver") or "local",
+        "Labels": config.get("Labels"),
+        "Mountpoint": "",
+        "Name": found.name,
+        "Options": config.get("DriverOpts"),
+        "Scope": "local",
+    }
+    return (found.listed or unplaced) | {"Status": {"Node": ",".join(found.nodes)}}
