@@ -3,7 +3,7 @@ BIN := .venv/bin
 PACKAGES := cli client common executor framework master proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint proto bench view clean
+.PHONY: run test lint proto bench tools view clean
 
 run: .venv/.run ## Start a cluster, run a batch larger than it, and show the packing
 	$(BIN)/stower up --node count=2,cpus=2,memory=1g -- python examples/batch.py
@@ -24,6 +24,11 @@ proto: .venv/.dev view ## Generate the stubs from proto/*.proto
 
 bench: .venv/.test ## Measure Stower beside a plain engine (needs root and dockerd)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+tools: build/tools/bin/docker-compose ## The clients that the differential tests use (needs micromamba)
+
+build/tools/bin/docker-compose:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge docker-cli=28 docker-compose
 
 clean:
 	rm -rf .venv build *.egg-info

@@ -216,6 +216,7 @@ class Node(_message.Message):
     SITE_FIELD_NUMBER: _builtins.int
     LABELS_FIELD_NUMBER: _builtins.int
     API_VERSION_FIELD_NUMBER: _builtins.int
+    TROUBLE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the cluster."""
     instance: _builtins.str
@@ -225,6 +226,8 @@ class Node(_message.Message):
     site: _builtins.str
     api_version: _builtins.str
     """The newest Engine API version that its engine speaks, such as "1.41"."""
+    trouble: _builtins.str
+    """Why a runtime is down."""
     @_builtins.property
     def capacity(self) -> Global___Resources: ...
     @_builtins.property
@@ -249,10 +252,11 @@ class Node(_message.Message):
         site: _builtins.str = ...,
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         api_version: _builtins.str = ...,
+        trouble: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "capacity", b"capacity", "instance", b"instance", "labels", b"labels", "name", b"name", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "capacity", b"capacity", "instance", b"instance", "labels", b"labels", "name", b"name", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -512,6 +516,7 @@ class FrameworkCall(_message.Message):
     RESYNC_FIELD_NUMBER: _builtins.int
     RESERVE_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
+    FORGET_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_framework(self) -> Global___RegisterFramework: ...
     @_builtins.property
@@ -534,6 +539,8 @@ class FrameworkCall(_message.Message):
     def reserve(self) -> Global___Reserve: ...
     @_builtins.property
     def refresh(self) -> Global___Refresh: ...
+    @_builtins.property
+    def forget(self) -> Global___Forget: ...
     def __init__(
         self,
         *,
@@ -548,12 +555,13 @@ class FrameworkCall(_message.Message):
         resync: Global___Resync | None = ...,
         reserve: Global___Reserve | None = ...,
         refresh: Global___Refresh | None = ...,
+        forget: Global___Forget | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "forget", b"forget", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "forget", b"forget", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -923,6 +931,29 @@ class Refresh(_message.Message):
 Global___Refresh: _TypeAlias = Refresh  # noqa: Y015
 
 @_typing.final
+class Forget(_message.Message):
+    """Declares that an unreachable node is gone for good, on an operator's word: its tasks are LOST.
+    Should it return all the same, it is made to remove its containers before it is let in.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Forget: _TypeAlias = Forget  # noqa: Y015
+
+@_typing.final
 class FrameworkEvents(_message.Message):
     """---- Master to framework -------------------------------------------------------------------"""
 
@@ -1037,18 +1068,22 @@ class Refused(_message.Message):
 
     MESSAGE_FIELD_NUMBER: _builtins.int
     RETRY_FIELD_NUMBER: _builtins.int
+    RESET_FIELD_NUMBER: _builtins.int
     message: _builtins.str
     retry: _builtins.bool
     """Whether dialling again can help."""
+    reset: _builtins.bool
+    """To a forgotten node: remove every container, and return as another instance."""
     def __init__(
         self,
         *,
         message: _builtins.str = ...,
         retry: _builtins.bool = ...,
+        reset: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "retry", b"retry"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["message", b"message", "reset", b"reset", "retry", b"retry"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1139,7 +1174,10 @@ class NodeChanged(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
+    FORGOTTEN_FIELD_NUMBER: _builtins.int
     unreachable: _builtins.bool
+    forgotten: _builtins.bool
+    """This instance of it is no longer part of the cluster."""
     @_builtins.property
     def node(self) -> Global___Node: ...
     def __init__(
@@ -1147,10 +1185,11 @@ class NodeChanged(_message.Message):
         *,
         node: Global___Node | None = ...,
         unreachable: _builtins.bool = ...,
+        forgotten: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["forgotten", b"forgotten", "node", b"node", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,6 +6,7 @@ from hypothesis import settings
 
 from tests.support.cluster import Cluster
 from tests.support.engine import Engine
+from tests.support.registry import Registry
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -27,6 +28,13 @@ def no_errors_logged(caplog):
 def both_engines():
     with Engine() as first, Engine() as second:
         yield first, second
+
+
+@pytest.fixture(scope="session")
+def registries(both_engines):
+    """A public one and a private one."""
+    with Registry(both_engines, 5000) as public, Registry(both_engines, 5001, True) as private:
+        yield public, private
 
 
 @pytest.fixture

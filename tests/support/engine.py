@@ -1,5 +1,6 @@
 """Real Docker engines, each in a network namespace of its own so that it touches nothing else."""
 
+import contextlib
 import io
 import os
 import secrets
@@ -8,6 +9,8 @@ import subprocess
 import tarfile
 import tempfile
 from pathlib import Path
+
+import docker
 
 from tests.support.tools import environment, missing, program, run, until
 
@@ -100,5 +103,28 @@ class Engine:
         return self.docker("ps", "-q", *options).stdout.split()
 
     def clear(self):
-        if ids := self.ids("-a"):
-            self.docker("rm", "-f", "-v", *ids, status=None)
+        clear(self.address)
+
+
+def clear(address):
+    """Take away all but the busybox image, from an engine or from Stower."""
+    with contextlib.closing(docker.APIClient(address, version="1.41")) as client:
+
+        def remove(how, *arguments, **options):
+            with contextlib.suppress(docker.errors.APIError):  # It may be on its way out.
+                how(*arguments, **options)
+
+        def nothing_is_left():
+            for container in (containers := client.containers(all=True)):
+                remove(client.remove_container, container, force=True, v=True)
+            return not containers
+
+        until(nothing_is_left)
+        for network in client.networks(filters={"type": "custom"}):
+            remove(client.remove_network, network["Id"])
+        for volume in client.volumes()["Volumes"] or ():
+            remove(client.remove_volume, volume["Name"])
+        for image in client.images():
+            names = [name for name in image["RepoTags"] or () if not name.startswith("<none>")]
+            for name in {*(names or [image["Id"]])} - {"busybox:latest"}:
+                remove(client.remove_image, name, force=True)

@@ -60,3 +60,19 @@ def one_line(result):
     """A command's complaint, which must be a single line with no traceback."""
     assert result.stderr.startswith("stower: ") and result.stderr.count("\n") == 1, result.stderr
     return result.stderr
+
+
+def docker_cli(version):
+    """Debian has 20.10, and .ci/run puts 28 from conda-forge in build/tools."""
+    if version == 28:
+        return tool("docker")
+    for folder in PATH.split(os.pathsep):
+        path = Path(folder, "docker")
+        if path.exists() and f"version {version}" in run(path, "--version").stdout:
+            return path
+    return missing(f"Docker CLI {version}")
+
+
+def tool(name):
+    path = ROOT / "build/tools/bin" / name
+    return path if path.exists() else missing(f"{name} in build/tools (see `make tools`)")

@@ -1,0 +1,56 @@
+import json
+import re
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import engine
+from tests.support.cluster import Cluster
+from tests.support.registry import Registry
+
+# What cannot be the same twice.
+_VOLATILE = [
+    (r"\b[0-9a-f]{12,80}\b", "ID"),
+    (r"(?!0001)\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)", "TIME"),
+    (r"(Less than a second|\d+ seconds?)", "A WHILE"),
+    (r"/[\w/.-]*engine-\w+", "ENGINE"),
+]
+
+
+def steady(text):
+    for pattern, word in _VOLATILE:
+        text = re.sub(pattern, word, text)
+    return text
+
+
+@pytest.fixture(scope="package")
+def addresses(both_engines, registries):
+    """Of a plain engine, and of Stower. Each has registries of its own."""
+    nodes = [
+        f"name=n{n},cpus=2,memory=2g,address=10.0.0.{n},engine={each.address}"
+        for n, each in enumerate(both_engines, 1)
+    ]
+    with (
+        engine.Engine() as plain,
+        Registry([plain], 5000),
+        Registry([plain], 5001, private=True),
+        Cluster(*nodes, options=["--allow=host-mounts"]) as cluster,
+    ):
+        yield plain.address, cluster.address
+
+
+@pytest.fixture
+def on_both(addresses):
+    """Call a function with each address. Return what it gave for the engine, and for Stower."""
+
+    def call(function):
+        def one(address):
+            try:
+                return json.loads(steady(json.dumps(function(address))))
+            finally:
+                engine.clear(address)
+
+        with ThreadPoolExecutor(2) as pool:
+            return list(pool.map(one, addresses))
+
+    return call

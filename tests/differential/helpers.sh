@@ -1,0 +1,15 @@
+# The functions that the cases share.
+up() { name=$1; shift; docker run -d --name "$name" "$@" busybox sleep 99 >/dev/null; }
+three() { n=0; for name in aa bb cc; do n=$((n + 1)); docker create --name $name -l n=$n busybox true >/dev/null; done; }
+image() { printf 'FROM busybox\nRUN echo %s > /f\nCMD cat /f\n' "$2" | docker build -q -t "$1" - >/dev/null 2>&1; }
+names() { docker ps -a --format '{{.Names}}' "$@" | xargs; }
+networks() { docker inspect -f '{{range $name, $_ := .NetworkSettings.Networks}}{{$name}} {{end}}' "$1"; }
+now() { date +%s.%N; }
+events() { docker events --since "$since" --until "$(now)" "$@"; }
+is() { test "$(docker inspect -f "$2" "$1")" = "$3"; }
+logged() { docker logs "$1" | grep -q "$2"; }
+terminal() { python "$TERMINAL" "$@"; }
+eventually() {
+    for _ in $(seq 600); do "$@" 2>/dev/null && return; sleep 0.05; done
+    echo "never: $*"; exit 99
+}

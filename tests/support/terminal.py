@@ -1,0 +1,29 @@
+"""terminal.py COMMAND [AWAITED KEYS]...: run a command in a terminal of 31 lines, and type at it.
+
+Each time AWAITED has appeared, KEYS are typed. The keys RESIZE make it 44 lines high instead.
+"""
+
+import codecs
+import contextlib
+import os
+import pty
+import sys
+import termios
+
+command, *script = sys.argv[1:]
+pid, terminal = pty.fork()
+if not pid:
+    termios.tcsetwinsize(0, (31, 90))
+    os.execvp("sh", ["sh", "-c", f"exec {command}"])
+seen = b""
+with contextlib.suppress(OSError):  # That is how a terminal ends.
+    while data := os.read(terminal, 4096):
+        seen += data
+        if script and script[0].encode() in seen:
+            _, keys, *script = script
+            if keys == "RESIZE":
+                termios.tcsetwinsize(terminal, (44, 90))
+            else:
+                os.write(terminal, codecs.decode(keys, "unicode_escape").encode())
+sys.stdout.buffer.write(seen.replace(b"\r", b""))
+sys.exit(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
