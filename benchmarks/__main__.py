@@ -4,11 +4,11 @@ import argparse
 import dataclasses
 import json
 
-from benchmarks import overhead
+from benchmarks import overhead, streams
 from stower.cli.output import print_table
 from tests.support.tools import ROOT
 
-BENCHMARKS = {"overhead": overhead.run}
+BENCHMARKS = {"overhead": overhead.run, "streams": streams.run}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))

@@ -32,9 +32,11 @@ async def create(gateway: Gateway, request: Request, reference: str) -> Response
     if options.Privileged:
         policy.require("privileged", "exec --privileged", gateway.settings.allow)
     require_running(container)
+    if container.status.paused:
+        raise HttpError(409, f"Container {reference} is paused, unpause the container before exec")
     response = await to_container(gateway, container, request.with_json(body), "exec")
     created = exec_id(msgspec.json.decode(await read_all(response.body))["Id"], container)
-    command = " ".join(forms.words(options.Cmd))
+    command = _command_line(*forms.words(options.Cmd))
     gateway.publish(container, f"exec_create: {command}", execID=created)
     return Response.of({"Id": created}, 201)
 
@@ -43,7 +45,7 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
     container, path = _find(gateway, reference)
     found = (await _inspect(gateway, reference))["ProcessConfig"]
     response = await to_container(gateway, container, request, f"{path}/start")
-    command = " ".join([found["entrypoint"], *(found["arguments"] or ())])
+    command = _command_line(found["entrypoint"], *found["arguments"] or ())
     gateway.publish(container, f"exec_start: {command}", execID=reference)
     output = response.body
 
@@ -74,6 +76,10 @@ async def _inspect(gateway: Gateway, reference: str) -> Json:
         Request("GET", ""),
     )
     return found | {"ID": reference, "ContainerID": container.id}
+
+
+def _command_line(program: str = "", *arguments: str) -> str:
+    return f"{program} {' '.join(arguments)}"  # To the space, as an engine's events have it.
 
 
 def _find(gateway: Gateway, reference: str) -> tuple[Container, str]:

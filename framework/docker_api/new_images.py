@@ -128,7 +128,7 @@ async def commit(gateway: Gateway, request: Request) -> Response:
     refuse_host(container, "commit")
     await require_files(gateway, container)
     node, request.query["container"] = container.status.node, [container.definition.key]
-    created = await gateway.call(node, request.again(await request.json() or None), 3600)
+    created = await gateway.call(node, request.again(await request.json()), 3600)
     await gateway.refresh(node, container)  # It was paused meanwhile.
     await gateway.refresh(node)
     if request.text("repo"):

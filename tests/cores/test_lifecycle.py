@@ -176,3 +176,35 @@ def test_restart_runs_it_again_and_does_not_auto_remove(world):
     world.run(ROUND)
     assert world.answer(StopContainer("a", start_again=True)).outcome is Outcome.DONE
     assert ([run.exit_code for run in world.runs], world.phase("a")) == ([143, None], "running")
+
+
+@pytest.mark.parametrize("state", [running, unreachable])
+@pytest.mark.parametrize(
+    "later", [StopContainer("a", timeout=1000), KillContainer("a", signal=1)], ids=repr
+)
+def test_a_later_and_milder_order_does_not_undo_a_stop(world, state, later):
+    world.add_node("n1", cpus=1)
+    state(world)
+    world.box("a")[1].job["stubborn"] = True
+    world.ask(StopContainer("a", timeout=2))
+    world.run(1)
+    world.ask(later)
+    world.run(40)
+    assert [run.exit_code for run in world.runs] == [137]
+
+
+def test_a_start_after_a_stop_on_an_unreachable_node_is_not_lost(world):
+    world.add_node("n1", cpus=1)
+    unreachable(world)
+    world.answer(StopContainer("a"))
+    assert world.answer(StartContainer("a")).outcome is Outcome.DONE
+    world.run(40)
+    assert [run.exit_code for run in world.runs] == [143, None]
+
+
+def test_a_queue_timeout_does_not_end_a_restart_policy(world):
+    world.add_node("n1", cpus=1)
+    world.submit("a", seconds=1, restart=Restart.ALWAYS, queue_timeout=1.0)
+    world.submit("b", seconds=10)
+    world.run(12)
+    assert len(world.runs_of("a")) == 2

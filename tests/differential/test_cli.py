@@ -49,4 +49,4 @@ def test_case(on_both, version, differs, script):
     if differs:
         assert ours != plain, "it no longer differs: say so in the manual"
     else:
-        assert ours == plain
+        assert ours == plain, f"\nengine: {plain}\nStower: {ours}"

@@ -1,6 +1,7 @@
 """The main job, with the real Docker CLI, docker-py and two real engines as 1-CPU nodes."""
 
 import json
+import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -236,6 +237,28 @@ def test_nodes_that_share_an_engine_count_nothing_twice(start_cluster, engines):
     assert [node["used"]["cpus"] for node in cluster.show("nodes")] == [2, 2]
     cluster.stower("down", "--dir", cluster.folder)
     assert len(engines[0].ids()) == 1
+
+
+def test_a_container_renamed_on_its_engine_is_still_ours_after_a_restart(cluster, engines):
+    cluster.docker("run", "-d", "--name", "a", "busybox", "sleep", "99")
+    node, engine = ("n1", engines[0]) if engines[0].ids() else ("n2", engines[1])
+    engine.docker("rename", *engine.ids(), "renamed")
+    executor = cluster.pid(node)
+    cluster.signal(node)
+    until(lambda: cluster.pid(node) != executor and cluster.nodes()[node]["state"] == "ready")
+    cluster.docker("rm", "-f", "a")
+    assert engine.ids("-a") == []
+
+
+def test_an_engine_that_hangs_is_given_up_and_its_launch_goes_elsewhere(cluster, engines):
+    pid = int((engines[0].folder / "pid").read_text())
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        assert cluster.docker("run", "--rm", "busybox", "echo", "hi").stdout == "hi\n"
+        assert cluster.nodes()["n1"]["note"] == "its engine is down: no answer in 10 s"
+    finally:
+        os.kill(pid, signal.SIGCONT)
+    until(lambda: cluster.nodes()["n1"]["state"] == "ready" and engines[0].ids("-a") == [])
 
 
 def test_an_executor_does_not_take_stower_for_its_engine(cluster, tmp_path):

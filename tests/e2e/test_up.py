@@ -156,3 +156,11 @@ def test_no_cluster_is_up(tmp_path, command, status):
 def test_a_wrong_option_is_named(tmp_path, arguments, complaint):
     result = run("stower", *arguments, env=environment(XDG_STATE_HOME=str(tmp_path)), status=None)
     assert result.returncode and complaint in one_line(result)
+
+
+def test_nodes_that_are_left_out_later_are_forgotten(start_cluster):
+    cluster = start_cluster("name=big,cpus=8")
+    cluster.stower("down")  # It finds the cluster as `stower ps` does.
+    cluster.up("--node=name=small,cpus=1,engine=none")
+    assert list(cluster.nodes()) == ["small"]
+    assert "can ever fit" in cluster.stower("run", "--cpus=4", "host", "true", status=125).stderr

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -45,8 +46,8 @@ class Cluster:
         for process in left:
             process.kill()
         shutil.rmtree(self.folder, ignore_errors=True)
-        print(logs)
-        assert "Traceback" not in logs and "Unhandled" not in logs
+        print(logs, file=sys.stderr)
+        assert "Traceback" not in logs and "Unhandled" not in logs, logs
         assert not left
 
     def up(self, *options):

@@ -7,6 +7,8 @@ import codecs
 import contextlib
 import os
 import pty
+import select
+import signal
 import sys
 import termios
 
@@ -17,7 +19,13 @@ if not pid:
     os.execvp("sh", ["sh", "-c", f"exec {command}"])
 seen = b""
 with contextlib.suppress(OSError):  # That is how a terminal ends.
-    while data := os.read(terminal, 4096):
+    while True:
+        if not select.select([terminal], [], [], 0.2)[0]:
+            if termios.tcgetwinsize(terminal)[0] == 44:  # It may not have been listening yet.
+                os.kill(pid, signal.SIGWINCH)
+            continue
+        if not (data := os.read(terminal, 4096)):
+            break
         seen += data
         if script and script[0].encode() in seen:
             _, keys, *script = script

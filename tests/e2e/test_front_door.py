@@ -1,0 +1,250 @@
+"""What the Docker API does on a cluster that it could not do on one engine."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from stower.cli.api import ApiError
+from tests.support import registry
+from tests.support.cluster import Cluster
+from tests.support.tools import until
+
+SLEEP = ("busybox", "sleep", "99")
+
+
+@pytest.fixture(scope="module")
+def two_nodes(both_engines):
+    nodes = [
+        f"name=n{n},cpus=1,memory=1g,address=10.0.0.{n},engine={each.address}"
+        for n, each in enumerate(both_engines, 1)
+    ]
+    with Cluster(*nodes, options=["--launch-timeout=4s"]) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(two_nodes, engines):
+    yield two_nodes
+    two_nodes.clear()
+    for kind in ("network", "volume"):
+        two_nodes.docker(kind, "prune", "-f")
+
+
+def up(cluster, name, *options, image="busybox"):
+    cluster.docker("run", "-d", "--name", name, *options, image, "sleep", "99")
+    return cluster.inspect(name)["Node"]["Name"]
+
+
+def reason(cluster, name):
+    return cluster.inspect(name)["Stower"]["Reason"]
+
+
+def build(docker, name, kilobytes=1):
+    step = f"RUN head -c {kilobytes * 1024} /dev/urandom > /f"
+    docker("build", "-t", name, "-", input=f"FROM busybox\n{step}\n")
+
+
+def test_ports_are_placed_for_and_count_other_peoples_containers(cluster, engines):
+    engines[0].docker("run", "-d", "-p", "8080:80", *SLEEP)
+    until(lambda: cluster.nodes()["n1"]["others"])
+    assert up(cluster, "a", "-p", "8080:80") == "n2"
+    assert cluster.docker("port", "a", "80").stdout == "10.0.0.2:8080\n"
+    assert cluster.docker("ps", "--format", "{{.Ports}}").stdout == "10.0.0.2:8080->80/tcp\n"
+    assert up(cluster, "udp", "-p", "8080:80/udp")
+    up(cluster, "b", "-p", "127.0.0.1:8080:80")
+    assert reason(cluster, "b") == "2 nodes have port 127.0.0.1:8080/tcp taken"
+
+    cluster.docker("kill", "a")  # A stopped container does not keep its port.
+    until(lambda: cluster.state("b") == "running")
+    cluster.docker("start", "a")
+    assert reason(cluster, "a") == "its files are on n2; n2 has port 8080/tcp taken"
+
+
+def test_of_simultaneous_runs_on_one_port_one_runs_on_each_node(cluster):
+    with ThreadPoolExecutor(6) as pool:
+        nodes = list(pool.map(lambda n: up(cluster, f"web{n}", "-p", "8081:80"), range(6)))
+    assert sorted(nodes) == [""] * 4 + ["n1", "n2"]
+
+
+def test_an_update_racing_with_a_run_never_overbooks(cluster):
+    up(cluster, "filler", "-m", "1g")
+    up(cluster, "a", "-m", "512m", "--memory-swap=2g")
+    update = cluster.background("docker", "update", "-m", "768m", "a")
+    up(cluster, "b", "-m", "512m")
+    assert (update.wait() == 0) != (cluster.state("b") == "running")
+    assert max(node["used"]["memory"] for node in cluster.show("nodes")) <= 1 << 30
+
+
+def test_an_update_goes_through_the_ledger(cluster):
+    for name in ("a", "b", "c"):
+        up(cluster, name, "--cpus=0.75")
+    cluster.docker("update", "--cpus=1", "a")
+    assert cluster.used() == 1.75
+    assert "can ever fit" in cluster.docker("update", "--cpus=2", "a", status=1).stderr
+    cluster.docker("update", "--cpus=0.25", "a")
+    until(lambda: cluster.state("c") == "running")
+    assert "it needs 0.25 CPU" in cluster.docker("update", "--cpus=0.5", "a", status=1).stderr
+    assert cluster.used() == 1.75
+
+
+def test_an_image_on_one_node_draws_its_containers_until_it_is_loaded(cluster, engines):
+    build(engines[1].docker, "mine")
+    until(lambda: cluster.docker("images", "-q", "mine").stdout)
+    assert up(cluster, "a", "--cpus=1", image="mine") == "n2"
+    up(cluster, "b", "--cpus=1", image="mine")
+    assert reason(cluster, "b") == "needs 1 CPU, n2 has 0 free; n1 lacks the image mine"
+    cluster.docker("load", input=cluster.docker("save", "mine", text=False).stdout, text=False)
+    until(lambda: cluster.state("b") == "running")
+
+
+def test_a_build_finds_its_bases_and_a_tied_container_gets_its_image(cluster, engines):
+    build(engines[0].docker, "one")
+    build(engines[1].docker, "two")
+    until(lambda: len(cluster.docker("images", "-q").stdout.split()) == 3)
+    cluster.docker("build", "-t", "both", "-", input="ARG B=two\nFROM $B\nCOPY --from=one /f /g\n")
+    [builder] = cluster.api.call("GET", "/images/both/json")["Nodes"]
+    other = engines[builder == "n1"]
+    other.docker("volume", "create", "theirs")
+    until(lambda: cluster.docker("volume", "ls", "-q").stdout)
+    assert up(cluster, "a", "-v", "theirs:/v", image="both") not in (builder, "")
+
+
+def test_a_private_image_is_pulled_where_it_is_needed_and_only_once(cluster, engines, registries):
+    private, name = registries[1], "127.0.0.1:5001/once"
+    cluster.docker("login", "-u", registry.USER, "-p", registry.PASSWORD, private.host)
+    build(cluster.docker, name)
+    cluster.docker("push", name)
+    cluster.docker("rmi", name)
+    before = private.requests("GET /v2/once/manifests")
+    cluster.docker("pull", name)
+    one_pull = private.requests("GET /v2/once/manifests") - before
+    for number in range(8):
+        cluster.docker("create", "--name", f"c{number}", "--cpus=0.25", name, "sleep", "99")
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(lambda n: cluster.api.call("POST", f"/containers/c{n}/start"), range(8)))
+    assert [len(engine.ids()) for engine in engines] == [4, 4]
+    assert private.requests("GET /v2/once/manifests") - before == 2 * one_pull
+    assert registry.PASSWORD not in cluster.docker("inspect", "c0").stdout
+
+
+def test_a_node_with_an_older_image_of_that_name_pulls_again(cluster, registries):
+    name = "127.0.0.1:5000/moves"
+    for version in ("old", "new"):
+        cluster.docker("build", "-t", name, "-", input=f"FROM busybox\nENV V={version}\n")
+        cluster.docker("push", name)
+        assert {up(cluster, each, "--cpus=1", image=name) for each in "ab"} == {"n1", "n2"}
+        assert [cluster.docker("exec", each, "sh", "-c", "echo $V").stdout for each in "ab"] == [
+            f"{version}\n"
+        ] * 2
+        cluster.docker("rm", "-f", "a", "b")
+
+
+def test_a_slow_pull_takes_its_time_and_a_stalled_one_frees_its_room(cluster, registries):
+    public, name = registries[0], "127.0.0.1:5000/slow"
+    build(cluster.docker, name, kilobytes=2048)
+    cluster.docker("push", name)
+    holder = up(cluster, "filler", "--cpus=1", image=name)
+    try:
+        public.set_pace(1000)
+        up(cluster, "stalled", "--cpus=1", image=name)
+        assert cluster.used() == 1
+        assert reason(cluster, "stalled").startswith(f"needs 1 CPU, {holder} has 0 free")
+        public.set_pace(0.2)  # Longer in all than the launch's time-out.
+        assert up(cluster, "slow", "--cpus=1", image=name) not in (holder, "")
+    finally:
+        public.set_pace(0)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (("--network=net",), ("--network=net",)),
+        (("-v", "vol:/v"), ("--mount", "src=vol,dst=/v")),
+        ((), ("--link=a",)),
+        (("-v", "/v"), ("--volumes-from=a",)),
+        ((), ("--network=container:a",)),
+        ((), ("--pid=container:a",)),
+    ],
+    ids=lambda options: " ".join(options),
+)
+def test_what_is_shared_is_on_one_node_even_if_that_means_waiting(cluster, first, second):
+    cluster.docker("network", "create", "net")
+    node = up(cluster, "a", "--cpus=0.6", *first)
+    up(cluster, "b", "--cpus=0.6", *second)
+    assert reason(cluster, "b").endswith(f" is on {node}; needs 0.6 CPU, {node} has 0.4 free")
+    cluster.docker("update", "--cpus=0.4", "a")
+    until(lambda: cluster.state("b") == "running")
+    assert cluster.inspect("b")["Node"]["Name"] == node
+
+
+def test_a_container_that_needs_two_nodes_is_refused(cluster):
+    assert [up(cluster, n, "--cpus=1", "-v", f"vol-{n}:/v") for n in "ab"] == ["n1", "n2"]
+    result = cluster.docker("create", "-v", "vol-a:/a", "-v", "vol-b:/b", "busybox", status=1)
+    assert "its volume vol-a is on n1 and its volume vol-b is on n2" in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("option", "permission"),
+    [
+        ("--privileged", "privileged"),
+        ("--volume=/etc:/e", "host-mounts"),
+        ("--mount=type=bind,src=/etc,dst=/e", "host-mounts"),
+        ("--mount=dst=/e,volume-opt=device=/etc,volume-opt=o=bind", "host-mounts"),
+        ("--pid=host", "host-namespaces"),
+        ("--device=/dev/null", "devices"),
+        ("--cap-add=NET_ADMIN", "capabilities"),
+        ("--security-opt=seccomp=unconfined", "unconfined"),
+    ],
+)
+def test_dangerous_options_need_leave(cluster, option, permission):
+    assert f"--allow {permission}," in cluster.docker("create", option, "busybox", status=1).stderr
+    assert cluster.names() == []
+
+
+@pytest.mark.parametrize(
+    ("method", "path", "feature"),
+    [
+        ("POST", "/swarm/init", "swarm mode"),
+        ("GET", "/plugins", "plugins"),
+        ("GET", "/containers/a/checkpoints", "checkpoints"),
+        ("POST", "/session", "DOCKER_BUILDKIT=0"),
+        ("POST", "/build?version=2&", "DOCKER_BUILDKIT=0"),
+        ("GET", "/something/new", "GET /something/new"),
+    ],
+)
+def test_a_route_that_is_not_served_names_its_feature(cluster, method, path, feature):
+    with pytest.raises(ApiError, match=feature):
+        cluster.api.call(method, path)
+
+
+def test_control_characters_do_not_reach_a_terminal(cluster):
+    assert (
+        "control character"
+        in cluster.docker("create", "-l", "a=\x1b[2J", "busybox", status=1).stderr
+    )
+    cluster.docker("build", "-t", "evil", "-", input='FROM busybox\nLABEL a="\x1b[2J"\n')
+    cluster.docker("run", "-d", "--name=a", "evil", "sh", "-c", "sleep 99 # \x1b[2J")
+    cluster.docker("exec", "a", "true", "\x1b[2J")
+    said = [
+        cluster.docker("ps", "--no-trunc", "--format", "{{.Labels}} {{.Command}}").stdout,
+        cluster.docker("events", "--since=1m", "--until=0s").stdout,
+        cluster.docker("logs", "\x1b[2J", status=1).stderr,
+        cluster.stower("ps").stdout,
+        cluster.stower("inspect", "a").stdout,
+    ]
+    assert all("[2J" in text and "\x1b" not in text for text in said)
+
+
+@pytest.mark.parametrize("image", ["busybox", "host"])
+def test_a_reader_that_stalls_slows_only_itself(cluster, image):
+    script = "head -c 40000000 /dev/zero | tr '\\0' x; echo; echo done"
+    cluster.stower("run", "-d", "--name=a", image, "sh", "-c", script)
+    assert cluster.stower("wait", "a").stdout == "0\n"
+    with socket.socket(socket.AF_UNIX) as stalled:
+        stalled.connect(str(cluster.folder / "docker.sock"))
+        stalled.sendall(b"GET /containers/a/logs?stdout=1 HTTP/1.0\r\n\r\n")
+        assert stalled.recv(12) == b"HTTP/1.1 200"
+        assert len(cluster.stower("logs", "a").stdout) == 40_000_006
+        assert cluster.stower("run", "--rm", image, "echo", "hi").stdout == "hi\n"
+        assert stalled.makefile("rb").read().endswith(b"done\n")
