@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import ctypes
 import logging
 import os
 import resource
@@ -57,6 +58,7 @@ def run(
     """Run `serve` until it returns, which it should do once `Daemon.ended` has fired."""
     hold_pid_file(pid_file, what)
     _log_to_stderr()
+    _keep_buffers()
     with contextlib.suppress(ValueError, OSError):  # Every attached client is an open file.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
@@ -91,6 +93,14 @@ def run(
     reactor.callLater(0, lambda: Deferred.fromCoroutine(main()))
     reactor.run(installSignalHandlers=False)
     raise AssertionError("the reactor stopped")
+
+
+def _keep_buffers() -> None:
+    """Have glibc reuse the large buffers of bulk data, instead of mapping each one anew."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 4 << 20)
+        mallopt(trim_threshold, 16 << 20)
 
 
 def _log_to_stderr() -> None:

@@ -10,6 +10,7 @@ from stower.common.rpc import Channel, Stream
 from stower.common.waiting import Pipe, first_of, forever, spawn
 from stower.proto.stower_pb2 import Frame, RequestHead, ResponseHead
 
+_BULK_SIZES, _BULK_PREFIX = range(1 << 14, 1 << 21), 4  # Their varints have three bytes.
 _END = Frame(end=True).SerializeToString()
 
 
@@ -69,7 +70,10 @@ async def _answer(stream: Stream, handler: Handler, request: Request, upload: Pi
 
 
 async def read_frame(stream: Stream, *kinds: str) -> Frame:
-    data = await stream.read()
+    return _parse(await stream.read(), kinds)
+
+
+def _parse(data: bytes | None, kinds: tuple[str, ...]) -> Frame:
     try:
         frame = Frame.FromString(data or b"")
     except DecodeError:
@@ -79,12 +83,31 @@ async def read_frame(stream: Stream, *kinds: str) -> Frame:
     return frame
 
 
+def data_prefix(size: int) -> bytes:
+    """What precedes the bytes in a serialized `Frame(data=...)`: the field's tag, and a varint.
+
+    Going through protobuf would copy all bulk data twice more in each process.
+    """
+    prefix = bytearray([Frame.DATA_FIELD_NUMBER << 3 | 2])
+    while size > 0x7F:
+        prefix.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*prefix, size])
+
+
 async def _read_body(stream: Stream) -> AsyncIterator[bytes]:
-    while not (frame := await read_frame(stream, "data", "end")).end:
-        yield frame.data
+    while True:
+        data = await stream.read()
+        size = len(data or b"") - _BULK_PREFIX
+        if data and size in _BULK_SIZES and data.startswith(data_prefix(size)):
+            yield data[_BULK_PREFIX:]
+        elif (frame := _parse(data, ("data", "end"))).end:
+            return
+        else:
+            yield frame.data
 
 
 async def _write_body(stream: Stream, body: Body) -> None:
     async for chunk in chunks(body):
-        await stream.write(Frame(data=chunk).SerializeToString())
+        await stream.write(data_prefix(len(chunk)) + chunk)
     await stream.write(_END)

@@ -1,6 +1,7 @@
 """A socket that is read and written by coroutines, with flow control both ways."""
 
 import os
+import socket
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -16,6 +17,8 @@ from zope.interface import implementer
 from stower.common.waiting import Reactor, Signal
 
 CHUNK = 1 << 20  # Bulk data costs by the piece, so pieces may grow this large.
+_BULK = 16 << 10  # Nobody types this much at once.
+_GATHER_SECONDS = 0.005
 
 
 @implementer(IHalfCloseableProtocol, IPushProducer)
@@ -29,6 +32,7 @@ class Connection(Protocol):
         self._readable = Signal()
         self._writable = Signal()
         self._congested = False
+        self._gathering = False
         self.peer_done = False  # The peer has sent its last byte. It may still be reading.
         self.lost = False
         self.on_hang_up: Callable[[], object] = lambda: None  # Called when either of those is set.
@@ -37,12 +41,25 @@ class Connection(Protocol):
         """All that has arrived, or b"" at the end."""
         while not self._received and not self.peer_done:
             await self._readable.wait()
+        if _BULK <= self._buffered < CHUNK and not self.peer_done:
+            await self._gather()
         data = b"".join(self._received)
         self._received.clear()
         if self._buffered >= CHUNK and not self.peer_done:
             self.transport.resumeProducing()
         self._buffered = 0
         return data
+
+    async def _gather(self) -> None:
+        """Bulk data is on its way: give it a moment to become a piece that is worth passing on."""
+        timer = self.transport.reactor.callLater(_GATHER_SECONDS, self._readable.wake)
+        self._gathering = True
+        try:
+            await self._readable.wait()
+        finally:
+            self._gathering = False
+            if timer.active():
+                timer.cancel()
 
     async def rest(self, first: bytes = b"") -> AsyncIterator[bytes]:
         if first:
@@ -76,6 +93,8 @@ class Connection(Protocol):
     def connectionMade(self) -> None:
         self.transport.bufferSize = CHUNK // 4
         self.transport.SEND_LIMIT = CHUNK
+        if hasattr(self.transport, "socket"):
+            self.transport.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)
         self.transport.registerProducer(self, True)
         if self._on_connect is not None:
             self._on_connect(self)
@@ -85,7 +104,8 @@ class Connection(Protocol):
         self._buffered += len(data)
         if self._buffered >= CHUNK:
             self.transport.pauseProducing()
-        self._readable.wake()
+        if self._buffered >= CHUNK or not self._gathering:
+            self._readable.wake()
 
     def readConnectionLost(self) -> None:
         self.peer_done = True
