@@ -56,6 +56,10 @@ class Api:
             return cls(docker_host)
         return cls(address_in(chosen_dir(args.dir)))
 
+    @property
+    def folder(self) -> Path:
+        return Path(self._path).resolve().parent
+
     def _is_stower(self) -> bool:
         if Path(self._path).with_name("framework.db").exists():  # Even if it is down now.
             return True

@@ -30,9 +30,13 @@ def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Api]:
 
 def nodes(parser: Parser, argv: list[str]) -> None:
     args, api = _parse(parser, argv)
+    _print_nodes(args, api.call("GET", "/stower/v1/nodes"))
+
+
+def _print_nodes(args: argparse.Namespace, rows: list[Row]) -> None:
     print_rows(
         args,
-        api.call("GET", "/stower/v1/nodes"),
+        rows,
         {
             "NAME": lambda node: node["name"],
             "STATE": lambda node: node["state"],
@@ -54,6 +58,20 @@ def nodes(parser: Parser, argv: list[str]) -> None:
 def _notes(node: Row) -> str:
     labels = [f"{key}={value}" for key, value in sorted(node["labels"].items())]
     return ", ".join(filter(None, [node["note"], node["site"] and f"site={node['site']}", *labels]))
+
+
+def drain(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = (
+        "Containers with stower.reschedule=on-node-failure are stopped and replaced elsewhere. "
+        "Others run to their end. Prints the node as `stower nodes` does."
+    )
+    parser.add_argument("node", metavar="NODE")
+    parser.add_argument("--undo", action="store_true", help="take work again")
+    args, api = _parse(parser, argv)
+    api.call(
+        "DELETE" if args.undo else "PUT", f"/stower/v1/nodes/{quote(args.node, safe='')}/drain"
+    )
+    _print_nodes(args, [n for n in api.call("GET", "/stower/v1/nodes") if n["name"] == args.node])
 
 
 def forget(parser: Parser, argv: list[str]) -> None:

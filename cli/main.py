@@ -37,7 +37,9 @@ COMMANDS = {
         "nodes": ("cluster", "list nodes and what is used of them"),
         "queue": ("cluster", "list the containers that wait, and why"),
         "offers": ("cluster", "list recent offers: what was packed on each, and what declined"),
+        "drain": ("cluster", "place nothing more on a node, and move what can be moved"),
         "forget": ("cluster", "declare that an unreachable node is gone for good"),
+        "backup": ("backup", "copy the state of master and framework, while they run"),
         "replay": ("replay", "feed a recording to the scheduler, and show its decisions"),
     },
     "One process each": {

@@ -162,6 +162,9 @@ def _add_options(parser: Parser) -> None:
     add("--gpus", type=_checked(parse_int), help="how many GPUs")
     add("--priority", help="higher goes first (default: 0)")
     add("--queue-timeout", metavar="TIME", help="give up waiting for room after this long")
+    add(
+        "--reschedule", metavar="on-node-failure", help="replace it if its node fails or is drained"
+    )
     add("image", metavar="IMAGE", help="an image, or 'host' for a plain process on the node")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND").required = False
 
@@ -178,7 +181,11 @@ def _checked(parse: Callable[[str], int]) -> Callable[[str], int]:
 
 def _config(args: argparse.Namespace) -> dict[str, Any]:
     labels = dict(entry.partition("=")[::2] for entry in args.label)
-    scheduling = {"stower.priority": args.priority, "stower.queue-timeout": args.queue_timeout}
+    scheduling = {
+        "stower.priority": args.priority,
+        "stower.queue-timeout": args.queue_timeout,
+        "stower.reschedule": args.reschedule,
+    }
     labels |= {label: value for label, value in scheduling.items() if value is not None}
     policy, _, times = (args.restart or "no").partition(":")
     if times and not times.isdecimal():

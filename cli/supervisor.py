@@ -18,7 +18,6 @@ from stower.common.paths import vacant_socket
 READY_SECONDS = 120
 STOP_SECONDS = 20
 _STABLE_SECONDS = 5  # A process that dies sooner than this is started again after a longer pause.
-_LARGEST_LOG = 16 << 20
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -131,8 +130,6 @@ class Supervisor:
     def _spawn(self, child: Child, *extra: str) -> None:
         path = self._log(child)
         path.parent.mkdir(exist_ok=True)
-        if path.exists() and path.stat().st_size > _LARGEST_LOG:
-            path.replace(path.with_suffix(".log.1"))
         # Every setting is among the arguments by now.
         env = {name: value for name, value in os.environ.items() if not name.startswith("STOWER_")}
         with path.open("ab") as log:
@@ -141,7 +138,7 @@ class Supervisor:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=env | {"STOWER_LIFELINE": str(self._lifeline)},
+                env=env | {"STOWER_LIFELINE": str(self._lifeline), "STOWER_LOG": str(path)},
                 pass_fds=[self._lifeline],
                 start_new_session=True,  # Ctrl-C is for us: the order of stopping matters.
             )

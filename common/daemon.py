@@ -26,6 +26,7 @@ from stower.common.waiting import Reactor
 log = logging.getLogger(__name__)
 
 EXIT_MISCONFIGURED = 2  # Starting again cannot help. Any other failure exits with 1.
+LARGEST_LOG = 16 << 20
 _STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
@@ -103,8 +104,22 @@ def _keep_buffers() -> None:
         mallopt(trim_threshold, 16 << 20)
 
 
+def _rotate(path: Path) -> bool:
+    """Under `stower up`, standard error is this file. It and one before it are kept."""
+    with contextlib.suppress(OSError):
+        if os.fstat(2).st_size > LARGEST_LOG:
+            path.replace(path.with_suffix(".log.1"))
+            with path.open("ab") as fresh:
+                os.dup2(fresh.fileno(), 1)
+                os.dup2(fresh.fileno(), 2)
+    return True
+
+
 def _log_to_stderr() -> None:
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    logging.raiseExceptions = False  # The log's disk may be the one that is full.
+    if path := os.environ.pop("STOWER_LOG", None):
+        logging.root.handlers[0].addFilter(lambda _record: _rotate(Path(path)))
     forward = STDLibLogObserver()
 
     def warnings_only(event: dict[str, Any]) -> None:

@@ -6,3 +6,8 @@ def start_exit_code(message: str) -> int:
     if "executable file not found" in text or "no such file or directory" in text:
         return 127
     return 126 if "permission denied" in text or "is a directory" in text else 128
+
+
+def is_about_a_port(message: str) -> bool:
+    """A port that something else on the node holds does not make the node a bad one."""
+    return "failed programming external connectivity" in message

@@ -1,7 +1,6 @@
-"""The networks that every engine has, and the label on those that Stower makes."""
+"""The networks that every engine has."""
 
 PREDEFINED = ("bridge", "host", "none")
-ID_LABEL = "stower.id"
 
 
 def is_user_network(mode: str) -> bool:

@@ -57,7 +57,7 @@ class Task(Value, frozen=True):
     api_version: str = ""
     alias: str = ""
     shared: tuple[Shared, ...] = ()
-    pull: bool = False
+    tag: str = ""
     registry_auth: Payload = EMPTY
     create_only: bool = False
     platform: str = ""
@@ -81,6 +81,7 @@ class Fault(Enum):
     NONE = "none"
     NODE = "node"
     IMAGE = "image"
+    UNKNOWN = "unknown"
 
 
 class Update(Message, frozen=True):
@@ -189,6 +190,11 @@ class Forget(Message, frozen=True):
     node: str
 
 
+class Drain(Message, frozen=True):
+    node: str
+    undo: bool = False
+
+
 class Registered(Message, frozen=True):
     master_epoch: int
 
@@ -219,6 +225,7 @@ class NodeChanged(Message, frozen=True):
     node: Node
     unreachable: bool = False
     forgotten: bool = False
+    draining: bool = False
 
 
 class ClaimChanged(Message, frozen=True):
@@ -270,6 +277,7 @@ FrameworkCall = (
     | Resync
     | Reserve
     | Forget
+    | Drain
     | Refresh
 )
 ClusterEvent = (

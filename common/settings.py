@@ -88,6 +88,9 @@ class FrameworkSettings:
     name: str = setting("stower", _name, "the name under which the framework registers")
     default_cpus: int = setting(100, _some(parse_milli), "CPUs reserved if none are asked for")
     default_memory: int = setting(32 * MIB, parse_bytes, "memory reserved if none is asked for")
+    reschedule_after: float = setting(
+        30.0, _time_limit, "replace containers that ask for it once their node is away this long"
+    )
     allow: frozenset[str] = setting(
         frozenset(), _powers, f"let containers have these, or 'all': {', '.join(POWERS)}"
     )

@@ -2,10 +2,16 @@
 
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from twisted.internet.defer import CancelledError, Deferred, ensureDeferred
+from twisted.internet.defer import (
+    CancelledError,
+    Deferred,
+    FirstError,
+    ensureDeferred,
+    gatherResults,
+)
 from twisted.internet.task import deferLater
 from twisted.internet.threads import deferToThreadPool
 from twisted.python.failure import Failure
@@ -50,6 +56,26 @@ def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
             log.error("background work failed\n%s", failure.getTraceback())
 
     return Deferred.fromCoroutine(work).addErrback(report)
+
+
+async def each_of(
+    work: Callable[[T], Coroutine[Any, Any, object]], items: Iterable[T], width: int
+) -> None:
+    """Do `work` for each item, so many at a time. The first failure ends the rest."""
+    remaining = iter(items)
+
+    async def worker() -> None:
+        for item in remaining:
+            await work(item)
+
+    workers = [Deferred.fromCoroutine(worker()) for _ in range(width)]
+    try:
+        await gatherResults(workers, consumeErrors=True)
+    except FirstError as error:
+        error.subFailure.raiseException()
+    finally:
+        for each in workers:
+            each.cancel()
 
 
 async def to_the_end(work: Coroutine[Any, Any, T]) -> T:

@@ -8,6 +8,7 @@ from typing import Any
 from twisted.internet.defer import Deferred, DeferredLock
 
 from stower.common.errors import StowerError
+from stower.common.failures import start_exit_code
 from stower.common.protocol import Fault
 from stower.common.waiting import Reactor, spawn, within
 from stower.executor.core import events
@@ -69,7 +70,10 @@ class Orders:
             except LaunchError as error:
                 self._report(events.LaunchFailed(task, str(error), error.fault))
             except StowerError as error:
-                self._report(events.LaunchFailed(task, str(error)))
+                # An engine says 500 for a broken disk, and for some of a user's mistakes too.
+                unclear = getattr(error, "status", 0) == 500 and start_exit_code(str(error)) == 128
+                fault = Fault.UNKNOWN if unclear else Fault.NONE
+                self._report(events.LaunchFailed(task, str(error), fault))
 
         def forget(_: object) -> None:
             if self._launches.get(task) is launch:

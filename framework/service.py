@@ -44,7 +44,7 @@ async def serve(daemon: Daemon, options: Options) -> None:
     loop = Loop(reactor, core, store, perform, recorder.observe if recorder else None)
     del saved  # This function's variables live as long as the process.
     driver = NativeDriver(reactor, options.master, options.settings.name, core.epoch, loop.submit)
-    gateway = Gateway(reactor, core, driver, options.settings, loop.submit)
+    gateway = Gateway(reactor, core, driver, options.settings, loop.submit, store.trouble)
     port = Server(reactor, routes.handler(gateway), routes.HEADERS).listen(options.listen)
     log.info("framework serving the Docker API on %s", options.listen)
     daemon.end_with(loop.failed)

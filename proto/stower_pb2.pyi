@@ -81,6 +81,8 @@ class _FaultEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Fault.ValueType
     """The node or its engine does not work."""
     FAULT_IMAGE: _Fault.ValueType  # 2
     """The node lacks the image and could not pull it."""
+    FAULT_UNKNOWN: _Fault.ValueType  # 3
+    """The engine failed, and either the node or the task may be to blame."""
 
 class Fault(_Fault, metaclass=_FaultEnumTypeWrapper):
     """What is to blame for a dropped task."""
@@ -91,6 +93,8 @@ FAULT_NODE: Fault.ValueType  # 1
 """The node or its engine does not work."""
 FAULT_IMAGE: Fault.ValueType  # 2
 """The node lacks the image and could not pull it."""
+FAULT_UNKNOWN: Fault.ValueType  # 3
+"""The engine failed, and either the node or the task may be to blame."""
 Global___Fault: _TypeAlias = Fault  # noqa: Y015
 
 @_typing.final
@@ -517,6 +521,7 @@ class FrameworkCall(_message.Message):
     RESERVE_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
     FORGET_FIELD_NUMBER: _builtins.int
+    DRAIN_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_framework(self) -> Global___RegisterFramework: ...
     @_builtins.property
@@ -541,6 +546,8 @@ class FrameworkCall(_message.Message):
     def refresh(self) -> Global___Refresh: ...
     @_builtins.property
     def forget(self) -> Global___Forget: ...
+    @_builtins.property
+    def drain(self) -> Global___Drain: ...
     def __init__(
         self,
         *,
@@ -556,12 +563,13 @@ class FrameworkCall(_message.Message):
         reserve: Global___Reserve | None = ...,
         refresh: Global___Refresh | None = ...,
         forget: Global___Forget | None = ...,
+        drain: Global___Drain | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "forget", b"forget", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "forget", b"forget", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget", "drain"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -954,6 +962,30 @@ class Forget(_message.Message):
 Global___Forget: _TypeAlias = Forget  # noqa: Y015
 
 @_typing.final
+class Drain(_message.Message):
+    """On an operator's word: offer a node to nobody from now on, or with `undo`, offer it again."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    UNDO_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    undo: _builtins.bool
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        undo: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "undo", b"undo"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Drain: _TypeAlias = Drain  # noqa: Y015
+
+@_typing.final
 class FrameworkEvents(_message.Message):
     """---- Master to framework -------------------------------------------------------------------"""
 
@@ -1175,9 +1207,12 @@ class NodeChanged(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     UNREACHABLE_FIELD_NUMBER: _builtins.int
     FORGOTTEN_FIELD_NUMBER: _builtins.int
+    DRAINING_FIELD_NUMBER: _builtins.int
     unreachable: _builtins.bool
     forgotten: _builtins.bool
     """This instance of it is no longer part of the cluster."""
+    draining: _builtins.bool
+    """It is not offered. Move what can be moved."""
     @_builtins.property
     def node(self) -> Global___Node: ...
     def __init__(
@@ -1186,10 +1221,11 @@ class NodeChanged(_message.Message):
         node: Global___Node | None = ...,
         unreachable: _builtins.bool = ...,
         forgotten: _builtins.bool = ...,
+        draining: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["node", b"node"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["forgotten", b"forgotten", "node", b"node", "unreachable", b"unreachable"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["draining", b"draining", "forgotten", b"forgotten", "node", b"node", "unreachable", b"unreachable"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -1,6 +1,7 @@
 """A socket that is read and written by coroutines, with flow control both ways."""
 
 import os
+import select
 import socket
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -73,6 +74,14 @@ class Connection(Protocol):
         self.transport.writeSequence(pieces)
         while self._congested and not self.lost:
             await self._writable.wait()
+
+    def abandoned(self) -> bool:
+        """Whether the peer has closed both ways, and we have read all that it sent."""
+        if self.lost:
+            return True
+        poll = select.poll()
+        poll.register(self.transport.fileno(), select.POLLHUP)
+        return not self._received and bool(poll.poll(0))
 
     def end_writing(self) -> None:
         if not self.lost:
@@ -154,10 +163,10 @@ async def message_body(parser: h11.Connection, connection: Connection) -> AsyncI
     while True:
         try:
             event = parser.next_event()
-        except h11.RemoteProtocolError as error:
+        except h11.RemoteProtocolError:
             if pieces:
                 yield b"".join(pieces)
-            raise ConnectionError(f"the body was cut short or malformed: {error}") from None
+            raise ConnectionError("the stream was cut short") from None
         if isinstance(event, h11.Data):
             pieces.append(event.data)
             continue

@@ -37,6 +37,7 @@ from stower.common.waiting import Reactor, spawn, within
 MAX_HEAD = 64 << 10
 MAX_CONNECTIONS = 4096
 _LINGER_SECONDS = 2
+_LOOK_SECONDS = 5
 
 
 class Server(Factory):
@@ -64,7 +65,7 @@ class _Conversation:
         self._server = server
         self._connection = connection
         self._parser = h11.Connection(h11.SERVER, max_incomplete_event_size=MAX_HEAD)
-        self._may_half_close = False
+        self._upgraded = False
         self._one_too_many = len(server.connections) >= MAX_CONNECTIONS
         if not self._one_too_many:
             server.connections.add(connection)
@@ -72,9 +73,15 @@ class _Conversation:
         connection.on_hang_up = self._on_hang_up
 
     def _on_hang_up(self) -> None:
-        # On an upgraded connection, closing the sending half is how a client ends its input.
-        if self._connection.lost or not self._may_half_close:
+        # Input that was sent just before closing gets time to reach a container.
+        self._look_for_peer(patient=self._upgraded and not self._connection.lost)
+
+    def _look_for_peer(self, patient: bool = False) -> None:
+        """Closing its sending half is how a client ends its input. No event tells of the other."""
+        if not patient and self._connection.abandoned():
             self._work.cancel()
+        elif not self._connection.lost:
+            self._server.reactor.callLater(_LOOK_SECONDS, self._look_for_peer)
 
     async def _run(self) -> None:
         parser = self._parser
@@ -134,7 +141,7 @@ class _Conversation:
         request = Request.parse(head.method.decode(), head.target.decode(), end_to_end(headers))
         request.body = self._body()
         if "upgrade" in headers:
-            self._may_half_close = True
+            self._upgraded = True
             request.body = await read_all(request.body, MAX_JSON)
             request.upgraded = self._connection.rest(self._parser.trailing_data[0])
         return request

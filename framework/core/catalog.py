@@ -82,8 +82,9 @@ class Catalog:
         """What a name or an id's beginning stands for. Nodes may have different images by it."""
         name = full_name(reference)
         if name in self.named:
-            ids = set(self.named[name].values())
-            return sorted(ids.intersection(self._tags.get(name, Tag(())).ids) or ids)
+            return sorted(
+                set(self.named[name].values()) - {*self._tags.get(name, Tag(())).outdated}
+            )
         prefix = "sha256:" + reference.removeprefix("sha256:")
         found = [id for kind, id in self.holders if kind == IMAGE and id.startswith(prefix)]
         return found if len(found) == 1 and prefix != "sha256:" else []
@@ -95,23 +96,40 @@ class Catalog:
         holdings = (each for id in ids for each in self.holders.get((IMAGE, id), {}).values())
         return {name for holding in holdings for name in holding.names}
 
-    def in_registry(self, reference: str) -> bool:
-        """An image has a digest for each repository that it was pulled from or pushed to."""
-        digest = f"{split_name(reference)[0]}@"
-        return any(name.startswith(digest) for name in self.image_names(self.image_ids(reference)))
+    def outdated_names(self) -> list[tuple[str, Account]]:
+        return [
+            (name, account)
+            for name, tag in self._tags.items()
+            for account, id in self.named.get(name, {}).items()
+            if id in tag.outdated
+        ]
 
-    def image_on(self, account: Account, spec: Spec) -> tuple[str, bool]:
-        """What to call a container's image on this node, and whether to pull it regardless."""
-        by_name = self.named.get(full_name(spec.image), {}).get(account)
-        if not spec.image_ids or by_name in spec.image_ids:
-            return spec.image, False
-        # As in Docker, it keeps the image that it was created from, even if the name has moved on.
-        held = next((id for id in spec.image_ids if (IMAGE, id) in account.holdings), None)
-        return (held, False) if held else (spec.image, by_name is not None)
+    def digest_of(self, reference: str) -> str:
+        """An image has a digest for each repository that it was pulled from or pushed to."""
+        names, repository = self.image_names(self.image_ids(reference)), split_name(reference)[0]
+        return min((name for name in names if name.startswith(f"{repository}@")), default="")
+
+    def image_on(self, account: Account, spec: Spec) -> tuple[str, str]:
+        """What to call a container's image on this node, and what to name it if it is pulled.
+
+        As in Docker, it keeps the image that it was created from, even if the name has moved on.
+        """
+        name = full_name(spec.image)
+        if not spec.image_ids or self.named.get(name, {}).get(account) in spec.image_ids:
+            return spec.image, ""
+        if held := next((id for id in spec.image_ids if (IMAGE, id) in account.holdings), None):
+            return held, ""
+        current = "@" not in name and not set(spec.image_ids).isdisjoint(self.image_ids(name))
+        return spec.image_digest or spec.image, name if current else ""
 
     def tag(self, name: str, ids: tuple[str, ...]) -> None:
-        self._tags[name] = Tag(ids)
-        if not ids:
+        known = {*self.named.get(name, {}).values()}
+        if not self._ledger.complete or any(not each.ready for _, each in self._ledger.nodes()):
+            known.update(
+                self._tags.get(name, Tag(())).outdated
+            )  # They may be on a node that is away.
+        self._tags[name] = Tag(tuple(sorted(known - {*ids})))
+        if not self._tags[name].outdated:
             del self._tags[name]
         self._context.write("tags", name, self._tags.get(name))
 

@@ -17,7 +17,7 @@ from stower.framework.core.events import (
     ReserveRoom,
 )
 from stower.framework.core.filters import obstacle
-from stower.framework.core.ledger import Ledger
+from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.planner import Planner
 from stower.framework.core.promises import Until
@@ -71,10 +71,19 @@ class Changes:
                 raise Refusal(
                     Outcome.FAILED, f"no node can take it: {why_waiting(need, self._ledger)}"
                 )
-            home = next((each for each in homes if not obstacle(need, each)), homes[0])
+            home = max(homes, key=lambda each: (not obstacle(need, each), self._prospects(each)))
             task = self._lifecycle.assign(container, home, NO_CLAIM)
             self._context.emit(Accept(home.name, (), (task,)))
         self._lifecycle.promises.make(container, Until.INSTALLED, request, None)
+
+    def _prospects(self, account: Account) -> int:
+        """The CPUs that are left on a node once all that must run there has started."""
+        tied = (
+            each
+            for each in self._registry.on_node(account.name)
+            if each.status.phase in (Phase.CREATED, Phase.QUEUED)
+        )
+        return account.book.free.milli_cpus - sum(each.spec.resources.milli_cpus for each in tied)
 
     def _reserve(self, container: Container, command: ReserveRoom) -> None:
         """Room is booked before limits are raised, so an update cannot race with a launch."""

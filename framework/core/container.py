@@ -37,6 +37,7 @@ class Spec(Value, frozen=True):
     ports: tuple[Port, ...] = ()
     priority: int = 0
     queue_timeout: float | None = None
+    reschedule_after: float | None = None  # If set, it may be replaced on another node.
     auto_remove: bool = False
     restart: Restart = Restart.NO
     restart_limit: int = 0  # For ON_FAILURE; 0 for none.
@@ -47,9 +48,13 @@ class Spec(Value, frozen=True):
     platform: str = ""
     # What the image's name stood for when the container was created. Nodes may differ in that.
     image_ids: tuple[str, ...] = ()
-    image_is_local: bool = False  # No registry has it.
+    image_digest: str = ""  # By which other nodes can pull that very image, if a registry has it.
     registry_auth: Payload = EMPTY
     uses: tuple[tuple[str, str], ...] = ()  # Networks, volumes and containers, by kind and name.
+
+    @property
+    def image_is_local(self) -> bool:
+        return bool(self.image_ids) and not self.image_digest
 
 
 class Definition(Value, frozen=True):
@@ -57,7 +62,7 @@ class Definition(Value, frozen=True):
 
     id: str
     name: str
-    key: str  # Its name on a node: unlike `name` it never changes and is never used again.
+    key: str  # Its name on a node: never used again, and changed only if it moves.
     created_at: float
     spec: Spec
 
@@ -107,6 +112,7 @@ class Status(Value, frozen=True):
     kill: Kill | None = None  # Sent again whenever its node returns, until the task ends.
     signals: tuple[int, ...] = ()  # Sent once, when its node returns.
     stopped: bool = False  # By its user, so its restart policy rests.
+    moving: bool = False  # It is being stopped so that it can leave a drained node.
     start_again: bool = False  # Once its task has ended.
     removal: Removal = Removal.NONE
     remove_volumes: bool = False
@@ -129,9 +135,9 @@ class SharedRecord(Value, frozen=True):
 
 
 class Tag(Value, frozen=True):
-    """Stored in "tags": what a name last stood for, when it was changed through us."""
+    """Stored in "tags": images that nodes still know by a name that has been taken from them."""
 
-    ids: tuple[str, ...]
+    outdated: tuple[str, ...]
 
 
 @dataclass(slots=True, eq=False)
@@ -140,6 +146,9 @@ class Container:
     status: Status
     attached: int = 0  # Clients that wait to attach to its next run.
     faults: int = 0  # Launches that nodes have failed since it was started.
+    doubt: tuple[str, str] | None = (
+        None  # A node that failed it, perhaps by its own fault, and how.
+    )
     pull_failed: bool = False  # So it goes only where its image is.
     reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
 
@@ -164,3 +173,9 @@ class Container:
     def active(self) -> bool:
         """Started and not yet ended. This is what Docker calls running."""
         return self.status.phase not in (Phase.CREATED, Phase.EXITED)
+
+    @property
+    def movable(self) -> bool:
+        """It asked to be replaced when its node goes, and its user still wants it to run."""
+        wanted = self.active and not self.status.stopped
+        return wanted and self.spec.reschedule_after is not None

@@ -13,7 +13,7 @@ from stower.framework.core.changes import Changes
 from stower.framework.core.commands import Commands
 from stower.framework.core.container import Container, Definition, Phase, SharedRecord, Status, Tag
 from stower.framework.core.demand import current_demand
-from stower.framework.core.events import Answer, Effect, Event, Outcome, Refusal
+from stower.framework.core.events import Answer, Effect, Event, Refusal
 from stower.framework.core.ledger import Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.offers import Offers
@@ -23,6 +23,7 @@ from stower.framework.core.queue import Need
 from stower.framework.core.reasons import why_waiting
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
+from stower.framework.core.roster import Roster
 from stower.framework.core.ties import Ties
 
 RESYNC_SECONDS = 10.0  # At most this often, work that finds no room has the nodes look again.
@@ -60,7 +61,11 @@ class FrameworkCore(Core[Event, Effect]):
         self.catalog = Catalog(context, self.ledger, saved.shared, saved.tags)
         self.ties = Ties(self.registry, self.catalog)
         self.planner = Planner(context, self.ledger, self.catalog, self.ties)
-        self._lifecycle = Lifecycle(context, self.registry, self.ledger, self.planner, self.catalog)
+        # A database that was restored from a backup counts attempts again that were already made.
+        suffix = f".{self.epoch:x}" if saved.epoch else ""
+        self._lifecycle = Lifecycle(
+            context, self.registry, self.ledger, self.planner, self.catalog, suffix
+        )
         self.offers = Offers(context, self.ledger, self.planner, self._lifecycle.launch)
         self._commands = Commands(
             context, self.registry, self.ledger, self._lifecycle, self.catalog, self.ties
@@ -74,7 +79,8 @@ class FrameworkCore(Core[Event, Effect]):
             self.catalog,
             self.ties,
         )
-        self._reports = Reports(context, self.registry, self.ledger, self._lifecycle)
+        self._reports = Reports(context, self.registry, self.ledger, self._lifecycle, self.planner)
+        self._roster = Roster(context, self.registry, self.ledger, self._lifecycle, self._reports)
         self._demand = protocol.Demand()
         self._reasons: tuple[int, dict[Need, str]] = (0, {})
         for container in self.registry.by_key.values():
@@ -116,14 +122,14 @@ class FrameworkCore(Core[Event, Effect]):
             case protocol.NodeChanged():
                 self.ledger.connected = True
                 self.catalog.node_changed(event)
-                self._reports.node_changed(event)
+                self._roster.node_changed(event)
             case protocol.Synced():
                 self.ledger.set_connection(connected=True, complete=True)
             case events.ClusterConnected() | events.ClusterLost():
                 self.ledger.set_connection(isinstance(event, events.ClusterConnected), False)
                 self.offers.in_hand.clear()
                 self._demand = protocol.Demand()
-                self._reports.cluster_lost()
+                self._roster.cluster_lost()
                 if self.ledger.connected:
                     self.catalog.forget_holdings()  # We are about to be told of them again.
             case events.ClientsChanged():
@@ -143,24 +149,12 @@ class FrameworkCore(Core[Event, Effect]):
                     self._changes.run(command)
                 case events.CreateShared() | events.RemoveShared() | events.TagImage():
                     self._change_catalog(command)
-                case events.ForgetNode():
-                    self._forget_node(command)
+                case events.ForgetNode() | events.DrainNode():
+                    self._roster.command(command)
                 case _:
                     self._commands.run(command)
         except Refusal as refusal:
             self.context.emit(Answer(command.request, refusal.outcome, str(refusal)))
-
-    def _forget_node(self, command: events.ForgetNode) -> None:
-        """The answer says only that the master is being asked. A NodeChanged follows."""
-        account = self.ledger.accounts.get(command.name)
-        if not self.ledger.complete:
-            raise Refusal(Outcome.FAILED, "the master is unreachable")
-        if account is None or account.node is None:
-            raise Refusal(Outcome.NOT_FOUND, f"No such node: {command.name}")
-        if account.ready:
-            raise Refusal(Outcome.CONFLICT, f"{command.name} is reachable; stop its executor first")
-        self.context.emit(protocol.Forget(command.name))
-        self.context.emit(Answer(command.request))
 
     def _change_catalog(
         self, command: events.CreateShared | events.RemoveShared | events.TagImage
@@ -175,6 +169,7 @@ class FrameworkCore(Core[Event, Effect]):
         self.context.emit(Answer(command.request))
 
     def _decide(self) -> None:
+        self._roster.move_off()
         self.planner.run()
         if self.offers.in_hand:
             self.offers.answer()

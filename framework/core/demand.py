@@ -38,7 +38,7 @@ def _wanted_on(line: Line, ledger: Ledger) -> tuple[str, ...] | None:
     possible = [
         account
         for node, account in ledger.nodes()
-        if account.ready and node.capacity.covers(need.resources)
+        if account.ready and not account.draining and node.capacity.covers(need.resources)
     ]
     suited = [account.name for account in possible if not unsuited(need, account)]
     if len(suited) == len(possible):

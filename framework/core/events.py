@@ -86,12 +86,19 @@ class RemoveShared(Command, frozen=True):
 
 
 class TagImage(Command, frozen=True):
+    """From now on the name stands for these images, and not for others that nodes know by it."""
+
     name: str
     ids: tuple[str, ...]
 
 
 class ForgetNode(Command, frozen=True):
     name: str
+
+
+class DrainNode(Command, frozen=True):
+    name: str
+    undo: bool = False
 
 
 class ClientsChanged(Message, frozen=True):
@@ -112,7 +119,13 @@ ContainerCommand = (
     | ChangeContainer
 )
 AnyCommand = (
-    CreateContainer | ContainerCommand | CreateShared | RemoveShared | TagImage | ForgetNode
+    CreateContainer
+    | ContainerCommand
+    | CreateShared
+    | RemoveShared
+    | TagImage
+    | ForgetNode
+    | DrainNode
 )
 DriverEvent = ClusterConnected | ClusterLost | ClusterEvent
 Event = DriverEvent | AnyCommand | ClientsChanged

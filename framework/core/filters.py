@@ -15,6 +15,8 @@ class Obstacle(Enum):
     NO_RUNTIME = "no runtime"
     TOO_SMALL = "too small"
     UNREACHABLE = "unreachable"
+    DRAINING = "draining"
+    FAILED_IT = "failed it"
     NO_IMAGE = "no image"
     NOT_HELD = "not held"
     RUNTIME_DOWN = "runtime down"
@@ -39,6 +41,10 @@ def unsuited(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.TOO_SMALL
     if not account.ready:
         return Obstacle.UNREACHABLE
+    if account.draining:
+        return Obstacle.DRAINING
+    if account.name == need.not_on:
+        return Obstacle.FAILED_IT
     if need.local_image and not held_image(need, account):
         return Obstacle.NO_IMAGE
     if not all(key in account.holdings for key in need.must_hold):

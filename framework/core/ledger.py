@@ -18,13 +18,15 @@ class Account:
     name: str
     node: Node | None = None  # None while we know only of claims on it.
     ready: bool = False
+    draining: bool = False
     book: Book = field(default_factory=Book)
     plans: dict[Container, Claim] = field(default_factory=dict)
     others: set[str] = field(default_factory=set)  # Claims that are not our containers'.
     holdings: dict[tuple[str, str], Holding] = field(default_factory=dict)  # By kind and id.
     withheld: bool = False  # We asked for an offer of it, and none came.
     failures: int = 0  # Launches that it has failed in a row.
-    failing: str = ""  # The last of them, while we avoid the node for it.
+    last_failure: str = ""
+    failing: bool = False  # It gets nothing for a while. After that it is the last resort.
 
     @property
     def used(self) -> Resources:

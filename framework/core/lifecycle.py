@@ -8,7 +8,7 @@ from stower.common.resources import NO_CLAIM, Claim
 from stower.common.step import Context, back_off
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Phase, Removal, Restart
-from stower.framework.core.events import START_FAILED, Effect, Outcome
+from stower.framework.core.events import DROPPED, START_FAILED, Effect, Outcome
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.planner import Planner
 from stower.framework.core.promises import Promises, Until
@@ -28,7 +28,9 @@ class Lifecycle:
         ledger: Ledger,
         planner: Planner,
         catalog: Catalog,
+        task_suffix: str,
     ) -> None:
+        self._task_suffix = task_suffix
         self._catalog = catalog
         self._context = context
         self._registry = registry
@@ -55,7 +57,7 @@ class Lifecycle:
     def enqueue(self, container: Container) -> None:
         """Send it to the back of the queue."""
         self._turns += 1
-        container.faults, container.pull_failed = 0, False
+        container.faults, container.pull_failed, container.doubt = 0, False, None
         self._registry.change(
             container,
             turn=self._turns,
@@ -93,10 +95,10 @@ class Lifecycle:
             attempts=attempts,
             node=account.name,
             instance=account.node.instance,
-            task=f"{container.id[:16]}-{attempts}",
+            task=f"{container.id[:16]}-{attempts}{self._task_suffix}",
             claim=claim,
         )
-        image, pull = self._catalog.image_on(account, spec)
+        image, tag = self._catalog.image_on(account, spec)
         return Task(
             container.status.task,
             claim,
@@ -108,7 +110,7 @@ class Lifecycle:
             api_version=spec.api_version,
             alias=container.name,
             shared=self._catalog.to_provide(spec),
-            pull=pull,
+            tag=tag,
             registry_auth=spec.registry_auth,
             create_only=not claim.resources,
             platform=spec.platform,
@@ -128,7 +130,14 @@ class Lifecycle:
         status = container.status
         self._ledger.set_claim(status.node, status.task, None)
         self._registry.change(
-            container, task="", claim=NO_CLAIM, kill=None, signals=(), pid=0, paused=False
+            container,
+            task="",
+            claim=NO_CLAIM,
+            kill=None,
+            signals=(),
+            moving=False,
+            pid=0,
+            paused=False,
         )
         self.promises.settle(container, Until.RESERVED, Outcome.CONFLICT, "it has just ended")
         # A node removes a container that failed to start, unless it had run there before.
@@ -192,6 +201,15 @@ class Lifecycle:
         self.promises.settle(container, Until.STARTED)
         if container.spec.auto_remove and container.status.removal is Removal.NONE:
             self.remove(container, volumes=True)
+
+    def replace_elsewhere(self, container: Container) -> None:
+        """Queue it as if it had never been on its node. What is there is removed when it can be."""
+        self.halt(container)
+        self._registry.notify(container, DROPPED)
+        remains = self._registry.leave_behind(container)
+        if self.reachable(remains):
+            self.send_remove(remains)
+        self.requeue(container)
 
     def remove(self, container: Container, volumes: bool) -> None:
         self._registry.change(

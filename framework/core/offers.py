@@ -59,7 +59,7 @@ class Offers:
         for account in sorted(by_node, key=lambda each: not each.plans):
             offers = by_node[account]
             room = sum((offer.resources for offer in offers), NOTHING)
-            if not account.plans:
+            if not account.plans and not account.failures:
                 self._bring_plans_to(account, room)
             self._pack(account, tuple(offer.id for offer in offers), room)
 

@@ -54,6 +54,10 @@ class Planner:
     def need(self, container: Container) -> Need:
         return self._ties.resolve(Need.of(container))
 
+    def has_other_node(self, container: Container) -> bool:
+        need = self.need(container)
+        return any(not unsuited(need, account) for account in self._ledger.accounts.values())
+
     def reconsider(self, container: Container) -> None:
         """Call when what a container needs has changed. It keeps its place, if it has one."""
         if container in self.queue or container in self.planned:
@@ -104,9 +108,13 @@ class Planner:
             candidates = sorted(opened, key=_fullness)
         else:
             candidates = (ledger.accounts[name] for name in ledger.index.fitting(need.resources))
-        chosen = next((account for account in candidates if not obstacle(need, account)), None)
+        chosen = _first_trusted(account for account in candidates if not obstacle(need, account))
         if chosen and need.image_ids and not need.uses and not held_image(need, chosen):
-            holders = (each for each in self._holders(need.image_ids) if not obstacle(need, each))
+            holders = (
+                each
+                for each in self._holders(need.image_ids)
+                if not each.failures and not obstacle(need, each)
+            )
             return min(holders, key=_fullness, default=chosen)  # That saves a pull.
         return chosen
 
@@ -117,7 +125,8 @@ class Planner:
         where those that are known already could run too, if there is such a node.
         """
         suited = [each for each in self._ledger.accounts.values() if not unsuited(need, each)]
-        others = {Need.of(each) for each in self._ties.companions(need)}
+        others = {self.need(each) for each in self._ties.companions(need)}
+        others = {other for other in others if not other.waits}
         for_all = [each for each in suited if not any(unsuited(other, each) for other in others)]
         return sorted(for_all or suited, key=lambda each: (-each.book.free.milli_cpus, each.name))
 
@@ -152,6 +161,16 @@ class Planner:
         if account.withheld != withheld:
             account.withheld = withheld
             self._ledger.standing_changed(account)
+
+
+def _first_trusted(accounts: Iterable[Account]) -> Account | None:
+    """A node whose last launch failed is the last resort, or it would attract all the work."""
+    last_resort = None
+    for account in accounts:
+        if not account.failures:
+            return account
+        last_resort = last_resort or account
+    return last_resort
 
 
 def _fullness(account: Account) -> tuple[tuple[int, int, int], str]:

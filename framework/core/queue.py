@@ -21,6 +21,7 @@ class Need(Value, frozen=True):
     image_ids: tuple[str, ...] = ()  # A node with one of these is preferred.
     local_image: str = ""  # If set, no other node will do.
     uses: tuple[tuple[str, str], ...] = ()
+    not_on: str = ""  # A node that has just failed it.
 
     # What `uses` comes to at present. `Ties.resolve` fills these in, and `node`.
     tied_by: str = "its files are"
@@ -34,7 +35,16 @@ class Need(Value, frozen=True):
         if status.on_node:
             return cls(runtime, resources, spec.ports, status.node, uses=spec.uses)
         local = spec.image if spec.image_is_local or container.pull_failed else ""
-        return cls(runtime, resources, spec.ports, "", spec.image_ids, local, spec.uses)
+        return cls(
+            runtime,
+            resources,
+            spec.ports,
+            "",
+            spec.image_ids,
+            local,
+            spec.uses,
+            container.doubt[0] if container.doubt else "",
+        )
 
 
 @dataclass(slots=True, eq=False)

@@ -14,6 +14,8 @@ _PHRASES = {
     Obstacle.NO_RUNTIME: ("has no {runtime} runtime", "have no {runtime} runtime"),
     Obstacle.TOO_SMALL: ("is too small", "are too small"),
     Obstacle.UNREACHABLE: ("is unreachable", "are unreachable"),
+    Obstacle.DRAINING: ("is drained", "are drained"),
+    Obstacle.FAILED_IT: ("failed to start it", "failed to start it"),
     Obstacle.NO_IMAGE: ("lacks the image {image}", "lack the image {image}"),
     Obstacle.NOT_HELD: ("lacks its {held}", "lack its {held}"),
     Obstacle.RUNTIME_DOWN: ("has lost its engine", "have lost their engines"),
@@ -53,7 +55,7 @@ def _cause(need: Need, found: Obstacle, accounts: list[Account]) -> str:
     first, several = accounts[0], len(accounts) > 1
     phrase = _PHRASES[found][several].format(
         runtime=need.runtime,
-        failing=first.failing,
+        failing=first.last_failure,
         port=first.book.taken_port(need.ports),
         image=need.local_image,
         held=" or ".join(" ".join(key) for key in need.must_hold),

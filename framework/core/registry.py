@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec.structs import replace
 from sortedcontainers import SortedList
 
+from stower.common.resources import NO_CLAIM
 from stower.common.step import Context
-from stower.framework.core.container import Container, Definition, Removal, Status
+from stower.common.values import EMPTY
+from stower.framework.core.container import Container, Definition, Phase, Removal, Spec, Status
 from stower.framework.core.events import Effect, Notice, Outcome, Refusal
 
 
@@ -24,7 +26,7 @@ class Registry:
         self.by_task: dict[str, Container] = {}
         self._by_node: dict[str, dict[Container, None]] = {}
         self._ids: SortedList[str] = SortedList()
-        self.on_change: Callable[[Container], object] = lambda container: None
+        self.listeners: list[Callable[[Container], object]] = []  # Told of every change.
         for definition in definitions.values():
             self._index(Container(definition, statuses.get(definition.id, Status())))
 
@@ -66,7 +68,7 @@ class Registry:
         container = Container(definition, Status())
         self._index(container)
         self._context.write("containers", definition.id, definition)
-        self.on_change(container)
+        self._changed(container)
         return container
 
     def redefine(self, container: Container, **changes: object) -> None:
@@ -74,7 +76,7 @@ class Registry:
         container.definition = replace(container.definition, **changes)
         self.by_name[container.name] = container
         self._context.write("containers", container.id, container.definition)
-        self.on_change(container)
+        self._changed(container)
 
     def change(self, container: Container, **changes: object) -> None:
         status = replace(container.status, **changes)
@@ -83,7 +85,49 @@ class Registry:
             container.status = status
             self._link(container)
             self._context.write("statuses", container.id, status)
-            self.on_change(container)
+            self._changed(container)
+
+    def leave_behind(self, container: Container) -> Container:
+        """Split off what it has on its node, task and all, as a container that awaits removal."""
+        definition, status = container.definition, container.status
+        number = status.attempts
+        key = f"{definition.name[:100]}.{definition.id[:12]}-{number}"
+        self.redefine(container, key=key)
+        self.by_key[key] = container
+        self.change(
+            container,
+            node="",
+            instance="",
+            on_node=False,
+            task="",
+            claim=NO_CLAIM,
+            kill=None,
+            signals=(),
+            moving=False,
+            pid=0,
+            paused=False,
+            health="",
+            details=EMPTY,
+        )
+        remains = Container(
+            replace(
+                definition,
+                id=f"{definition.id}.{number}",
+                spec=Spec(definition.spec.image, definition.spec.resources),
+            ),
+            replace(
+                status,
+                phase=status.phase if status.task else Phase.EXITED,
+                removal=Removal.UNCONFIRMED,
+                stopped=True,
+                start_again=False,
+                moving=False,
+            ),
+        )
+        self._index(remains)
+        self._context.write("containers", remains.id, remains.definition)
+        self._context.write("statuses", remains.id, remains.status)
+        return remains
 
     def hide(self, container: Container) -> None:
         """It is gone as far as users are concerned."""
@@ -101,8 +145,14 @@ class Registry:
         self._context.write("statuses", container.id, None)
 
     def notify(self, container: Container, action: str, **attributes: str) -> None:
+        if container.status.removal is Removal.UNCONFIRMED and action != "destroy":
+            return  # Its user has heard the last of it.
         now = self._context.now
         self._context.emit(Notice(action, now, container.definition, container.status, attributes))
+
+    def _changed(self, container: Container) -> None:
+        for listener in self.listeners:
+            listener(container)
 
     def _index(self, container: Container) -> None:
         self.by_key[container.definition.key] = container

@@ -5,10 +5,6 @@ from msgspec.structs import replace
 from stower.common.protocol import (
     Acknowledge,
     Fault,
-    Kill,
-    Node,
-    NodeChanged,
-    Reconcile,
     Removed,
     Reserved,
     TaskState,
@@ -20,93 +16,30 @@ from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.core.events import DROPPED, STARTING, Effect, Outcome
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.planner import Planner
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 
 MOST_FAULTS = 5  # Launches of one container that nodes may fail before it is given up.
 FIRST_AVOID_SECONDS, LONGEST_AVOID_SECONDS = 1.0, 300.0
+PARDON_SECONDS = 600.0  # After that a node is no longer the last resort, even if untried.
 LOST_EXIT_CODE = 255  # As Docker reports a container whose end it missed.
 
 
 class Reports:
     def __init__(
-        self, context: Context[Effect], registry: Registry, ledger: Ledger, lifecycle: Lifecycle
+        self,
+        context: Context[Effect],
+        registry: Registry,
+        ledger: Ledger,
+        lifecycle: Lifecycle,
+        planner: Planner,
     ) -> None:
+        self._planner = planner
         self._context = context
         self._registry = registry
         self._ledger = ledger
         self._lifecycle = lifecycle
-
-    def node_changed(self, event: NodeChanged) -> None:
-        account = self._ledger.account(event.node.name)
-        if event.forgotten:
-            self._forget(event.node, account)
-            return
-        was_ready = account.ready
-        self._ledger.describe(event.node, ready=not event.unreachable)
-        if account.ready and not was_ready:
-            self._welcome(event.node)
-        elif was_ready and not account.ready:
-            self._stop_waiting_for(account)
-
-    def _forget(self, node: Node, account: Account) -> None:
-        if account.node is not None and account.node.instance == node.instance:
-            self._ledger.forget(account)
-        for container in self._registry.on_node(node.name):
-            if container.status.instance == node.instance:
-                self._lose_files(container, f"{node.name} was declared gone")
-
-    def cluster_lost(self) -> None:
-        for account in list(self._ledger.accounts.values()):
-            for key in sorted(account.others):
-                self._ledger.set_other(account.name, key, None)  # We are told of them again.
-            if account.node is not None:
-                self.node_changed(NodeChanged(account.node, unreachable=True))
-
-    def _stop_waiting_for(self, account: Account) -> None:
-        """Orders for it are stored, and their users need not wait for its return."""
-        for container in self._registry.on_node(account.name):
-            if container.status.removal is Removal.ASKED:
-                self._lifecycle.hide(container)
-            self._lifecycle.promises.settle(container, Until.ENDED)
-            for until in (Until.INSTALLED, Until.RESERVED):
-                message = f"node {account.name} is unreachable"
-                self._lifecycle.promises.settle(container, until, Outcome.FAILED, message)
-
-    def _welcome(self, node: Node) -> None:
-        """Say again all that the node may have missed, and ask what became of its tasks."""
-        doubtful = []
-        for container in self._registry.on_node(node.name):
-            status = container.status
-            if status.instance != node.instance:
-                self._lose_files(container, f"{node.name} came back without its data")
-                continue
-            if status.task:
-                doubtful.append(status.task)
-            if status.removal is not Removal.NONE:
-                self._lifecycle.send_remove(container)
-                continue
-            for signal in status.signals:
-                self._context.emit(Kill(node.name, status.task, signal))
-            self._registry.change(container, signals=())
-            if status.kill is not None:
-                self._context.emit(status.kill)
-        if doubtful:
-            self._context.emit(Reconcile(node.name, node.instance, tuple(doubtful)))
-
-    def _lose_files(self, container: Container, message: str) -> None:
-        queued = container.status.phase is Phase.QUEUED
-        if queued:
-            self._lifecycle.halt(container)
-        self._registry.change(container, on_node=False)
-        if task := container.status.task:
-            self.update(Update(task, container.status.node, TaskState.LOST, message=message))
-        if container.status.removal is Removal.NONE:
-            self._registry.change(container, node="", instance="")
-            if queued:
-                self._lifecycle.requeue(container)
-        elif container.definition.key in self._registry.by_key:
-            self._lifecycle.gone(container)
 
     def removed(self, event: Removed) -> None:
         container = self._registry.by_key.get(event.container)
@@ -159,7 +92,8 @@ class Reports:
         if container is None or update.state not in (TaskState.RUNNING, TaskState.EXITED):
             return None
         status = container.status
-        if status.node != update.node or update.started_at <= status.started_at:
+        # Without a node it is one that a restored database has never seen launched.
+        if status.node not in (update.node, "") or update.started_at <= status.started_at:
             return None
         if status.phase is Phase.RUNNING:
             return None
@@ -195,6 +129,11 @@ class Reports:
         if before.phase is Phase.LAUNCHING:
             self._lifecycle.settle_on_node(container)
             self._ledger.account(update.node).failures = 0
+            if (
+                container.doubt is not None
+            ):  # It starts here, so the node that failed it is at fault.
+                self._avoid(self._ledger.account(container.doubt[0]), container.doubt[1])
+            container.doubt = None
             registry.notify(container, "start")
             if not before.start_again:
                 self._lifecycle.promises.settle(container, Until.STARTED)
@@ -208,12 +147,20 @@ class Reports:
 
     def _exited(self, container: Container, update: Update) -> None:
         self._running(container, update)  # We may never have been told that it was.
+        moving = container.status.moving
         self._lifecycle.release(container)
+        if moving and container.movable:
+            self._lifecycle.replace_elsewhere(container)
+            return
         finished_at = update.finished_at or self._context.now
         self._lifecycle.exited(container, update.exit_code, finished_at, "")
 
     def _lose(self, container: Container, message: str) -> None:
         self._lifecycle.release(container)
+        if container.movable:
+            self._registry.notify(container, DROPPED)
+            self._lifecycle.requeue(container)
+            return
         self._lifecycle.exited(container, LOST_EXIT_CODE, self._context.now, message)
 
     def _never_started(self, container: Container, update: Update) -> None:
@@ -227,6 +174,9 @@ class Reports:
         hopeless = update.fault is Fault.IMAGE and (
             container.pull_failed or not container.spec.image_ids
         )
+        if update.fault is Fault.UNKNOWN:  # One other node gets to show whose fault it is.
+            hopeless, container.doubt = bool(container.doubt), (update.node, update.message)
+            hopeless = hopeless or not self._planner.has_other_node(container)
         container.pull_failed |= update.fault is Fault.IMAGE
         if status.stopped and not status.start_again:
             signal = (status.kill.signal or NUMBERS["TERM"]) if status.kill else NUMBERS["KILL"]
@@ -240,12 +190,17 @@ class Reports:
             lifecycle.requeue(container)
 
     def _avoid(self, account: Account, message: str) -> None:
-        def set_failing(text: str) -> None:
-            account.failing = text
+        def set_failing(failing: bool) -> None:
+            account.failing = failing
             self._ledger.standing_changed(account)
+
+        def pardon() -> None:
+            account.failures = 0
 
         if not account.failing:  # Launches that were under way together count as one.
             account.failures += 1
             pause = back_off(account.failures, FIRST_AVOID_SECONDS, LONGEST_AVOID_SECONDS)
-            set_failing(message or "no reason given")
-            self._context.after(pause, ("avoid", account), lambda: set_failing(""))
+            account.last_failure = message
+            set_failing(True)
+            self._context.after(pause + PARDON_SECONDS, ("pardon", account), pardon)
+            self._context.after(pause, ("avoid", account), lambda: set_failing(False))

@@ -37,7 +37,7 @@ class Ties:
         self._counted: dict[Container, tuple[tuple[Key, ...], str]] = {}  # Its uses and its place.
         self._planned: dict[Container, str] = {}
         self._changed = False
-        registry.on_change = self._recount
+        registry.listeners.append(self._recount)
         for container in registry:
             self._recount(container)
 

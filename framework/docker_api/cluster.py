@@ -1,13 +1,14 @@
 """Stower's own routes: nodes, offers and the queue."""
 
 from collections import Counter
+from collections.abc import Callable
 
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.protocol import Node
 from stower.common.times import show_time
-from stower.common.waiting import sleep, within
+from stower.common.waiting import sleep
 from stower.framework.core.container import Phase
-from stower.framework.core.events import ForgetNode
+from stower.framework.core.events import DrainNode, ForgetNode
 from stower.framework.core.ledger import Account
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.views import room
@@ -16,13 +17,15 @@ from stower.framework.docker_api.views import room
 def node_state(node: Node, account: Account) -> tuple[str, str]:
     """One word, and what an operator should know beyond it."""
     if not account.ready:
-        return "unreachable", ""
+        return "unreachable", "it is drained" if account.draining else ""
+    if account.draining:
+        return ("draining" if account.book.claims else "drained"), ""
     if excess := account.used.beyond(node.capacity):
         return "overcommitted", f"by {excess}"
     if node.runtimes_down:
         return "degraded", f"its engine is down: {node.trouble}"
-    if account.failing:
-        return "degraded", f"it is failing launches: {account.failing}"
+    if account.failures:
+        return "degraded", f"it is failing launches: {account.last_failure}"
     return "ready", ""
 
 
@@ -51,16 +54,23 @@ async def nodes(gateway: Gateway, request: Request) -> Response:
 
 
 async def forget(gateway: Gateway, request: Request, name: str) -> Response:
-    async def forgotten() -> None:
-        while gateway.core.ledger.accounts[name].node is not None:
-            await sleep(gateway.reactor, 0.01)
-
     await gateway.ask(ForgetNode(name))
-    try:
-        await within(gateway.reactor, 10, forgotten())
-    except TimeoutError:
-        raise HttpError(409, f"{name} has come back, or the master has gone") from None
-    return Response(204)
+    return await _once(gateway, lambda: gateway.core.ledger.accounts[name].node is None)
+
+
+async def drain(gateway: Gateway, request: Request, name: str) -> Response:
+    draining = request.method == "PUT"
+    await gateway.ask(DrainNode(name, undo=not draining))
+    return await _once(gateway, lambda: gateway.core.ledger.accounts[name].draining == draining)
+
+
+async def _once(gateway: Gateway, confirmed: Callable[[], bool]) -> Response:
+    """The master stores such a change before it announces it, so that is when it is done."""
+    for _ in range(1000):
+        if confirmed():
+            return Response(204)
+        await sleep(gateway.reactor, 0.01)
+    raise HttpError(503, "the master has not confirmed it; see `stower nodes`, and try again")
 
 
 async def offers(gateway: Gateway, request: Request) -> Response:

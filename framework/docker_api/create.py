@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from stower.common.errors import StowerError, unknown
+from stower.common.labels import ON_CONTAINERS
 from stower.common.limits import SHARES_PER_CPU, declared_resources
 from stower.common.protocol import HOST
 from stower.common.resources import WHOLE, Port, Resources
@@ -21,8 +22,17 @@ MOST_CPUS_AS_SHARES = 64  # As in classic Swarm, `-c N` up to this many means N 
 SMALLEST_BYTES = 65536  # No container runs in less, so `-m 100` can only mean MiB.
 _NAME = re.compile(r"/?([a-zA-Z0-9][a-zA-Z0-9_.-]{0,254})")
 _IMAGE = re.compile(r"[a-zA-Z0-9\[][a-zA-Z0-9_.:/@\[\]-]{0,511}")
+
+
+def _wants_rescheduling(text: str) -> bool:
+    if text.strip().lower() not in ("on-node-failure", "no"):
+        raise unknown("value", text, ("on-node-failure", "no"))
+    return text.strip().lower() != "no"
+
+
 _LABELS: dict[str, tuple[str, Callable[[str], object]]] = {
     "stower.priority": ("priority", lambda text: parse_int(text, -1_000_000)),
+    "stower.reschedule": ("reschedule_after", _wants_rescheduling),
     "stower.queue-timeout": ("queue_timeout", parse_seconds),
 }
 # Before API 1.18 these stood at the top level, and engines up to 27 still take them from there.
@@ -59,6 +69,7 @@ def translate(
             body["Hostname"] = container_id[:12]
     declared = declared_resources(body["HostConfig"])
     restart, restart_limit = restart_policy(host.RestartPolicy, bool(host.AutoRemove))
+    options = _scheduling_options(config.Labels or {})
     spec = Spec(
         image=config.Image or "",
         resources=Resources(
@@ -72,7 +83,8 @@ def translate(
         restart_limit=restart_limit,
         stop_timeout=10 if config.StopTimeout is None else config.StopTimeout,
         labels=config.Labels or {},
-        **_scheduling_options(config.Labels or {}),
+        reschedule_after=settings.reschedule_after if options.pop("reschedule_after", 0) else None,
+        **options,
     )
     return spec, warnings
 
@@ -146,7 +158,8 @@ def restart_policy(given: forms.RestartPolicyForm | None, auto_remove: bool) -> 
 def _scheduling_options(labels: dict[str, str]) -> dict[str, Any]:
     options = {}
     for label, text in labels.items():
-        if label.lower().startswith("stower."):
+        inherited = label in ON_CONTAINERS and not text  # From an image that was committed.
+        if label.lower().startswith("stower.") and not inherited:
             if label not in _LABELS:
                 raise unknown("label", label, _LABELS)
             field, parse = _LABELS[label]

@@ -8,17 +8,28 @@ from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
-from twisted.internet.defer import Deferred, DeferredLock, DeferredSemaphore, gatherResults
+from twisted.internet.defer import Deferred, DeferredLock
 
 from stower.common.http.exchange import HttpError, Request, Response, fetch
 from stower.common.protocol import DOCKER, Refresh
 from stower.common.settings import FrameworkSettings
 from stower.common.values import Payload
-from stower.common.waiting import Pipe, Reactor, within
+from stower.common.waiting import Pipe, Reactor, each_of, within
 from stower.framework.core.container import Container
 from stower.framework.core.core import FrameworkCore
-from stower.framework.core.events import Answer, Command, Notice, Outcome, Refreshed, Refusal
+from stower.framework.core.events import (
+    Answer,
+    Command,
+    CreateContainer,
+    CreateShared,
+    Notice,
+    Outcome,
+    Refreshed,
+    Refusal,
+    StartContainer,
+)
 from stower.framework.docker_api.event_log import EventLog
+from stower.framework.docker_api.views import without_keys
 from stower.framework.drivers import Driver
 
 T = TypeVar("T")
@@ -26,6 +37,7 @@ T = TypeVar("T")
 INSPECT_SECONDS = 2  # After this, what a stuck node holds is described from our own records.
 _REFRESH_SECONDS = 10
 _NODES_AT_A_TIME = 8
+_NEW_WORK = (CreateContainer, StartContainer, CreateShared)
 _STATUSES = {
     Outcome.DONE: 204,
     Outcome.UNCHANGED: 304,
@@ -48,12 +60,14 @@ class Gateway:
         driver: Driver,
         settings: FrameworkSettings,
         submit: Callable[..., object],
+        disk_trouble: Callable[[], str],
     ) -> None:
         self.reactor = reactor
         self.core = core  # To read. It is changed only by what is submitted.
         self.driver = driver
         self.settings = settings
         self.submit = submit
+        self._disk_trouble = disk_trouble
         self.events = EventLog()
         self.credentials: dict[str, Payload] = {}  # For registries, by repository.
         self.sizes: dict[Container, dict[str, int]] = {}  # Of terminals that have yet to start.
@@ -71,9 +85,11 @@ class Gateway:
 
     async def ask(self, command: Command) -> Response:
         """Return when the command is stored and answered. A refusal is raised."""
+        if isinstance(command, _NEW_WORK) and (trouble := self._disk_trouble()):
+            raise HttpError(507, f"{trouble}; no new work is taken until there is room again")
         answer = await self._answer_to(lambda number: self.submit(replace(command, request=number)))
         if (status := _STATUSES[answer.outcome]) >= 400:
-            raise HttpError(status, answer.message)
+            raise HttpError(status, without_keys(answer.message))
         return Response(status)
 
     async def _answer_to(self, send: Callable[[int], object]) -> Answer:
@@ -162,8 +178,7 @@ class Gateway:
             except (HttpError, ConnectionError) as error:
                 errors.append(error)
 
-        width = DeferredSemaphore(_NODES_AT_A_TIME)
-        await gatherResults([width.run(attempt, node) for node in nodes], consumeErrors=True)
+        await each_of(attempt, nodes, _NODES_AT_A_TIME)
         if errors and (all_must or not results):
             raise errors[0]
         return results

@@ -8,9 +8,11 @@ from stower.common.http.exchange import HttpError, Request, Response, json_lines
 from stower.common.images import full_name, split_name
 from stower.common.protocol import IMAGE
 from stower.framework.core.events import TagImage
+from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import Gateway
 
 Json = dict[str, Any]
+_PRUNE_FILTERS = ("dangling", "label", "label!", "until")
 
 
 def holders(gateway: Gateway, reference: str) -> list[str]:
@@ -27,6 +29,12 @@ def holders(gateway: Gateway, reference: str) -> list[str]:
             503, f"the image {reference} is only on {accounts[0].name}, which does not answer"
         )
     return nodes
+
+
+def nodes_with(gateway: Gateway, name: str) -> list[str]:
+    """The reachable nodes that have any image by this full name, outdated or not."""
+    named = {each.name for each in gateway.core.catalog.named.get(name, ())}
+    return [node for node in gateway.engines() if node in named]
 
 
 def publish(gateway: Gateway, action: str, actor: str, name: str) -> None:
@@ -73,8 +81,8 @@ async def list_images(gateway: Gateway, request: Request) -> Response:
             tag for tag in tags if tag not in listed and image["Id"] in catalog.image_ids(tag)
         ]
         listed.update(current)
-        if current or not tags:
-            images.append(image | ({"RepoTags": current} if tags else {}))
+        if current or not any(image["Id"] in catalog.image_ids(tag) for tag in tags):
+            images.append(image | ({"RepoTags": current or ["<none>:<none>"]} if tags else {}))
     return Response.of(images)
 
 
@@ -106,12 +114,12 @@ async def tag(gateway: Gateway, request: Request, reference: str) -> Response:
 
 
 async def remove(gateway: Gateway, request: Request, reference: str) -> Response:
-    catalog, name = gateway.core.catalog, full_name(reference)
+    _catalog, name = gateway.core.catalog, full_name(reference)
     nodes = holders(gateway, reference)
     if not request.flag("force"):
         _check_unused(gateway, reference)
     # Nodes on which the name stands for an older image lose it too.
-    nodes = sorted({*nodes, *(each.name for each in catalog.named.get(name, ()) if each.ready)})
+    nodes = sorted({*nodes, *nodes_with(gateway, name)})
     try:
         answers = await gateway.call_each(nodes, request, all_must=True)
     finally:
@@ -142,14 +150,24 @@ def _check_unused(gateway: Gateway, reference: str) -> None:
 
 
 async def prune(gateway: Gateway, request: Request) -> Response:
+    catalog, all_unused = (
+        gateway.core.catalog,
+        Filters(request, _PRUNE_FILTERS).flag("dangling") is False,
+    )
     # An engine spares only the images of the containers that it has.
     for container in list(gateway.core.registry):
-        if container.spec.image_is_local and not container.status.on_node:
+        spec = container.spec
+        names = catalog.image_names(spec.image_ids)
+        named = any(set(spec.image_ids) & {*catalog.image_ids(name)} for name in names)
+        if spec.image_is_local and not container.status.on_node and (all_unused or not named):
             raise HttpError(
                 409,
                 f"cannot prune images while {container.name} has yet to start from "
-                f"{container.spec.image}, which no registry has",
+                f"{spec.image}, which no registry has",
             )
+    for name, account in catalog.outdated_names():
+        with contextlib.suppress(HttpError):  # It is in use, or its node is away.
+            await gateway.call(account.name, Request.of("DELETE", f"/images/{name}"))
     nodes = gateway.engines()
     answers = await gateway.call_each(nodes, request, seconds=600, all_must=True)
     await gateway.refresh_each(nodes)

@@ -138,7 +138,7 @@ async def connect(gateway: Gateway, request: Request, reference: str) -> Respons
                 if is_user_network(found.name):
                     endpoint["Aliases"] = [*(endpoint.get("Aliases") or ()), container.name]
                 await _tell_node(gateway, request, container, f"{found.name}/connect", body)
-        except HttpError:
+        except (HttpError, ConnectionError):
             await gateway.ask(ChangeContainer(container.id, before))
             raise
     shared.publish(gateway, NETWORK, "connect", found, container=container.id)

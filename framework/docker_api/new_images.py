@@ -53,11 +53,6 @@ def _remember_credentials(gateway: Gateway, request: Request, name: str) -> None
         del known[next(iter(known))]
 
 
-def _nodes_with(gateway: Gateway, name: str) -> list[str]:
-    named = {each.name for each in gateway.core.catalog.named.get(name, ())}
-    return [node for node in gateway.engines() if node in named]
-
-
 async def create(gateway: Gateway, request: Request) -> Response:
     return await (_pull if request.text("fromImage") else _import)(gateway, request)
 
@@ -68,7 +63,7 @@ async def _pull(gateway: Gateway, request: Request) -> Response:
     if name == full_name(HOST):
         raise StowerError("the image 'host' stands for a plain process, and cannot be pulled")
     # By its name, so that simultaneous pulls meet on one node and are done once.
-    nodes = _nodes_with(gateway, name) or gateway.engines() or [gateway.any_engine()]
+    nodes = images.nodes_with(gateway, name) or gateway.engines() or [gateway.any_engine()]
     node = nodes[zlib.crc32(name.encode()) % len(nodes)]
 
     async def finish(_: list[str]) -> None:
@@ -81,7 +76,7 @@ async def _pull(gateway: Gateway, request: Request) -> Response:
 
 async def _import(gateway: Gateway, request: Request) -> Response:
     name = request.text("repo") and full_name(request.text("repo"), request.text("tag"))
-    node = [*_nodes_with(gateway, name), gateway.any_engine()][0]
+    node = [*images.nodes_with(gateway, name), gateway.any_engine()][0]
 
     async def finish(_: list[str]) -> None:
         for image_id in await images.note_name(gateway, name, [node]) if name else ():
@@ -91,7 +86,7 @@ async def _import(gateway: Gateway, request: Request) -> Response:
 
 
 async def load(gateway: Gateway, request: Request) -> Response:
-    """On every node: this is how to spread an image without a registry."""
+    """On every node that answers: this is how to spread an image without a registry."""
     first = gateway.any_engine()
 
     async def finish(loaded: list[str]) -> None:
@@ -153,7 +148,7 @@ async def build(gateway: Gateway, request: Request) -> Response:
     bases = await build_context.spool(gateway.reactor, request)
     catalog = gateway.core.catalog
     # Where its base images are, or else where its cache is.
-    earlier = [node for name in names for node in _nodes_with(gateway, name)]
+    earlier = [node for name in names for node in images.nodes_with(gateway, name)]
     preferred = [*earlier, gateway.any_engine()][0]
     node = await images.gather(
         gateway, [base for base in bases if catalog.image_ids(base)], preferred

@@ -29,7 +29,7 @@ def with_image(gateway: Gateway, spec: Spec) -> Spec:
     return replace(
         spec,
         image_ids=tuple(ids),
-        image_is_local=bool(ids) and not catalog.in_registry(spec.image),
+        image_digest=catalog.digest_of(spec.image),
         registry_auth=gateway.credentials.get(split_name(spec.image)[0], EMPTY),
     )
 

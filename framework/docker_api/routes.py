@@ -1,13 +1,15 @@
 """Every route of the API, in one table."""
 
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 from stower.common import VERSION
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Handler, HttpError, Request, Response, show_version
 from stower.common.http.router import Router
 from stower.common.units import printable
+from stower.common.waiting import to_the_end
 from stower.framework.docker_api import (
     cluster,
     containers,
@@ -27,7 +29,15 @@ from stower.framework.docker_api.gateway import Gateway
 
 HEADERS = {"server": f"Stower/{VERSION}", "ostype": "linux", "docker-experimental": "false"}
 
-ROUTES: dict[str, Callable[..., Awaitable[Response]]] = {
+Serve = Callable[..., Coroutine[Any, Any, Response]]
+
+
+def _whole(serve: Serve) -> Serve:
+    """For a change of several steps: it is finished even if its client hangs up."""
+    return lambda *arguments: to_the_end(serve(*arguments))
+
+
+ROUTES: dict[str, Serve] = {
     "GET /_ping": system.ping,
     "HEAD /_ping": system.ping,
     "GET /version": system.version,
@@ -44,7 +54,7 @@ ROUTES: dict[str, Callable[..., Awaitable[Response]]] = {
     "POST /containers/{}/restart": containers.restart,
     "POST /containers/{}/kill": containers.kill,
     "POST /containers/{}/rename": containers.rename,
-    "POST /containers/{}/update": update.update,
+    "POST /containers/{}/update": _whole(update.update),
     "POST /containers/{}/resize": relay.resize,
     "GET /containers/{}/stats": relay.stats,
     **{action.replace(" ", " /containers/{}/"): relay.relay for action in relay.ACTIONS},
@@ -60,13 +70,13 @@ ROUTES: dict[str, Callable[..., Awaitable[Response]]] = {
     "GET /images/{}/get": images.save,
     "GET /images/{}/json": images.inspect,
     "GET /images/{}/history": images.to_holder,
-    "POST /images/{}/tag": images.tag,
+    "POST /images/{}/tag": _whole(images.tag),
     "POST /images/prune": images.prune,
-    "DELETE /images/{}": images.remove,
+    "DELETE /images/{}": _whole(images.remove),
     "POST /images/create": new_images.create,
     "POST /images/load": new_images.load,
     "POST /images/{}/push": new_images.push,
-    "POST /commit": new_images.commit,
+    "POST /commit": _whole(new_images.commit),
     "POST /build": new_images.build,
     "POST /build/prune": new_images.prune_build_cache,
     "POST /auth": images.to_any_engine,
@@ -75,16 +85,18 @@ ROUTES: dict[str, Callable[..., Awaitable[Response]]] = {
     "GET /networks/": networks.list_networks,
     "GET /networks/{}": networks.inspect,
     "POST /networks/create": networks.create,
-    "POST /networks/prune": networks.prune,
-    "POST /networks/{}/connect": networks.connect,
-    "POST /networks/{}/disconnect": networks.disconnect,
-    "DELETE /networks/{}": networks.remove,
+    "POST /networks/prune": _whole(networks.prune),
+    "POST /networks/{}/connect": _whole(networks.connect),
+    "POST /networks/{}/disconnect": _whole(networks.disconnect),
+    "DELETE /networks/{}": _whole(networks.remove),
     "GET /volumes": volumes.list_volumes,
     "GET /volumes/{}": volumes.inspect,
     "POST /volumes/create": volumes.create,
-    "POST /volumes/prune": volumes.prune,
-    "DELETE /volumes/{}": volumes.remove,
+    "POST /volumes/prune": _whole(volumes.prune),
+    "DELETE /volumes/{}": _whole(volumes.remove),
     "GET /stower/v1/nodes": cluster.nodes,
+    "PUT /stower/v1/nodes/{}/drain": cluster.drain,
+    "DELETE /stower/v1/nodes/{}/drain": cluster.drain,
     "DELETE /stower/v1/nodes/{}": cluster.forget,
     "GET /stower/v1/offers": cluster.offers,
     "GET /stower/v1/queue": cluster.queue,

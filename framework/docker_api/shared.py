@@ -10,7 +10,7 @@ import msgspec
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request
-from stower.common.networks import ID_LABEL
+from stower.common.labels import NETWORK_ID
 from stower.common.protocol import NETWORK
 from stower.common.values import Payload
 from stower.framework.core.container import SharedRecord
@@ -39,7 +39,7 @@ class Found(NamedTuple):
     @property
     def labels(self) -> dict[str, str]:
         labels = (self.listed or self.config).get("Labels") or {}
-        return {key: value for key, value in labels.items() if key != ID_LABEL}
+        return {key: value for key, value in labels.items() if key != NETWORK_ID}
 
 
 def checked_name(kind: str, name: str) -> str:
@@ -82,7 +82,7 @@ def network_name(gateway: Gateway, reference: str) -> str | None:
 async def create(gateway: Gateway, kind: str, name: str, config: Json) -> Found:
     record_id = secrets.token_hex(32)
     if kind == NETWORK:  # So that a node can tell it from a former network of that name.
-        config["Labels"] = {**(config.get("Labels") or {}), ID_LABEL: record_id}
+        config["Labels"] = {**(config.get("Labels") or {}), NETWORK_ID: record_id}
     payload, now = Payload(msgspec.json.encode(config)), gateway.reactor.seconds()
     await gateway.ask(CreateShared(SharedRecord(kind, name, record_id, now, payload)))
     if (found := look_up(gateway, kind, name)) is None:

@@ -11,7 +11,6 @@ from stower.common.limits import declared_resources
 from stower.common.protocol import HOST
 from stower.common.resources import NOTHING, Resources
 from stower.common.values import Payload
-from stower.common.waiting import to_the_end
 from stower.framework.core.container import Container, Spec
 from stower.framework.core.events import ChangeContainer, ReserveRoom
 from stower.framework.docker_api import config as forms
@@ -33,16 +32,12 @@ async def update(gateway: Gateway, request: Request, reference: str) -> Response
             raise StowerError(f"{name[:80]} cannot be changed")
     if container.spec.image == HOST:
         policy.check_host_runtime({"HostConfig": changes})
-
-    async def in_turn() -> None:
-        async with gateway.turn(container):
-            spec = _changed(container, changes)
-            if given and given.Name:
-                restart, limit = create.restart_policy(given, spec.auto_remove)
-                spec = replace(spec, restart=restart, restart_limit=limit)
-            await _apply(gateway, container, spec, changes, request)
-
-    await to_the_end(in_turn())  # Half an update would leave room booked, or unbooked.
+    async with gateway.turn(container):
+        spec = _changed(container, changes)
+        if given and given.Name:
+            restart, limit = create.restart_policy(given, spec.auto_remove)
+            spec = replace(spec, restart=restart, restart_limit=limit)
+        await _apply(gateway, container, spec, changes, request)
     gateway.publish(container, "update")
     return Response.of({"Warnings": warnings or None})
 

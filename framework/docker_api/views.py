@@ -56,7 +56,7 @@ def labels_of(container: Container, details: Json) -> dict[str, str]:
 
 def without_keys(text: str) -> str:
     """Turn the names that containers have on their nodes back into those that they were given."""
-    return re.sub(r"\.[0-9a-f]{12}\b", "", text)
+    return re.sub(r"\.[0-9a-f]{12}(-[0-9]+)?\b", "", text)
 
 
 def exec_id(on_node: str, container: Container) -> str:
@@ -225,6 +225,8 @@ def inspection(core: FrameworkCore, container: Container, engine: Json | None) -
         shown = [(shown_address(each["HostIp"], address), each) for each in bindings]
         bindings[:] = [{**each, "HostIp": ip} for ip, each in shown if ip is not None]
     waiting = status.phase in (Phase.QUEUED, Phase.LAUNCHING)
+    if waiting and spec.image != HOST:  # Compose waits for this, and gives up if there is none.
+        found["State"]["Health"] = {"Status": "starting", "FailingStreak": 0, "Log": []}
     return found | {
         "Id": container.id,
         "Name": f"/{container.name}",

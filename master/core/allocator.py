@@ -44,9 +44,7 @@ class Allocator:
 
     def room_changed(self, member: Member, *, freed: bool) -> None:
         """Call after any change to a node's claims, capacity or readiness."""
-        while member.offers and (
-            member.link is None or not member.book.free.covers(member.offered)
-        ):
+        while member.offers and (not member.open or not member.book.free.covers(member.offered)):
             newest = next(reversed(member.offers.values()))
             self.rescind(newest, f"the room on {member.name} is no longer available")
         self._reindex(member)
@@ -126,7 +124,6 @@ class Allocator:
         want, member = search.want, search.member
         while (
             member is None
-            or member.link is None
             or member.name in want.declined
             or not member.spare.covers(want.resources)
         ):
@@ -182,4 +179,4 @@ class Allocator:
         self._due = True
 
     def _reindex(self, member: Member) -> None:
-        self._index.set(member.name, member.spare if member.link is not None else None)
+        self._index.set(member.name, member.spare if member.open else None)

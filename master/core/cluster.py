@@ -6,7 +6,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from stower.common.book import Book
-from stower.common.protocol import FrameworkEvent, HoldingChanged, Node, Removed, Update
+from stower.common.protocol import (
+    FrameworkEvent,
+    HoldingChanged,
+    Node,
+    NodeChanged,
+    Removed,
+    Update,
+)
 from stower.common.resources import NOTHING, Resources
 from stower.common.step import Context, Send
 from stower.common.values import Message, Value
@@ -17,6 +24,7 @@ class NodeRecord(Value, frozen=True):
 
     node: Node
     epoch: int
+    draining: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -27,6 +35,7 @@ class Member:
     epoch: int
     book: Book
     link: int | None = None
+    draining: bool = False
     offers: dict[str, Loan] = field(default_factory=dict)
     offered: Resources = NOTHING
     tasks: dict[str, TaskEntry] = field(default_factory=dict)
@@ -39,9 +48,17 @@ class Member:
         return self.node.name
 
     @property
+    def open(self) -> bool:
+        return self.link is not None and not self.draining
+
+    @property
+    def event(self) -> NodeChanged:
+        return NodeChanged(self.node, unreachable=self.link is None, draining=self.draining)
+
+    @property
     def spare(self) -> Resources:
         """Room that is neither claimed nor offered."""
-        return self.book.free.beyond(self.offered) if self.link is not None else NOTHING
+        return self.book.free.beyond(self.offered) if self.open else NOTHING
 
 
 @dataclass(slots=True, eq=False)

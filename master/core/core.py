@@ -51,7 +51,7 @@ class MasterCore(Core[LinkEvent, Send]):
         self.context.write("master", "epoch", EpochRecord(self.epoch))
         self.cluster = cluster = Cluster(self.context, weights)
         for record in saved.nodes.values():
-            cluster.describe(record.node, record.epoch)
+            cluster.describe(record.node, record.epoch).draining = record.draining
         for record in saved.forgotten.values():
             cluster.forgotten[record.node.name, record.node.instance] = record.node
         for name, framework in saved.frameworks.items():

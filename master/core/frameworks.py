@@ -8,6 +8,7 @@ from stower.common.protocol import (
     ClaimChanged,
     Decline,
     Demand,
+    Drain,
     Forget,
     Kill,
     NodeChanged,
@@ -78,7 +79,7 @@ class Frameworks:
             others = ((key, claim) for key, claim in member.book.claims.items() if key not in own)
             messages += (ClaimChanged(member.name, str(key), claim) for key, claim in others)
             messages += member.holdings.values()
-        for message in (*messages, NodeChanged(member.node, unreachable=member.link is None)):
+        for message in (*messages, member.event):
             self._cluster.send(tenant, message)
 
     def disconnected(self, link: int) -> None:
@@ -111,6 +112,8 @@ class Frameworks:
                 self._tasks.reserve(tenant, message)
             case Remove() | Refresh():
                 self._forward(message.node, replace(message, framework=tenant.name))
+            case Drain():
+                self._nodes.drain(message)
             case Forget():
                 self._nodes.forget(message.node)
             case Resync():

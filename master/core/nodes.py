@@ -4,6 +4,7 @@ from msgspec.structs import replace
 
 from stower.common.protocol import (
     ClaimChanged,
+    Drain,
     HoldingChanged,
     NodeChanged,
     Refresh,
@@ -52,9 +53,15 @@ class Nodes:
         self._joining.pop(link, None)
         if (member := self._ready.pop(link, None)) is not None:
             member.link = None
-            self._cluster.announce(NodeChanged(member.node, unreachable=True))
+            self._cluster.announce(member.event)
             self._allocator.room_changed(member, freed=False)
             self._tasks.drop_unconfirmed(member)
+
+    def drain(self, order: Drain) -> None:
+        if (member := self._cluster.members.get(order.node)) is not None:
+            member.draining = not order.undo
+            self._store(member)
+            self._publish(member)
 
     def forget(self, name: str) -> None:
         cluster = self._cluster
@@ -144,8 +151,10 @@ class Nodes:
             member.holdings[key] = change
 
     def _store(self, member: Member) -> None:
-        self._cluster.context.write("nodes", member.name, NodeRecord(member.node, member.epoch))
+        self._cluster.context.write(
+            "nodes", member.name, NodeRecord(member.node, member.epoch, member.draining)
+        )
 
     def _publish(self, member: Member) -> None:
-        self._cluster.announce(NodeChanged(member.node))
+        self._cluster.announce(member.event)
         self._allocator.room_changed(member, freed=True)

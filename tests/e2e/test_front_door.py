@@ -1,14 +1,16 @@
 """What the Docker API does on a cluster that it could not do on one engine."""
 
+import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
 import pytest
 
 from stower.cli.api import ApiError
 from tests.support import registry
 from tests.support.cluster import Cluster
-from tests.support.tools import until
+from tests.support.tools import tool, until
 
 SLEEP = ("busybox", "sleep", "99")
 
@@ -128,7 +130,7 @@ def test_a_private_image_is_pulled_where_it_is_needed_and_only_once(cluster, eng
     assert registry.PASSWORD not in cluster.docker("inspect", "c0").stdout
 
 
-def test_a_node_with_an_older_image_of_that_name_pulls_again(cluster, registries):
+def test_a_node_with_an_older_image_of_that_name_pulls_the_new_one(cluster, registries):
     name = "127.0.0.1:5000/moves"
     for version in ("old", "new"):
         cluster.docker("build", "-t", name, "-", input=f"FROM busybox\nENV V={version}\n")
@@ -138,6 +140,84 @@ def test_a_node_with_an_older_image_of_that_name_pulls_again(cluster, registries
             f"{version}\n"
         ] * 2
         cluster.docker("rm", "-f", "a", "b")
+
+
+def test_a_container_keeps_its_image_when_the_name_moves_on_in_the_registry(cluster, registries):
+    name = "127.0.0.1:5000/prod"
+    for version in ("old", "new"):
+        cluster.docker("build", "-t", name, "-", input=f"FROM busybox\nENV V={version}\n")
+        cluster.docker("push", name)
+        cluster.docker("create", "--name", version, "--cpus=1", name, "sh", "-c", "echo $V")
+    up(cluster, "filler", "--cpus=1", image=name)
+    assert cluster.docker("start", "-a", "old").stdout == "old\n"
+
+
+def test_an_older_image_on_another_node_does_not_get_its_name_back(cluster):
+    build(cluster.docker, "mine")
+    cluster.docker("load", input=cluster.docker("save", "mine", text=False).stdout, text=False)
+    build(cluster.docker, "mine", kilobytes=2)
+    cluster.docker("rmi", cluster.docker("images", "-q", "mine").stdout.strip())
+    with pytest.raises(ApiError, match="No such image"):
+        cluster.api.call("POST", "/containers/create", {"Image": "mine"})
+    cluster.docker("image", "prune", "-f")
+    assert len(cluster.docker("images", "-q").stdout.split()) == 1
+
+
+def test_a_group_goes_where_one_members_volume_is(cluster, engines):
+    engines[1].docker("volume", "create", "theirs")
+    until(lambda: cluster.docker("volume", "ls", "-q").stdout)
+    cluster.docker("network", "create", "net")
+    cluster.docker("create", "--name=b", "--network=net", "-v", "theirs:/v", *SLEEP)
+    assert up(cluster, "a", "--network=net") == "n2"
+
+
+def test_containers_that_are_filled_before_they_start_are_spread(cluster):
+    for name in "ab":
+        cluster.docker("create", "--name", name, "--cpus=1", *SLEEP)
+        cluster.docker("cp", __file__, f"{name}:/f")
+    cluster.docker("start", "a", "b")
+    assert cluster.used() == 2
+
+
+def test_a_range_of_ports_that_is_used_up_is_tried_on_another_node(cluster):
+    assert [up(cluster, name, "-p", "8000-8001:80") for name in "abc"] == ["n1", "n1", "n2"]
+    assert cluster.nodes()["n1"]["state"] == "ready"
+
+
+def test_compose_waits_through_the_queue_for_a_healthy_service(cluster, tmp_path):
+    db = {
+        "image": "busybox",
+        "command": "sleep 99",
+        "healthcheck": {"test": "true", "interval": "1s"},
+    }
+    web = {
+        "image": "busybox",
+        "command": "sleep 99",
+        "depends_on": {"db": {"condition": "service_healthy"}},
+    }
+    (tmp_path / "compose.json").write_text(json.dumps({"services": {"db": db, "web": web}}))
+    for name in "ab":
+        up(cluster, name, "--cpus=1")
+    compose = cluster.background(
+        tool("docker-compose"), "-p", "p", "-f", tmp_path / "compose.json", "up", "-d"
+    )
+    until(lambda: [each for each in cluster.show("queue") if each["waited"] > 1])  # It has looked.
+    cluster.docker("rm", "-f", "a", "b")
+    assert (compose.wait(), cluster.state("p-web-1")) == (0, "running")
+
+
+def test_a_client_that_half_closes_is_answered_and_one_that_goes_is_let_go(cluster):
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(cluster.folder / "docker.sock"))
+        connection.sendall(b"GET /images/json HTTP/1.0\r\n\r\n")
+        connection.shutdown(socket.SHUT_WR)
+        assert b"busybox" in connection.makefile("rb").read()
+    up(cluster, "a")
+    framework = psutil.Process(cluster.pid("framework"))
+    before = framework.num_fds()
+    for _ in range(20):
+        cluster.api.upgrade("/containers/a/attach", stream=1, stdout=1).close()
+    until(lambda: framework.num_fds() < before + 5)
 
 
 def test_a_slow_pull_takes_its_time_and_a_stalled_one_frees_its_room(cluster, registries):

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 import types
 
 import h11
@@ -105,7 +106,13 @@ def test_the_bases_of_a_dockerfile():
     assert base_images(text, {"V": "2"}) == ["base:2", "other"]
 
 
+_STILL_OPEN = os.pipe()
+
+
 class Transport(StringTransport):
+    def fileno(self):
+        return _STILL_OPEN[0]
+
     def loseWriteConnection(self):
         pass
 

@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from stower.common import labels
 from stower.common.networks import is_user_network
 from stower.common.protocol import Node
 from stower.executor.core.events import Prepare
 from stower.executor.runtimes import read_config
-from stower.executor.runtimes.docker import inspection
 
 
 def engine_config(order: Prepare, node: Node) -> dict[str, Any]:
@@ -14,11 +14,11 @@ def engine_config(order: Prepare, node: Node) -> dict[str, Any]:
     config["Image"] = order.task.image
     config["Labels"] = {
         **(config.get("Labels") or {}),
-        inspection.NODE: node.name,
-        inspection.INSTANCE: node.instance,
-        inspection.FRAMEWORK: order.framework,
-        inspection.IMAGE: order.task.image,
-        inspection.CONTAINER: order.container,
+        labels.NODE: node.name,
+        labels.INSTANCE: node.instance,
+        labels.FRAMEWORK: order.framework,
+        labels.IMAGE: order.task.image,
+        labels.CONTAINER: order.container,
     }
     # The engine would restart it without room, and remove it before its exit is read.
     host = {**(config.get("HostConfig") or {}), "RestartPolicy": {}, "AutoRemove": False}

@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from stower.common.labels import CONTAINER, FRAMEWORK, IMAGE, ON_CONTAINERS
 from stower.common.limits import declared_resources
 from stower.common.protocol import DOCKER
 from stower.common.resources import WHOLE, Claim, Port, Resources
@@ -13,11 +14,6 @@ from stower.common.values import Payload
 from stower.executor.core.events import Seen
 
 Inspection = Mapping[str, Any]
-
-# The labels that we put on our containers.
-NODE, INSTANCE = "stower.node", "stower.instance"
-FRAMEWORK, CONTAINER, IMAGE = "stower.framework", "stower.container", "stower.image"
-OWN_LABELS = (NODE, INSTANCE, FRAMEWORK, CONTAINER, IMAGE)
 
 
 def labels(found: Inspection) -> Mapping[str, str]:
@@ -96,7 +92,7 @@ def _details(found: Inspection) -> dict[str, Any]:
         "ImageID": found["Image"],
         "Path": found["Path"],
         "Args": found["Args"],
-        "Labels": {k: v for k, v in labels(found).items() if k not in OWN_LABELS},
+        "Labels": {k: v for k, v in labels(found).items() if k not in ON_CONTAINERS},
         "Ports": list(_listed_ports(found)),
         "Networks": found["NetworkSettings"].get("Networks") or {},
         "Mounts": found.get("Mounts") or [],

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from stower.common import labels
 from stower.common.http.exchange import (
     HttpError,
     Request,
@@ -12,7 +13,7 @@ from stower.common.http.exchange import (
     read_version,
 )
 from stower.common.http.router import Router
-from stower.common.images import full_name
+from stower.common.images import full_name, split_name
 from stower.common.protocol import NETWORK, Fault, Node, Task
 from stower.common.waiting import Reactor
 from stower.executor.core.events import Prepare, Progressed, Vanished
@@ -71,8 +72,6 @@ class DockerRuntime:
     async def prepare(self, order: Prepare) -> None:
         task, config = order.task, engine_config(order, self._node)
         later = split_endpoints(config, task.alias)
-        if task.pull:
-            await self._pull(task)
         for shared in task.shared:
             await self._watcher.stock.provide(shared.kind, shared.name, shared.config.data)
         try:
@@ -104,7 +103,7 @@ class DockerRuntime:
         found = await self._engine.call_unless(404, "GET", f"/containers/{name}/json")
         return bool(
             found
-            and inspection.labels(found).get(inspection.INSTANCE) == self._node.instance
+            and inspection.labels(found).get(labels.INSTANCE) == self._node.instance
             and found["State"]["Status"] == "created"
         )
 
@@ -123,6 +122,11 @@ class DockerRuntime:
                     self._report(Progressed(task.id))
         except HttpError as error:
             raise LaunchError(f"cannot pull {task.image}: {error}", Fault.IMAGE) from None
+        if task.tag:
+            repository, version = split_name(task.tag)
+            await self._engine.call(
+                "POST", f"/images/{task.image}/tag", repo=repository, tag=version[1:]
+            )
         self._report(Progressed(task.id, pulling=False))
 
     async def start(self, container: str) -> None:
@@ -162,7 +166,7 @@ class DockerRuntime:
 
     async def _commit(self, request: Request) -> Response:
         # An image inherits its container's labels. Ours cannot be taken off, only emptied.
-        blank = [f'LABEL {label}=""' for label in inspection.OWN_LABELS]
+        blank = [f'LABEL {label}=""' for label in labels.ON_CONTAINERS]
         request.query["changes"] = [*request.query.get("changes", ()), *blank]
         request.query["container"] = [self._id(request.text("container"))]
         return await self._engine.request(request)

@@ -7,7 +7,7 @@ import msgspec
 from twisted.internet.defer import DeferredLock
 
 from stower.common.errors import StowerError
-from stower.common.networks import ID_LABEL
+from stower.common.labels import NETWORK_ID
 from stower.common.protocol import IMAGE, NETWORK, VOLUME, Holding
 from stower.common.values import Payload
 from stower.common.waiting import spawn
@@ -72,7 +72,7 @@ class Stock:
 
 
 def _made_for(network: dict[str, Any]) -> str | None:
-    made_for: str | None = (network.get("Labels") or {}).get(ID_LABEL)
+    made_for: str | None = (network.get("Labels") or {}).get(NETWORK_ID)
     return made_for
 
 

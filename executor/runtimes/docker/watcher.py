@@ -3,19 +3,21 @@
 An event is only a hint to look: what is reported always comes from inspecting the container.
 """
 
+import contextlib
 import logging
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from twisted.internet.defer import DeferredLock, DeferredSemaphore, gatherResults
+from twisted.internet.defer import DeferredLock
 
+from stower.common import labels
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response, json_lines, show_version
 from stower.common.protocol import DOCKER, Node
 from stower.common.resources import WHOLE
 from stower.common.step import back_off
-from stower.common.waiting import Reactor, first_of, sleep, spawn, within
+from stower.common.waiting import Reactor, each_of, first_of, sleep, spawn, within
 from stower.executor.core.events import RuntimeDown, RuntimeUp, SeenOutside, Vanished
 from stower.executor.runtimes import Report
 from stower.executor.runtimes.docker import inspection
@@ -121,32 +123,26 @@ class Watcher:
             each["Id"]
             for each in listed
             if each["State"] not in ("exited", "created", "dead")
-            or inspection.CONTAINER in (each.get("Labels") or {})
+            or labels.CONTAINER in (each.get("Labels") or {})
         }
-        width = DeferredSemaphore(_SURVEY_WIDTH)
-        looks = [width.run(self._look_patiently, engine_id) for engine_id in ids | set(self._known)]
-        for outcome in await gatherResults(looks):
-            if outcome is not None:
-                raise outcome
-        present = {(each.get("Labels") or {}).get(inspection.CONTAINER) for each in listed}
+        await each_of(self._look_patiently, ids | set(self._known), _SURVEY_WIDTH)
+        present = {(each.get("Labels") or {}).get(labels.CONTAINER) for each in listed}
         for name in names:
             if name not in self._ids and name not in present:
                 self._report(Vanished(name))
 
-    async def _look_patiently(self, engine_id: str) -> Exception | None:
+    async def _look_patiently(self, engine_id: str) -> None:
         """One container that the engine is stuck on must not hold up the survey of the rest."""
         try:
             await within(self._reactor, _ANSWER_SECONDS, self.look(engine_id))
         except (TimeoutError, StowerError) as error:
             log.warning("cannot inspect %.12s: %s", engine_id, error)
-        except ConnectionError as error:
-            return error
-        return None
 
     async def _look_quietly(self, engine_id: str) -> None:
         known = self._known.get(engine_id)
         if known is None or not known.looking.waiting:  # A look that is yet to begin will do.
-            await self._look_patiently(engine_id)
+            with contextlib.suppress(ConnectionError):  # A survey follows the engine's return.
+                await self._look_patiently(engine_id)
 
     async def look(self, engine_id: str) -> None:
         """Looks at one container take turns, so that an old state never follows a newer one."""
@@ -156,7 +152,7 @@ class Watcher:
             if found is None:
                 self.gone(engine_id)
             elif known.name or self._is_ours(found):
-                self.created(inspection.labels(found)[inspection.CONTAINER], engine_id)
+                self.created(inspection.labels(found)[labels.CONTAINER], engine_id)
                 known.stop_signal = found["Config"].get("StopSignal") or ""
                 self._report(inspection.sighting(found, known.exit_code))
             elif inspection.is_running(found) and self._counts(found):
@@ -176,9 +172,9 @@ class Watcher:
             self._report(Vanished(known.name, known.exit_code))
 
     def _is_ours(self, found: inspection.Inspection) -> bool:
-        instance = inspection.labels(found).get(inspection.INSTANCE)
+        instance = inspection.labels(found).get(labels.INSTANCE)
         taken = (
-            self._ids.get(inspection.labels(found).get(inspection.CONTAINER, ""), found["Id"])
+            self._ids.get(inspection.labels(found).get(labels.CONTAINER, ""), found["Id"])
             != found["Id"]
         )
         return inspection.made_by_stower(found) and instance == self._node.instance and not taken
@@ -187,4 +183,4 @@ class Watcher:
         """A neighbour on this engine counts its own. What an earlier instance left, we count."""
         if not inspection.made_by_stower(found):
             return self._count_outside
-        return inspection.labels(found).get(inspection.NODE) == self._node.name
+        return inspection.labels(found).get(labels.NODE) == self._node.name

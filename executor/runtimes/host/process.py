@@ -13,6 +13,7 @@ from twisted.internet.defer import Deferred
 from twisted.internet.protocol import ProcessProtocol
 
 from stower.common.http.connection import Connection, connect
+from stower.common.protocol import Fault
 from stower.common.waiting import Reactor
 from stower.executor.runtimes import LaunchError
 from stower.executor.runtimes.host import shim
@@ -88,7 +89,9 @@ class HostProcess:
             outcome, argv[0], argv, env={"PYTHONUTF8": "1"}, childFDs={0: "w", 1: "r", 2: "r"}
         )
         if complaint := await outcome.complaint:
-            raise LaunchError(complaint)
+            raise LaunchError(
+                complaint, Fault.NODE if shim.OWN_FAILURE in complaint else Fault.NONE
+            )
 
     async def dial(self, command: str) -> Connection | None:
         """Give the shim a command. None if there is no shim."""

@@ -10,7 +10,7 @@ from typing import Any
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.router import Router
 from stower.common.limits import declared_resources
-from stower.common.protocol import HOST
+from stower.common.protocol import HOST, Fault
 from stower.common.resources import Resources
 from stower.common.signals import parse_signal
 from stower.common.waiting import Reactor, Signal, forever, in_thread, spawn
@@ -104,7 +104,7 @@ class HostRuntime:
             self._execs.forget_all(self._process(container))
             await self._process(container).start()
         except OSError as error:
-            raise LaunchError(f"cannot start a host process: {error}") from None
+            raise LaunchError(f"cannot start a host process: {error}", Fault.NODE) from None
         finally:
             self._starts.pop(container, Signal()).wake()
 

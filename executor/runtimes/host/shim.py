@@ -30,6 +30,7 @@ import threading
 import time
 
 RECORD = struct.Struct(">BdI")
+OWN_FAILURE = "cannot start a host process"  # Nothing has run, and the node is to blame.
 SEGMENT_BYTES = 16 << 20
 SEGMENTS_KEPT = 4
 _LINGER_SECONDS = 0.2  # For output from a process that left the group and still holds the pipe.
@@ -235,9 +236,9 @@ def main(folder: str) -> None:
     state = {"started_at": started_at, "pid": child.pid, "first_segment": log.first}
     try:
         _save(state)
-    except OSError:
+    except OSError as error:
         child.signal(signal.SIGKILL)
-        raise
+        sys.exit(f"it was started, and killed because that could not be recorded: {error}")
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
     signal.signal(signal.SIGTERM, lambda number, _: child.signal(number))
@@ -257,4 +258,4 @@ if __name__ == "__main__":
     try:
         main(sys.argv[1])
     except OSError as failure:
-        sys.exit(f"cannot start a host process: {failure}")
+        sys.exit(f"{OWN_FAILURE}: {failure}")
