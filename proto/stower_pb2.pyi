@@ -285,7 +285,7 @@ class Task(_message.Message):
     API_VERSION_FIELD_NUMBER: _builtins.int
     ALIAS_FIELD_NUMBER: _builtins.int
     SHARED_FIELD_NUMBER: _builtins.int
-    PULL_FIELD_NUMBER: _builtins.int
+    TAG_FIELD_NUMBER: _builtins.int
     REGISTRY_AUTH_FIELD_NUMBER: _builtins.int
     CREATE_ONLY_FIELD_NUMBER: _builtins.int
     PLATFORM_FIELD_NUMBER: _builtins.int
@@ -310,8 +310,8 @@ class Task(_message.Message):
     """The Engine API version that `config` is written in. "1.41" if empty."""
     alias: _builtins.str
     """The name by which other containers on its networks reach it."""
-    pull: _builtins.bool
-    """Pull the image even if the node has one of that name."""
+    tag: _builtins.str
+    """A name to give the image, if it has to be pulled by its digest."""
     registry_auth: _builtins.bytes
     """For a pull: the value of the Engine API's X-Registry-Auth."""
     create_only: _builtins.bool
@@ -339,14 +339,14 @@ class Task(_message.Message):
         api_version: _builtins.str = ...,
         alias: _builtins.str = ...,
         shared: _abc.Iterable[Global___Shared] | None = ...,
-        pull: _builtins.bool = ...,
+        tag: _builtins.str = ...,
         registry_auth: _builtins.bytes = ...,
         create_only: _builtins.bool = ...,
         platform: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "id", b"id", "image", b"image", "platform", b"platform", "pull", b"pull", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "id", b"id", "image", b"image", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -157,7 +157,7 @@ class ExecutorCore(Core[Event, Effect]):
                 self._set_health(event.runtime, event.trouble or "it does not answer")
                 tasks.drop_unstarted(event.runtime, self._obstacle(event.runtime) or "")
             case runtime.Surveyed():
-                tasks.resume_starts(event.runtime)
+                tasks.resume(event.runtime)
                 self._set_health(event.runtime, "")
             case runtime.Progressed() if attempt := state.attempt(event.task):
                 attempt.pulling = event.pulling

@@ -127,8 +127,13 @@ class Tasks:
         self._context.emit(Start(record.runtime, record.name, attempt.id))
         self.progressed(attempt)
 
-    def resume_starts(self, runtime: str) -> None:
-        """After the first survey: start what the last executor stored and did not get to."""
+    def resume(self, runtime: str) -> None:
+        """After a survey: take up the starts and removals that the last executor left undone."""
+        unacknowledged = {update.container for update in self._state.updates.values()}
+        for name, record in list(self._state.containers.items()):
+            unwanted = not record.kept or (record.ephemeral and name not in unacknowledged)
+            if unwanted and record.runtime == runtime and name not in self._state.attempts:
+                self._delete(name, volumes=True)
         for name, attempt in list(self._to_resume.items()):
             if self._state.attempts.get(name) is not attempt:
                 del self._to_resume[name]

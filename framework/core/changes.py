@@ -65,6 +65,8 @@ class Changes:
             raise Refusal(
                 Outcome.CONFLICT, f"container {container.name} is queued, and has no files yet"
             )
+        if container.spec.resources.milli_gpus:  # An engine is told the devices when it creates.
+            raise Refusal(Outcome.CONFLICT, "a container with GPUs has no files until it starts")
         if not container.status.task:
             need = self._planner.need(container)
             if not (homes := self._planner.homes_for(need)):

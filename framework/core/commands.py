@@ -68,6 +68,11 @@ class Commands:
         command: StartContainer | StopContainer | KillContainer | RemoveContainer | RenameContainer,
     ) -> None:
         container = self._registry.find(command.id)
+        again = isinstance(command, StopContainer) and command.start_again
+        if container.status.removal is not Removal.NONE and (
+            again or isinstance(command, StartContainer)
+        ):
+            raise Refusal(Outcome.CONFLICT, "container is marked for removal and cannot be started")
         match command:
             case StartContainer():
                 self._start(container, command.request)
@@ -87,8 +92,6 @@ class Commands:
 
     def _start(self, container: Container, request: int) -> None:
         status = container.status
-        if status.removal is not Removal.NONE:
-            raise Refusal(Outcome.CONFLICT, "container is marked for removal and cannot be started")
         if status.paused:
             raise Refusal(Outcome.CONFLICT, "cannot start a paused container, try unpause instead")
         if container.active and status.kill is not None:  # Its user may think that it has stopped.

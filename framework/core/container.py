@@ -94,6 +94,7 @@ class Status(Value, frozen=True):
     node: str = ""  # Where its task is, or else its files.
     instance: str = ""
     on_node: bool = False  # It has files on `node`, so it runs nowhere else.
+    devices: tuple[int, ...] = ()  # With its files: the GPUs that it was created with.
     task: str = ""
     claim: Claim = NO_CLAIM
 

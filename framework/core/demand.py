@@ -33,7 +33,7 @@ def current_demand(planner: Planner, ledger: Ledger) -> Demand:
 def _wanted_on(line: Line, ledger: Ledger) -> tuple[str, ...] | None:
     """No names if any node will do, a few names if only some will, and None if none will."""
     need = line.need
-    if need.ports or need.uses:
+    if need.ports or need.uses or need.devices:
         return None  # It may lack something other than room. It is asked for once it has a plan.
     possible = [
         account

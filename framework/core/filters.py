@@ -25,6 +25,7 @@ class Obstacle(Enum):
     CPUS = "cpus"
     MEMORY = "memory"
     GPUS = "gpus"
+    DEVICE = "device"
     WITHHELD = "withheld"
 
 
@@ -76,10 +77,16 @@ def obstacle(need: Need, account: Account) -> Obstacle | None:
         and min(free.milli_gpus, WHOLE * len(book.free_devices())) < asked.milli_gpus
     ):
         return Obstacle.GPUS
+    if need.devices and not set(need.devices) <= set(book.free_devices()):
+        return Obstacle.DEVICE
     return Obstacle.WITHHELD if account.withheld else None
 
 
 def claim_on(account: Account, need: Need) -> Claim:
     """The claim that `need` would make on a node that has no obstacle to it."""
     count = need.resources.milli_gpus // WHOLE
-    return Claim(need.resources, need.ports, account.book.free_devices()[:count] if count else ())
+    return Claim(
+        need.resources,
+        need.ports,
+        need.devices or (account.book.free_devices()[:count] if count else ()),
+    )

@@ -118,7 +118,7 @@ class Lifecycle:
 
     def settle_on_node(self, container: Container) -> None:
         """It has files on its node now, and so have the networks and volumes that it uses."""
-        self._registry.change(container, on_node=True)
+        self._registry.change(container, on_node=True, devices=container.status.claim.devices)
         self._catalog.bind(container)
 
     def book(self, container: Container) -> None:
@@ -213,7 +213,11 @@ class Lifecycle:
 
     def remove(self, container: Container, volumes: bool) -> None:
         self._registry.change(
-            container, removal=Removal.ASKED, remove_volumes=volumes, stopped=True
+            container,
+            removal=Removal.ASKED,
+            remove_volumes=volumes,
+            stopped=True,
+            start_again=False,
         )
         if not container.status.node:
             self.gone(container)
@@ -242,7 +246,7 @@ class Lifecycle:
     def gone(self, container: Container) -> None:
         """It is on no node any more, and neither is its task."""
         if container.status.removal is Removal.NONE:
-            self._registry.change(container, removal=Removal.ASKED, stopped=True)
+            self._registry.change(container, removal=Removal.ASKED, stopped=True, start_again=False)
         if container.status.task:
             self.release(container)
         if container.active:

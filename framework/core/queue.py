@@ -21,6 +21,7 @@ class Need(Value, frozen=True):
     image_ids: tuple[str, ...] = ()  # A node with one of these is preferred.
     local_image: str = ""  # If set, no other node will do.
     uses: tuple[tuple[str, str], ...] = ()
+    devices: tuple[int, ...] = ()  # The only GPUs that will do, if there are such.
     not_on: str = ""  # A node that has just failed it.
 
     # What `uses` comes to at present. `Ties.resolve` fills these in, and `node`.
@@ -33,7 +34,9 @@ class Need(Value, frozen=True):
         spec, status = container.spec, container.status
         runtime, resources = runtime_for(spec.image), spec.resources.at_least(container.reserved)
         if status.on_node:
-            return cls(runtime, resources, spec.ports, status.node, uses=spec.uses)
+            return cls(
+                runtime, resources, spec.ports, status.node, uses=spec.uses, devices=status.devices
+            )
         local = spec.image if spec.image_is_local or container.pull_failed else ""
         return cls(
             runtime,
@@ -43,7 +46,7 @@ class Need(Value, frozen=True):
             spec.image_ids,
             local,
             spec.uses,
-            container.doubt[0] if container.doubt else "",
+            not_on=container.doubt[0] if container.doubt else "",
         )
 
 

@@ -21,6 +21,7 @@ _PHRASES = {
     Obstacle.RUNTIME_DOWN: ("has lost its engine", "have lost their engines"),
     Obstacle.FAILING: ("is failing launches ({failing})", "are failing launches ({failing})"),
     Obstacle.PORT: ("has port {port} taken", "have port {port} taken"),
+    Obstacle.DEVICE: ("has the GPUs taken that it was created with",) * 2,
     Obstacle.WITHHELD: ("is offered to another framework", "are offered to other frameworks"),
 }
 

@@ -72,9 +72,10 @@ class Registry:
         return container
 
     def redefine(self, container: Container, **changes: object) -> None:
-        del self.by_name[container.name]
+        old_name = container.name
         container.definition = replace(container.definition, **changes)
-        self.by_name[container.name] = container
+        if container.name != old_name:
+            self.by_name[container.name] = self.by_name.pop(old_name)
         self._context.write("containers", container.id, container.definition)
         self._changed(container)
 

@@ -2,6 +2,7 @@
 
 from msgspec.structs import replace
 
+from stower.common.failures import is_about_a_port
 from stower.common.protocol import (
     Acknowledge,
     Fault,
@@ -129,9 +130,8 @@ class Reports:
         if before.phase is Phase.LAUNCHING:
             self._lifecycle.settle_on_node(container)
             self._ledger.account(update.node).failures = 0
-            if (
-                container.doubt is not None
-            ):  # It starts here, so the node that failed it is at fault.
+            # It starts here, so the node that failed it is at fault.
+            if container.doubt and not is_about_a_port(container.doubt[1]):
                 self._avoid(self._ledger.account(container.doubt[0]), container.doubt[1])
             container.doubt = None
             registry.notify(container, "start")

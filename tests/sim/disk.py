@@ -29,7 +29,8 @@ class Disk:
             raise WriteError("the disk is full")
         self._unsynced = writes
         await sleep(self.reactor, self.latency * self._random.uniform(0.5, 1.5))
-        self._sync()
+        if self._unsynced:
+            self._sync()
 
     def crash(self):
         if self._unsynced and self._random.random() < 0.5:

@@ -19,6 +19,8 @@ class Run:
     claim: Claim
     started: float
     by_us: bool
+    task: str = ""
+    written_off: bool = False  # Its node's data was lost, or the node was declared gone.
     ended: float | None = None
     exit_code: int | None = None
 
@@ -50,6 +52,8 @@ class Engine:
         self.drops_events = False
         self.hangs = False  # A create never answers.
         self.broken = False  # A create fails, through the node's fault.
+        self.loses_replies = False  # A create or start works, and its answer does not come.
+        self.tasks = {}  # By container: the task for which it was last told to start.
         self.pull_seconds = 0.0
         self.teardown_seconds = 0.0
         self.latency = 0.01
@@ -60,7 +64,9 @@ class Engine:
     def start(self, box, by_us=True):
         if box.running:
             return
-        run = box.run = Run(self.name, box.name, box.claim, self._clock.now, by_us)
+        run = box.run = Run(
+            self.name, box.name, box.claim, self._clock.now, by_us, self.tasks.get(box.name, "")
+        )
         self._world.on_start(self, box)
         if (seconds := box.job.get("seconds")) is not None:
             code = box.job.get("exit", 0)
@@ -116,6 +122,11 @@ class Runtime:
         if not self._engine.up:
             raise ConnectionError("the engine is down")
 
+    async def _reply(self):
+        await self._call()
+        if self._engine.loses_replies:
+            raise ConnectionError("the answer was lost")
+
     def _inspect(self, name, hint=None):
         if not self._engine.up:
             return
@@ -132,6 +143,9 @@ class Runtime:
         await self._call()
         for name in dict.fromkeys([*self._engine.boxes, *self._outside, *containers]):
             self._inspect(name)
+
+    async def take_stock(self):
+        await self._call()
 
     async def look(self, container):
         await self._call()
@@ -156,7 +170,7 @@ class Runtime:
         job = json.loads(order.task.config.data or "{}")
         box = Box(order.container, job, order.task.claim, order.framework, self._instance)
         engine.boxes[box.name] = box
-        await self._call()
+        await self._reply()
 
     async def start(self, container):
         await self._call()
@@ -165,7 +179,7 @@ class Runtime:
         if box.job.get("unstartable"):
             raise StowerError('exec: "nope": executable file not found in $PATH')
         self._engine.start(box)
-        await self._call()
+        await self._reply()
 
     async def signal(self, container, signal):
         await self._call()

@@ -69,8 +69,8 @@ class Network:
         ours.tell(Connected(ours.link))
         return True
 
-    def cut(self, process, silently):
-        """Break its streams, with whatever is in flight."""
-        for end in list(process.ends.values()):
+    def cut(self, ends, silently):
+        """Break streams, and lose whatever is in flight on them."""
+        for end in ends:
             for side in (end, end.peer):
                 side.lose(self.random.uniform(1, SILENCE) if silently else self.latency)

@@ -8,6 +8,7 @@ from stower.common.protocol import DOCKER
 from stower.common.step import Connected, Disconnected, Received, Send
 from stower.executor.core import state as executor_state
 from stower.executor.core.core import ExecutorCore
+from stower.executor.core.events import Start
 from stower.executor.orders import Orders
 from stower.framework.core import core as framework_core
 from stower.framework.core.events import Answer, Notice
@@ -29,13 +30,15 @@ class Process:
         self.skew = 0.0
         self.reactor = self.core = self.loop = None
         self.ends = {}
+        self.retired = False
+        self.effects_left = None  # If set, it crashes after so many more.
 
     @property
     def up(self):
         return self.reactor is not None and self.reactor.alive
 
     def start(self):
-        if not self.up:
+        if not self.up and not self.retired:
             self.reactor = self.disk.reactor = Reactor(self.world.clock, self.skew)
             self.ends = {}
             self._boot()
@@ -45,7 +48,8 @@ class Process:
     def crash(self):
         if self.up:
             self.reactor.alive = False
-            self.disk.crash()
+            if not self.retired:
+                self.disk.crash()
             for end in self.ends.values():
                 end.close()
 
@@ -53,9 +57,29 @@ class Process:
         self.crash()
         self.start()
 
+    def retire(self):
+        """Another has taken its place. It may go on running, but is never started again."""
+        self.retired = True
+
+    def _fail(self):
+        """Die, and be started again as a supervisor would."""
+        self.crash()
+        self.world.clock.later(0.5, self.start)
+
     def _run(self, core, perform):
+        reactor = self.reactor
+
+        def perform_or_crash(effect):
+            if self.effects_left == 0 and reactor.alive:
+                self.effects_left = None
+                self._fail()
+            elif self.effects_left:
+                self.effects_left -= 1
+            if reactor.alive:
+                perform(effect)
+
         self.core = core
-        self.loop = Loop(self.reactor, core, self.disk, perform, self._observe)
+        self.loop = Loop(self.reactor, core, self.disk, perform_or_crash, self._observe)
         self.loop.failed.addErrback(self.world.errors.append)
         self.loop.submit()
 
@@ -73,6 +97,10 @@ class Process:
             del self.ends[end.link]
             if self.dials:
                 self.reactor.callLater(REDIAL, self._dial)
+        elif isinstance(event.message, protocol.Refused) and not event.message.retry:
+            self._receive(event)
+            self._fail()
+            return
         self._receive(event)
 
     def _receive(self, event):
@@ -80,6 +108,7 @@ class Process:
 
     def send(self, send):
         if (end := self.ends.get(send.link)) is not None:
+            self.world.on_sent(self, send.message)
             end.send(send.message)
 
 
@@ -104,9 +133,17 @@ class Executor(Process):
         node = replace(self.node, instance=f"{self.world.random.getrandbits(32):08x}")
         saved = executor_state.Saved.load(self.disk)
         core = ExecutorCore(self.reactor.seconds(), node, saved, self.world.executor_settings)
-        self._run(core, lambda e: self.send(e) if isinstance(e, Send) else orders.perform(e))
+        self._run(core, self._perform)
         self.runtime = Runtime(self.engine, self.reactor, core.identity.disk, self.loop.submit)
-        orders = Orders(self.reactor, {DOCKER: self.runtime}, self.loop.submit)
+        self._orders = Orders(self.reactor, {DOCKER: self.runtime}, self.loop.submit)
+
+    def _perform(self, effect):
+        if isinstance(effect, Send):
+            self.send(effect)
+            return
+        if isinstance(effect, Start):
+            self.engine.tasks[effect.container] = effect.task
+        self._orders.perform(effect)
 
     def set_engine(self, up):
         self.engine.up = up
@@ -124,7 +161,8 @@ class Framework(Process):
 
     def _perform(self, effect):
         if isinstance(effect, Answer | Notice):
-            self.world.on_told(effect)
+            if not self.retired:
+                self.world.on_told(effect)
         else:
             self._session.send(effect)
 
@@ -132,8 +170,11 @@ class Framework(Process):
 class Peer(Process):
     """Another framework, which speaks the bare protocol. It does only what a test has it do."""
 
+    accepts_twice = False
+
     def _boot(self):
         self.heard = []
+        self._winding_down = False
         self.on_offer = lambda offer: None
 
     def _receive(self, event):
@@ -143,6 +184,19 @@ class Peer(Process):
             self.heard.append(event.message)
             if isinstance(event.message, protocol.Offer):
                 self.on_offer(event.message)
+            elif self._winding_down:
+                self._acknowledge(event.message)
+
+    def wind_down(self):
+        self._winding_down = True
+        self.on_offer = lambda offer: self.say(protocol.Decline((offer.id,)))
+        self.say(protocol.Demand())
+        for message in self.heard:
+            self._acknowledge(message)
+
+    def _acknowledge(self, message):
+        if isinstance(message, protocol.Update) and message.state.final:
+            self.say(protocol.Acknowledge(message.node, message.task))
 
     def say(self, *messages):
         for end in self.ends.values():
@@ -165,6 +219,9 @@ class Peer(Process):
             ids = [f"{self.name}-{len(self.heard)}-{number}" for number in numbers]
             tasks = tuple(protocol.Task(id, protocol.Claim(resources), "job", config) for id in ids)
             self.say(protocol.Accept(offer.node, (offer.id,), tasks), demand())
+            if self.accepts_twice:
+                again = tuple(replace(task, id=f"{task.id}-again") for task in tasks)
+                self.say(protocol.Accept(offer.node, (offer.id,), again))
 
         self.on_offer = launch
         self.say(demand())

@@ -8,7 +8,7 @@ from collections import Counter
 from msgspec.structs import replace
 from twisted.python.failure import Failure
 
-from stower.common.protocol import DOCKER, Node
+from stower.common.protocol import DOCKER, Node, NodeChanged
 from stower.common.resources import NOTHING, Resources
 from stower.common.settings import ExecutorSettings
 from stower.common.units import GIB, MIB
@@ -16,6 +16,7 @@ from stower.common.values import Payload
 from stower.framework.core import events
 from stower.framework.core.container import Spec
 from tests.sim.clock import Clock
+from tests.sim.invariants import Violation, name_of
 from tests.sim.network import Network
 from tests.sim.processes import Executor, Framework, Master, Peer
 
@@ -36,7 +37,9 @@ class World:
         self.executor_settings = ExecutorSettings(**executor_settings)
         self.errors = []
         self.runs = []  # The ground truth: every run that any engine has started.
-        self.steps = []
+        self.steps, self.faults = [], []
+        self.judge = None
+        self.forgetting = False  # Whether an operator has tried to declare a node gone.
         self.answers, self.notices = {}, []
         self.ids = {}
         self._requests = itertools.count(1)
@@ -56,9 +59,10 @@ class World:
             self.run(ROUND)
         return node
 
-    def add_peer(self, name):
+    def add_peer(self, name, wait=True):
         peer = Peer(self, name).start()
-        self.run(0.01)
+        if wait:
+            self.run(0.01)
         return peer
 
     def run(self, seconds, until=None):
@@ -131,6 +135,24 @@ class World:
 
     def on_step(self, process, events, step):
         self.steps.append((self.clock.now, process.name, events, step.effects))
+        self._judged("on_step", process)
+
+    def on_sent(self, process, message):
+        if isinstance(message, NodeChanged) and message.forgotten:
+            for run in self.runs:
+                run.written_off |= run.node == message.node.name
+        self._judged("on_sent", process, message)
+
+    def note(self, fault):
+        self.faults.append((self.clock.now, fault))
+
+    def _judged(self, hook, *arguments):
+        """A violation must not pass through the code under test, which might swallow it."""
+        try:
+            if self.judge is not None:
+                getattr(self.judge, hook)(*arguments)
+        except AssertionError:
+            self.errors.append(Failure())
 
     def on_told(self, effect):
         if isinstance(effect, events.Answer):
@@ -141,11 +163,16 @@ class World:
 
     def on_start(self, engine, box):
         self.runs.append(box.run)
-        ours = [each.run.claim for each in engine.running() if each.run.by_us]
+        self._judged("on_start", engine, box)
+        ours = [
+            each.run.claim
+            for each in engine.running()
+            if each.run.by_us and not each.run.written_off
+        ]
         used = sum((claim.resources for claim in ours), NOTHING)
         held = [each for claim in ours for each in (*claim.ports, *claim.devices)]
         if not self.nodes[engine.name].node.capacity.covers(used) or len(set(held)) < len(held):
-            self.fail(f"{engine.name} is overbooked by {box.name}: {ours}")
-
-    def fail(self, message):
-        self.errors.append(Failure(AssertionError(message)))
+            names = [each.name for each in engine.running()]
+            self.errors.append(
+                Failure(Violation(f"{engine.name} is overbooked: {names}", name_of(box.name)))
+            )

@@ -1,0 +1,241 @@
+"""What must hold of a simulated cluster, judged by what engines did and what users were told."""
+
+from collections import Counter
+
+from stower.common import protocol
+from stower.common.protocol import TaskState
+from stower.common.resources import NOTHING
+from stower.executor.core import state as executor_state
+from stower.framework.core import core as framework_core
+from stower.framework.core.container import Phase
+from stower.framework.core.events import Outcome
+
+
+class Violation(AssertionError):
+    def __init__(self, message, subject=""):
+        super().__init__(message)
+        self.subject = subject  # What to tell the story of.
+
+
+def require(condition, message, subject=""):
+    if not condition:
+        raise Violation(message, subject)
+
+
+def name_of(container):
+    return container.rpartition(".")[0] or container
+
+
+class Judge:
+    """Watches every step and every start."""
+
+    def __init__(self, world, user):
+        self._world, self._user = world, user
+        self._started = set()  # Tasks.
+        self._ends = {}  # Tasks that the master has said never started.
+        self._epochs = {}
+
+    def on_step(self, process):
+        if process is self._world.master:
+            self._check_master(process.core.cluster)
+
+    def _check_master(self, cluster):
+        held = Counter()
+        for member in cluster.members.values():
+            book, live = member.book, [e for e in member.tasks.values() if not e.update.state.final]
+            used = sum((claim.resources for claim in book.claims.values()), NOTHING)
+            offered = sum((loan.resources for loan in member.offers.values()), NOTHING)
+            require((used, offered) == (book.used, member.offered), f"{member.name}: a sum is off")
+            require(book.free.covers(offered), f"{member.name}: more is offered than is free")
+            require(
+                len(book.claims) == len(live) + len(member.outside),
+                f"{member.name}: a claim is astray",
+            )
+            for entry in live:
+                held[entry.update.framework] += book.claims[entry.update.task].resources.milli_cpus
+        for name, tenant in cluster.tenants.items():
+            offered = sum(loan.resources.milli_cpus for loan in tenant.offers.values())
+            require(tenant.held.milli_cpus == held[name] + offered, f"the share of {name} is off")
+            require(tenant.epoch >= self._epochs.get(tenant, 0), f"a stale {name} was let in")
+            self._epochs[tenant] = tenant.epoch
+            require(tenant.link or not tenant.offers, f"{name} is gone and holds an offer")
+
+    def on_sent(self, process, message):
+        """Only what is sent is a promise: a step may be lost in a crash before that."""
+        if process is self._world.master and isinstance(message, protocol.Update):
+            self._check_update(message)
+
+    def _check_update(self, update):
+        """A launch that timed out may yet start, and is then killed. No other failed one may."""
+        never = update.state in (TaskState.DROPPED, TaskState.FAILED)
+        if never and "start made no progress" not in update.message:
+            self._ends[update.task] = update.state
+
+    def on_start(self, engine, box):
+        run, name = box.run, name_of(box.name)
+        if not run.by_us:
+            self._user.meddled.add(name)
+            return
+        require(run.task not in self._started, f"{run.task} was started twice", run.task)
+        require(run.task not in self._ends, f"{run.task} started after it was given up", run.task)
+        self._started.add(run.task)
+        if (job := self._user.jobs.get(name)) is None or name in self._user.meddled:
+            return
+        runs = self._world.runs_of(name)
+        if not job.may_repeat:
+            require(
+                len(runs) <= job.starts_granted(self._world),
+                f"{name} ran more often than it was started",
+                name,
+            )
+        if not job.reschedule:
+            copies = [each for each in runs if each.ended is None and not each.written_off]
+            require(len(copies) == 1, f"two copies of {name} run at once", name)
+
+
+def check_at_rest(world, user):
+    """Faults have stopped, and time has passed."""
+    framework, master = world.framework.core, world.master.core.cluster
+    healthy = {
+        name: node for name, node in world.nodes.items() if name not in world.network.isolated
+    }
+    _check_books(world, healthy)
+    for name, job in user.jobs.items():
+        _check_job(world, user, name, job, framework.registry.by_name.get(name), healthy)
+    for request, life in user.requests.items():
+        require(request in world.answers or not life.alive, f"request {request} has no answer")
+    for name, node in healthy.items():
+        state = node.core.state
+        require(
+            not state.removals and not any(u.state.final for u in state.updates.values()),
+            f"{name} awaits an acknowledgement",
+        )
+        saved = executor_state.Saved.load(node.disk)
+        require(
+            (saved.tasks, saved.containers) == (state.updates, state.containers),
+            f"{name}'s disk is not its state",
+        )
+        for box in node.engine.boxes.values():
+            if box.instance == node.core.identity.disk and box.framework == "stower":
+                owner = framework.registry.by_key.get(box.name)
+                require(
+                    owner and owner.id in framework.registry.by_id and owner.status.node == name,
+                    f"{box.name} is a ghost on {name}",
+                    name_of(box.name),
+                )
+                require(
+                    box.running == (owner.status.phase is Phase.RUNNING)
+                    or owner.spec.restart.value != "no",
+                    f"{box.name} is {owner.status.phase.value} only in our books",
+                    owner.name,
+                )
+    require(
+        not any(t.offers for t in master.tenants.values() if t.name == "stower"),
+        "we sit on an offer",
+    )
+    saved = framework_core.Saved.load(world.framework.disk)
+    for container in framework.registry.by_key.values():
+        stored = (
+            saved.containers.get(container.id),
+            saved.statuses.get(container.id, container.status),
+        )
+        require(
+            stored == (container.definition, container.status),
+            f"{container.name} is not as stored",
+            container.name,
+        )
+    require(
+        len(saved.containers) == len(framework.registry.by_key), "a removed container is stored"
+    )
+
+
+def _truly_used(node):
+    return sum((box.run.claim.resources for box in node.engine.running()), NOTHING)
+
+
+def _check_books(world, healthy):
+    for name, node in healthy.items():
+        member, account = (
+            world.master.core.cluster.members.get(name),
+            world.framework.core.ledger.accounts.get(name),
+        )
+        require(member and account and account.ready, f"{name} is not back")
+        require(
+            member.book.used == account.used == _truly_used(node),
+            f"{name} uses {_truly_used(node)}, not {member.book.used} or {account.used}",
+        )
+
+
+def _check_job(world, user, name, job, container, healthy):
+    def told(requests, *outcomes):
+        return [r for r in requests if r in world.answers and world.answers[r].outcome in outcomes]
+
+    runs = world.runs_of(name)
+    reachable = [run for run in runs if run.node in healthy and not run.written_off]
+    if told(job.removes, Outcome.DONE):
+        require(container is None, f"{name} was removed and is there", name)
+        require(
+            all(run.ended is not None for run in reachable), f"{name} was removed and runs", name
+        )
+    if container is None:
+        excused = job.removes or job.auto_remove or name in user.meddled
+        require(
+            excused or not told([job.create], Outcome.DONE), f"{name} was created and is lost", name
+        )
+        return
+    status = container.status
+    if name in user.meddled or (status.node and status.node not in healthy):
+        return
+    require(status.phase is not Phase.LAUNCHING, f"{name} is still launching", name)
+    last_start, last_stop = (
+        max(job.starts, default=0),
+        max(told(job.stops, Outcome.DONE), default=0),
+    )
+    if last_stop > last_start:
+        require(not container.active, f"{name} was stopped and is {status.phase.value}", name)
+    elif told(job.starts, Outcome.DONE) and not job.stops and not job.removes:
+        require(
+            runs or container.active or status.error,
+            f"{name} was started and nothing came of it",
+            name,
+        )
+    if status.phase is Phase.EXITED and runs and not status.error and runs[-1].node == status.node:
+        require(
+            status.exit_code == runs[-1].exit_code,
+            f"{name} exited with {runs[-1].exit_code}, not {status.exit_code}",
+            name,
+        )
+    if status.phase is Phase.QUEUED:
+        require(world.reason(name) != "about to be placed", f"{name} waits for no reason", name)
+        for node in (healthy[status.node],) if status.on_node else healthy.values():
+            account = world.framework.core.ledger.accounts[node.name]
+            taken = {port for box in node.engine.running() for port in box.run.claim.ports}
+            fits = node.node.capacity.beyond(_truly_used(node)).covers(container.spec.resources)
+            busy = {each for box in node.engine.running() for each in box.run.claim.devices}
+            own = set(status.devices if status.on_node else ())
+            usable = not account.draining and not busy & own and not taken & {*container.spec.ports}
+            require(
+                not (fits and usable),
+                f"{name} fits on {node.name} and waits: {world.reason(name)}",
+                name,
+            )
+
+
+def check_empty(world):
+    """Every container has been removed."""
+    for name, node in world.nodes.items():
+        if name not in world.network.isolated:
+            ours = [
+                b.name for b in node.engine.boxes.values() if b.instance == node.core.identity.disk
+            ]
+            require(not ours, f"{ours} are left on {name}", name_of(ours[0]) if ours else "")
+            require(
+                not any(node.disk.tables.get(t) for t in ("tasks", "containers", "removals")),
+                f"{name} still stores something",
+            )
+    if not world.network.isolated:
+        require(
+            not world.framework.disk.tables.get("containers"),
+            "the framework still stores containers",
+        )
+        require(not world.master.core.cluster.tasks, "the master still keeps tasks")

@@ -1,0 +1,157 @@
+"""python -m tests.sim.run [FIRST] COUNT: run seeds with random faults, and count what was reached.
+
+One seed is replayed, with the story of what went wrong, by `python -m tests.sim.run SEED 1`.
+"""
+
+import logging
+import sys
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from stower.common.protocol import Update
+from stower.common.step import Received, Send
+from stower.framework.core.events import RemoveContainer
+from tests.sim import invariants
+from tests.sim.faults import Faults
+from tests.sim.user import User
+from tests.sim.world import World
+
+STORM_SECONDS = 40
+CALM_SECONDS = 400  # Longer than any back-off, time-out or job that ends by itself.
+
+
+class Failed(AssertionError):
+    pass
+
+
+def simulate(seed):
+    """Return the world at its end. Raises Failed, with the seed and a story."""
+    world = World(seed, launch_timeout=15, resync_interval=30)
+    try:
+        _play(world)
+    except Exception as error:
+        story = tell_story(world, getattr(error, "subject", ""))
+        place = "" if isinstance(error, invariants.Violation) else f"\n{traceback.format_exc()}"
+        raise Failed(
+            f"seed {seed}, at {world.clock.now:.3f} s: {error!r}{place}\n"
+            f"Replay it with: python -m tests.sim.run {seed} 1\n{story}"
+        ) from error
+    return world
+
+
+def _play(world):
+    random, user = world.random, User(world)
+    world.judge = invariants.Judge(world, user)
+    for number in range(random.randint(1, 3)):
+        world.add_node(f"n{number}", cpus=random.choice([2, 4]), gpus=random.choice([0, 2]))
+    faults = Faults(world, user)
+    kinds = random.sample(Faults.kinds(), random.randint(1, 6))  # Few at a time go deeper.
+
+    def strike():
+        kind = random.choice(kinds)
+        world.note(kind)
+        getattr(faults, kind)()
+
+    for _ in range(random.randint(10, 40)):
+        at = random.uniform(0, STORM_SECONDS)
+        world.clock.later(at, user.act)
+        if random.random() < 0.3:  # Races with it.
+            world.clock.later(at + random.expovariate(50), user.act)
+        if random.random() < 0.4:  # Strikes while it is under way.
+            world.clock.later(at + random.expovariate(30), strike)
+    world.run(STORM_SECONDS + 30)
+    if len(world.nodes) > 1 and random.random() < 0.2:
+        world.note("permanent partition")
+        world.network.isolated.add("n0")
+        world.network.cut(list(world.nodes["n0"].ends.values()), silently=True)
+        user.act()
+    world.run(CALM_SECONDS)
+    invariants.check_at_rest(world, user)
+    before = world.sent.total()
+    world.run(100)
+    invariants.require(world.sent.total() == before, "a cluster at rest is not silent")
+
+    for name, job in user.jobs.items():
+        job.removes.append(user.ask(RemoveContainer(name, force=True)))
+    world.run(30)
+    invariants.check_at_rest(world, user)
+    invariants.check_empty(world)
+
+
+def tell_story(world, subject):
+    """The faults, and all that was heard or done that names the container or task."""
+    names = [
+        subject,
+        *(
+            id[:16]
+            for name, id in world.ids.items()
+            if subject in (name,) or subject.startswith(id[:16])
+        ),
+    ]
+    words = [f"'{subject}'", f"'{subject}.", *names[1:]] if subject else []
+    lines = [(at, f"FAULT {what}") for at, what in world.faults]
+    told = set()  # Surveys say the same again and again.
+    for at, process, heard, done in world.steps:
+        for arrow, items in (("<-", heard), ("->", done)):
+            texts = (
+                repr(item.message if isinstance(item, Received | Send) else item) for item in items
+            )
+            lines += [
+                (at, f"{process} {arrow} {text[:230]}")
+                for text in texts
+                if any(word in text for word in words)
+                and (process, text) not in told
+                and not told.add((process, text))
+            ]
+    return "\n".join(f"{at:9.3f} {text}" for at, text in sorted(lines, key=lambda line: line[0]))
+
+
+def reached(world):
+    """How often each fault struck, and each way of recovering was taken."""
+    counts = Counter(f"fault: {what}" for _, what in world.faults)
+    heard = (event for _, name, events, _ in world.steps if name == "stower" for event in events)
+    ends = {event.task: event for event in heard if isinstance(event, Update) and event.state.final}
+    counts.update(f"task {update.state.value}" for update in ends.values())
+    counts.update(
+        {f"message: {kind}": world.sent[kind] for kind in ("Reconcile", "Rescind", "Refused")}
+    )
+    counts.update(runs=len(world.runs), steps=len(world.steps), seeds=1)
+    counts["replacements"] = len(
+        {
+            run.container
+            for run in world.runs
+            if "-" in run.container[-4:] and "job" in run.container
+        }
+    )
+    return counts
+
+
+def _outcome(seed):
+    logging.disable(logging.CRITICAL)
+    try:
+        return reached(simulate(seed))
+    except Failed as failure:
+        return str(failure)
+
+
+def main(*arguments):
+    first, count = map(int, ("0", *arguments)[-2:])
+    total, failures = Counter(), 0
+    with ProcessPoolExecutor() as pool:
+        for outcome in pool.map(_outcome, range(first, first + count), chunksize=20):
+            if isinstance(outcome, str):
+                failures += 1
+                print(outcome if count == 1 else outcome.partition("\n")[0], flush=True)
+            else:
+                total += outcome
+    print(
+        *(f"{number:10} {what}" for what, number in sorted(total.items())),
+        f"{failures} of {count} seeds failed",
+        sep="\n",
+    )
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

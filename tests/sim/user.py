@@ -1,0 +1,90 @@
+"""A user who does things at random, and remembers what was asked."""
+
+from dataclasses import dataclass, field
+
+from stower.common.resources import Port
+from stower.framework.core import events
+from stower.framework.core.container import Restart
+from stower.framework.core.events import Outcome
+
+
+@dataclass
+class Job:
+    create: int
+    auto_remove: bool
+    reschedule: bool
+    may_repeat: bool
+    starts: list = field(default_factory=list)
+    stops: list = field(default_factory=list)
+    removes: list = field(default_factory=list)
+
+    def starts_granted(self, world):
+        """One that has no answer may have been carried out. One that was refused may not."""
+        answers = map(world.answers.get, self.starts)
+        return sum(answer is None or answer.outcome is Outcome.DONE for answer in answers)
+
+
+class User:
+    def __init__(self, world):
+        self._world, self._random = world, world.random
+        self.jobs = {}
+        self.requests = {}  # The life of the framework that each was made to.
+        self.meddled = set()  # Names of containers that were touched directly on an engine.
+
+    def act(self):
+        if not self._world.framework.up:
+            return
+        if not self.jobs or self._random.random() < 0.5:
+            self._submit()
+            return
+        name = self._random.choice(list(self.jobs))
+        job = self.jobs[name]
+        command, requests = self._random.choice(
+            [
+                (events.StartContainer(name), job.starts),
+                (events.StopContainer(name, timeout=2), job.stops),
+                (events.StopContainer(name, timeout=1, start_again=True), job.starts),
+                (events.KillContainer(name), job.stops),
+                (events.RemoveContainer(name, force=True), job.removes),
+                (events.InstallContainer(name), []),
+            ]
+        )
+        requests.append(self.ask(command))
+
+    def ask(self, command):
+        request = self._world.ask(command)
+        self.requests[request] = self._world.framework.reactor
+        return request
+
+    def _submit(self):
+        random, name = self._random, f"job{len(self.jobs)}"
+
+        def chance(odds):
+            return random.random() < odds
+
+        restart = Restart.ON_FAILURE if chance(0.1) else Restart.NO
+        auto_remove, reschedule = restart is Restart.NO and chance(0.2), chance(0.25)
+        create = self._world.create(
+            name,
+            cpus=random.choice([0.5, 1, 1, 2]),
+            gpus=int(chance(0.15)),
+            image="bad" if chance(0.05) else "job",
+            job={
+                "seconds": random.choice([0.001, 0.5, 3, 20, None]),
+                "exit": random.choice([0, 0, 1, 137]),
+                "stubborn": chance(0.2),
+                "unstartable": chance(0.05),
+            },
+            ports=(Port(80),) * chance(0.15),
+            priority=random.choice([0, 0, 1]),
+            queue_timeout=random.choice([None] * 8 + [0.0, 5.0]),
+            auto_remove=auto_remove,
+            restart=restart,
+            restart_limit=2 * (restart is Restart.ON_FAILURE),
+            reschedule_after=5.0 if reschedule else None,
+        )
+        job = self.jobs[name] = Job(
+            create, auto_remove, reschedule, reschedule or restart is not Restart.NO
+        )
+        if chance(0.9):
+            job.starts.append(self.ask(events.StartContainer(name)))
