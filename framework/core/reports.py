@@ -24,6 +24,7 @@ from stower.framework.core.registry import Registry
 MOST_FAULTS = 5  # Launches of one container that nodes may fail before it is given up.
 FIRST_AVOID_SECONDS, LONGEST_AVOID_SECONDS = 1.0, 300.0
 PARDON_SECONDS = 600.0  # After that a node is no longer the last resort, even if untried.
+DOUBT_SECONDS = 60.0
 LOST_EXIT_CODE = 255  # As Docker reports a container whose end it missed.
 
 
@@ -131,7 +132,7 @@ class Reports:
             self._lifecycle.settle_on_node(container)
             self._ledger.account(update.node).failures = 0
             # It starts here, so the node that failed it is at fault.
-            if container.doubt and not is_about_a_port(container.doubt[1]):
+            if container.doubt and container.doubt[0] and not is_about_a_port(container.doubt[1]):
                 self._avoid(self._ledger.account(container.doubt[0]), container.doubt[1])
             container.doubt = None
             registry.notify(container, "start")
@@ -177,6 +178,9 @@ class Reports:
         if update.fault is Fault.UNKNOWN:  # One other node gets to show whose fault it is.
             hopeless, container.doubt = bool(container.doubt), (update.node, update.message)
             hopeless = hopeless or not self._planner.has_other_node(container)
+            self._context.after(
+                DOUBT_SECONDS, ("doubt", container), lambda: self._relent(container)
+            )
         container.pull_failed |= update.fault is Fault.IMAGE
         if status.stopped and not status.start_again:
             signal = (status.kill.signal or NUMBERS["TERM"]) if status.kill else NUMBERS["KILL"]
@@ -188,6 +192,12 @@ class Reports:
         else:
             self._registry.change(container, stopped=False, start_again=False)
             lifecycle.requeue(container)
+
+    def _relent(self, container: Container) -> None:
+        """The other nodes are full, so its second attempt may be on any."""
+        if container.doubt is not None:
+            container.doubt = ("", container.doubt[1])
+            self._planner.reconsider(container)
 
     def _avoid(self, account: Account, message: str) -> None:
         def set_failing(failing: bool) -> None:

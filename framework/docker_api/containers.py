@@ -76,18 +76,17 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
 
 async def _bring_image(gateway: Gateway, container: Container) -> None:
     """If it is tied to a node that lacks its image, and no registry has that, copy it there."""
-    need, catalog = gateway.core.planner.need(container), gateway.core.catalog
-    if not (need.node and need.local_image) or container.active:
+    planner, catalog = gateway.core.planner, gateway.core.catalog
+    need = planner.need(container)
+    if not (need.uses and need.local_image) or container.active or planner.homes_for(need):
         return
-    sources = [each.name for each in catalog.image_holders(need.image_ids) if each.ready]
-    if sources and need.node not in sources:
-        source = gateway.core.ledger.accounts[sources[0]]
+    sources = [each for each in catalog.image_holders(need.image_ids) if each.ready]
+    if sources and (targets := planner.homes_for(replace(need, local_image=""))):
+        name = catalog.image_on(sources[0], container.spec)[0]
         try:
-            await images.copy(
-                gateway, [catalog.image_on(source, container.spec)[0]], source.name, need.node
-            )
+            await images.copy(gateway, [name], sources[0].name, targets[0].name)
         except (HttpError, ConnectionError) as error:  # It queues, and says what it lacks.
-            log.warning("cannot copy %s to %s: %s", need.local_image, need.node, error)
+            log.warning("cannot copy %s to %s: %s", name, targets[0].name, error)
 
 
 async def stop(gateway: Gateway, request: Request, reference: str) -> Response:

@@ -180,7 +180,9 @@ def test_containers_that_are_filled_before_they_start_are_spread(cluster):
 
 
 def test_a_range_of_ports_that_is_used_up_is_tried_on_another_node(cluster):
-    assert [up(cluster, name, "-p", "8000-8001:80") for name in "abc"] == ["n1", "n1", "n2"]
+    assert [up(cluster, name, "-p", "8000-8001:80") for name in "abc"] == ["n1", "n1", "n2"], (
+        reason(cluster, "c")
+    )
     assert cluster.nodes()["n1"]["state"] == "ready"
 
 

@@ -4,6 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError
 from stower.common.protocol import DOCKER, Fault
 from stower.common.resources import NO_CLAIM, NOTHING, Claim, Resources
 from stower.common.waiting import sleep
@@ -52,6 +53,7 @@ class Engine:
         self.drops_events = False
         self.hangs = False  # A create never answers.
         self.broken = False  # A create fails, through the node's fault.
+        self.fails_oddly = False  # A create fails, and does not say whose fault that is.
         self.loses_replies = False  # A create or start works, and its answer does not come.
         self.tasks = {}  # By container: the task for which it was last told to start.
         self.pull_seconds = 0.0
@@ -161,6 +163,8 @@ class Runtime:
             await sleep(self._reactor, 1e6)
         if engine.broken:
             raise LaunchError("the disk is broken", Fault.NODE)
+        if engine.fails_oddly:
+            raise HttpError(500, "something went wrong")
         if order.task.image == "bad":
             raise LaunchError("cannot pull bad", Fault.IMAGE)
         if (old := engine.boxes.get(order.container)) and (

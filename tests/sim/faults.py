@@ -167,7 +167,8 @@ class Faults:
         self._for_a_while(self._node().engine, "hangs", True, False)
 
     def broken_engine(self):
-        self._for_a_while(self._node().engine, "broken", True, False)
+        how = self._random.choice(["broken", "fails_oddly"])
+        self._for_a_while(self._node().engine, how, True, False)
 
     def slow_pull(self):
         self._for_a_while(self._node().engine, "pull_seconds", 8, 0)

@@ -160,9 +160,12 @@ def _check_books(world, healthy):
             world.framework.core.ledger.accounts.get(name),
         )
         require(member and account and account.ready, f"{name} is not back")
+        truth = {box.run.task for box in node.engine.running()}
+        suspect = next((str(key) for key in member.book.claims if key not in truth), "")
         require(
             member.book.used == account.used == _truly_used(node),
             f"{name} uses {_truly_used(node)}, not {member.book.used} or {account.used}",
+            suspect.removeprefix("outside:"),
         )
 
 

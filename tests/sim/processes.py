@@ -143,6 +143,12 @@ class Executor(Process):
             return
         if isinstance(effect, Start):
             self.engine.tasks[effect.container] = effect.task
+            box, update = (
+                self.engine.boxes.get(effect.container),
+                self.core.state.updates.get(effect.task),
+            )
+            if box and update and not box.claim.resources:  # It was created without a claim.
+                box.claim = update.claim
         self._orders.perform(effect)
 
     def set_engine(self, up):

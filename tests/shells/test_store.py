@@ -1,0 +1,115 @@
+"""Databases: their format, and what happens when they or their disk are not well."""
+
+import contextlib
+import sqlite3
+
+import pytest
+import pytest_twisted
+from twisted.internet import reactor
+
+from stower.common.database import back_up, open_database
+from stower.common.errors import StowerError
+from stower.common.step import EpochRecord
+from stower.common.store import Store
+from stower.executor.core import state as executor
+from stower.framework.core import core as framework
+from stower.framework.core.container import Restart
+from stower.master.core import core as master
+from tests.support.tools import ROOT
+
+
+def format_1(tmp_path, role):
+    """A database as a release wrote it. These files never change."""
+    path = tmp_path / f"{role}.db"
+    with contextlib.closing(sqlite3.connect(path)) as database:
+        database.executescript((ROOT / f"tests/data/format-1-{role}.sql").read_text())
+    return path
+
+
+def test_format_1_opens_whole(tmp_path):
+    saved = framework.Saved.load(Store(reactor, format_1(tmp_path, "framework")))
+    core = framework.FrameworkCore(0.0, saved)
+    phases = {each.name: (each.status.phase.value, each.status.exit_code) for each in core.registry}
+    assert phases == {
+        "ended": ("exited", 3),
+        "runs": ("running", 0),
+        "waits": ("queued", 0),
+        "idle": ("created", 0),
+    }
+    runs = core.registry.by_name["runs"]
+    assert (runs.spec.restart, runs.spec.priority, runs.spec.reschedule_after) == (
+        Restart.ALWAYS,
+        5,
+        30,
+    )
+    assert b'"A=\xc3\xa9"' in runs.spec.config.data
+    assert core.ledger.accounts["n1"].used.milli_cpus == 1000
+    assert list(core.catalog.shared) == [("volume", "vol")]
+
+    [record] = master.Saved.load(Store(reactor, format_1(tmp_path, "master"))).nodes.values()
+    assert (record.node.name, record.node.labels) == ("n1", {"disk": "ssd"})
+    node = executor.Saved.load(Store(reactor, format_1(tmp_path, "executor")))
+    assert node.identity.instance == record.node.instance == runs.status.instance
+    assert (list(node.tasks), len(node.containers)) == ([runs.status.task], 2)
+
+
+def rename_tables(database):
+    database.execute("UPDATE records SET kind = 'machines' WHERE kind = 'nodes'")
+
+
+def test_migrations_run_once_in_order_and_an_older_stower_refuses_the_result(tmp_path):
+    path, calls = format_1(tmp_path, "master"), []
+    for _ in range(2):
+        with contextlib.closing(open_database(path, [rename_tables, calls.append])) as database:
+            assert database.execute(
+                "SELECT key FROM records WHERE kind = 'machines'"
+            ).fetchall() == [("n1",)]
+    assert len(calls) == 1
+    with pytest.raises(StowerError, match="it has format 3 and this Stower reads up to 1"):
+        open_database(path)
+
+
+def test_a_migration_that_fails_changes_nothing(tmp_path):
+    def fail(database):
+        rename_tables(database)
+        database.execute("SELECT nonsense")
+
+    path = format_1(tmp_path, "master")
+    with pytest.raises(StowerError, match="no such column"):
+        open_database(path, [fail])
+    assert list(master.Saved.load(Store(reactor, path)).nodes) == ["n1"]
+
+
+@pytest.mark.parametrize(
+    ("damage", "complaint"),
+    [
+        (lambda data: b"", "it is empty"),
+        (lambda data: b"my notes\n" * 99, "not a database"),
+        (lambda data: data[:5000], "malformed"),
+        (lambda data: data[:4096] + b"\xff" * 4096 + data[8192:], "malformed|damaged"),
+        (
+            lambda data: data.replace(b'"phase":"running"', b'"phase":"runnin_"'),
+            "its statuses are damaged",
+        ),
+    ],
+    ids=["emptied", "another file", "cut short", "a page overwritten", "a record garbled"],
+)
+def test_a_damaged_database_is_named_and_never_overwritten(tmp_path, damage, complaint):
+    path = format_1(tmp_path, "framework")
+    open_database(path).close()
+    path.write_bytes(damaged := damage(path.read_bytes()))
+    with pytest.raises(StowerError, match=f"cannot use {path}: .*({complaint})"):
+        framework.Saved.load(Store(reactor, path))
+    assert path.read_bytes() == damaged
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_backup_has_all_that_was_committed(tmp_path):
+    store = Store(reactor, tmp_path / "live.db")
+    await store.write({("t", str(number)): EpochRecord(number) for number in range(100)})
+    await store.write({("t", "0"): None})
+    back_up(store.path, tmp_path / "copy.db")
+    assert list(Store(reactor, tmp_path / "copy.db").load("t", EpochRecord)) == list(
+        map(str, range(1, 100))
+    )
+    assert (tmp_path / "copy.db").stat().st_mode & 0o777 == 0o600

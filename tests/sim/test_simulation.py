@@ -1,0 +1,173 @@
+"""Random faults on the simulated cluster, and proof that its judge would notice a bug."""
+
+import sys
+
+import pytest
+from twisted.internet.defer import Deferred
+
+from stower.common import book, loop, protocol
+from stower.executor.core import tasks as executor_tasks
+from stower.framework.core import lifecycle, reports, roster
+from stower.master.core import allocator, frameworks, nodes
+from stower.master.core import tasks as master_tasks
+from tests.sim import run as simulation
+from tests.sim.faults import Faults
+from tests.support.tools import ROOT, environment, run
+
+pytestmark = pytest.mark.usefixtures("quiet")
+
+
+@pytest.fixture
+def quiet(caplog):
+    caplog.set_level("CRITICAL")
+
+
+def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():
+    reached = sum(
+        (simulation.reached(simulation.simulate(seed)) for seed in range(300)), simulation.Counter()
+    )
+    expected = [f"fault: {kind}" for kind in Faults.kinds()]
+    expected += [f"task {state.value}" for state in protocol.TaskState if state.final]
+    assert [what for what in [*expected, "replacements"] if not reached[what]] == []
+
+
+def test_a_seed_gives_the_same_trace_under_any_hash_seed():
+    program = (
+        "import hashlib, logging; from tests.sim.run import simulate; logging.disable(50);"
+        "print(hashlib.sha256(repr([simulate(s).steps for s in range(20)]).encode()).hexdigest())"
+    )
+    digests = {
+        run(sys.executable, "-c", program, cwd=ROOT, env=environment(PYTHONHASHSEED=each)).stdout
+        for each in "12"
+    }
+    assert len(digests) == 1
+
+
+def act_before_commit(patch):
+    async def commit_later(self, step):
+        self._reactor.callLater(0, lambda: Deferred.fromCoroutine(commit(self, step)))
+        return True
+
+    commit = loop.Loop._commit
+    patch.setattr(loop.Loop, "_commit", commit_later)
+
+
+def no_epoch_check(patch):
+    def register(self, link, request):
+        self._cluster.tenant(request.name).epoch = 0
+        return original(self, link, request)
+
+    original = frameworks.Frameworks.register
+    patch.setattr(frameworks.Frameworks, "register", register)
+
+
+def double_release(patch):
+    def release_again(self, key, claim):
+        old = self.claims.get(key)
+        freed = original(self, key, claim)
+        if old and claim is None:
+            self.used = self.used.beyond(old.resources)
+        return freed
+
+    original = book.Book.set
+    patch.setattr(book.Book, "set", release_again)
+
+
+def start_without_proceed(patch):
+    def prepared(self, attempt):
+        attempt.confirmed = True
+        original(self, attempt)
+
+    original = executor_tasks.Tasks.prepared
+    patch.setattr(executor_tasks.Tasks, "prepared", prepared)
+
+
+def unreachable_is_dead(patch):
+    def end_all(self, member):
+        for entry in member.tasks.values():
+            if not entry.update.state.final:
+                self._end(member, entry, protocol.TaskState.LOST, "unreachable")
+
+    patch.setattr(master_tasks.Tasks, "drop_unconfirmed", end_all)
+
+
+def an_empty_disk_proves_that_nothing_ran(patch):
+    patch.setattr(master_tasks, "_verdict", lambda *_: (protocol.TaskState.DROPPED, ""))
+    patch.setattr(roster.Roster, "_lose_files", lambda *_: None)
+
+
+def no_reconciliation(patch):
+    patch.setattr(master_tasks.Tasks, "reconcile", lambda *_: None)
+
+
+def a_kill_is_sent_only_once(patch):
+    def signal(self, container, *arguments, **options):
+        original(self, container, *arguments, **options)
+        self._registry.change(container, kill=None)
+
+    original = lifecycle.Lifecycle.signal
+    patch.setattr(lifecycle.Lifecycle, "signal", signal)
+
+
+def offers_outlive_their_room(patch):
+    def room_changed(self, member, freed):
+        self._reindex(member)
+        self._open(member.name)
+
+    patch.setattr(allocator.Allocator, "room_changed", room_changed)
+
+
+def stale_outside_claims(patch):
+    def admit(self, link, request, snapshot):
+        known = self._cluster.members.get(request.node.name)
+        kept = (
+            [
+                protocol.ClaimChanged(known.name, n, known.book.claims[f"outside:{n}"])
+                for n in known.outside
+            ]
+            if known
+            else []
+        )
+        original(self, link, request, kept + snapshot)
+
+    original = nodes.Nodes._admit
+    patch.setattr(nodes.Nodes, "_admit", admit)
+
+
+def a_stale_copy_is_left_running(patch):
+    def send_remove(self, container):
+        if "." not in container.id:
+            original(self, container)
+
+    original = lifecycle.Lifecycle.send_remove
+    patch.setattr(lifecycle.Lifecycle, "send_remove", send_remove)
+
+
+def a_removal_is_never_acknowledged(patch):
+    def removed(self, event):
+        original(self, event)
+        self._context.step.effects.pop()
+
+    original = reports.Reports.removed
+    patch.setattr(reports.Reports, "removed", removed)
+
+
+@pytest.mark.parametrize(
+    "plant",
+    [
+        act_before_commit, no_epoch_check, double_release, start_without_proceed,
+        unreachable_is_dead, an_empty_disk_proves_that_nothing_ran, no_reconciliation,
+        a_kill_is_sent_only_once, offers_outlive_their_room, stale_outside_claims,
+        a_stale_copy_is_left_running, a_removal_is_never_acknowledged,
+    ],
+)  # fmt: skip
+def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, plant):
+    plant(monkeypatch)
+    with pytest.raises(simulation.Failed) as first:
+        list(map(simulation.reached, map(simulation.simulate, range(1000))))
+    assert isinstance(first.value.__cause__, simulation.invariants.Violation)
+    seed = int(str(first.value).split()[1].rstrip(","))
+    with pytest.raises(simulation.Failed) as again:
+        simulation.simulate(seed)
+    assert str(again.value) == str(first.value)
+    print(str(first.value).partition("\n")[0])

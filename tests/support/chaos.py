@@ -1,0 +1,117 @@
+"""Jobs through a cluster that is being broken. They write to a file, which is their judge."""
+
+import contextlib
+import os
+import random
+import signal
+import threading
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+
+from stower.cli.api import ApiError
+from stower.common.errors import StowerError
+from stower.common.paths import pid_holder
+from tests.support.tools import until
+
+
+def patiently(call):
+    """Call until the framework answers."""
+
+    def attempt():
+        try:
+            return [call()]
+        except ApiError:
+            raise
+        except StowerError:
+            return None
+
+    return until(attempt, seconds=120)[0]
+
+
+class Jobs:
+    def __init__(self, cluster, count):
+        self._api, self._cluster, self.count = cluster.api, cluster, count
+        self._ledger = cluster.folder / "starts"
+        self._ledger.touch()
+
+    def started(self):
+        return Counter(map(int, self._ledger.read_text().split()))
+
+    def run(self):
+        """Return each job's exit status."""
+        with ThreadPoolExecutor(24) as pool:
+            return list(pool.map(self._run_one, range(self.count)))
+
+    def _run_one(self, number):
+        """As a careful client would: only a request that got no answer is in doubt."""
+        api, path = self._api, f"/containers/job{number}"
+        script = f"echo {number} >> {self._ledger}; sleep 0.{number % 4}; exit {number % 7}"
+        config = {
+            "Image": "host",
+            "Cmd": ["sh", "-c", script],
+            "HostConfig": {"NanoCpus": 250_000_000},
+        }
+        try:
+            patiently(lambda: api.call("POST", "/containers/create", config, name=f"job{number}"))
+        except ApiError as error:
+            if error.status != 409:  # That would be our own first attempt.
+                raise
+
+        def start():
+            if api.call("GET", f"{path}/json")["Stower"]["Phase"] == "created":
+                api.call("POST", f"{path}/start")
+
+        patiently(start)
+        return patiently(lambda: api.call("POST", f"{path}/wait"))["StatusCode"]
+
+    def check(self, statuses):
+        assert self.started() == Counter(range(self.count))
+        assert statuses == [number % 7 for number in range(self.count)]
+        until(lambda: patiently(self._cluster.used) == 0)
+        assert len(patiently(self._cluster.names)) == self.count
+
+
+@contextlib.contextmanager
+def strikes(jobs, count, strike):
+    """Call `strike` so many times while the jobs run, spread evenly over their progress."""
+    done, over = [], threading.Event()
+
+    def keep_striking():
+        for number in range(count):
+            while jobs.started().total() < number * jobs.count * 0.9 / count:
+                if over.wait(0.01):
+                    return
+            done.append(strike())
+
+    thread = threading.Thread(target=keep_striking)
+    thread.start()
+    try:
+        yield done
+    finally:
+        over.set()
+        thread.join()
+
+
+def kill_and_pause(cluster, count, kills, seed=0):
+    """Run `count` jobs through `kills` SIGKILLs, and some SIGSTOPs. Return who was killed."""
+    jobs, chance = Jobs(cluster, count), random.Random(seed)
+    names = ["master", "framework", *cluster.nodes()]
+
+    def pid(name):
+        return until(lambda: pid_holder(cluster.folder / f"{name}.pid"))
+
+    def strike():
+        if chance.random() < 0.25:
+            os.kill(paused := pid(chance.choice(names)), signal.SIGSTOP)
+            time.sleep(chance.uniform(0.1, 2.5))  # The fault itself: past the time-outs, or not.
+            os.kill(paused, signal.SIGCONT)
+        os.kill(victim := pid(name := chance.choice(names)), signal.SIGKILL)
+        until(lambda: pid_holder(cluster.folder / f"{name}.pid") != victim)
+        return name
+
+    with strikes(jobs, kills, strike) as victims:
+        statuses = jobs.run()
+    assert len(victims) == kills
+    jobs.check(statuses)
+    return Counter(victims)
