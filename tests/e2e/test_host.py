@@ -1,7 +1,6 @@
 """Real processes with no engine, driven by `stower` alone."""
 
 import json
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -67,7 +66,7 @@ def test_killing_a_process_starts_the_queued_one(cluster):
         "waits",
         "needs 1 CPU, 2 nodes have at most 0 free",
     )
-    os.kill(cluster.inspect("a")["State"]["Pid"], signal.SIGKILL)
+    cluster.process("a").kill()
     until(lambda: cluster.state("waits") == "running")
     assert cluster.inspect("a")["State"]["ExitCode"] == 137
 

@@ -48,16 +48,16 @@ def test_containers_run_on_and_exits_in_the_gap_arrive_with_their_status(
             script,
         )
     until(lambda: cluster.stower("logs", "ends").stdout)
-    ends, runs = (cluster.inspect(name)["State"]["Pid"] for name in ("ends", "runs"))
+    ends, runs = cluster.process("ends"), cluster.process("runs")
     kill_everything_but_tasks(cluster)
-    os.kill(ends, signal.SIGTERM)
-    until(lambda: not psutil.pid_exists(ends))
+    ends.terminate()
+    until(lambda: not ends.is_running())
 
     cluster.up()
     assert cluster.stower("wait", "ends").stdout == "42\n"
     until(lambda: cluster.state("first") == "running")
     assert [each["name"] for each in cluster.show("queue")] == ["second", "third"]
-    assert cluster.inspect("runs")["State"]["Pid"] == runs
+    assert cluster.inspect("runs")["State"]["Pid"] == runs.pid
     assert cluster.stower("exec", "runs", "echo", "hi").stdout == "hi\n"
 
 
@@ -167,7 +167,7 @@ def test_a_full_disk_refuses_new_work_and_keeps_the_old(small_disk, start_cluste
     cluster = start_cluster("cpus=1")
     for name in ("runs", "waits"):
         cluster.stower("run", "-d", "--name", name, "--cpus=1", "host", "sleep", "99")
-    run("dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=64k", status=1)
+    run("dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=64k", "count=2000", status=1)
 
     created = []
 

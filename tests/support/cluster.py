@@ -1,7 +1,6 @@
 """A cluster of real processes, started as a user starts one."""
 
 import json
-import os
 import shutil
 import signal
 import subprocess
@@ -89,7 +88,11 @@ class Cluster:
         return int(until(lambda: _read(self.folder / f"{name}.pid")))
 
     def signal(self, name, number=signal.SIGKILL):
-        os.kill(self.pid(name), number)
+        psutil.Process(self.pid(name)).send_signal(number)
+
+    def process(self, container):
+        """Its first process. With os.kill, the 0 of one that does not run would mean ourselves."""
+        return psutil.Process(until(lambda: self.inspect(container)["State"]["Pid"]))
 
     def clear(self):
         for name in self.names():
