@@ -58,6 +58,13 @@ class Server(Factory):
         return Connection(lambda connection: _Conversation(self, connection))
 
 
+class _BrokenBodyError(HttpError, ConnectionError):
+    """The client's fault to whoever answers it, and a broken stream to whoever passes it on."""
+
+    def __init__(self) -> None:
+        super().__init__(400, "the request's body is malformed or was cut short")
+
+
 class _Conversation:
     """The exchanges on one connection, one after the other."""
 
@@ -149,8 +156,11 @@ class _Conversation:
     async def _body(self) -> AsyncIterator[bytes]:
         if self._parser.they_are_waiting_for_100_continue:
             await self._send(h11.InformationalResponse(status_code=100, headers=[]))
-        async for chunk in message_body(self._parser, self._connection):
-            yield chunk
+        try:
+            async for chunk in message_body(self._parser, self._connection):
+                yield chunk
+        except ConnectionError:
+            raise _BrokenBodyError from None
 
     async def _respond(self, response: Response, method: str, close: bool = False) -> None:
         headers = {**end_to_end(response.headers), **self._server.headers}

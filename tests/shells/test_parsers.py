@@ -7,7 +7,7 @@ import os
 import types
 
 import h11
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
@@ -175,6 +175,7 @@ def test_requests_and_an_upgrade_are_served_however_they_are_split(requests, raw
     st.binary(max_size=40),
     cuts,
 )
+@example(request_bytes(b"abc", True), 66, b"\0", [])  # In the size of a chunk.
 def test_garbage_gets_an_answer_or_a_closed_connection_and_never_an_internal_error(
     good, place, garbage, at
 ):
