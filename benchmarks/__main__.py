@@ -4,11 +4,16 @@ import argparse
 import dataclasses
 import json
 
-from benchmarks import overhead, streams
+from benchmarks import overhead, recovery, streams
 from stower.cli.output import print_table
 from tests.support.tools import ROOT
 
-BENCHMARKS = {"overhead": overhead.run, "streams": streams.run}
+BENCHMARKS = {
+    "overhead": overhead.run,
+    "streams": streams.run,
+    "recovery": recovery.run,
+    "kills": recovery.kills,
+}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))

@@ -8,9 +8,8 @@ import signal
 import pytest
 
 from tests.support import chaos
+from tests.support.chaos import IMPATIENT
 from tests.support.tools import missing, program, run, until
-
-IMPATIENT = ["--node-timeout=1.5s", "--offer-timeout=1s"]
 
 
 def test_jobs_through_kills_and_pauses(start_cluster):

@@ -14,6 +14,8 @@ from stower.common.errors import StowerError
 from stower.common.paths import pid_holder
 from tests.support.tools import until
 
+IMPATIENT = ["--node-timeout=1.5s", "--offer-timeout=1s"]
+
 
 def patiently(call):
     """Call until the framework answers."""

@@ -37,12 +37,12 @@ def run(*command, status=0, env=None, timeout=120, input=None, text=True, **opti
     return result
 
 
-def until(condition, seconds=60):
+def until(condition, seconds=60, pause=0.02):
     """Return the condition's first true value."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, f"still not true after {seconds} s"
-        time.sleep(0.02)
+        time.sleep(pause)
     return value
 
 

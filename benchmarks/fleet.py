@@ -1,0 +1,74 @@
+"""python -m benchmarks.fleet DIR COUNT CPUS: emulated nodes, many to a process.
+
+Each is the production executor core on a gRPC stream of its own, with no disk and with a runtime
+in which a container starts at once and runs until it is signalled.
+"""
+
+import secrets
+import sys
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from stower.common import daemon, rpc, wire
+from stower.common.loop import Loop
+from stower.common.protocol import HOST, Node
+from stower.common.resources import WHOLE, Resources
+from stower.common.settings import ExecutorSettings
+from stower.common.step import Send
+from stower.common.units import GIB
+from stower.executor.core import events
+from stower.executor.core.core import ExecutorCore
+from stower.executor.core.state import Saved
+
+
+class EmulatedNode:
+    def __init__(self, reactor, node):
+        self._reactor = reactor
+        self._containers = {}
+        core = ExecutorCore(reactor.seconds(), node, Saved(), ExecutorSettings())
+        self.loop = Loop(reactor, core, self, self._perform)
+        self.links = rpc.Links(reactor, self.loop.submit)
+        self.loop.submit(events.RuntimeUp(HOST))
+
+    async def write(self, writes):
+        pass
+
+    def _perform(self, effect):
+        containers, report = self._containers, self.loop.submit
+        match effect:
+            case Send():
+                self.links.send(effect)
+            case events.Survey():
+                report(events.Surveyed(HOST))
+            case events.Prepare(container=name):
+                containers[name] = events.Seen(HOST, name, effect.framework)
+                report(events.Prepared(effect.task.id))
+            case events.Start(container=name):
+                report(events.Started(effect.task))
+                self._change(name, running=True, started_at=self._reactor.seconds())
+            case events.SendSignal(container=name):
+                self._change(name, running=False, finished_at=self._reactor.seconds())
+            case events.Delete(container=name):
+                containers.pop(name, None)
+                report(events.Vanished(name))
+
+    def _change(self, name, **changes):
+        seen = self._containers[name] = replace(self._containers[name], **changes)
+        self.loop.submit(seen)
+
+
+async def serve(process, folder, count, cpus):
+    channel = rpc.Channel(f"unix://{folder}/master.sock")
+    capacity = Resources(cpus * WHOLE, 4 * cpus * GIB)
+    for number in range(count):
+        described = Node(f"node-{number}", capacity, secrets.token_hex(8), (HOST,))
+        node = EmulatedNode(process.reactor, described)
+        process.end_with(node.loop.failed)
+        process.end_with(node.links.dial(channel, wire.EXECUTOR))
+    await process.ended
+
+
+if __name__ == "__main__":
+    folder, count, cpus = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
+    daemon.run(folder / "fleet.pid", "a fleet", lambda d: serve(d, folder, count, cpus))
