@@ -50,6 +50,7 @@ def _create(path: Path) -> None:
     """It gets its name only when it is whole, so an empty file under that name is damage."""
     if (journal := path.with_name(f"{path.name}-wal")).exists() and journal.stat().st_size:
         raise unusable(journal, f"{path.name} is missing beside it")
+    _tally_file(path).unlink(missing_ok=True)
     draft = _fresh(path.with_suffix(".draft"))
     with contextlib.closing(sqlite3.connect(draft)) as database:
         database.executescript(_SCHEMA)
@@ -65,7 +66,62 @@ def _checked_version(path: Path, newest: int) -> int:
             raise unusable(path, f"it has format {version} and this Stower reads up to {newest}")
         if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise unusable(path, f"it is damaged ({' '.join(verdict.split())})")
+        if _commits(database) < _read_tally(path):
+            raise unusable(
+                path,
+                f"its last changes are missing, so {path.name}-wal is damaged or the file was "
+                f"replaced; to go on without them, delete {_tally_file(path).name}",
+            )
     return version
+
+
+class Tally:
+    """Counts commits, both in the database and in a file beside it.
+
+    SQLite takes a damaged log for one that a crash has cut short, and silently drops the rest.
+    The file is written after each commit and is not synced, so it can lag but never lead.
+    """
+
+    def __init__(self, path: Path, database: sqlite3.Connection) -> None:
+        self._database = database
+        self._path = _tally_file(path)
+        self._commits = _commits(database)
+        try:
+            self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
+        except OSError as error:
+            raise unusable(self._path, error.strerror) from None
+
+    def count(self) -> None:
+        """Call within a transaction."""
+        self._database.execute(
+            "INSERT INTO records VALUES ('store', 'commits', ?)"
+            " ON CONFLICT (kind, key) DO UPDATE SET value = excluded.value",
+            (self._commits + 1,),
+        )
+
+    def committed(self) -> None:
+        self._commits += 1
+        with contextlib.suppress(OSError):
+            os.pwrite(self._file, self._commits.to_bytes(8), 0)
+
+    def close(self) -> None:
+        os.close(self._file)
+        with contextlib.suppress(sqlite3.Error):
+            if not self._database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                self._path.unlink(missing_ok=True)
+
+
+def _tally_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}-tally")
+
+
+def _read_tally(path: Path) -> int:
+    return int.from_bytes(file.read_bytes()) if (file := _tally_file(path)).exists() else 0
+
+
+def _commits(database: sqlite3.Connection) -> int:
+    query = "SELECT value FROM records WHERE kind = 'store' AND key = 'commits'"
+    return int((database.execute(query).fetchone() or (0,))[0])
 
 
 def back_up(path: Path, target: Path) -> None:

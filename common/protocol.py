@@ -61,6 +61,7 @@ class Task(Value, frozen=True):
     registry_auth: Payload = EMPTY
     create_only: bool = False
     platform: str = ""
+    first_run: bool = False
 
 
 class TaskState(Enum):
@@ -188,6 +189,7 @@ class Refresh(Message, frozen=True):
 
 class Forget(Message, frozen=True):
     node: str
+    instance: str = ""
 
 
 class Drain(Message, frozen=True):

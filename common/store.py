@@ -7,7 +7,7 @@ from pathlib import Path
 
 import msgspec
 
-from stower.common.database import open_database, unusable
+from stower.common.database import Tally, open_database, unusable
 from stower.common.loop import WriteError
 from stower.common.step import Record, Writes
 from stower.common.values import payload_from_json, payload_to_json
@@ -28,6 +28,7 @@ class Store:
         self.path = path
         self._reserve = path.with_suffix(".reserve")
         self._db = open_database(path)
+        self._tally = Tally(path, self._db)
         self._reserved = False
         self._failure = ""
         self._take_reserve()
@@ -61,7 +62,10 @@ class Store:
         return self._failure or ("" if self._reserved else f"the disk of {self.path} is full")
 
     def close(self) -> None:
-        self._db.close()
+        """Leave all in the one file, unless a commit is under way."""
+        if not self._db.in_transaction:
+            self._tally.close()
+            self._db.close()
 
     async def _commit(self, writes: Writes) -> None:
         puts = [(*place, _encode(value)) for place, value in writes.items() if value is not None]
@@ -73,9 +77,11 @@ class Store:
             puts,
         )
         self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deletes)
+        self._tally.count()
         # Only the wait for the disk goes to a thread. Were the statements run there too, each
         # row would queue for the interpreter's lock behind a busy reactor.
         await in_thread(self._reactor, self._db.commit)
+        self._tally.committed()
 
     def _take_reserve(self) -> None:
         """Only if as much again stays free, or the next write would fail and give it up."""

@@ -52,6 +52,7 @@ async def serve(daemon: Daemon, options: Options) -> None:
         await executor.run()
     finally:
         executor.loop.stop()
+        store.close()
 
 
 class _Executor:

@@ -54,4 +54,5 @@ async def serve(daemon: Daemon, options: Options) -> None:
         await daemon.ended
     finally:
         loop.stop()
+        store.close()
         await port.stopListening()

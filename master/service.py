@@ -54,3 +54,4 @@ async def serve(daemon: Daemon, folder: Path, listen: str, settings: MasterSetti
     finally:
         await stop()
         loop.stop()
+        store.close()

@@ -30,6 +30,7 @@ from stower.executor.core.events import (
     Seen,
     SendSignal,
     Start,
+    Survey,
     Vanished,
 )
 from stower.executor.core.state import Attempt, ContainerRecord, State
@@ -61,11 +62,19 @@ class Tasks:
         elif record and record.framework != order.framework:
             state.publish(_ended(update, TaskState.FAILED, f"{name} is another framework's"))
         elif name in state.attempts or name in self._removal_asked:
-            state.publish(_ended(update, TaskState.DROPPED, f"{name} is busy"))
+            state.publish(_ended(update, TaskState.DROPPED, f"{name} is busy", Fault.NODE))
+        elif task.first_run and record and record.started_at:
+            self._report_again(record, update)
         elif task.resume and not (record and record.kept):
             state.publish(_ended(update, TaskState.FAILED, f"it is no longer on {state.node}"))
         else:
             self._begin(order, update, record if record and record.kept else None)
+
+    def _report_again(self, record: ContainerRecord, update: Update) -> None:
+        state = self._state
+        state.attempts[record.name] = attempt = Attempt(update.task, record.name)
+        state.publish(replace(update, state=TaskState.RUNNING, started_at=record.started_at))
+        self._context.emit(Survey(record.runtime, (attempt.container,)))
 
     def _begin(self, order: Launch, update: Update, kept: ContainerRecord | None) -> None:
         state, task, name = self._state, order.task, update.container

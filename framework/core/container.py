@@ -107,6 +107,7 @@ class Status(Value, frozen=True):
     paused: bool = False
     health: str = ""
     details: Payload = EMPTY
+    lost: bool = False  # Its node no longer knew of its last run. It may yet find it.
 
     restarts: int = 0
     quick_exits: int = 0  # In a row; they lengthen the pause before a restart.

@@ -80,7 +80,9 @@ class FrameworkCore(Core[Event, Effect]):
             self.ties,
         )
         self._reports = Reports(context, self.registry, self.ledger, self._lifecycle, self.planner)
-        self._roster = Roster(context, self.registry, self.ledger, self._lifecycle, self._reports)
+        self._roster = Roster(
+            context, self.registry, self.ledger, self._lifecycle, self._reports, self.planner
+        )
         self._demand = protocol.Demand()
         self._reasons: tuple[int, dict[Need, str]] = (0, {})
         for container in self.registry.by_key.values():
@@ -125,6 +127,7 @@ class FrameworkCore(Core[Event, Effect]):
                 self._roster.node_changed(event)
             case protocol.Synced():
                 self.ledger.set_connection(connected=True, complete=True)
+                self._roster.synced()
             case events.ClusterConnected() | events.ClusterLost():
                 self.ledger.set_connection(isinstance(event, events.ClusterConnected), False)
                 self.offers.in_hand.clear()

@@ -114,6 +114,7 @@ class Lifecycle:
             registry_auth=spec.registry_auth,
             create_only=not claim.resources,
             platform=spec.platform,
+            first_run=bool(claim.resources) and not container.status.started_at,
         )
 
     def settle_on_node(self, container: Container) -> None:

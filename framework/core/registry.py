@@ -36,6 +36,9 @@ class Registry:
     def on_node(self, node: str) -> list[Container]:
         return list(self._by_node.get(node, ()))
 
+    def nodes(self) -> list[str]:
+        return [name for name, containers in self._by_node.items() if containers]
+
     def find(self, reference: str) -> Container:
         """By id, name or the unique beginning of an id, in Docker's order."""
         found = self.by_id.get(reference) or self.by_name.get(reference.removeprefix("/"))

@@ -63,8 +63,10 @@ class Reports:
             self._running(container, update)
         elif update.state is TaskState.EXITED:
             self._exited(container, update)
-        elif update.state is TaskState.LOST or container.status.phase is Phase.RUNNING:
-            self._lose(container, update.message or f"{update.node} no longer knows it")
+        elif update.state is TaskState.LOST:
+            self._lose(container, update.message)
+        elif container.status.phase is Phase.RUNNING:
+            self._lose(container, f"{update.node} no longer knows this run")
         else:
             self._never_started(container, update)
         if update.state.final:
@@ -89,15 +91,16 @@ class Reports:
             self._lifecycle.promises.settle(container, Until.RESERVED, outcome, message)
 
     def _adopt(self, update: Update) -> Container | None:
-        """Follow a run that was started directly on the engine."""
+        """Follow a run that was started directly on the engine, or that we had given up as lost."""
         container = self._registry.by_key.get(update.container)
         if container is None or update.state not in (TaskState.RUNNING, TaskState.EXITED):
             return None
         status = container.status
         # Without a node it is one that a restored database has never seen launched.
-        if status.node not in (update.node, "") or update.started_at <= status.started_at:
-            return None
-        if status.phase is Phase.RUNNING:
+        running = status.phase is Phase.RUNNING
+        found_again = (status.lost or running) and update.started_at == status.started_at
+        is_news = found_again or (update.started_at > status.started_at and not running)
+        if status.node not in (update.node, "") or not is_news:
             return None
         if status.task:  # The node drops a launch of a container that it finds running.
             self._lifecycle.release(container)
@@ -107,6 +110,8 @@ class Reports:
         self._registry.change(
             container, phase=Phase.LAUNCHING, node=update.node, task=update.task, stopped=stopped
         )
+        if found_again:  # Perhaps by another instance of the node, which is named next.
+            self._registry.change(container, instance="")
         return container
 
     def _running(self, container: Container, update: Update) -> None:
@@ -119,6 +124,7 @@ class Reports:
             started_at=update.started_at or before.started_at or self._context.now,
             exit_code=0,
             error="",
+            lost=False,
             oom_killed=update.oom_killed,
             pid=update.pid,
             paused=update.paused,
@@ -157,6 +163,7 @@ class Reports:
         self._lifecycle.exited(container, update.exit_code, finished_at, "")
 
     def _lose(self, container: Container, message: str) -> None:
+        self._registry.change(container, lost=True)
         self._lifecycle.release(container)
         if container.movable:
             self._registry.notify(container, DROPPED)

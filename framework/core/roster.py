@@ -11,10 +11,11 @@ from stower.common.protocol import (
     Update,
 )
 from stower.common.step import Context
-from stower.framework.core.container import Container, Phase, Removal
+from stower.framework.core.container import Container, Phase, Removal, Status
 from stower.framework.core.events import Answer, DrainNode, Effect, ForgetNode, Outcome, Refusal
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.planner import Planner
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
@@ -28,6 +29,7 @@ class Roster:
         ledger: Ledger,
         lifecycle: Lifecycle,
         reports: Reports,
+        planner: Planner,
     ) -> None:
         self._context = context
         self._registry = registry
@@ -36,6 +38,8 @@ class Roster:
         self._reports = reports
         self._away_since: dict[Account, float] = {}  # By the master's word. Not while we lack one.
         self._to_check: dict[Container, None] = {}
+        self._stranded: dict[Container, None] = {}  # On a drained node, and no other would do.
+        self._planner = planner
         registry.listeners.append(self._check_later)
 
     def command(self, command: ForgetNode | DrainNode) -> None:
@@ -43,15 +47,26 @@ class Roster:
         account = self._ledger.accounts.get(command.name)
         if not self._ledger.complete:
             raise Refusal(Outcome.FAILED, "the master is unreachable")
-        if account is None or account.node is None:
+        instances = {each.status.instance for each in self._registry.on_node(command.name)}
+        if account is not None and account.node is not None:
+            instances = {account.node.instance}
+        elif isinstance(command, DrainNode) or not instances:
             raise Refusal(Outcome.NOT_FOUND, f"No such node: {command.name}")
         if isinstance(command, DrainNode):
             self._context.emit(Drain(command.name, command.undo))
-        elif account.ready:
+        elif account is not None and account.ready:
             raise Refusal(Outcome.CONFLICT, f"{command.name} is reachable; stop its executor first")
         else:
-            self._context.emit(Forget(command.name))
+            for instance in sorted(instances):
+                self._context.emit(Forget(command.name, instance))
         self._context.emit(Answer(command.request))
+
+    def synced(self) -> None:
+        """A node that the master has not told of is away: the master may have lost its disk."""
+        for name in self._registry.nodes():
+            if not (account := self._ledger.account(name)).ready:
+                self._away_since.setdefault(account, self._context.now)
+                self._check_all_on(account)
 
     def move_off(self) -> None:
         """Replace the containers that asked for it, if their node is drained or long away."""
@@ -63,13 +78,25 @@ class Roster:
             account = self._ledger.account(status.node)
             if account in self._away_since:
                 self._replace_after(container, self._away_since[account] + patience)
-            elif account.draining and not status.task:
+            elif not account.draining or not self._has_somewhere_to_go(container):
+                continue
+            elif not status.task:
                 self._lifecycle.replace_elsewhere(container)
-            elif account.draining and account.ready and not status.moving:  # Never two at once.
+            elif account.ready and not status.moving:  # Never two at once.
                 timeout = container.spec.stop_timeout
                 kill = Kill(account.name, status.task, 0, timeout if timeout >= 0 else None)
                 self._registry.change(container, moving=True, kill=kill)
                 self._context.emit(kill)
+
+    def _has_somewhere_to_go(self, container: Container) -> bool:
+        if found := self._planner.has_other_node(Container(container.definition, Status())):
+            return found
+        self._stranded[container] = None
+        return False
+
+    def _check_all_on(self, account: Account) -> None:
+        for container in self._registry.on_node(account.name):
+            self._check_later(container)
 
     def _replace_after(self, container: Container, due: float) -> None:
         if due <= self._context.now:
@@ -93,8 +120,9 @@ class Roster:
         account.draining = event.draining
         self._describe(account, event.node, ready=not event.unreachable)
         if event.unreachable or event.draining:
-            for container in self._registry.on_node(account.name):
-                self._check_later(container)
+            self._check_all_on(account)
+        else:
+            self._to_check, self._stranded = self._to_check | self._stranded, {}
 
     def _describe(self, account: Account, node: Node, ready: bool) -> None:
         was_ready = account.ready

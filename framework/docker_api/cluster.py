@@ -55,7 +55,8 @@ async def nodes(gateway: Gateway, request: Request) -> Response:
 
 async def forget(gateway: Gateway, request: Request, name: str) -> Response:
     await gateway.ask(ForgetNode(name))
-    return await _once(gateway, lambda: gateway.core.ledger.accounts[name].node is None)
+    account, registry = gateway.core.ledger.account(name), gateway.core.registry
+    return await _once(gateway, lambda: account.node is None and not registry.on_node(name))
 
 
 async def drain(gateway: Gateway, request: Request, name: str) -> Response:

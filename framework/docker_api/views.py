@@ -123,7 +123,7 @@ def status_text(core: FrameworkCore, container: Container, now: float) -> str:
         health = "health: starting" if status.health == "starting" else status.health
         note = "Paused" if status.paused else health
         if not core.ledger.account(status.node).ready:
-            note = f"{status.node} is unreachable"
+            note = f"{status.node} is unreachable{'; it stops on its return' * status.stopped}"
         return f"Up {show_age(now - status.started_at)}{f' ({note})' if note else ''}"
     if status.removal is not Removal.NONE:
         return "Removal In Progress"

@@ -115,7 +115,7 @@ class Frameworks:
             case Drain():
                 self._nodes.drain(message)
             case Forget():
-                self._nodes.forget(message.node)
+                self._nodes.forget(message)
             case Resync():
                 for node in [message.node] if message.node else self._cluster.members:
                     self._forward(node, Resync(node))

@@ -5,7 +5,9 @@ from msgspec.structs import replace
 from stower.common.protocol import (
     ClaimChanged,
     Drain,
+    Forget,
     HoldingChanged,
+    Node,
     NodeChanged,
     Refresh,
     Refused,
@@ -16,6 +18,7 @@ from stower.common.protocol import (
     Update,
     is_name,
 )
+from stower.common.resources import NOTHING
 from stower.common.step import Send
 from stower.common.values import Message
 from stower.master.core.allocator import Allocator
@@ -63,8 +66,10 @@ class Nodes:
             self._store(member)
             self._publish(member)
 
-    def forget(self, name: str) -> None:
-        cluster = self._cluster
+    def forget(self, order: Forget) -> None:
+        cluster, name = self._cluster, order.node
+        if name not in cluster.members and is_name(name) and order.instance:
+            cluster.describe(Node(name, NOTHING, order.instance), epoch=0)
         if (member := cluster.members.get(name)) is None or member.link is not None:
             return
         node = member.node

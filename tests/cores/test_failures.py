@@ -307,3 +307,50 @@ def test_a_restored_database_adopts_what_has_been_started_since(world):
     world.framework.start()
     world.run(5)
     assert (world.phase("a"), world.phase("b"), len(world.runs)) == ("exited", "running", 2)
+
+
+def test_a_restored_database_does_not_run_again_what_has_run_since(world):
+    world.add_node("n1", cpus=1)
+    world.submit("a", seconds=5)
+    world.submit("b", job={"seconds": 1, "exit": 3})
+    world.run(1)
+    backup = copy.deepcopy(world.framework.disk.tables)
+    world.run(10)
+    world.framework.crash()
+    world.framework.disk.tables = backup
+    world.framework.start()
+    world.run(5)
+    assert (world.phase("b"), world.container("b").status.exit_code) == ("exited", 3)
+    assert (len(world.runs), world.booked("n1")) == (2, 0)
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_node_that_the_master_has_lost_track_of_is_away_and_can_be_forgotten(world, restart):
+    world.add_node("n1", cpus=2)
+    world.submit("moves", **MOVABLE)
+    world.submit("stays")
+    world.run(ROUND)
+    world.add_node("n2", cpus=2)
+    cut_off(world, "n1")
+    world.master.crash()
+    world.master.disk.tables.clear()
+    world.master.start()
+    if restart:
+        world.framework.restart()
+    world.run(32)
+    assert nodes_of(world, "moves") == ["n1", "n2"]
+    assert world.answer(ForgetNode("n1")).outcome is Outcome.DONE
+    world.run(ROUND)
+    assert world.container("stays").status.exit_code == 255
+
+
+def test_drain_leaves_a_container_running_until_it_has_somewhere_to_go(world):
+    world.add_node("n1", cpus=1)
+    world.submit("x", **MOVABLE)
+    world.run(ROUND)
+    world.ask(DrainNode("n1"))
+    world.run(60)
+    assert (world.running(), len(world.runs)) == (["x"], 1)
+    world.add_node("n2", cpus=1)
+    world.run(1)
+    assert nodes_of(world, "x") == ["n1", "n2"]

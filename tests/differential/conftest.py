@@ -37,6 +37,9 @@ def addresses(both_engines, registries):
         Cluster(*nodes, options=["--allow=host-mounts"]) as cluster,
     ):
         yield plain.address, cluster.address
+        assert [
+            each.docker("ps", "-a", "--format={{.Command}}").stdout for each in both_engines
+        ] == ["", ""]
 
 
 @pytest.fixture

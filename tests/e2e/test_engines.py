@@ -258,7 +258,8 @@ def test_an_engine_that_hangs_is_given_up_and_its_launch_goes_elsewhere(cluster,
         assert cluster.nodes()["n1"]["note"] == "its engine is down: no answer in 10 s"
     finally:
         os.kill(pid, signal.SIGCONT)
-    until(lambda: cluster.nodes()["n1"]["state"] == "ready" and engines[0].ids("-a") == [])
+    until(lambda: "is down" not in cluster.nodes()["n1"]["note"])
+    until(lambda: engines[0].ids("-a") == [])
 
 
 def test_an_executor_does_not_take_stower_for_its_engine(cluster, tmp_path):

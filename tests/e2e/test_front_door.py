@@ -306,7 +306,7 @@ def test_control_characters_do_not_reach_a_terminal(cluster):
         in cluster.docker("create", "-l", "a=\x1b[2J", "busybox", status=1).stderr
     )
     cluster.docker("build", "-t", "evil", "-", input='FROM busybox\nLABEL a="\x1b[2J"\n')
-    cluster.docker("run", "-d", "--name=a", "evil", "sh", "-c", "sleep 99 # \x1b[2J")
+    cluster.docker("run", "-d", "--name=a", "evil", "sh", "-c", "#\x1b[2J\nsleep 99")
     cluster.docker("exec", "a", "true", "\x1b[2J")
     said = [
         cluster.docker("ps", "--no-trunc", "--format", "{{.Labels}} {{.Command}}").stdout,
@@ -315,7 +315,7 @@ def test_control_characters_do_not_reach_a_terminal(cluster):
         cluster.stower("ps").stdout,
         cluster.stower("inspect", "a").stdout,
     ]
-    assert all("[2J" in text and "\x1b" not in text for text in said)
+    assert [text for text in said if "[2J" not in text or "\x1b" in text] == []
 
 
 @pytest.mark.parametrize("image", ["busybox", "host"])

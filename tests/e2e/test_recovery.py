@@ -169,6 +169,10 @@ def test_a_full_disk_refuses_new_work_and_keeps_the_old(small_disk, start_cluste
         cluster.stower("run", "-d", "--name", name, "--cpus=1", "host", "sleep", "99")
     run("dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=64k", "count=2000", status=1)
 
+    cluster.process("runs").terminate()  # Before anything has given up its reserve.
+    assert cluster.stower("wait", "runs").stdout == "143\n"
+    until(lambda: cluster.state("waits") == "running")
+    run("dd", "if=/dev/zero", f"of={small_disk}/filler", "bs=64k", "count=2000", status=1)
     created = []
 
     def create_until_refused():
@@ -181,8 +185,8 @@ def test_a_full_disk_refuses_new_work_and_keeps_the_old(small_disk, start_cluste
     with pytest.raises(ApiError, match="no new work is taken") as refusal:
         create_until_refused()
     assert refusal.value.status == 507
-    cluster.stower("kill", "runs")
-    until(lambda: cluster.state("waits") == "running")
+    cluster.stower("kill", "waits")
+    assert cluster.state("waits") == "exited"
 
     (small_disk / "filler").unlink()
     framework = cluster.pid("framework")
@@ -190,3 +194,17 @@ def test_a_full_disk_refuses_new_work_and_keeps_the_old(small_disk, start_cluste
     until(lambda: cluster.pid("framework") != framework)
     assert set(patiently(cluster.names)) == {"runs", "waits", *created}
     cluster.stower("create", "host", "true")
+
+
+def test_an_executor_that_has_lost_its_database_finds_its_processes_again(start_cluster):
+    cluster = start_cluster("name=n1,cpus=2")
+    for name, policy in (("once", "no"), ("always", "always")):
+        cluster.stower("run", "-d", "--name", name, "--restart", policy, "host", "sleep", "99")
+    before = [cluster.process(name) for name in ("once", "always")]
+    kill_everything_but_tasks(cluster)
+    for path in cluster.folder.glob("nodes/n1/executor.db*"):
+        path.unlink()
+    cluster.up()
+    assert [cluster.process(name) for name in ("once", "always")] == before
+    cluster.stower("rm", "-f", "once", "always")
+    until(lambda: not any(each.is_running() for each in before) and cluster.used() == 0)

@@ -1,6 +1,7 @@
 """Databases: their format, and what happens when they or their disk are not well."""
 
 import contextlib
+import shutil
 import sqlite3
 
 import pytest
@@ -113,3 +114,22 @@ async def test_a_backup_has_all_that_was_committed(tmp_path):
         map(str, range(1, 100))
     )
     assert (tmp_path / "copy.db").stat().st_mode & 0o777 == 0o600
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_damaged_log_is_noticed_and_a_clean_stop_leaves_none(tmp_path):
+    (live := tmp_path / "live").mkdir()
+    store = Store(reactor, live / "a.db")
+    for number in range(5):
+        await store.write({("t", str(number)): EpochRecord(number)})
+    crashed = shutil.copytree(live, tmp_path / "crashed")
+    log = bytearray((crashed / "a.db-wal").read_bytes())
+    log[5000] ^= 1
+    (crashed / "a.db-wal").write_bytes(log)
+    with pytest.raises(StowerError, match="its last changes are missing"):
+        Store(reactor, crashed / "a.db")
+    assert (crashed / "a.db-wal").read_bytes() == log
+
+    store.close()
+    assert [path.name for path in live.glob("a.db*")] == ["a.db"]
+    assert len(Store(reactor, live / "a.db").load("t", EpochRecord)) == 5

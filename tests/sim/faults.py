@@ -7,7 +7,7 @@ from stower.framework.core import events
 from tests.sim.clock import EPOCH
 from tests.sim.invariants import name_of
 from tests.sim.network import SILENCE
-from tests.sim.processes import Framework
+from tests.sim.processes import Echo, Framework
 from tests.sim.world import room
 
 
@@ -86,6 +86,18 @@ class Faults:
 
         new.start()
         resume_once_superseded()
+
+    def stale_executor(self):
+        """The registration of an earlier life arrives late."""
+        node = self._node()
+        if node.up and (member := self._world.master.core.cluster.members.get(node.name)):
+            hello = protocol.RegisterNode(member.node, member.epoch - 1)
+            stored = self._world.master.disk.tables.get("nodes", {}).get(node.name, b"")
+            if (
+                str(member.epoch).encode() in stored
+                and member.node.instance == node.core.node.instance
+            ):
+                Echo(self._world, f"echo of {node.name}", hello).start()
 
     def clock_jump(self):
         """A running process keeps its own steady time, so a jump shows at its next start."""

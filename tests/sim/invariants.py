@@ -10,6 +10,8 @@ from stower.framework.core import core as framework_core
 from stower.framework.core.container import Phase
 from stower.framework.core.events import Outcome
 
+_LOSSES = ("empty_node_disk", "forget", "meddling")
+
 
 class Violation(AssertionError):
     def __init__(self, message, subject=""):
@@ -34,6 +36,7 @@ class Judge:
         self._started = set()  # Tasks.
         self._ends = {}  # Tasks that the master has said never started.
         self._epochs = {}
+        self._away = {}  # When the master last said of each node that it was unreachable.
 
     def on_step(self, process):
         if process is self._world.master:
@@ -51,6 +54,13 @@ class Judge:
                 len(book.claims) == len(live) + len(member.outside),
                 f"{member.name}: a claim is astray",
             )
+            incarnation = (member, member.node.instance)
+            require(
+                member.epoch >= self._epochs.get(incarnation, 0), f"a stale {member.name} is in"
+            )
+            self._epochs[incarnation] = member.epoch
+            if member.link is None:
+                self._away[member.name] = self._world.clock.now
             for entry in live:
                 held[entry.update.framework] += book.claims[entry.update.task].resources.milli_cpus
         for name, tenant in cluster.tenants.items():
@@ -88,9 +98,14 @@ class Judge:
                 f"{name} ran more often than it was started",
                 name,
             )
-        if not job.reschedule:
-            copies = [each for each in runs if each.ended is None and not each.written_off]
-            require(len(copies) == 1, f"two copies of {name} run at once", name)
+        for other in runs[:-1]:
+            stale = job.reschedule and self._was_away(other)
+            gone = other.ended is not None or other.written_off or stale
+            require(gone, f"two copies of {name} run at once", name)
+
+    def _was_away(self, run):
+        wiped = any(what == "empty_master_disk" for _, what in self._world.faults)
+        return wiped or run.node in self._away
 
 
 def check_at_rest(world, user):
@@ -187,7 +202,10 @@ def _check_job(world, user, name, job, container, healthy):
         )
         return
     status = container.status
-    if name in user.meddled or (status.node and status.node not in healthy):
+    if name in user.meddled:
+        return
+    if status.node and status.node not in healthy:
+        require(not container.movable, f"{name} was not moved off {status.node}", name)
         return
     require(status.phase is not Phase.LAUNCHING, f"{name} is still launching", name)
     last_start, last_stop = (
@@ -208,6 +226,12 @@ def _check_job(world, user, name, job, container, healthy):
             f"{name} exited with {runs[-1].exit_code}, not {status.exit_code}",
             name,
         )
+    if status.phase is Phase.EXITED and status.exit_code == 255 and status.error:
+        excuse = any(what in _LOSSES for _, what in world.faults)
+        require(excuse, f"{name} is called lost, and nothing was", name)
+    failed = status.phase is Phase.EXITED and status.exit_code and not status.error
+    if failed and container.spec.restart_limit and not job.stops and not job.removes:
+        require(status.stopped or status.restarts == 2, f"{name} was not restarted", name)
     if status.phase is Phase.QUEUED:
         require(world.reason(name) != "about to be placed", f"{name} waits for no reason", name)
         for node in (healthy[status.node],) if status.on_node else healthy.values():

@@ -231,3 +231,20 @@ class Peer(Process):
 
         self.on_offer = launch
         self.say(demand())
+
+
+class Echo(Process):
+    """Says one registration, and goes."""
+
+    def __init__(self, world, name, hello):
+        super().__init__(world, name)
+        self._hello = hello
+
+    def _boot(self):
+        self.world.clock.later(0.005, self.crash)
+        self.retire()
+
+    def _receive(self, event):
+        if isinstance(event, Connected):
+            self.ends[event.link].send(self._hello)
+            self.ends[event.link].send(protocol.Synced())

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from msgspec.structs import replace
 from twisted.internet.defer import Deferred
 
 from stower.common import book, loop, protocol
@@ -152,13 +153,41 @@ def a_removal_is_never_acknowledged(patch):
     patch.setattr(reports.Reports, "removed", removed)
 
 
+def no_epoch_check_for_nodes(patch):
+    def refusal(self, request):
+        return original(self, replace(request, epoch=1 << 62))
+
+    original = nodes.Nodes._refusal
+    patch.setattr(nodes.Nodes, "_refusal", refusal)
+
+
+def nothing_is_rescheduled(patch):
+    patch.setattr(roster.Roster, "_replace_after", lambda *_: None)
+
+
+def drain_does_not_wait_for_the_old_copy(patch):
+    def move_off(self):
+        original(self)
+        for container in [each for each in self._registry if each.status.moving]:
+            self._context.step.effects.pop()
+            self._lifecycle.replace_elsewhere(container)
+
+    original = roster.Roster.move_off
+    patch.setattr(roster.Roster, "move_off", move_off)
+
+
+def no_policy_restarts(patch):
+    patch.setattr(lifecycle, "_policy_restarts", lambda _: False)
+
+
 @pytest.mark.parametrize(
     "plant",
     [
         act_before_commit, no_epoch_check, double_release, start_without_proceed,
         unreachable_is_dead, an_empty_disk_proves_that_nothing_ran, no_reconciliation,
         a_kill_is_sent_only_once, offers_outlive_their_room, stale_outside_claims,
-        a_stale_copy_is_left_running, a_removal_is_never_acknowledged,
+        a_stale_copy_is_left_running, a_removal_is_never_acknowledged, no_epoch_check_for_nodes,
+        nothing_is_rescheduled, drain_does_not_wait_for_the_old_copy, no_policy_restarts,
     ],
 )  # fmt: skip
 def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, plant):

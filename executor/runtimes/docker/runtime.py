@@ -92,7 +92,12 @@ class DockerRuntime:
         request = Request.of("POST", "/containers/create", config, name=order.container)
         if order.task.platform:
             request.query["platform"] = [order.task.platform]
-        self._watcher.created(order.container, (await self._call_for(order.task, request))["Id"])
+        self._watcher.creating.add(order.container)
+        try:
+            created = await self._call_for(order.task, request)
+        finally:
+            self._watcher.creating.discard(order.container)
+        self._watcher.created(order.container, created["Id"])
 
     async def _call_for(self, task: Task, request: Request) -> Any:
         request.version = read_version(task.api_version) if task.api_version else None

@@ -56,6 +56,7 @@ class Watcher:
         self._known: dict[str, _Known] = {}  # By the engine's id.
         self.stock = Stock(engine, report)
         self._ids: dict[str, str] = {}  # Of our containers, by name.
+        self.creating: set[str] = set()  # Names whose create is awaited.
 
     def id_of(self, name: str) -> str | None:
         return self._ids.get(name)
@@ -109,6 +110,10 @@ class Watcher:
             self.stock.on_event(event.get("Type", ""), action)
         elif action == "commit":
             self.stock.on_event("image", action)
+        elif action == "create" and attributes.get(labels.INSTANCE) == self._node.instance:
+            name = attributes.get(labels.CONTAINER)
+            if name not in self.creating and name not in self._ids:  # We had given up on it.
+                spawn(self._look_quietly(str(actor["ID"])))
         elif action in _CHANGES:
             engine_id = str(actor["ID"])
             if action == "die":

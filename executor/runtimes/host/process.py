@@ -14,7 +14,7 @@ from twisted.internet.protocol import ProcessProtocol
 
 from stower.common.http.connection import Connection, connect
 from stower.common.protocol import Fault
-from stower.common.waiting import Reactor
+from stower.common.waiting import Reactor, sleep
 from stower.executor.runtimes import LaunchError
 from stower.executor.runtimes.host import shim
 
@@ -121,15 +121,18 @@ class HostProcess:
         await self.tell("hold")
         run = self.run()
         if run.running and run.started_at == started_at:
-            self._bury(run)
+            await self._bury(run)
 
-    def _bury(self, run: Run) -> None:
+    async def _bury(self, run: Run) -> None:
         """The shim was killed, or the node rebooted. Nothing may go on running unwatched."""
         with contextlib.suppress(psutil.Error, OSError):
             if abs(psutil.Process(run.pid).create_time() - run.started_at) < 2:  # Not a reused id.
                 os.killpg(run.pid, signal.SIGKILL)
         run.exit_code, run.finished_at = 128 + signal.SIGKILL, self._reactor.seconds()
-        self.record(run)
+        while True:
+            with contextlib.suppress(OSError):  # The disk may be full.
+                return self.record(run)
+            await sleep(self._reactor, 1)
 
     def record(self, run: Run) -> None:
         with contextlib.suppress(FileNotFoundError):  # It has been removed.

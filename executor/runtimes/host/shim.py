@@ -33,6 +33,7 @@ RECORD = struct.Struct(">BdI")
 OWN_FAILURE = "cannot start a host process"  # Nothing has run, and the node is to blame.
 SEGMENT_BYTES = 16 << 20
 SEGMENTS_KEPT = 4
+_STATE_BYTES = 256
 _LINGER_SECONDS = 0.2  # For output from a process that left the group and still holds the pipe.
 
 
@@ -206,12 +207,27 @@ def _accept(listener: socket.socket, child: Child, log: Log) -> None:
         threading.Thread(target=_serve, args=(client, child, log), daemon=True).start()
 
 
-def _save(state: dict[str, float]) -> None:
-    with open("state.new", "w") as file:
-        json.dump(state, file)
+def _draft(state: dict[str, float]) -> None:
+    """Written over in place, so that one which is there already needs no more of the disk."""
+    with open(os.open("state.new", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
+        file.write(json.dumps(state).ljust(_STATE_BYTES))
         file.flush()
-        os.fsync(file.fileno())
+        if state:
+            os.fsync(file.fileno())
+
+
+def _save(state: dict[str, float]) -> None:
+    _draft(state)
     os.replace("state.new", "state.json")
+
+
+def _save_patiently(state: dict[str, float]) -> None:
+    """An exit status is kept until it can be written, or the folder has been removed."""
+    while os.path.exists("lock"):
+        with contextlib.suppress(OSError):
+            return _save(state)
+        time.sleep(1)
+    return None
 
 
 def main(folder: str) -> None:
@@ -236,6 +252,7 @@ def main(folder: str) -> None:
     state = {"started_at": started_at, "pid": child.pid, "first_segment": log.first}
     try:
         _save(state)
+        _draft({})
     except OSError as error:
         child.signal(signal.SIGKILL)
         sys.exit(f"it was started, and killed because that could not be recorded: {error}")
@@ -249,7 +266,7 @@ def main(folder: str) -> None:
     exit_code = child.wait()
     ended.set()
     recorder.join()
-    _save({**state, "exit_code": exit_code, "finished_at": time.time()})
+    _save_patiently({**state, "exit_code": exit_code, "finished_at": time.time()})
     os.close(lock)
     os._exit(0)
 
