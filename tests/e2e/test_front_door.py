@@ -310,7 +310,7 @@ def test_control_characters_do_not_reach_a_terminal(cluster):
     cluster.docker("exec", "a", "true", "\x1b[2J")
     said = [
         cluster.docker("ps", "--no-trunc", "--format", "{{.Labels}} {{.Command}}").stdout,
-        cluster.docker("events", "--since=1m", "--until=0s").stdout,
+        cluster.docker("events", "--since=1m", "--until=-1s").stdout,
         cluster.docker("logs", "\x1b[2J", status=1).stderr,
         cluster.stower("ps").stdout,
         cluster.stower("inspect", "a").stdout,
