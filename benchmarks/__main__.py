@@ -3,8 +3,9 @@
 import argparse
 import dataclasses
 import json
+from pathlib import Path
 
-from benchmarks import overhead, recovery, streams
+from benchmarks import overhead, packing, recovery, streams, waits
 from stower.cli.output import print_table
 from tests.support.tools import ROOT
 
@@ -13,13 +14,19 @@ BENCHMARKS = {
     "streams": streams.run,
     "recovery": recovery.run,
     "kills": recovery.kills,
+    "waits": waits.run,
+    "packing": lambda: packing.run(args.traces),
 }
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
-names = parser.parse_args().names or list(BENCHMARKS)
+parser.add_argument("--traces", type=Path, help="the CSV folder of cluster-trace-gpu-v2023")
+args = parser.parse_args()
+names = args.names or [name for name in BENCHMARKS if name != "packing" or args.traces]
 if unknown := set(names) - set(BENCHMARKS):
     parser.error(f"no benchmark is named {unknown.pop()}")
+if "packing" in names and not args.traces:
+    parser.error("packing needs --traces")
 
 rows = [dataclasses.asdict(result) for name in names for result in BENCHMARKS[name]()]
 print_table([[column.upper() for column in rows[0]], *(row.values() for row in rows)])

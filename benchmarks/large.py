@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-from stower.cli.api import Api
+from stower.common.api import Api
 from tests.support.chaos import patiently
 from tests.support.tools import ROOT, environment, until
 

@@ -7,4 +7,4 @@ class Result:
     ours: str
     peer: str
     target: str
-    met: bool
+    met: bool | None  # None if it has no target.

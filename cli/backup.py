@@ -3,8 +3,8 @@
 import shutil
 from pathlib import Path
 
-from stower.cli.api import Api
 from stower.cli.main import Parser
+from stower.cli.where import chosen_api
 from stower.common.database import back_up
 from stower.common.errors import StowerError
 from stower.common.paths import private_dir
@@ -18,7 +18,7 @@ def backup(parser: Parser, argv: list[str]) -> None:
     parser.add_argument("--dir", type=Path, help="the folder of the master or framework")
     parser.set_defaults(host=None)
     args = parser.parse(argv)
-    source = Api.chosen(args).folder
+    source = chosen_api(args).folder
     if not (names := [name for name in _DATABASES if (source / name).exists()]):
         raise StowerError(f"{source} holds no master's or framework's state")
     if args.target.is_dir() and any(args.target.iterdir()):

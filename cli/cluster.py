@@ -4,7 +4,6 @@ import argparse
 import time
 from urllib.parse import quote
 
-from stower.cli.api import Api, add_host_option
 from stower.cli.main import Parser
 from stower.cli.output import (
     Row,
@@ -14,7 +13,9 @@ from stower.cli.output import (
     print_table,
     show_room,
 )
+from stower.cli.where import add_host_option, chosen_api
 from stower.common import VERSION
+from stower.common.api import Api
 from stower.common.times import read_time
 from stower.common.units import show_age, show_bytes
 
@@ -25,7 +26,7 @@ def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Api]:
     add_host_option(parser)
     add_format_option(parser)
     args = parser.parse(argv)
-    return args, Api.chosen(args)
+    return args, chosen_api(args)
 
 
 def nodes(parser: Parser, argv: list[str]) -> None:
@@ -82,7 +83,7 @@ def forget(parser: Parser, argv: list[str]) -> None:
     parser.add_argument("node", metavar="NODE")
     add_host_option(parser)
     args = parser.parse(argv)
-    Api.chosen(args).call("DELETE", f"/stower/v1/nodes/{quote(args.node, safe='')}")
+    chosen_api(args).call("DELETE", f"/stower/v1/nodes/{quote(args.node, safe='')}")
 
 
 def queue(parser: Parser, argv: list[str]) -> None:
@@ -93,10 +94,27 @@ def queue(parser: Parser, argv: list[str]) -> None:
         {
             "PLACE": lambda entry: entry["position"],
             "NAME": lambda entry: entry["name"],
+            "USER": lambda entry: entry["user"],
             "PRIORITY": lambda entry: entry["priority"],
             "NEEDS": lambda entry: show_room(entry["needs"]),
             "WAITED": lambda entry: show_age(entry["waited"]),
             "REASON": lambda entry: entry["reason"],
+        },
+    )
+
+
+def shares(parser: Parser, argv: list[str]) -> None:
+    args, api = _parse(parser, argv)
+    print_rows(
+        args,
+        api.call("GET", "/stower/v1/shares"),
+        {
+            "USER": lambda entry: entry["user"],
+            "WEIGHT": lambda entry: f"{entry['weight']:g}",
+            "SHARE": lambda entry: f"{entry['share']:.0%}",
+            "USED": lambda entry: show_room(entry["used"]),
+            "QUOTA": lambda entry: show_room(entry["quota"]),
+            "WAITING": lambda entry: entry["waiting"],
         },
     )
 

@@ -5,7 +5,7 @@ import dataclasses
 import os
 import re
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -78,10 +78,12 @@ def as_flags(section: str, given: Given) -> list[str]:
     ]
 
 
-def add_options(parser: argparse.ArgumentParser, *kinds: type, without: str = "") -> None:
+def add_options(
+    parser: argparse.ArgumentParser, *kinds: type, without: str = "", only: Collection[str] = ()
+) -> None:
     parser.add_argument("--config", type=Path, metavar="FILE", help="a TOML file of settings")
     for name, field in _fields(*kinds).items():
-        if name != without:
+        if name != without and (name in only or not only):
             shape: dict[str, Any] = {"metavar": "NAME=VALUE" if _is_table(field) else "VALUE"}
             if field.type is bool:  # Given as --flag=false, it has a value all the same.
                 shape |= {"nargs": "?", "const": "true"}

@@ -1,15 +1,18 @@
 """The commands that act on containers as `docker`'s do."""
 
 import argparse
+import functools
 import json
 import sys
 import time
 from collections.abc import Callable
 
-from stower.cli.api import Api, ApiError, add_host_option, container_path
+from stower.cli.arrays import wait_for_array
 from stower.cli.main import Parser, UsageError, complain
 from stower.cli.output import add_format_option, print_json, print_rows, shorten
 from stower.cli.terminal import copy_output
+from stower.cli.where import add_host_option, chosen_api
+from stower.common.api import Api, ApiError, array_path, container_path
 from stower.common.times import read_moment, show_time
 from stower.common.units import printable, show_age
 
@@ -17,19 +20,29 @@ from stower.common.units import printable, show_age
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Api]:
     add_host_option(parser)
     args = parser.parse(argv)
-    return args, Api.chosen(args)
+    return args, chosen_api(args)
 
 
-def _for_each(
-    parser: Parser, argv: list[str], act: Callable[[argparse.Namespace, Api, str], object]
-) -> int:
-    """Act on each container in turn, and print what `act` returns, or else its name."""
-    parser.add_argument("containers", nargs="+", metavar="CONTAINER")
+Act = Callable[[argparse.Namespace, Api, Callable[[str], str]], object]
+
+
+def _for_each(parser: Parser, argv: list[str], act: Act, on_array: Act | None = None) -> int:
+    """Act on each in turn, and print what that returns, or else its name.
+
+    An act is given a function that makes the path for an action.
+    """
+    kinds = "a container, or an array" if on_array else None
+    parser.add_argument("containers", nargs="+", metavar="CONTAINER", help=kinds)
     args, api = _parse(parser, argv)
+    # Asked first, since an array's name may also be the beginning of some container's id.
+    arrays = {each["name"] for each in api.call("GET", "/stower/v1/arrays")} if on_array else ()
     status = 0
     for name in args.containers:
         try:
-            result = act(args, api, name)
+            if on_array and name in arrays:
+                result = on_array(args, api, functools.partial(array_path, name))
+            else:
+                result = act(args, api, functools.partial(container_path, name))
             print(printable(name) if result is None else result, flush=True)
         except ApiError as error:
             if not (error.status == 404 and getattr(args, "force", False)):
@@ -39,49 +52,45 @@ def _for_each(
 
 
 def start(parser: Parser, argv: list[str]) -> int:
-    return _for_each(
-        parser, argv, lambda _, api, name: api.call("POST", container_path(name, "start"))
-    )
+    return _for_each(parser, argv, lambda _, api, path: api.call("POST", path("start")))
 
 
 def stop(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("-t", "--time", "--timeout", type=int, help="seconds before SIGKILL")
     parser.add_argument("-s", "--signal", help="the signal to send first")
-    return _for_each(
-        parser,
-        argv,
-        lambda args, api, name: api.call(
-            "POST", container_path(name, "stop"), t=args.time, signal=args.signal
-        ),
-    )
+
+    def act(args: argparse.Namespace, api: Api, path: Callable[[str], str]) -> None:
+        api.call("POST", path("stop"), t=args.time, signal=args.signal)
+
+    return _for_each(parser, argv, act, act)
 
 
 def kill(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("-s", "--signal", default="KILL")
-    return _for_each(
-        parser,
-        argv,
-        lambda args, api, name: api.call("POST", container_path(name, "kill"), signal=args.signal),
-    )
+
+    def act(args: argparse.Namespace, api: Api, path: Callable[[str], str]) -> None:
+        api.call("POST", path("kill"), signal=args.signal)
+
+    return _for_each(parser, argv, act, act)
 
 
 def rm(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("-f", "--force", action="store_true", help="even if running or queued")
     parser.add_argument("-v", "--volumes", action="store_true", help="with its anonymous volumes")
-    return _for_each(
-        parser,
-        argv,
-        lambda args, api, name: api.call(
-            "DELETE", container_path(name), force=int(args.force), v=int(args.volumes)
-        ),
-    )
+
+    def act(args: argparse.Namespace, api: Api, path: Callable[[str], str]) -> None:
+        api.call("DELETE", path(""), force=int(args.force), v=int(args.volumes))
+
+    return _for_each(parser, argv, act, act)
 
 
 def wait(parser: Parser, argv: list[str]) -> int:
+    parser.epilog = "For an array it prints a line for each member, in the order of their indexes."
     return _for_each(
         parser,
         argv,
-        lambda _, api, name: api.call("POST", container_path(name, "wait"))["StatusCode"],
+        lambda _, api, path: api.call("POST", path("wait"))["StatusCode"],
+        lambda _, api, path: "\n".join(map(str, wait_for_array(api, path("").rpartition("/")[2]))),
     )
 
 

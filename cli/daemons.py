@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from stower.cli import config
-from stower.cli.api import address_in, chosen_dir
 from stower.cli.main import Parser
 from stower.common import daemon
+from stower.common.api import address_in, chosen_dir
 from stower.common.paths import private_dir, socket_path
 from stower.common.settings import ExecutorSettings, FrameworkSettings, MasterSettings, NodeSettings
 

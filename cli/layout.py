@@ -29,6 +29,8 @@ class Layout:
         """With no nodes given: those that the folder had last time, or else this machine."""
         nodes = self._nodes or saved_nodes(folder) or _named([{}])
         defaults = {"allow_host": "true"} | self._given["executor"]
+        if len(nodes) > 1:  # Each would find the same GPUs.
+            defaults.setdefault("gpus", "0")
         return [
             _child("master", "master", folder, self._given["master"]),
             _child("framework", "framework", folder, self._given["framework"], *self._record),

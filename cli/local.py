@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from stower.cli import config, layout
-from stower.cli.api import Api, ApiError, address_in, chosen_dir, container_path
 from stower.cli.main import Parser, UsageError, complain
 from stower.cli.supervisor import Supervisor
+from stower.cli.where import chosen_api
+from stower.common.api import Api, ApiError, address_in, chosen_dir, container_path
 from stower.common.errors import StowerError
 from stower.common.paths import hold_pid_file, pid_holder, private_dir
 from stower.common.settings import ExecutorSettings, FrameworkSettings, MasterSettings
@@ -185,7 +186,7 @@ def down(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("--dir", type=Path, help="as given to `stower up`")
     args = parser.parse(argv)
     args.host = None
-    folder = Api.chosen(args).folder  # As `stower ps` finds it.
+    folder = chosen_api(args).folder  # As `stower ps` finds it.
     if pid := pid_holder(folder / "up.pid"):
         with (folder / "up.pid").open("rb") as file:
             os.kill(pid, signal.SIGTERM)

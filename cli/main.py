@@ -22,6 +22,7 @@ COMMANDS = {
         "create": ("run", "create a container, to be started later"),
         "exec": ("run", "run another command in a running container"),
         "ps": ("containers", "list containers"),
+        "arrays": ("arrays", "list arrays, and how far each has come"),
         "logs": ("containers", "print a container's output"),
         "wait": ("containers", "wait for containers to end, and print their exit statuses"),
         "start": ("containers", "start containers"),
@@ -36,10 +37,13 @@ COMMANDS = {
     "The cluster's side": {
         "nodes": ("cluster", "list nodes and what is used of them"),
         "queue": ("cluster", "list the containers that wait, and why"),
+        "why": ("why", "say why a container waits, or why it runs where it does"),
+        "shares": ("cluster", "list users, with what they have and may have"),
         "offers": ("cluster", "list recent offers: what was packed on each, and what declined"),
         "drain": ("cluster", "place nothing more on a node, and move what can be moved"),
         "forget": ("cluster", "declare that an unreachable node is gone for good"),
         "backup": ("backup", "copy the state of master and framework, while they run"),
+        "simulate": ("simulate", "see how a list of tasks would fare on a list of nodes"),
         "replay": ("replay", "feed a recording to the scheduler, and show its decisions"),
     },
     "One process each": {

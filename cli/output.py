@@ -34,8 +34,11 @@ def print_table(rows: Iterable[Iterable[object]]) -> None:
 
 
 def show_room(room: Row) -> str:
-    gpus = f", {room['gpus']:g} GPU" if room["gpus"] else ""
-    return f"{room['cpus']:g} CPU, {show_bytes(room['memory'])}{gpus}"
+    parts = [f"{room['cpus']:g} CPU"] if "cpus" in room else []
+    parts += [show_bytes(room["memory"])] if "memory" in room else []
+    if room.get("gpus") or list(room) == ["gpus"]:
+        parts.append(f"{room['gpus']:g} GPU")
+    return ", ".join(parts)
 
 
 def shorten(text: str, width: int) -> str:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from stower.cli.api import Api, address_in
+from stower.common.api import Api, address_in
 from stower.common.errors import StowerError
 from stower.common.paths import vacant_socket
 

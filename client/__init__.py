@@ -1,8 +1,20 @@
-"""A small blocking client for writing a framework of your own. docs/frameworks.md is its manual."""
+"""Blocking clients: for arrays (docs/placement.md) and for a framework (docs/frameworks.md)."""
 
+from stower.client.cluster import Array, Cluster, Member
 from stower.client.framework import Framework, Offer, Task, Update
 from stower.common.errors import StowerError
 from stower.common.protocol import TaskState
 from stower.common.resources import Resources
 
-__all__ = ["Framework", "Offer", "Resources", "StowerError", "Task", "TaskState", "Update"]
+__all__ = [
+    "Array",
+    "Cluster",
+    "Framework",
+    "Member",
+    "Offer",
+    "Resources",
+    "StowerError",
+    "Task",
+    "TaskState",
+    "Update",
+]

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable, Iterator
 
 from sortedcontainers import SortedList
 
-from stower.common.resources import NOTHING, WHOLE, Claim, Port, Resources
+from stower.common.resources import NOTHING, WHOLE, Claim, Port, Resources, gpus_fit
 
 
 class Book:
@@ -15,18 +15,41 @@ class Book:
     node that others have overfilled gets room back only when enough of them have gone.
     """
 
-    __slots__ = ("_devices", "_ports", "capacity", "claims", "used")
+    __slots__ = ("_capacity", "_devices", "_free", "_gaps", "_ports", "claims", "used")
 
     def __init__(self, capacity: Resources = NOTHING) -> None:
         self.capacity = capacity
         self.claims: dict[Hashable, Claim] = {}
         self.used = NOTHING
         self._ports: dict[int, list[Port]] = {}
-        self._devices: Counter[int] = Counter()
+        self._devices: Counter[int] = Counter()  # Thousandths that are taken of each.
+
+    @property
+    def capacity(self) -> Resources:
+        return self._capacity
+
+    @capacity.setter
+    def capacity(self, capacity: Resources) -> None:
+        self._capacity = capacity
+        self._free: Resources | None = None
+        self._gaps: tuple[int, ...] | None = None
 
     @property
     def free(self) -> Resources:
-        return self.capacity.beyond(self.used)
+        if self._free is None:
+            self._free = self._capacity.beyond(self.used)
+        return self._free
+
+    @property
+    def gaps(self) -> tuple[int, ...]:
+        """How much of each GPU is free. Less than nothing, if others have overfilled it."""
+        if self._gaps is None:
+            devices = range(self._capacity.milli_gpus // WHOLE)
+            self._gaps = tuple(WHOLE - self._devices.get(device, 0) for device in devices)
+        return self._gaps
+
+    def fits(self, need: Resources) -> bool:
+        return self.free.covers(need) and gpus_fit(need.milli_gpus, self.gaps)
 
     @property
     def excess(self) -> Resources:
@@ -37,10 +60,12 @@ class Book:
         old = self.claims.get(key)
         if old == claim:
             return False
+        self._free = self._gaps = None
         if old is not None:
             del self.claims[key]
             self.used -= old.resources
-            self._devices.subtract(old.devices)
+            for device in old.devices:
+                self._devices[device] -= old.per_device
             for port in old.ports:
                 self._ports[port.number].remove(port)
                 if not self._ports[port.number]:
@@ -48,7 +73,8 @@ class Book:
         if claim is not None:
             self.claims[key] = claim
             self.used += claim.resources
-            self._devices.update(claim.devices)
+            for device in claim.devices:
+                self._devices[device] += claim.per_device
             for port in claim.ports:
                 self._ports.setdefault(port.number, []).append(port)
         return old is not None
@@ -60,12 +86,12 @@ class Book:
                 return port
         return None
 
-    def taken_device(self, devices: Iterable[int]) -> int | None:
-        return next((device for device in devices if self._devices[device]), None)
+    def taken_device(self, claim: Claim) -> int | None:
+        """The first of its GPUs that has no room for its part."""
+        return next((d for d in claim.devices if self._devices[d] + claim.per_device > WHOLE), None)
 
     def free_devices(self) -> tuple[int, ...]:
-        devices = range(self.capacity.milli_gpus // WHOLE)
-        return tuple(device for device in devices if not self._devices[device])
+        return tuple(device for device, gap in enumerate(self.gaps) if gap == WHOLE)
 
 
 class RoomIndex:

@@ -38,6 +38,7 @@ class Node(Value, frozen=True):
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     api_version: str = ""
     trouble: str = ""
+    gpu_ids: tuple[str, ...] = ()
 
 
 class Shared(Value, frozen=True):
@@ -62,6 +63,8 @@ class Task(Value, frozen=True):
     create_only: bool = False
     platform: str = ""
     first_run: bool = False
+    env: tuple[str, ...] = ()
+    gated: bool = False
 
 
 class TaskState(Enum):
@@ -102,6 +105,7 @@ class Update(Message, frozen=True):
     paused: bool = False
     health: str = ""
     details: Payload = EMPTY
+    at_gate: bool = False
 
 
 class Removed(Message, frozen=True):
@@ -123,8 +127,15 @@ class Shape(Value, frozen=True):
     nodes: tuple[str, ...] = ()
 
 
+class Hold(Value, frozen=True):
+    node: str
+    resources: Resources
+    firm: bool = False
+
+
 class Demand(Message, frozen=True):
     shapes: tuple[Shape, ...] = ()
+    holds: tuple[Hold, ...] = ()
 
 
 class Accept(Message, frozen=True):
@@ -280,6 +291,7 @@ FrameworkCall = (
     | Reserve
     | Forget
     | Drain
+    | Proceed
     | Refresh
 )
 ClusterEvent = (

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from stower.common.units import show_bytes, show_milli
 from stower.common.values import Value
 
@@ -79,6 +81,23 @@ class Resources(Value, frozen=True):
 NOTHING = Resources()
 
 
+def split_gpus(milli_gpus: int) -> tuple[int, int]:
+    """How many devices an amount takes, and how much of each: part of one, or whole ones."""
+    return (1, milli_gpus) if 0 < milli_gpus < WHOLE else (milli_gpus // WHOLE, WHOLE)
+
+
+def gpus_fit(milli_gpus: int, gaps: Sequence[int]) -> bool:
+    """`gaps` says how much of each device is free."""
+    count, each = split_gpus(milli_gpus)
+    return not count or sum(gap >= each for gap in gaps) >= count
+
+
+def tightest_devices(milli_gpus: int, gaps: Sequence[int]) -> tuple[int, ...]:
+    count, each = split_gpus(milli_gpus)
+    fitting = sorted((gap, device) for device, gap in enumerate(gaps) if gap >= each)
+    return tuple(device for _, device in fitting[:count])
+
+
 class Port(Value, frozen=True):
     number: int
     protocol: str = "tcp"
@@ -102,6 +121,11 @@ class Claim(Value, frozen=True):
     resources: Resources = NOTHING
     ports: tuple[Port, ...] = ()
     devices: tuple[int, ...] = ()
+
+    @property
+    def per_device(self) -> int:
+        """Thousandths of each of its GPUs."""
+        return self.resources.milli_gpus // len(self.devices) if self.devices else 0
 
     def at_least(self, floor: Resources) -> Claim:
         return Claim(self.resources.at_least(floor), self.ports, self.devices) if floor else self

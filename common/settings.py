@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stower.common.errors import StowerError, unknown
-from stower.common.units import MIB, parse_bool, parse_bytes, parse_milli, parse_seconds
+from stower.common.units import MIB, parse_bool, parse_bytes, parse_int, parse_milli, parse_seconds
 
 # What lets a container reach into its node, and so needs the operator's leave.
 POWERS = ("privileged", "host-mounts", "host-namespaces", "devices", "capabilities", "unconfined")
+STRATEGIES = ("pack", "spread", "best-fit")
 
 
 def setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
@@ -70,6 +71,15 @@ def _powers(text: str) -> frozenset[str]:
     return frozenset(POWERS) if "all" in words else words
 
 
+def parse_strategy(text: str) -> str:
+    word = text.strip().lower()
+    if word == "binpack":  # Classic Swarm's name.
+        return "pack"
+    if word not in STRATEGIES:
+        raise unknown("strategy", text, STRATEGIES)
+    return word
+
+
 def _gpus(text: str) -> int:
     if (milli := parse_milli(text)) % 1000 or milli > 1024_000:
         raise StowerError(f"{text!r} is not a whole number of GPUs up to 1024")
@@ -91,6 +101,15 @@ class FrameworkSettings:
     reschedule_after: float = setting(
         30.0, _time_limit, "replace containers that ask for it once their node is away this long"
     )
+    strategy: str = setting(
+        "pack", parse_strategy, f"how nodes are chosen: {', '.join(STRATEGIES)}"
+    )
+    holds: int = setting(8, parse_int, "for how many waiting containers or gangs room is held")
+    backfill: bool = setting(True, parse_bool, "lend held room to what ends before it is needed")
+    user_weights: dict[str, float] = setting({}, _weight, "a user's weight in fair sharing")
+    cpu_quotas: dict[str, int] = setting({}, parse_milli, "the most CPUs that a user may have")
+    memory_quotas: dict[str, int] = setting({}, parse_bytes, "the most memory that a user may have")
+    gpu_quotas: dict[str, int] = setting({}, parse_milli, "the most GPUs that a user may have")
     allow: frozenset[str] = setting(
         frozenset(), _powers, f"let containers have these, or 'all': {', '.join(POWERS)}"
     )
@@ -114,7 +133,7 @@ class NodeSettings:
     name: str = setting("", _name, "the node's name (default: the host name)")
     cpus: int | None = setting(None, _some(parse_milli), "CPUs to offer (default: all)")
     memory: int | None = setting(None, _some(parse_bytes), "memory to offer (default: all)")
-    gpus: int = setting(0, _gpus, "GPUs to offer")
+    gpus: int | None = setting(None, _gpus, "GPUs to offer (default: those that NVML finds)")
     site: str = setting("", _name, "the site that the node stands in")
     address: str = setting("", _text, "where its published ports are reached")
     labels: dict[str, str] = setting({}, _text, "a label of the node")

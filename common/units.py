@@ -1,6 +1,7 @@
 """Amounts as people write and read them."""
 
 import re
+from collections.abc import Sequence
 from decimal import Decimal
 
 from stower.common.errors import StowerError
@@ -85,8 +86,21 @@ def show_age(seconds: float) -> str:
     return f"{days // 365} years"
 
 
+def show_seconds(seconds: float) -> str:
+    """The reverse of `parse_seconds`. From a minute on, to the nearest second."""
+    if seconds < 60:
+        return f"{seconds:.3g}s"
+    minutes, rest = divmod(round(seconds), 60)
+    parts = ((minutes // 1440, "d"), (minutes // 60 % 24, "h"), (minutes % 60, "m"), (rest, "s"))
+    return "".join(f"{number}{unit}" for number, unit in parts if number)
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
+
+
+def some(names: Sequence[str], most: int = 3) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def printable(text: str) -> str:

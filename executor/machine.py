@@ -13,6 +13,7 @@ from stower.common.protocol import DOCKER, HOST, Node
 from stower.common.resources import WHOLE, Resources
 from stower.common.settings import NodeSettings
 from stower.common.waiting import Reactor, within
+from stower.executor import gpus
 from stower.executor.runtimes.docker.engine import Engine
 
 _PROBE_SECONDS = 3
@@ -30,9 +31,19 @@ def describe(settings: NodeSettings, instance: str, engine: str | None, allow_ho
             f"node {name} could run nothing: give it an engine with --engine unix://PATH, "
             "or allow plain processes with --allow-host"
         )
-    capacity = Resources(settings.cpus or _cpus(), settings.memory or _memory(), settings.gpus)
-    address = settings.address or _address()
-    return Node(name, capacity, instance, runtimes, (), address, settings.site, settings.labels)
+    found = [] if settings.gpus == 0 else gpus.find()
+    milli_gpus = len(found) * WHOLE if settings.gpus is None else settings.gpus
+    found = found[: milli_gpus // WHOLE]
+    return Node(
+        name,
+        Resources(settings.cpus or _cpus(), settings.memory or _memory(), milli_gpus),
+        instance,
+        runtimes,
+        address=settings.address or _address(),
+        site=settings.site,
+        labels=gpus.labels(found) | settings.labels,
+        gpu_ids=tuple(gpu.id for gpu in found),
+    )
 
 
 async def find_engine(reactor: Reactor, wanted: str, needed: bool) -> str | None:

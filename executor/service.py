@@ -78,7 +78,7 @@ class _Executor:
                 stall_seconds=settings.launch_timeout,
             )
         if settings.allow_host:
-            self._runtimes[HOST] = HostRuntime(reactor, options.folder / "host", report)
+            self._runtimes[HOST] = HostRuntime(reactor, options.folder / "host", node, report)
         self._orders = Orders(reactor, self._runtimes, report)
         self._streams = Streams(self._core, self._runtimes, report)
         self._links = rpc.Links(reactor, self._deliver)

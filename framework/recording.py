@@ -18,6 +18,7 @@ from stower.common.text import open_text
 from stower.common.values import Value, payload_from_json
 from stower.framework.core.core import Saved
 from stower.framework.core.events import Answer, Effect, Event, Outcome
+from stower.framework.core.policy import Policy
 
 log = logging.getLogger(__name__)
 
@@ -47,6 +48,7 @@ class Header(Value, frozen=True):
     stower_recording: int
     at: Time = 0.0
     saved: Saved = Saved()
+    policy: Policy = Policy()
 
 
 class Entry(Value, frozen=True):
@@ -74,7 +76,7 @@ def decisions_in(effects: Iterable[Effect]) -> Iterator[tuple[Decision, str]]:
 class Recorder:
     """Appends to a file. If it cannot, it says so and stops: the cluster matters more."""
 
-    def __init__(self, path: Path, now: float, saved: Saved) -> None:
+    def __init__(self, path: Path, now: float, saved: Saved, policy: Policy) -> None:
         self._path = path
         self._encode = msgspec.json.Encoder(enc_hook=lambda _payload: "").encode
         try:
@@ -82,7 +84,7 @@ class Recorder:
             self._check_and_mend(self._file)
         except OSError as error:
             raise StowerError(f"cannot record to {path}: {error.strerror}") from None
-        self._write(Header(FORMAT, now, saved))
+        self._write(Header(FORMAT, now, saved, policy))
 
     def _check_and_mend(self, file: int) -> None:
         if not (size := os.fstat(file).st_size):

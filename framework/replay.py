@@ -7,6 +7,7 @@ from pathlib import Path
 
 from stower.framework import recording
 from stower.framework.core.core import FrameworkCore, Saved
+from stower.framework.core.policy import Policy
 from stower.framework.recording import Decision, Header
 
 
@@ -27,14 +28,14 @@ class Replayed:
 class Replay:
     def __init__(self, path: Path) -> None:
         self._path = path
-        self.core = FrameworkCore(0.0, Saved())
+        self.core = FrameworkCore(0.0, Saved(), Policy())
 
     def __iter__(self) -> Iterator[Replayed]:
         began = None
         for number, line in recording.read(self._path):
             began = line.at if began is None else began
             if isinstance(line, Header):
-                self.core = FrameworkCore(line.at, line.saved)
+                self.core = FrameworkCore(line.at, line.saved, line.policy)
                 continue
             step = self.core.handle(line.at, *line.events)
             decisions = list(recording.decisions_in(step.effects))

@@ -11,6 +11,7 @@ from stower.common.settings import FrameworkSettings
 from stower.common.store import Store
 from stower.framework.core.core import FrameworkCore, Saved
 from stower.framework.core.events import Answer, Effect, Notice, Refreshed
+from stower.framework.core.policy import Policy
 from stower.framework.docker_api import routes
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.drivers.native import NativeDriver
@@ -32,7 +33,8 @@ async def serve(daemon: Daemon, options: Options) -> None:
     reactor, now = daemon.reactor, daemon.reactor.seconds()
     store = Store(reactor, options.folder / "framework.db")
     saved = Saved.load(store)
-    core = FrameworkCore(now, saved)
+    policy = Policy.of(options.settings)
+    core = FrameworkCore(now, saved, policy)
 
     def perform(effect: Effect) -> None:
         if isinstance(effect, Answer | Notice | Refreshed):
@@ -40,7 +42,7 @@ async def serve(daemon: Daemon, options: Options) -> None:
         else:
             driver.send(effect)
 
-    recorder = Recorder(options.record, now, saved) if options.record else None
+    recorder = Recorder(options.record, now, saved, policy) if options.record else None
     loop = Loop(reactor, core, store, perform, recorder.observe if recorder else None)
     del saved  # This function's variables live as long as the process.
     driver = NativeDriver(reactor, options.master, options.settings.name, core.epoch, loop.submit)
@@ -48,8 +50,12 @@ async def serve(daemon: Daemon, options: Options) -> None:
     port = Server(reactor, routes.handler(gateway), routes.HEADERS).listen(options.listen)
     log.info("framework serving the Docker API on %s", options.listen)
     daemon.end_with(loop.failed)
-    daemon.end_with(driver.run())
-    loop.submit()
+
+    async def connect() -> None:
+        await loop.settled()  # The master must not learn of an epoch that a crash could lose.
+        await driver.run()
+
+    daemon.end_with(connect())
     try:
         await daemon.ended
     finally:

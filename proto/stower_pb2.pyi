@@ -170,7 +170,7 @@ class Claim(_message.Message):
     def ports(self) -> _containers.RepeatedCompositeFieldContainer[Global___Port]: ...
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
-        """GPU indexes. resources.milli_gpus is split evenly over them."""
+        """GPU indexes: whole ones, or one of which it takes a part."""
 
     def __init__(
         self,
@@ -221,6 +221,7 @@ class Node(_message.Message):
     LABELS_FIELD_NUMBER: _builtins.int
     API_VERSION_FIELD_NUMBER: _builtins.int
     TROUBLE_FIELD_NUMBER: _builtins.int
+    GPU_IDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the cluster."""
     instance: _builtins.str
@@ -244,6 +245,10 @@ class Node(_message.Message):
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
+    @_builtins.property
+    def gpu_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """The UUID of each GPU, by index, if they are known."""
+
     def __init__(
         self,
         *,
@@ -257,10 +262,11 @@ class Node(_message.Message):
         labels: _abc.Mapping[_builtins.str, _builtins.str] | None = ...,
         api_version: _builtins.str = ...,
         trouble: _builtins.str = ...,
+        gpu_ids: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "capacity", b"capacity", "instance", b"instance", "labels", b"labels", "name", b"name", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "capacity", b"capacity", "gpu_ids", b"gpu_ids", "instance", b"instance", "labels", b"labels", "name", b"name", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -290,6 +296,8 @@ class Task(_message.Message):
     CREATE_ONLY_FIELD_NUMBER: _builtins.int
     PLATFORM_FIELD_NUMBER: _builtins.int
     FIRST_RUN_FIELD_NUMBER: _builtins.int
+    ENV_FIELD_NUMBER: _builtins.int
+    GATED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework, unique in the cluster, never used again. Like `container`, it is up
     to 200 letters, digits, "_", "." and "-", and starts with a letter or digit.
@@ -325,11 +333,19 @@ class Task(_message.Message):
     """The container has never run, as far as the framework knows. If it has, as after the framework
     was restored from a backup, that run is reported as this task's and no other is started.
     """
+    gated: _builtins.bool
+    """Prepare the container, say so in an Update, and start it only when the framework says Proceed.
+    That is how tasks on several nodes start together or not at all.
+    """
     @_builtins.property
     def claim(self) -> Global___Claim: ...
     @_builtins.property
     def shared(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shared]:
         """Made on the node first, if they are not there."""
+
+    @_builtins.property
+    def env(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """NAME=VALUE, added to the environment in `config`."""
 
     def __init__(
         self,
@@ -349,10 +365,12 @@ class Task(_message.Message):
         create_only: _builtins.bool = ...,
         platform: _builtins.str = ...,
         first_run: _builtins.bool = ...,
+        env: _abc.Iterable[_builtins.str] | None = ...,
+        gated: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "first_run", b"first_run", "id", b"id", "image", b"image", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "env", b"env", "first_run", b"first_run", "gated", b"gated", "id", b"id", "image", b"image", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -391,7 +409,8 @@ Global___Shared: _TypeAlias = Shared  # noqa: Y015
 class Update(_message.Message):
     """All that is known of a task. Each update replaces the earlier ones, which may be skipped.
     When somebody starts a framework's container directly on its engine, the executor makes up a
-    task for that run, so a framework may hear of tasks that it never launched.
+    task for that run, so a framework may hear of tasks that it never launched. One with a `fault`
+    is a start that came after it had been given up: it takes room until it has been removed.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -412,6 +431,7 @@ class Update(_message.Message):
     PAUSED_FIELD_NUMBER: _builtins.int
     HEALTH_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
+    AT_GATE_FIELD_NUMBER: _builtins.int
     task: _builtins.str
     node: _builtins.str
     state: Global___TaskState.ValueType
@@ -430,6 +450,8 @@ class Update(_message.Message):
     """"starting", "healthy", "unhealthy", or empty without a health check."""
     details: _builtins.bytes
     """JSON: the fields of a Docker container listing that only the node knows."""
+    at_gate: _builtins.bool
+    """It is gated, and could start at once."""
     @_builtins.property
     def claim(self) -> Global___Claim:
         """What it takes now: limits can be changed on the engine."""
@@ -453,10 +475,11 @@ class Update(_message.Message):
         paused: _builtins.bool = ...,
         health: _builtins.str = ...,
         details: _builtins.bytes = ...,
+        at_gate: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim", "container", b"container", "details", b"details", "exit_code", b"exit_code", "fault", b"fault", "finished_at", b"finished_at", "framework", b"framework", "health", b"health", "message", b"message", "node", b"node", "oom_killed", b"oom_killed", "paused", b"paused", "pid", b"pid", "started_at", b"started_at", "state", b"state", "task", b"task"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at_gate", b"at_gate", "claim", b"claim", "container", b"container", "details", b"details", "exit_code", b"exit_code", "fault", b"fault", "finished_at", b"finished_at", "framework", b"framework", "health", b"health", "message", b"message", "node", b"node", "oom_killed", b"oom_killed", "paused", b"paused", "pid", b"pid", "started_at", b"started_at", "state", b"state", "task", b"task"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -528,6 +551,7 @@ class FrameworkCall(_message.Message):
     REFRESH_FIELD_NUMBER: _builtins.int
     FORGET_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
+    PROCEED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_framework(self) -> Global___RegisterFramework: ...
     @_builtins.property
@@ -554,6 +578,8 @@ class FrameworkCall(_message.Message):
     def forget(self) -> Global___Forget: ...
     @_builtins.property
     def drain(self) -> Global___Drain: ...
+    @_builtins.property
+    def proceed(self) -> Global___Proceed: ...
     def __init__(
         self,
         *,
@@ -570,12 +596,13 @@ class FrameworkCall(_message.Message):
         refresh: Global___Refresh | None = ...,
         forget: Global___Forget | None = ...,
         drain: Global___Drain | None = ...,
+        proceed: Global___Proceed | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget", "drain"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget", "drain", "proceed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -624,20 +651,56 @@ class Demand(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
     SHAPES_FIELD_NUMBER: _builtins.int
+    HOLDS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def shapes(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shape]: ...
+    @_builtins.property
+    def holds(self) -> _containers.RepeatedCompositeFieldContainer[Global___Hold]: ...
     def __init__(
         self,
         *,
         shapes: _abc.Iterable[Global___Shape] | None = ...,
+        holds: _abc.Iterable[Global___Hold] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["shapes", b"shapes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["holds", b"holds", "shapes", b"shapes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Demand: _TypeAlias = Demand  # noqa: Y015
+
+@_typing.final
+class Hold(_message.Message):
+    """Keep this much of a node's room as it comes free, so that small tasks cannot starve a large one.
+    It is kept from frameworks whose share is no less than ours, and from our own shapes that name no
+    node. Holds on one node add up.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    RESOURCES_FIELD_NUMBER: _builtins.int
+    FIRM_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    firm: _builtins.bool
+    """We are stopping our own tasks to make this room: keep it from every framework."""
+    @_builtins.property
+    def resources(self) -> Global___Resources: ...
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        resources: Global___Resources | None = ...,
+        firm: _builtins.bool = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["resources", b"resources"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["firm", b"firm", "node", b"node", "resources", b"resources"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Hold: _TypeAlias = Hold  # noqa: Y015
 
 @_typing.final
 class Shape(_message.Message):
@@ -1575,6 +1638,8 @@ Global___Launch: _TypeAlias = Launch  # noqa: Y015
 
 @_typing.final
 class Proceed(_message.Message):
+    """From a framework: start this gated task. Send it again if an Update says that it still waits."""
+
     DESCRIPTOR: _descriptor.Descriptor
 
     TASK_FIELD_NUMBER: _builtins.int

@@ -1,8 +1,10 @@
 """A socket that is read and written by coroutines, with flow control both ways."""
 
+import functools
 import os
 import select
 import socket
+import struct
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -37,6 +39,14 @@ class Connection(Protocol):
         self.peer_done = False  # The peer has sent its last byte. It may still be reading.
         self.lost = False
         self.on_hang_up: Callable[[], object] = lambda: None  # Called when either of those is set.
+
+    @functools.cached_property
+    def peer_uid(self) -> int | None:
+        if (sock := getattr(self.transport, "socket", None)) is None:
+            return None
+        credentials = struct.Struct("iII")
+        found = sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, credentials.size)
+        return int(credentials.unpack(found)[1])
 
     async def read(self) -> bytes:
         """All that has arrived, or b"" at the end."""

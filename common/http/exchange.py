@@ -42,6 +42,7 @@ class Request:
     headers: dict[str, str] = field(default_factory=dict)  # Names in lower case.
     body: Body = b""
     version: Version | None = None  # The API version that the caller speaks.
+    peer: int | None = None  # The user id of the process that sent it, on a Unix socket.
     # What the caller sends after an upgrade. If this is set, the body is bytes.
     upgraded: AsyncIterator[bytes] | None = None
     # Closed when the exchange is over, however it ends. Hand it whatever the response needs.

@@ -146,7 +146,7 @@ class _Conversation:
             raise _head_too_large()
         headers = header_dict(head)
         request = Request.parse(head.method.decode(), head.target.decode(), end_to_end(headers))
-        request.body = self._body()
+        request.body, request.peer = self._body(), self._connection.peer_uid
         if "upgrade" in headers:
             self._upgraded = True
             request.body = await read_all(request.body, MAX_JSON)

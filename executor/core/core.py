@@ -49,6 +49,8 @@ class ExecutorCore(Core[Event, Effect]):
         self._link: int | None = None
         self._unheard = set(node.runtimes)  # We register once each was surveyed or is down.
         self._surveyed_at: dict[str, float] = {}
+        self._surveyed: dict[str, None] = {}  # Since they last came up.
+        self._admitted = False
         self._shutting_down = False
         self._resetting = False
 
@@ -103,6 +105,9 @@ class ExecutorCore(Core[Event, Effect]):
         match order:
             case Registered():
                 self._master_epoch = order.master_epoch
+                self._admitted = True
+                for name in self._surveyed:
+                    tasks.resume_starts(name)
             case Refused(reset=True):
                 self._resetting = True
                 tasks.remove_all()
@@ -153,11 +158,15 @@ class ExecutorCore(Core[Event, Effect]):
                 self._survey(event.runtime)
             case runtime.RuntimeDown():
                 self._surveyed_at.pop(event.runtime, None)
+                self._surveyed.pop(event.runtime, None)
                 self.context.timers.cancel(("survey", event.runtime))
                 self._set_health(event.runtime, event.trouble or "it does not answer")
                 tasks.drop_unstarted(event.runtime, self._obstacle(event.runtime) or "")
             case runtime.Surveyed():
-                tasks.resume(event.runtime)
+                self._surveyed[event.runtime] = None
+                tasks.resume_removals(event.runtime)
+                if self._admitted:
+                    tasks.resume_starts(event.runtime)
                 self._set_health(event.runtime, "")
             case runtime.Progressed() if attempt := state.attempt(event.task):
                 attempt.pulling = event.pulling

@@ -71,6 +71,7 @@ class Attempt:
 
     pulling: bool = False
     create_only: bool = False
+    gated: bool = False
     start_ordered: bool = True
     start_done: bool = False
     kills: list[Kill] = field(default_factory=list)  # Asked for while the start was under way.

@@ -63,7 +63,7 @@ class Tasks:
             state.publish(_ended(update, TaskState.FAILED, f"{name} is another framework's"))
         elif name in state.attempts or name in self._removal_asked:
             state.publish(_ended(update, TaskState.DROPPED, f"{name} is busy", Fault.NODE))
-        elif task.first_run and record and record.started_at:
+        elif task.first_run and record and record.kept and record.started_at:
             self._report_again(record, update)
         elif task.resume and not (record and record.kept):
             state.publish(_ended(update, TaskState.FAILED, f"it is no longer on {state.node}"))
@@ -85,13 +85,14 @@ class Tasks:
             confirmed=False,
             attachments_missing=task.attachments,
             create_only=task.create_only,
+            gated=task.gated,
             start_ordered=False,
         )
         state.updates[task.id] = update
         state.tell(update)
         self._context.timers.cancel(("delete", name))
         if kept is not None:
-            state.containers[name] = replace(kept, claim=task.claim)
+            state.change(name, claim=task.claim)
             self.prepared(attempt)
             return
         runtime = runtime_for(task.image)
@@ -122,8 +123,11 @@ class Tasks:
         self._start_if_ready(attempt)
 
     def _start_if_ready(self, attempt: Attempt) -> None:
-        ready = attempt.prepared and attempt.confirmed and not attempt.attachments_missing
-        if ready and attempt.create_only:
+        able = attempt.prepared and not attempt.attachments_missing
+        ready = able and attempt.confirmed
+        if able and attempt.gated and not attempt.confirmed:
+            self._state.tell(replace(self._state.updates[attempt.id], at_gate=True))
+        elif ready and attempt.create_only:
             self._state.change(attempt.container, kept=True)
             self._end(attempt, _ended(self._state.updates[attempt.id], TaskState.CREATED, ""))
         elif ready and not attempt.start_ordered:
@@ -136,13 +140,16 @@ class Tasks:
         self._context.emit(Start(record.runtime, record.name, attempt.id))
         self.progressed(attempt)
 
-    def resume(self, runtime: str) -> None:
-        """After a survey: take up the starts and removals that the last executor left undone."""
+    def resume_removals(self, runtime: str) -> None:
+        """After a survey: take up those that the last executor left undone."""
         unacknowledged = {update.container for update in self._state.updates.values()}
         for name, record in list(self._state.containers.items()):
             unwanted = not record.kept or (record.ephemeral and name not in unacknowledged)
             if unwanted and record.runtime == runtime and name not in self._state.attempts:
                 self._delete(name, volumes=True)
+
+    def resume_starts(self, runtime: str) -> None:
+        """Only once we are let in: a node that was declared gone meanwhile must start nothing."""
         for name, attempt in list(self._to_resume.items()):
             if self._state.attempts.get(name) is not attempt:
                 del self._to_resume[name]
@@ -213,7 +220,9 @@ class Tasks:
 
     def _new_run(self, seen: Seen) -> None:
         state, name = self._state, seen.container
-        record = state.change(name, started_at=seen.started_at, kept=True)
+        before = state.containers[name]
+        disowned = before.barred and not before.kept  # Its framework was told that it is not here.
+        record = state.change(name, started_at=seen.started_at, kept=not disowned)
         attempt = state.attempts.get(name)
         if attempt is not None:
             update = state.updates[attempt.id]
@@ -226,7 +235,12 @@ class Tasks:
             task = f"{name[:180]}.{int(seen.started_at * 1000)}"
             state.attempts[name] = Attempt(task, name)
             state.updates[task] = Update(
-                task, state.node, TaskState.RUNNING, record.framework, name
+                task,
+                state.node,
+                TaskState.RUNNING,
+                record.framework,
+                name,
+                fault=Fault.NODE if disowned else Fault.NONE,
             )
         attempt = state.attempts[name]
         self._context.timers.cancel(attempt)
@@ -249,8 +263,8 @@ class Tasks:
                 update = replace(
                     update, exit_code=code, started_at=update.started_at or now, finished_at=now
                 )
-                self._end(attempt, _ended(update, TaskState.EXITED, ""))
-                record = replace(record, kept=True)
+                self._end(attempt, _ended(update, TaskState.EXITED, "", update.fault))
+                record = replace(record, kept=update.fault is Fault.NONE)
             elif name in self._to_resume:
                 self._end(attempt, _ended(update, TaskState.LOST, message))
             elif record.kept or name in self._removal_asked:

@@ -7,7 +7,7 @@ import msgspec
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response
-from stower.common.protocol import Fault, Task
+from stower.common.protocol import Fault, Node, Task
 from stower.executor.core.events import Prepare, RuntimeEvent
 
 Report = Callable[[RuntimeEvent], object]
@@ -41,7 +41,22 @@ def read_config(task: Task) -> dict[str, Any]:
         msgspec.convert(config, _Config)
     except ValueError as error:
         raise LaunchError(f"the task's config is malformed: {error}") from None
-    return config
+    return with_env(config, *task.env)
+
+
+def with_env(config: dict[str, Any], *entries: str) -> dict[str, Any]:
+    """These take the place of any that the user gave under the same names."""
+    if not entries:
+        return config
+    names = {entry.partition("=")[0] for entry in entries}
+    kept = [each for each in config.get("Env") or () if each.partition("=")[0] not in names]
+    return config | {"Env": [*kept, *entries]}
+
+
+def device_ids(task: Task, node: Node) -> list[str]:
+    """By UUID where that is known, since CUDA and the driver may number the devices differently."""
+    ids = node.gpu_ids
+    return [ids[each] if each < len(ids) else str(each) for each in task.claim.devices]
 
 
 class Runtime(Protocol):

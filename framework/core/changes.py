@@ -16,13 +16,13 @@ from stower.framework.core.events import (
     Refusal,
     ReserveRoom,
 )
-from stower.framework.core.filters import obstacle
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
-from stower.framework.core.planner import Planner
+from stower.framework.core.placement.filters import obstacle, unmet_wishes
+from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.planner import Planner
+from stower.framework.core.placement.reasons import why_never, why_waiting
 from stower.framework.core.promises import Until
-from stower.framework.core.queue import Need
-from stower.framework.core.reasons import why_never, why_waiting
 from stower.framework.core.registry import Registry
 from stower.framework.core.ties import Ties
 
@@ -67,13 +67,22 @@ class Changes:
             )
         if container.spec.resources.milli_gpus:  # An engine is told the devices when it creates.
             raise Refusal(Outcome.CONFLICT, "a container with GPUs has no files until it starts")
+        if container.spec.gang:  # And the environment.
+            raise Refusal(Outcome.CONFLICT, "a member of a gang has no files until it starts")
         if not container.status.task:
             need = self._planner.need(container)
-            if not (homes := self._planner.homes_for(need)):
+            if not (homes := self._planner.chooser.homes_for(need)):
                 raise Refusal(
                     Outcome.FAILED, f"no node can take it: {why_waiting(need, self._ledger)}"
                 )
-            home = max(homes, key=lambda each: (not obstacle(need, each), self._prospects(each)))
+            home = max(
+                homes,
+                key=lambda each: (
+                    not obstacle(need, each),
+                    -unmet_wishes(need, each),
+                    self._prospects(each),
+                ),
+            )
             task = self._lifecycle.assign(container, home, NO_CLAIM)
             self._context.emit(Accept(home.name, (), (task,)))
         self._lifecycle.promises.make(container, Until.INSTALLED, request, None)
@@ -107,6 +116,10 @@ class Changes:
         need = replace(self._planner.need(container), resources=wanted)
         if reason := why_never(need, self._ledger):
             raise Refusal(Outcome.INVALID, reason)
+        user, shares = container.spec.user, self._planner.shares
+        more = wanted.beyond(status.claim.resources)
+        if shares.exceeds_quota(user, wanted) or (status.task and shares.over_quota(user, more)):
+            raise Refusal(Outcome.CONFLICT, f"that would exceed the quota of {user}")
         if status.task and status.phase is not Phase.RUNNING:
             raise Refusal(Outcome.CONFLICT, f"container {container.name} is starting; try again")
         if status.task:

@@ -1,10 +1,11 @@
 """What users ask of containers. Each command is refused, or is stored and then answered."""
 
 from stower.common.protocol import SIGKILL
+from stower.common.resources import NOTHING
 from stower.common.signals import HARMLESS, NUMBERS
 from stower.common.step import Context
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.container import Container, Definition, Phase, Removal, Status
+from stower.framework.core.container import Container, Definition, Gang, Phase, Removal, Status
 from stower.framework.core.events import (
     Answer,
     CreateContainer,
@@ -16,12 +17,15 @@ from stower.framework.core.events import (
     RenameContainer,
     StartContainer,
     StopContainer,
+    SubmitArray,
 )
 from stower.framework.core.ledger import Ledger
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.planner import Planner
+from stower.framework.core.placement.reasons import why_never, why_never_together
+from stower.framework.core.policy import show_quota
 from stower.framework.core.promises import Until
-from stower.framework.core.queue import Need
-from stower.framework.core.reasons import why_never
 from stower.framework.core.registry import Registry
 from stower.framework.core.ties import Ties
 
@@ -39,7 +43,9 @@ class Commands:
         lifecycle: Lifecycle,
         catalog: Catalog,
         ties: Ties,
+        planner: Planner,
     ) -> None:
+        self._planner = planner
         self._catalog = catalog
         self._ties = ties
         self._context = context
@@ -49,19 +55,45 @@ class Commands:
         self._promises = lifecycle.promises
 
     def create(self, command: CreateContainer) -> None:
+        container = self.draft(command)
+        self.check_group([container])
+        self._add(container, command)
+        self._context.emit(Answer(command.request))
+
+    def submit(self, command: SubmitArray) -> None:
+        members = [self.draft(each) for each in command.members]
+        distinct = min(
+            len({each.name for each in members}), len({each.id[:12] for each in members})
+        )
+        if not members or distinct < len(members):
+            raise Refusal(
+                Outcome.INVALID, "an array needs members, with names and ids of their own"
+            )
+        self.check_group(members, starting=True)
+        if missing := self._catalog.missing_network(members[0].spec):
+            raise Refusal(Outcome.NOT_FOUND, f"network {missing} not found")
+        for member, create in zip(members, command.members, strict=True):
+            self._lifecycle.enqueue(self._add(member, create))
+        self._context.emit(Answer(command.request))
+
+    def draft(self, command: CreateContainer) -> Container:
         key = f"{command.name[:100]}.{command.id[:12]}"
+        self._registry.check_name(command.spec.array)
         self._registry.check_name(command.name)
         if self._registry.has_id_like(command.id) or key in self._registry.by_key:
             raise Refusal(Outcome.CONFLICT, f"another id begins with {command.id[:12]}")
         if not command.spec.resources:
             raise Refusal(Outcome.INVALID, "a container must reserve some room")
         definition = Definition(command.id, command.name, key, self._context.now, command.spec)
-        self._check_fit(Container(definition, Status()))
+        return Container(definition, Status())
+
+    def _add(self, draft: Container, command: CreateContainer) -> Container:
         for volume in command.volumes:
             if volume.key not in self._catalog.shared:
                 self._catalog.add(volume)
-        self._registry.notify(self._registry.add(definition), "create")
-        self._context.emit(Answer(command.request))
+        container = self._registry.add(draft.definition)
+        self._registry.notify(container, "create")
+        return container
 
     def run(
         self,
@@ -85,22 +117,57 @@ class Commands:
             case RenameContainer():
                 self._rename(container, command)
 
-    def _check_fit(self, container: Container) -> None:
-        need = Need.of(container)
+    def check_group(self, alike: list[Container], starting: bool = False) -> None:
+        """Refuse what could never run."""
+        first = alike[0]
+        need, spec = Need.of(first), first.spec
         if reason := self._ties.conflict(need) or why_never(self._ties.resolve(need), self._ledger):
             raise Refusal(Outcome.INVALID, reason)
+        together = [first]
+        if spec.gang is not None:
+            self._check_gang(first, spec.gang)
+            line = self._planner.queue.line_like(first)
+            waiting = [*(line.containers if line else ()), *alike]
+            if starting and len(waiting) >= spec.gang.size:
+                together = waiting[(len(waiting) // spec.gang.size - 1) * spec.gang.size :][
+                    : spec.gang.size
+                ]
+                if reason := why_never_together(list(map(Need.of, together)), self._ledger):
+                    raise Refusal(Outcome.INVALID, reason)
+        asked = sum((each.spec.resources for each in together), NOTHING)
+        if self._planner.shares.exceeds_quota(spec.user, asked):
+            quota = show_quota(self._planner.policy.quota(spec.user))
+            raise Refusal(
+                Outcome.INVALID, f"{asked} can never fit the quota of {spec.user}, which is {quota}"
+            )
+
+    def _check_gang(self, container: Container, gang: Gang) -> None:
+        """Those that differ would stand in different lines, and wait for each other for ever."""
+        spec = container.spec
+        for other in reversed(self._registry.gangs.get(gang.name, {})):
+            theirs = other.spec
+            if theirs.user == spec.user and other.status.phase is Phase.QUEUED and theirs.gang:
+                if (theirs.gang.size, theirs.priority) == (gang.size, spec.priority):
+                    return
+                raise Refusal(
+                    Outcome.CONFLICT,
+                    f"{other.name} waits with stower.gang={gang.name}:{theirs.gang.size} and "
+                    f"priority {theirs.priority}; the members of a gang must agree on both",
+                )
 
     def _start(self, container: Container, request: int) -> None:
         status = container.status
         if status.paused:
             raise Refusal(Outcome.CONFLICT, "cannot start a paused container, try unpause instead")
-        if container.active and status.kill is not None:  # Its user may think that it has stopped.
+        if (
+            container.active and status.stopped and status.kill is not None
+        ):  # Its user may think that it has stopped.
             self._registry.change(container, start_again=True)
             self._context.emit(Answer(request))
             return
         if container.active:
             raise Refusal(Outcome.UNCHANGED)
-        self._check_fit(container)
+        self.check_group([container], starting=True)
         self._registry.change(container, stopped=False, restarts=0, quick_exits=0)
         self._promises.make(container, Until.STARTED, request, START_SECONDS)
         if missing := self._catalog.missing_network(container.spec):

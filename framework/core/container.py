@@ -18,6 +18,7 @@ import msgspec
 from stower.common.protocol import Kill
 from stower.common.resources import NO_CLAIM, NOTHING, Claim, Port, Resources
 from stower.common.values import EMPTY, Payload, Value
+from stower.framework.core.rules import Rule
 
 CONTAINER = "container"  # A kind of thing that a container uses, beside networks and volumes.
 
@@ -27,6 +28,11 @@ class Restart(Enum):
     ALWAYS = "always"
     UNLESS_STOPPED = "unless-stopped"
     ON_FAILURE = "on-failure"
+
+
+class Gang(Value, frozen=True):
+    name: str
+    size: int
 
 
 class Spec(Value, frozen=True):
@@ -51,6 +57,15 @@ class Spec(Value, frozen=True):
     image_digest: str = ""  # By which other nodes can pull that very image, if a registry has it.
     registry_auth: Payload = EMPTY
     uses: tuple[tuple[str, str], ...] = ()  # Networks, volumes and containers, by kind and name.
+    user: str = ""  # Whose share it counts toward.
+    constraints: tuple[Rule, ...] = ()
+    affinities: tuple[Rule, ...] = ()
+    strategy: str = ""  # The operator's if empty.
+    time_limit: float | None = None
+    preemptible: bool = False
+    gang: Gang | None = None
+    array: str = ""
+    index: int = 0  # In its array.
 
     @property
     def image_is_local(self) -> bool:
@@ -83,6 +98,13 @@ class Removal(Enum):
     UNCONFIRMED = "unconfirmed"
 
 
+class Choice(Value, frozen=True):
+    """Why it was placed where it was."""
+
+    ground: str = ""  # A strategy, or what went before that.
+    free: Resources = NOTHING  # On the node, just before.
+
+
 class Status(Value, frozen=True):
     """Stored in "statuses"."""
 
@@ -97,6 +119,10 @@ class Status(Value, frozen=True):
     devices: tuple[int, ...] = ()  # With its files: the GPUs that it was created with.
     task: str = ""
     claim: Claim = NO_CLAIM
+    choice: Choice = Choice()
+    muster: str = ""  # Names the attempt to start its gang that is under way.
+    released: bool = False  # In that attempt, every member has been told to start.
+    deadline: float = 0.0  # Of its time limit, by our own clock, while it runs.
 
     started_at: float = 0.0
     finished_at: float = 0.0
@@ -114,7 +140,9 @@ class Status(Value, frozen=True):
     kill: Kill | None = None  # Sent again whenever its node returns, until the task ends.
     signals: tuple[int, ...] = ()  # Sent once, when its node returns.
     stopped: bool = False  # By its user, so its restart policy rests.
-    moving: bool = False  # It is being stopped so that it can leave a drained node.
+    cause: str = ""  # Why we are stopping it for good, if we are.
+    moving: bool = False  # It is being stopped so that it can run elsewhere, or later.
+    preemptions: int = 0
     start_again: bool = False  # Once its task has ended.
     removal: Removal = Removal.NONE
     remove_volumes: bool = False
@@ -151,6 +179,8 @@ class Container:
     doubt: tuple[str, str] | None = (
         None  # A node that failed it, perhaps by its own fault, and how.
     )
+    gang_env: tuple[str, ...] = ()  # For its next launch.
+    at_gate: bool = False  # Its node could start it at once.
     pull_failed: bool = False  # So it goes only where its image is.
     reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
 
@@ -177,7 +207,10 @@ class Container:
         return self.status.phase not in (Phase.CREATED, Phase.EXITED)
 
     @property
+    def wanted(self) -> bool:
+        return self.active and not self.status.stopped
+
+    @property
     def movable(self) -> bool:
-        """It asked to be replaced when its node goes, and its user still wants it to run."""
-        wanted = self.active and not self.status.stopped
-        return wanted and self.spec.reschedule_after is not None
+        """It is to be replaced when its node goes."""
+        return self.wanted and self.spec.reschedule_after is not None

@@ -1,5 +1,6 @@
 """The framework's state machine."""
 
+from collections.abc import Sequence
 from typing import assert_never
 
 import msgspec
@@ -11,16 +12,24 @@ from stower.framework.core import events
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.changes import Changes
 from stower.framework.core.commands import Commands
-from stower.framework.core.container import Container, Definition, Phase, SharedRecord, Status, Tag
-from stower.framework.core.demand import current_demand
+from stower.framework.core.container import (
+    Container,
+    Definition,
+    SharedRecord,
+    Status,
+    Tag,
+)
 from stower.framework.core.events import Answer, Effect, Event, Refusal
+from stower.framework.core.explain import Explainer, Explanation
+from stower.framework.core.gangs import Gangs
 from stower.framework.core.ledger import Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.offers import Offers
-from stower.framework.core.planner import Planner
+from stower.framework.core.placement.demand import Demands
+from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.planner import Planner
+from stower.framework.core.policy import Policy
 from stower.framework.core.promises import Until
-from stower.framework.core.queue import Need
-from stower.framework.core.reasons import why_waiting
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
 from stower.framework.core.roster import Roster
@@ -50,17 +59,17 @@ class Saved(Value, frozen=True):
 
 
 class FrameworkCore(Core[Event, Effect]):
-    def __init__(self, now: float, saved: Saved) -> None:
+    def __init__(self, now: float, saved: Saved, policy: Policy) -> None:
         super().__init__()
         context = self.context
         context.now = now
         self.epoch = next_epoch(now, saved.epoch)
         context.write("framework", "epoch", EpochRecord(self.epoch))
         self.registry = Registry(context, saved.containers, saved.statuses)
-        self.ledger = Ledger()
+        self.ledger = Ledger(self.registry.residents)
         self.catalog = Catalog(context, self.ledger, saved.shared, saved.tags)
         self.ties = Ties(self.registry, self.catalog)
-        self.planner = Planner(context, self.ledger, self.catalog, self.ties)
+        self.planner = Planner(context, self.registry, self.ledger, self.catalog, self.ties, policy)
         # A database that was restored from a backup counts attempts again that were already made.
         suffix = f".{self.epoch:x}" if saved.epoch else ""
         self._lifecycle = Lifecycle(
@@ -68,7 +77,13 @@ class FrameworkCore(Core[Event, Effect]):
         )
         self.offers = Offers(context, self.ledger, self.planner, self._lifecycle.launch)
         self._commands = Commands(
-            context, self.registry, self.ledger, self._lifecycle, self.catalog, self.ties
+            context,
+            self.registry,
+            self.ledger,
+            self._lifecycle,
+            self.catalog,
+            self.ties,
+            self.planner,
         )
         self._changes = Changes(
             context,
@@ -84,24 +99,22 @@ class FrameworkCore(Core[Event, Effect]):
             context, self.registry, self.ledger, self._lifecycle, self._reports, self.planner
         )
         self._demand = protocol.Demand()
-        self._reasons: tuple[int, dict[Need, str]] = (0, {})
+        self._demands = Demands(self.planner, self.ledger)
+        self._gangs = Gangs(context, self.registry, self._lifecycle, self.planner)
+        self.explainer = Explainer(context, self.ledger, self.planner)
         for container in self.registry.by_key.values():
             self._lifecycle.restore(container)
 
     def reason(self, container: Container) -> str:
-        """Why a container that has been started does not run yet."""
-        if container.status.phase is Phase.LAUNCHING:
-            node = container.status.node
-            reachable = self.ledger.account(node).ready
-            return f"starting on {node}{'' if reachable else ', which is unreachable'}"
-        if (account := self.planner.planned.get(container)) is not None:
-            return f"waiting for an offer of {account.name}"
-        if self._reasons[0] != self.ledger.revision:
-            self._reasons = (self.ledger.revision, {})
-        need, known = self.planner.need(container), self._reasons[1]
-        if need not in known:
-            known[need] = why_waiting(need, self.ledger)
-        return known[need]
+        return self.explainer.reason(container)
+
+    def preview(self, members: Sequence[events.CreateContainer]) -> Explanation:
+        """What would become of these if they were started now. Raises what that would raise."""
+        drafts = [self._commands.draft(each) for each in members]
+        for turn, draft in enumerate(drafts, 1 << 60):
+            draft.status = Status(turn=turn)
+        self._commands.check_group(drafts, starting=True)
+        return self.explainer.preview(drafts)
 
     def _apply(self, event: Event) -> None:
         match event:
@@ -148,6 +161,8 @@ class FrameworkCore(Core[Event, Effect]):
             match command:
                 case events.CreateContainer():
                     self._commands.create(command)
+                case events.SubmitArray():
+                    self._commands.submit(command)
                 case events.InstallContainer() | events.ReserveRoom() | events.ChangeContainer():
                     self._changes.run(command)
                 case events.CreateShared() | events.RemoveShared() | events.TagImage():
@@ -173,23 +188,33 @@ class FrameworkCore(Core[Event, Effect]):
 
     def _decide(self) -> None:
         self._roster.move_off()
-        self.planner.run()
+        self._gangs.advance()
+        self._plan()
         if self.offers.in_hand:
             self.offers.answer()
-            self.planner.run()  # Plans that moved to an offer have left room behind.
-        arrivals, self.planner.arrivals = self.planner.arrivals, {}
-        for container in arrivals:
-            if container in self.planner.queue:
-                self._must_wait(container)
-        if (demand := current_demand(self.planner, self.ledger)) != self._demand:
+            self._plan()  # Plans that moved to an offer have left room behind.
+        while self.planner.arrivals:
+            arrivals, self.planner.arrivals = self.planner.arrivals, {}
+            for container in arrivals:
+                if container in self.planner.queue:
+                    self._must_wait(container)
+            self._plan()  # One that gave up may have held room.
+        if (demand := self._demands.current()) != self._demand:
             self._demand = demand
             self.context.emit(demand)
+
+    def _plan(self) -> None:
+        self.planner.run()
+        while self._gangs.advance():
+            self.planner.run()
 
     def _must_wait(self, container: Container) -> None:
         """There is no room for it now. Only this kind of waiting counts against its time-out."""
         context, limit = self.context, container.spec.queue_timeout
         if limit is not None and not container.status.restarts:  # A policy never gives up.
             due = container.status.queued_at + limit
+            if self.planner.has_victims(container):  # It would be a waste to give up now.
+                due = max(due, context.now + 1)
             if due <= context.now:
                 waited = f"gave up after {limit:g} s in the queue" if limit else "there is no room"
                 self._lifecycle.fail_start(container, f"{waited}: {self.reason(container)}")

@@ -31,6 +31,12 @@ class CreateContainer(Command, frozen=True):
     volumes: tuple[SharedRecord, ...] = ()  # Created with it, unless they exist.
 
 
+class SubmitArray(Command, frozen=True):
+    """Create and start them all, or none."""
+
+    members: tuple[CreateContainer, ...]
+
+
 class StartContainer(Command, frozen=True):
     id: str
 
@@ -120,6 +126,7 @@ ContainerCommand = (
 )
 AnyCommand = (
     CreateContainer
+    | SubmitArray
     | ContainerCommand
     | CreateShared
     | RemoveShared

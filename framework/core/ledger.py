@@ -4,13 +4,14 @@ The claims are those of our tasks, those that cluster events tell of, and our pl
 that we mean to launch there as soon as the node is offered.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
-from stower.common.book import Book, RoomIndex
+from stower.common.book import Book
 from stower.common.protocol import Holding, Node
 from stower.common.resources import NOTHING, Claim, Resources
 from stower.framework.core.container import Container
+from stower.framework.core.rules import Rule
 
 
 @dataclass(slots=True, eq=False)
@@ -23,6 +24,9 @@ class Account:
     plans: dict[Container, Claim] = field(default_factory=dict)
     others: set[str] = field(default_factory=set)  # Claims that are not our containers'.
     holdings: dict[tuple[str, str], Holding] = field(default_factory=dict)  # By kind and id.
+    residents: Mapping[Container, None] = field(default_factory=dict)  # With a task or files here.
+    revision: int = 0  # The ledger's, when it last changed.
+    verdicts: dict[tuple[Rule, ...], Rule | None] = field(default_factory=dict)  # A cache.
     withheld: bool = False  # We asked for an offer of it, and none came.
     failures: int = 0  # Launches that it has failed in a row.
     last_failure: str = ""
@@ -35,9 +39,11 @@ class Account:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, residents: Callable[[str], Mapping[Container, None]]) -> None:
+        self._residents = residents
+        self.capacity = NOTHING
         self.accounts: dict[str, Account] = {}
-        self.index = RoomIndex()  # Of the ready nodes.
+        self.unindexed: dict[Account, None] = {}  # Changed since nodes were last ranked.
         self.connected = False
         self.complete = False  # We have been told of every node.
         self.opened: dict[Account, None] = {}  # Gained room or became usable since the last round.
@@ -47,7 +53,7 @@ class Ledger:
 
     def account(self, name: str) -> Account:
         if name not in self.accounts:
-            self.accounts[name] = Account(name)
+            self.accounts[name] = Account(name, residents=self._residents(name))
         return self.accounts[name]
 
     def nodes(self) -> list[tuple[Node, Account]]:
@@ -59,10 +65,14 @@ class Ledger:
 
     def describe(self, node: Node, ready: bool) -> None:
         account = self.account(node.name)
+        self.capacity += node.capacity
+        self.capacity -= account.node.capacity if account.node else NOTHING
         account.node, account.ready, account.book.capacity = node, ready, node.capacity
+        account.verdicts.clear()
         self.standing_changed(account)
 
     def forget(self, account: Account) -> None:
+        self.capacity -= account.book.capacity
         account.node, account.ready = None, False
         self.standing_changed(account)
 
@@ -74,6 +84,10 @@ class Ledger:
     def reopen(self, account: Account) -> None:
         """Call when a node has come to hold something that a waiting container may need."""
         self.roster_revision += 1
+        self._changed(account, freed=True, disturbed=False)
+
+    def wake(self, account: Account) -> None:
+        """Call when something other than a claim may have let a waiting container onto a node."""
         self._changed(account, freed=True, disturbed=False)
 
     def set_claim(self, node: str, key: Hashable, claim: Claim | None) -> None:
@@ -101,10 +115,18 @@ class Ledger:
             self._changed(account, freed=True, disturbed=False)
         else:
             account.book.set(task, claim)
+            self._changed(account, freed=False, disturbed=False)
+
+    def withdraw(self, account: Account, container: Container) -> None:
+        """Take back a plan that was only being tried, and that nobody else has seen."""
+        del account.plans[container]
+        account.book.set(container, None)
+        self._changed(account, freed=False, disturbed=False)
 
     def _changed(self, account: Account, freed: bool, disturbed: bool) -> None:
         self.revision += 1
-        self.index.set(account.name, account.book.free if account.ready else None)
+        account.revision = self.revision
+        self.unindexed[account] = None
         if freed:
             self.opened[account] = None
         if disturbed and account.plans:

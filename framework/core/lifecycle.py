@@ -4,13 +4,14 @@ import math
 
 from stower.common.failures import start_exit_code
 from stower.common.protocol import SIGKILL, Kill, Remove, Task
-from stower.common.resources import NO_CLAIM, Claim
+from stower.common.resources import NO_CLAIM, NOTHING, Claim
 from stower.common.step import Context, back_off
+from stower.common.units import show_seconds
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Phase, Removal, Restart
 from stower.framework.core.events import DROPPED, START_FAILED, Effect, Outcome
 from stower.framework.core.ledger import Account, Ledger
-from stower.framework.core.planner import Planner
+from stower.framework.core.placement.planner import Planner
 from stower.framework.core.promises import Promises, Until
 from stower.framework.core.registry import Registry
 
@@ -37,13 +38,17 @@ class Lifecycle:
         self._ledger = ledger
         self._planner = planner
         self.promises = Promises(context)
+        self.failed_starts: dict[Container, None] = {}  # Of members of gangs, in this step.
         self._turns = max((each.status.turn for each in registry), default=0)
 
     def restore(self, container: Container) -> None:
         """Take up a stored container where the last framework left it."""
         status = container.status
+        if status.turn:
+            self._planner.ranking.note(container.spec)
         if status.task:
             self.book(container)
+            self.keep_time(container)
         elif status.phase is Phase.QUEUED:
             self._planner.add(container)
         elif status.phase is Phase.RESTARTING:
@@ -65,6 +70,7 @@ class Lifecycle:
             start_again=False,
             stopped=False,
         )
+        self._planner.ranking.note(container.spec)
         self.requeue(container)
 
     def requeue(self, container: Container) -> None:
@@ -76,14 +82,15 @@ class Lifecycle:
     def halt(self, container: Container) -> None:
         """Call off whatever would start a container that has no task."""
         self._context.timers.cancel(container)
-        if container in self._planner.queue or container in self._planner.planned:
+        if container in self._planner.queue or container in self._planner.plans:
             self._planner.remove(container)
 
     def launch(self, container: Container, account: Account, claim: Claim) -> Task:
         task = self.assign(container, account, claim)
+        choice = self._planner.plans.seats[container].choice
         self._context.timers.cancel(container)
-        self._planner.end_plan(container, task.id)
-        self._registry.change(container, phase=Phase.LAUNCHING)
+        self._planner.plans.end(container, task.id)
+        self._registry.change(container, phase=Phase.LAUNCHING, choice=choice)
         return task
 
     def assign(self, container: Container, account: Account, claim: Claim) -> Task:
@@ -115,6 +122,8 @@ class Lifecycle:
             create_only=not claim.resources,
             platform=spec.platform,
             first_run=bool(claim.resources) and not container.status.started_at,
+            env=(*container.gang_env, *[f"STOWER_INDEX={spec.index}"] * bool(spec.array)),
+            gated=spec.gang is not None,
         )
 
     def settle_on_node(self, container: Container) -> None:
@@ -124,18 +133,42 @@ class Lifecycle:
 
     def book(self, container: Container) -> None:
         status = container.status
-        self._ledger.set_claim(status.node, status.task, status.claim.at_least(container.reserved))
+        claim = status.claim.at_least(container.reserved)
+        self._ledger.set_claim(status.node, status.task, claim)
+        self._planner.shares.count(container, claim.resources)
+
+    def keep_time(self, container: Container) -> None:
+        """Stop it at its deadline, if it has one."""
+
+        def expire() -> None:
+            if container.wanted and container.status.deadline:
+                limit = show_seconds(container.spec.time_limit or 0)
+                self.cut_short(container, f"it reached its time limit of {limit}")
+
+        if container.status.deadline:
+            self._context.timers.set(("limit", container), container.status.deadline, expire)
+
+    def cut_short(self, container: Container, cause: str) -> None:
+        """Stop it as its user would, and say why when it has ended."""
+        timeout = container.spec.stop_timeout
+        self._registry.change(container, cause=cause)
+        self.signal(container, 0, timeout if timeout >= 0 else None, stop=True)
 
     def release(self, container: Container) -> None:
         """Its task has ended: the room is free."""
         status = container.status
         self._ledger.set_claim(status.node, status.task, None)
+        self._planner.shares.count(container, NOTHING)
+        self._context.timers.cancel(("limit", container))
+        container.at_gate = False
         self._registry.change(
             container,
             task="",
             claim=NO_CLAIM,
             kill=None,
             signals=(),
+            cause="",
+            deadline=0.0,
             moving=False,
             pid=0,
             paused=False,
@@ -178,6 +211,8 @@ class Lifecycle:
         self.halt(container)
         self._registry.change(container, start_again=False)
         exit_code = start_exit_code(message)
+        if container.status.muster:
+            self.failed_starts[container] = None
         if not self.promises.pending(container, Until.STARTED):
             self.exited(container, exit_code, self._context.now, message)
             return
@@ -207,7 +242,10 @@ class Lifecycle:
         """Queue it as if it had never been on its node. What is there is removed when it can be."""
         self.halt(container)
         self._registry.notify(container, DROPPED)
+        self._planner.shares.count(container, NOTHING)
+        self._context.timers.cancel(("limit", container))
         remains = self._registry.leave_behind(container)
+        self._registry.change(container, queued_at=self._context.now)
         if self.reachable(remains):
             self.send_remove(remains)
         self.requeue(container)

@@ -9,9 +9,8 @@ from stower.common.step import Context
 from stower.common.values import Value
 from stower.framework.core.container import Container
 from stower.framework.core.events import Effect
-from stower.framework.core.filters import obstacle
 from stower.framework.core.ledger import Account, Ledger
-from stower.framework.core.planner import Planner
+from stower.framework.core.placement.planner import Planner
 
 HISTORY = 200
 # We ask only for what we can use, so an unused offer is one that crossed a change of demand.
@@ -48,7 +47,7 @@ class Offers:
 
     def receive(self, offer: Offer) -> None:
         self.in_hand[offer.id] = offer
-        self._planner.offered(self._ledger.account(offer.node))
+        self._planner.plans.offered(self._ledger.account(offer.node))
 
     def answer(self) -> None:
         by_node: dict[Account, list[Offer]] = {}
@@ -60,21 +59,13 @@ class Offers:
             offers = by_node[account]
             room = sum((offer.resources for offer in offers), NOTHING)
             if not account.plans and not account.failures:
-                self._bring_plans_to(account, room)
+                self._planner.bring_plans_to(account, room)
             self._pack(account, tuple(offer.id for offer in offers), room)
-
-    def _bring_plans_to(self, account: Account, room: Resources) -> None:
-        """Room in hand is better than room that we have only asked for."""
-        for container in sorted(self._planner.planned, key=lambda each: each.rank):
-            need = self._planner.need(container)
-            if room.covers(need.resources) and not obstacle(need, account):
-                room -= need.resources
-                self._planner.move(container, account)
 
     def _pack(self, account: Account, ids: tuple[str, ...], offered: Resources) -> None:
         room, config_bytes = offered, 0
         tasks, packed = [], []
-        for container in sorted(account.plans, key=lambda each: each.rank):
+        for container in list(account.plans):
             claim = account.plans[container]
             if room.covers(claim.resources) and config_bytes < _MOST_CONFIG_BYTES:
                 room -= claim.resources

@@ -5,11 +5,14 @@ from collections.abc import Callable, Iterator, Mapping
 from msgspec.structs import replace
 from sortedcontainers import SortedList
 
+from stower.common.protocol import Kill
 from stower.common.resources import NO_CLAIM
 from stower.common.step import Context
 from stower.common.values import EMPTY
 from stower.framework.core.container import Container, Definition, Phase, Removal, Spec, Status
 from stower.framework.core.events import Effect, Notice, Outcome, Refusal
+
+Groups = dict[str, dict[Container, None]]  # Members, by the group's name.
 
 
 class Registry:
@@ -24,6 +27,8 @@ class Registry:
         self.by_name: dict[str, Container] = {}
         self.by_key: dict[str, Container] = {}  # With those whose removal is unconfirmed.
         self.by_task: dict[str, Container] = {}
+        self.arrays: Groups = {}
+        self.gangs: Groups = {}
         self._by_node: dict[str, dict[Container, None]] = {}
         self._ids: SortedList[str] = SortedList()
         self.listeners: list[Callable[[Container], object]] = []  # Told of every change.
@@ -35,6 +40,10 @@ class Registry:
 
     def on_node(self, node: str) -> list[Container]:
         return list(self._by_node.get(node, ()))
+
+    def residents(self, node: str) -> Mapping[Container, None]:
+        """Those that have a task or files on a node. It stays up to date."""
+        return self._by_node.setdefault(node, {})
 
     def nodes(self) -> list[str]:
         return [name for name, containers in self._by_node.items() if containers]
@@ -59,6 +68,8 @@ class Registry:
         )
 
     def check_name(self, name: str) -> None:
+        if name in self.arrays:
+            raise Refusal(Outcome.CONFLICT, f'Conflict. The name "{name}" is that of an array.')
         if holder := self.by_name.get(name):
             raise Refusal(
                 Outcome.CONFLICT,
@@ -91,6 +102,13 @@ class Registry:
             self._context.write("statuses", container.id, status)
             self._changed(container)
 
+    def move_off(self, container: Container, **changes: object) -> None:
+        """Stop it, so that it can join the queue again once it has ended."""
+        status, timeout = container.status, container.spec.stop_timeout
+        kill = Kill(status.node, status.task, 0, timeout if timeout >= 0 else None)
+        self.change(container, moving=True, kill=kill, **changes)
+        self._context.emit(kill)
+
     def leave_behind(self, container: Container) -> Container:
         """Split off what it has on its node, task and all, as a container that awaits removal."""
         definition, status = container.definition, container.status
@@ -108,6 +126,7 @@ class Registry:
             kill=None,
             signals=(),
             moving=False,
+            deadline=0.0,
             pid=0,
             paused=False,
             health="",
@@ -138,6 +157,10 @@ class Registry:
         if self.by_id.pop(container.id, None) is not None:
             del self.by_name[container.name]
             self._ids.remove(container.id)
+            for groups, name in self._groups_of(container):
+                del groups[name][container]
+                if not groups[name]:
+                    del groups[name]
             self.change(container, removal=Removal.UNCONFIRMED)
             self.notify(container, "destroy")
 
@@ -164,6 +187,14 @@ class Registry:
         if container.status.removal is not Removal.UNCONFIRMED:
             self.by_id[container.id] = self.by_name[container.name] = container
             self._ids.add(container.id)
+            for groups, name in self._groups_of(container):
+                groups.setdefault(name, {})[container] = None
+
+    def _groups_of(self, container: Container) -> Iterator[tuple[Groups, str]]:
+        if container.spec.array:
+            yield self.arrays, container.spec.array
+        if container.spec.gang:
+            yield self.gangs, container.spec.gang.name
 
     def _link(self, container: Container) -> None:
         if container.status.task:

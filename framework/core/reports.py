@@ -17,7 +17,7 @@ from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.core.events import DROPPED, STARTING, Effect, Outcome
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
-from stower.framework.core.planner import Planner
+from stower.framework.core.placement.planner import Planner
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 
@@ -58,6 +58,7 @@ class Reports:
         elif not container.active:
             self._installing(container, update)
         elif update.state is TaskState.STARTING:
+            container.at_gate = update.at_gate
             self._registry.notify(container, STARTING)
         elif update.state is TaskState.RUNNING:
             self._running(container, update)
@@ -94,6 +95,8 @@ class Reports:
         """Follow a run that was started directly on the engine, or that we had given up as lost."""
         container = self._registry.by_key.get(update.container)
         if container is None or update.state not in (TaskState.RUNNING, TaskState.EXITED):
+            return None
+        if update.fault is not Fault.NONE:
             return None
         status = container.status
         # Without a node it is one that a restored database has never seen launched.
@@ -136,6 +139,9 @@ class Reports:
             registry.redefine(container, spec=replace(container.spec, resources=claim.resources))
         if before.phase is Phase.LAUNCHING:
             self._lifecycle.settle_on_node(container)
+            if (limit := container.spec.time_limit) is not None:
+                registry.change(container, deadline=self._context.now + limit)
+                self._lifecycle.keep_time(container)
             self._ledger.account(update.node).failures = 0
             # It starts here, so the node that failed it is at fault.
             if container.doubt and container.doubt[0] and not is_about_a_port(container.doubt[1]):
@@ -154,18 +160,19 @@ class Reports:
 
     def _exited(self, container: Container, update: Update) -> None:
         self._running(container, update)  # We may never have been told that it was.
-        moving = container.status.moving
+        moving, cause = container.status.moving, container.status.cause
         self._lifecycle.release(container)
-        if moving and container.movable:
+        if moving and container.wanted:
             self._lifecycle.replace_elsewhere(container)
             return
         finished_at = update.finished_at or self._context.now
-        self._lifecycle.exited(container, update.exit_code, finished_at, "")
+        self._lifecycle.exited(container, update.exit_code, finished_at, cause)
 
     def _lose(self, container: Container, message: str) -> None:
+        preempted = container.status.moving and container.wanted
         self._registry.change(container, lost=True)
         self._lifecycle.release(container)
-        if container.movable:
+        if container.movable or preempted:
             self._registry.notify(container, DROPPED)
             self._lifecycle.requeue(container)
             return
@@ -189,7 +196,10 @@ class Reports:
                 DOUBT_SECONDS, ("doubt", container), lambda: self._relent(container)
             )
         container.pull_failed |= update.fault is Fault.IMAGE
-        if status.stopped and not status.start_again:
+        hopeless |= status.released  # The rest of its gang has started.
+        if status.cause:
+            lifecycle.fail_start(container, status.cause)
+        elif status.stopped and not status.start_again:
             signal = (status.kill.signal or NUMBERS["TERM"]) if status.kill else NUMBERS["KILL"]
             lifecycle.exited(
                 container, 128 + signal, self._context.now, "stopped before it started"

@@ -15,7 +15,7 @@ from stower.framework.core.container import Container, Phase, Removal, Status
 from stower.framework.core.events import Answer, DrainNode, Effect, ForgetNode, Outcome, Refusal
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
-from stower.framework.core.planner import Planner
+from stower.framework.core.placement.planner import Planner
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
@@ -83,10 +83,7 @@ class Roster:
             elif not status.task:
                 self._lifecycle.replace_elsewhere(container)
             elif account.ready and not status.moving:  # Never two at once.
-                timeout = container.spec.stop_timeout
-                kill = Kill(account.name, status.task, 0, timeout if timeout >= 0 else None)
-                self._registry.change(container, moving=True, kill=kill)
-                self._context.emit(kill)
+                self._registry.move_off(container)
 
     def _has_somewhere_to_go(self, container: Container) -> bool:
         if found := self._planner.has_other_node(Container(container.definition, Status())):

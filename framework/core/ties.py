@@ -16,7 +16,7 @@ from stower.common.protocol import NETWORK
 from stower.framework.core.catalog import Catalog, Key
 from stower.framework.core.container import CONTAINER, Container, Phase, Removal
 from stower.framework.core.events import Outcome, Refusal
-from stower.framework.core.queue import Need
+from stower.framework.core.placement.need import Need
 from stower.framework.core.registry import Registry
 
 _MOST_COMPANIONS = 100

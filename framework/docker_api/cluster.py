@@ -1,15 +1,18 @@
-"""Stower's own routes: nodes, offers and the queue."""
+"""Stower's own routes: nodes, offers, the queue and who waits for what."""
 
 from collections import Counter
 from collections.abc import Callable
 
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.protocol import Node
+from stower.common.resources import Resources
 from stower.common.times import show_time
 from stower.common.waiting import sleep
 from stower.framework.core.container import Phase
 from stower.framework.core.events import DrainNode, ForgetNode
 from stower.framework.core.ledger import Account
+from stower.framework.core.policy import UNLIMITED
+from stower.framework.docker_api import arrays
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.views import room
 
@@ -99,11 +102,49 @@ async def queue(gateway: Gateway, request: Request) -> Response:
                 "position": position,
                 "id": container.id,
                 "name": container.name,
+                "user": container.spec.user,
                 "priority": container.spec.priority,
                 "needs": room(container.spec.resources),
                 "waited": round(gateway.reactor.seconds() - container.status.queued_at, 3),
                 "reason": core.reason(container),
             }
-            for position, container in enumerate(sorted(waiting, key=lambda each: each.rank), 1)
+            for position, container in enumerate(core.planner.shares.forecast(waiting), 1)
         ]
     )
+
+
+async def shares(gateway: Gateway, request: Request) -> Response:
+    planner, waiting = gateway.core.planner, Counter[str]()
+    for line in planner.queue:
+        waiting[line.user] += len(line.containers)
+    rows = []
+    for user in sorted({*waiting, *planner.shares.users()}):
+        quota, used = (
+            planner.policy.quota(user) or Resources(*[UNLIMITED] * 3),
+            planner.shares.used(user),
+        )
+        limits = zip(room(quota).items(), quota.amounts(), strict=True)
+        rows.append(
+            {
+                "user": user,
+                "weight": planner.policy.weight(user),
+                "share": round(used.dominant_share(gateway.core.ledger.capacity), 4),
+                "used": room(used),
+                "quota": {name: shown for (name, shown), amount in limits if amount < UNLIMITED},
+                "waiting": waiting[user],
+            }
+        )
+    return Response.of(rows)
+
+
+async def why(gateway: Gateway, request: Request, reference: str) -> Response:
+    """Of an array: about its first member that waits."""
+    registry = gateway.core.registry
+    if reference in registry.arrays and reference not in registry.by_name:
+        members = arrays.find(gateway, reference)
+        container = next(
+            (each for each in members if each.status.phase is Phase.QUEUED), members[0]
+        )
+    else:
+        container = gateway.find(reference)
+    return Response.of(gateway.core.explainer.why(container))

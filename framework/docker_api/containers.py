@@ -1,7 +1,9 @@
 """The routes that create, start, stop, remove and describe containers."""
 
 import contextlib
+import functools
 import logging
+import pwd
 import secrets
 from collections.abc import AsyncIterator
 
@@ -22,7 +24,7 @@ from stower.common.signals import parse_signal
 from stower.common.values import Payload
 from stower.common.waiting import to_the_end, within
 from stower.framework.core import events
-from stower.framework.core.container import Container, SharedRecord, Status
+from stower.framework.core.container import Container, SharedRecord, Spec, Status
 from stower.framework.docker_api import create, images, views
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import INSPECT_SECONDS, Gateway
@@ -36,17 +38,28 @@ log = logging.getLogger(__name__)
 COPY_SECONDS = 20  # How long a start waits for its image to be copied, before it queues.
 
 
-async def create_container(gateway: Gateway, request: Request) -> Response:
-    given = request.text("name") and create.container_name(request.text("name"))
-    container_id = secrets.token_hex(32)
+@functools.lru_cache(1024)
+def _user_name(uid: int | None) -> str:
+    try:
+        return "" if uid is None else pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
+
+
+async def read_spec(
+    gateway: Gateway, request: Request, container_id: str, dry: bool = False
+) -> tuple[Spec, tuple[SharedRecord, ...], list[str]]:
+    """What a create request asks for, the volumes that it needs, and warnings."""
     body = await request.json()
-    spec, warnings = create.translate(body, container_id, gateway.settings)
+    spec, warnings = create.translate(
+        body, container_id, gateway.settings, _user_name(request.peer)
+    )
     volumes: tuple[SharedRecord, ...] = ()
     if spec.image != HOST:
-        spec, referred = with_image(gateway, spec), References(gateway, body)
+        spec, referred = with_image(gateway, spec, must_exist=not dry), References(gateway, body)
         spec, volumes = replace(spec, uses=referred.uses), tuple(referred.volumes)
         for other in map(gateway.find, referred.volumes_from):
-            if not other.active:  # A container that is there only for its volumes never runs.
+            if not other.active and not dry:  # One that is there only for its volumes never runs.
                 await require_files(gateway, other)
     spec = replace(
         spec,
@@ -54,6 +67,13 @@ async def create_container(gateway: Gateway, request: Request) -> Response:
         api_version=show_version(request.version or api_version(gateway)),
         platform=request.text("platform"),
     )
+    return spec, volumes, warnings
+
+
+async def create_container(gateway: Gateway, request: Request) -> Response:
+    given = request.text("name") and create.container_name(request.text("name"))
+    container_id = secrets.token_hex(32)
+    spec, volumes, warnings = await read_spec(gateway, request, container_id)
     while True:
         name = given or random_name(gateway.core.registry.by_name, container_id)
         try:
@@ -78,10 +98,10 @@ async def _bring_image(gateway: Gateway, container: Container) -> None:
     """If it is tied to a node that lacks its image, and no registry has that, copy it there."""
     planner, catalog = gateway.core.planner, gateway.core.catalog
     need = planner.need(container)
-    if not (need.uses and need.local_image) or container.active or planner.homes_for(need):
+    if not (need.uses and need.local_image) or container.active or planner.chooser.homes_for(need):
         return
     sources = [each for each in catalog.image_holders(need.image_ids) if each.ready]
-    if sources and (targets := planner.homes_for(replace(need, local_image=""))):
+    if sources and (targets := planner.chooser.homes_for(replace(need, local_image=""))):
         name = catalog.image_on(sources[0], container.spec)[0]
         try:
             await images.copy(gateway, [name], sources[0].name, targets[0].name)

@@ -2,17 +2,17 @@
 
 import ipaddress
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from stower.common.errors import StowerError, unknown
-from stower.common.labels import ON_CONTAINERS
 from stower.common.limits import SHARES_PER_CPU, declared_resources
 from stower.common.protocol import HOST
 from stower.common.resources import WHOLE, Port, Resources
 from stower.common.settings import FrameworkSettings
 from stower.common.signals import parse_signal
-from stower.common.units import MIB, STEERING, parse_int, parse_seconds
+from stower.common.units import MIB, STEERING
+from stower.framework import scheduling
 from stower.framework.core.container import Restart, Spec
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import policy
@@ -24,17 +24,6 @@ _NAME = re.compile(r"/?([a-zA-Z0-9][a-zA-Z0-9_.-]{0,254})")
 _IMAGE = re.compile(r"[a-zA-Z0-9\[][a-zA-Z0-9_.:/@\[\]-]{0,511}")
 
 
-def _wants_rescheduling(text: str) -> bool:
-    if text.strip().lower() not in ("on-node-failure", "no"):
-        raise unknown("value", text, ("on-node-failure", "no"))
-    return text.strip().lower() != "no"
-
-
-_LABELS: dict[str, tuple[str, Callable[[str], object]]] = {
-    "stower.priority": ("priority", lambda text: parse_int(text, -1_000_000)),
-    "stower.reschedule": ("reschedule_after", _wants_rescheduling),
-    "stower.queue-timeout": ("queue_timeout", parse_seconds),
-}
 # Before API 1.18 these stood at the top level, and engines up to 27 still take them from there.
 _ONCE_AT_TOP = ("memory", "memoryswap", "cpushares", "cpuset", "cpusetcpus", "volumedriver")
 
@@ -49,7 +38,7 @@ def container_name(text: str) -> str:
 
 
 def translate(
-    body: dict[str, Any], container_id: str, settings: FrameworkSettings
+    body: dict[str, Any], container_id: str, settings: FrameworkSettings, user: str
 ) -> tuple[Spec, list[str]]:
     """Check `body` and make it what an engine should get. Return its spec, and warnings."""
     config = forms.read(body, forms.Config)
@@ -65,11 +54,13 @@ def translate(
                 "privileged", f"{policy.NO_BUILDKIT}. A builder of your own", settings.allow
             )
         policy.check_powers(host, settings.allow)
-        if not config.Hostname and not _shares_host_name(host):
+        if container_id and not config.Hostname and not _shares_host_name(host):
             body["Hostname"] = container_id[:12]
     declared = declared_resources(body["HostConfig"])
     restart, restart_limit = restart_policy(host.RestartPolicy, bool(host.AutoRemove))
-    options = _scheduling_options(config.Labels or {})
+    options = scheduling.read_options(config.Labels or {}, config.Env or ())
+    if config.Env:
+        body["Env"] = [entry for entry in config.Env if not scheduling.is_swarm_variable(entry)]
     spec = Spec(
         image=config.Image or "",
         resources=Resources(
@@ -83,10 +74,9 @@ def translate(
         restart_limit=restart_limit,
         stop_timeout=10 if config.StopTimeout is None else config.StopTimeout,
         labels=config.Labels or {},
-        reschedule_after=settings.reschedule_after if options.pop("reschedule_after", 0) else None,
-        **options,
+        user=user,
     )
-    return spec, warnings
+    return scheduling.with_options(spec, options, settings.reschedule_after), warnings
 
 
 def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigForm) -> None:
@@ -100,8 +90,6 @@ def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigFor
         raise StowerError("no command specified")
     check_labels(config.Labels or {})
     for entry in config.Env or ():
-        if entry.startswith(("constraint:", "affinity:")):
-            raise StowerError(f"Env: {entry.partition(':')[0]} expressions are not supported")
         if not entry.partition("=")[0] or "\0" in entry:
             raise StowerError("Env: invalid environment variable: it has no name, or holds a NUL")
     if config.WorkingDir and not config.WorkingDir.startswith("/"):
@@ -153,21 +141,6 @@ def restart_policy(given: forms.RestartPolicyForm | None, auto_remove: bool) -> 
     if auto_remove and restart is not Restart.NO:
         raise StowerError("can't create 'AutoRemove' container with restart policy")
     return restart, limit
-
-
-def _scheduling_options(labels: dict[str, str]) -> dict[str, Any]:
-    options = {}
-    for label, text in labels.items():
-        inherited = label in ON_CONTAINERS and not text  # From an image that was committed.
-        if label.lower().startswith("stower.") and not inherited:
-            if label not in _LABELS:
-                raise unknown("label", label, _LABELS)
-            field, parse = _LABELS[label]
-            try:
-                options[field] = parse(text[:100])
-            except StowerError as error:
-                raise StowerError(f"label {label}: {error}") from None
-    return options
 
 
 def _shares_host_name(host: forms.HostConfigForm) -> bool:

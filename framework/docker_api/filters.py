@@ -1,18 +1,13 @@
 """The `filters` argument of Docker's list and event routes."""
 
-import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 import msgspec
-import re2
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request
+from stower.common.patterns import searcher
 from stower.common.times import read_moment
-
-_QUIET = re2.Options()
-_QUIET.log_errors = False
-_QUIET.max_mem = 1 << 20
 
 
 class Filters:
@@ -74,15 +69,7 @@ def _has_all(labels: Mapping[str, str], wanted: Iterable[str]) -> bool:
 
 
 def _search(pattern: str, text: str) -> bool:
-    compiled = _compile(pattern)
-    return pattern == text or bool(compiled and compiled(text))
-
-
-@functools.lru_cache(64)
-def _compile(pattern: str) -> Callable[[str], object] | None:
-    """RE2 has Go's syntax and cannot be made slow. As in Docker, a bad pattern matches nothing."""
     try:
-        search: Callable[[str], object] = re2.compile(pattern, _QUIET).search
-    except re2.error:
-        return None
-    return search
+        return pattern == text or bool(searcher(pattern)(text))
+    except StowerError:  # As in Docker, a bad pattern matches nothing.
+        return False

@@ -27,6 +27,7 @@ from stower.framework.core.events import (
     Refreshed,
     Refusal,
     StartContainer,
+    SubmitArray,
 )
 from stower.framework.docker_api.event_log import EventLog
 from stower.framework.docker_api.views import without_keys
@@ -37,7 +38,7 @@ T = TypeVar("T")
 INSPECT_SECONDS = 2  # After this, what a stuck node holds is described from our own records.
 _REFRESH_SECONDS = 10
 _NODES_AT_A_TIME = 8
-_NEW_WORK = (CreateContainer, StartContainer, CreateShared)
+_NEW_WORK = (CreateContainer, StartContainer, CreateShared, SubmitArray)
 _STATUSES = {
     Outcome.DONE: 204,
     Outcome.UNCHANGED: 304,
@@ -108,14 +109,20 @@ class Gateway:
 
     def watch(self, container: Container, scope: ExitStack) -> Pipe[Notice]:
         """The container's notices from now on. They end with its removal."""
+        return self._watch(container.id, scope)
+
+    def watch_array(self, name: str, scope: ExitStack) -> Pipe[Notice]:
+        return self._watch(f"array {name}", scope)
+
+    def _watch(self, key: str, scope: ExitStack) -> Pipe[Notice]:
         notices: Pipe[Notice] = Pipe()
-        watchers = self._watchers.setdefault(container.id, [])
+        watchers = self._watchers.setdefault(key, [])
         watchers.append(notices)
 
         def stop() -> None:
             watchers.remove(notices)
             if not watchers:
-                del self._watchers[container.id]
+                del self._watchers[key]
 
         scope.callback(stop)
         return notices
@@ -135,6 +142,9 @@ class Gateway:
                 answered.callback(effect)
             return
         self.events.add_notice(effect)
+        if array := effect.definition.spec.array:
+            for notices in list(self._watchers.get(f"array {array}", ())):
+                notices.put(effect)
         for notices in list(self._watchers.get(effect.definition.id, ())):
             notices.put(effect)
             if effect.action == "destroy":

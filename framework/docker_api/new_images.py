@@ -144,8 +144,7 @@ async def build(gateway: Gateway, request: Request) -> Response:
         policy.require(
             "host-namespaces", "build --network host or --cgroup-parent", gateway.settings.allow
         )
-    if not request.text("rm") or request.flag("rm"):  # Nobody would see a failed step's container.
-        request.query["forcerm"] = ["1"]
+    request.query |= {"rm": ["1"], "forcerm": ["1"]}  # Nobody would see what a step leaves behind.
     names = [full_name(name) for name in request.query.get("t", ()) if name]
     bases = await build_context.spool(gateway.reactor, request)
     catalog = gateway.core.catalog

@@ -11,6 +11,7 @@ from stower.common.http.router import Router
 from stower.common.units import printable
 from stower.common.waiting import to_the_end
 from stower.framework.docker_api import (
+    arrays,
     cluster,
     containers,
     execs,
@@ -100,6 +101,16 @@ ROUTES: dict[str, Serve] = {
     "DELETE /stower/v1/nodes/{}": cluster.forget,
     "GET /stower/v1/offers": cluster.offers,
     "GET /stower/v1/queue": cluster.queue,
+    "GET /stower/v1/shares": cluster.shares,
+    "GET /stower/v1/why/{}": cluster.why,
+    "POST /stower/v1/preview": arrays.preview,
+    "GET /stower/v1/arrays": arrays.list_arrays,
+    "POST /stower/v1/arrays": arrays.submit,
+    "GET /stower/v1/arrays/{}": arrays.inspect,
+    "POST /stower/v1/arrays/{}/wait": arrays.wait,
+    "POST /stower/v1/arrays/{}/stop": _whole(arrays.stop),
+    "POST /stower/v1/arrays/{}/kill": _whole(arrays.kill),
+    "DELETE /stower/v1/arrays/{}": _whole(arrays.remove),
 }
 
 # By a word in the path: the features that an engine has and we do not.

@@ -17,6 +17,7 @@ from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import create, policy, views
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import to_container
+from stower.framework.scheduling import check_gang
 
 # An update's body has the same fields as part of HostConfig, and an engine applies only these.
 _RESOURCES = ("blkio", "cpu", "nanocpus", "memory", "kernelmemory", "pidslimit", "restartpolicy")
@@ -37,6 +38,7 @@ async def update(gateway: Gateway, request: Request, reference: str) -> Response
         if given and given.Name:
             restart, limit = create.restart_policy(given, spec.auto_remove)
             spec = replace(spec, restart=restart, restart_limit=limit)
+            check_gang(spec)
         await _apply(gateway, container, spec, changes, request)
     gateway.publish(container, "update")
     return Response.of({"Warnings": warnings or None})

@@ -237,6 +237,9 @@ def inspection(core: FrameworkCore, container: Container, engine: Json | None) -
             "Phase": status.phase.value,
             "Reason": core.reason(container) if waiting else "",
             "Reserved": room(status.claim.resources if status.task else spec.resources),
+            "Devices": status.claim.devices,
+            "User": spec.user,
+            "Preemptions": status.preemptions,
             "NameOnNode": container.definition.key,
         },
     }

@@ -40,6 +40,12 @@ class Allocator:
                 tenant.wants[key] = old.get(key) or Want(*key)
                 tenant.wants[key].count = 0
             tenant.wants[key].count += shape.count
+        before, tenant.holds = tenant.holds, {}
+        for hold in demand.holds:
+            tenant.holds.setdefault(hold.node, []).append(hold)
+        for node in before:
+            if before[node] != tenant.holds.get(node):
+                self._open(node)
         self._due = True
 
     def room_changed(self, member: Member, *, freed: bool) -> None:
@@ -80,6 +86,8 @@ class Allocator:
         if not self._due:
             return
         opened, self._opened, self._due = self._opened, {}, False
+        if len(self._cluster.tenants) > 1:  # A hold gives way when the shares have turned.
+            opened |= {node: None for each in self._cluster.tenants.values() for node in each.holds}
         searches = {name: self._searches(t, opened) for name, t in self._cluster.tenants.items()}
         line = [self._rank(self._cluster.tenants[name]) for name in searches if searches[name]]
         heapq.heapify(line)
@@ -87,9 +95,15 @@ class Allocator:
         while line:
             tenant = self._cluster.tenants[heapq.heappop(line)[-1]]
             search = searches[tenant.name][0]
-            want, member = search.want, self._advance(search)
+            want, member = search.want, self._advance(tenant, search)
             if member is not None:
-                count = 1 if line else member.spare.holds(want.resources, want.count - want.covered)
+                count = (
+                    1
+                    if line
+                    else self._room(tenant, member, want).holds(
+                        want.resources, want.count - want.covered
+                    )
+                )
                 if (tenant.name, member.name) not in loans:
                     loans[tenant.name, member.name] = self._new_loan(tenant, member)
                 self._grant(loans[tenant.name, member.name], want, count)
@@ -100,6 +114,19 @@ class Allocator:
                 heapq.heappush(line, self._rank(tenant))
         for loan in loans.values():
             self._send(loan)
+
+    def _room(self, tenant: Tenant, member: Member, want: Want | None) -> Resources:
+        """What may be lent: the spare room, less what is held against this framework."""
+        room = member.spare
+        for holder in self._cluster.tenants.values():
+            for hold in holder.holds.get(member.name, ()):
+                if holder is tenant:
+                    stands = want is not None and not (want.nodes or room.covers(hold.resources))
+                else:
+                    stands = hold.firm or self._rank(holder)[:2] <= self._rank(tenant)[:2]
+                if stands:
+                    room = room.beyond(hold.resources)
+        return room
 
     def _rank(self, tenant: Tenant) -> tuple[bool, float, str]:
         """A framework that let an offer expire goes last, until it answers one."""
@@ -120,12 +147,13 @@ class Allocator:
             searches.append(_Search(want, iter(candidates)))
         return searches
 
-    def _advance(self, search: _Search) -> Member | None:
+    def _advance(self, tenant: Tenant, search: _Search) -> Member | None:
         want, member = search.want, search.member
         while (
             member is None
             or member.name in want.declined
-            or not member.spare.covers(want.resources)
+            or not member.book.fits(want.resources)
+            or not self._room(tenant, member, want).covers(want.resources)
         ):
             if (name := next(search.candidates, None)) is None:
                 return None
@@ -153,7 +181,7 @@ class Allocator:
         member = loan.member
         # What is left fits nobody's demand. It goes along, for work that arrives meanwhile.
         if not loan.tenant.unresponsive:
-            self._lend(loan, member.spare)
+            self._lend(loan, self._room(loan.tenant, member, None))
         self._reindex(member)
         offer = Offer(loan.id, member.name, loan.resources, member.book.free_devices())
         self._cluster.send(loan.tenant, offer)

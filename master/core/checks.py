@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from stower.common.book import Book
 from stower.common.protocol import Accept, Task, TaskState, is_name, runtime_for
-from stower.common.resources import NOTHING, WHOLE
+from stower.common.resources import NOTHING, WHOLE, split_gpus
 from stower.master.core.cluster import Loan, Member
 
 
@@ -32,7 +32,7 @@ def check_accept(accept: Accept, member: Member | None, loans: list[Loan]) -> Re
     for task in accept.tasks:
         if port := member.book.taken_port(task.claim.ports):
             return Rejection(TaskState.DROPPED, f"port {port} is taken on {member.name}")
-        if (device := member.book.taken_device(task.claim.devices)) is not None:
+        if (device := member.book.taken_device(task.claim)) is not None:
             return Rejection(TaskState.DROPPED, f"GPU {device} is taken on {member.name}")
     return None
 
@@ -47,10 +47,13 @@ def _mistake(task: Task, member: Member, together: Book) -> str | None:
         return "it names no image"
     if runtime not in member.node.runtimes:
         return f"node {member.name} has no {runtime} runtime"
-    if len(set(claim.devices)) * WHOLE != claim.resources.milli_gpus:
+    count, each = split_gpus(claim.resources.milli_gpus)
+    if count * each != claim.resources.milli_gpus:
+        return "it must claim whole GPUs, or part of one"
+    if not count == len(claim.devices) == len(set(claim.devices)):
         return "it must name one device for each GPU that it claims"
     if any(device >= member.node.capacity.milli_gpus // WHOLE for device in claim.devices):
         return f"node {member.name} has no such GPU"
-    if together.taken_port(claim.ports) or together.taken_device(claim.devices) is not None:
+    if together.taken_port(claim.ports) or together.taken_device(claim) is not None:
         return "it claims a port or GPU that an earlier task of the accept claims"
     return None

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from stower.common.book import Book
 from stower.common.protocol import (
     FrameworkEvent,
+    Hold,
     HoldingChanged,
     Node,
     NodeChanged,
@@ -85,6 +86,7 @@ class Tenant:
     wants: dict[tuple[Resources, tuple[str, ...]], Want] = field(default_factory=dict)
     offers: dict[str, Loan] = field(default_factory=dict)
     held: Resources = NOTHING  # By its tasks and its open offers.
+    holds: dict[str, list[Hold]] = field(default_factory=dict)  # By node.
     unresponsive: bool = False  # It let its last offer expire.
 
 
@@ -105,6 +107,7 @@ class TaskEntry:
 
     update: Update
     may_start: bool = True  # False until the executor has been sent Proceed.
+    gated: bool = False  # Proceed is its framework's to say.
     reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
 
 

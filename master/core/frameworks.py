@@ -12,6 +12,7 @@ from stower.common.protocol import (
     Forget,
     Kill,
     NodeChanged,
+    Proceed,
     Reconcile,
     Refresh,
     Refused,
@@ -104,6 +105,8 @@ class Frameworks:
                 self._tasks.answered(tenant, offers, seconds)
             case Kill():
                 self._tasks.kill(tenant, message)
+            case Proceed():
+                self._tasks.proceed(tenant, message)
             case Acknowledge():
                 self._tasks.acknowledge(tenant, message)
             case Reconcile():

@@ -62,7 +62,7 @@ class Tasks:
 
     def _launch(self, member: Member, task: Task, update: Update) -> None:
         entry = self._record(member, update)
-        entry.may_start = False
+        entry.may_start, entry.gated = False, task.gated
         self._cluster.send(member, Launch(update.framework, task))
         message = f"{member.name} did not answer the launch in {CONFIRM_SECONDS:g} s"
         self._context.after(
@@ -70,6 +70,12 @@ class Tasks:
             entry,
             lambda: self._end(member, entry, TaskState.DROPPED, message, Fault.NODE),
         )
+
+    def proceed(self, tenant: Tenant, order: Proceed) -> None:
+        entry = self._owned(tenant, order.task)
+        if entry and entry.gated and not entry.update.state.final:
+            entry.may_start, entry.gated = True, False
+            self._cluster.send(self._cluster.members[entry.update.node], order)
 
     def kill(self, tenant: Tenant, kill: Kill) -> None:
         if (entry := self._owned(tenant, kill.task)) and not entry.update.state.final:
@@ -125,13 +131,13 @@ class Tasks:
             if entry is None or entry.update.state.final:  # We have given up on this launch.
                 self._cluster.send(member, Kill(member.name, update.task))
                 return
-            if not entry.may_start:
+            if not entry.may_start and not entry.gated:
                 self._cluster.send(member, Proceed(update.task))
         if entry is None and update.task in self._cluster.tasks:
             return  # The id is in use on another node.
         if entry is None or not entry.update.state.final:
             entry = self._record(member, replace(update, node=member.name))
-            entry.may_start = True
+            entry.may_start = not (entry.gated and update.state is TaskState.STARTING)
             self._cluster.send(self._cluster.tenant(update.framework), entry.update)
 
     def removed(self, member: Member, removed: Removed) -> None:

@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from stower.cli.api import ApiError
+from stower.common.api import ApiError
 from tests.support.cluster import Cluster
 from tests.support.tools import one_line
 

@@ -12,6 +12,7 @@ from stower.common.protocol import Accept
 from stower.common.store import Store
 from stower.framework import recording
 from stower.framework.core.core import FrameworkCore, Saved
+from stower.framework.core.policy import Policy
 from stower.framework.replay import Replay
 from tests.support.tools import ROOT, one_line, run
 
@@ -44,9 +45,13 @@ async def test_a_stream_through_the_real_loop_is_stored_before_it_is_sent_and_re
             statuses = Saved.load(Store(reactor, tmp_path / "framework.db")).statuses.values()
             stored_when_sent.extend(t.id in {s.task for s in statuses} for t in effect.tasks)
 
-    recorder = recording.Recorder(tmp_path / "again.jsonl", reactor.seconds(), Saved())
+    recorder = recording.Recorder(tmp_path / "again.jsonl", reactor.seconds(), Saved(), Policy())
     loop = Loop(
-        reactor, FrameworkCore(reactor.seconds(), Saved()), store, perform, recorder.observe
+        reactor,
+        FrameworkCore(reactor.seconds(), Saved(), Policy()),
+        store,
+        perform,
+        recorder.observe,
     )
     for _, line in recording.read(EXAMPLE):
         if isinstance(line, recording.Entry):
@@ -122,5 +127,5 @@ def test_a_missing_file_is_one_line(tmp_path):
 def test_recording_does_not_write_into_another_file(tmp_path):
     (tmp_path / "notes").write_text("mine")
     with pytest.raises(StowerError, match="holds something else"):
-        recording.Recorder(tmp_path / "notes", 0.0, Saved())
+        recording.Recorder(tmp_path / "notes", 0.0, Saved(), Policy())
     assert (tmp_path / "notes").read_text() == "mine"

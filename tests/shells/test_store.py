@@ -15,6 +15,7 @@ from stower.common.store import Store
 from stower.executor.core import state as executor
 from stower.framework.core import core as framework
 from stower.framework.core.container import Restart
+from stower.framework.core.policy import Policy
 from stower.master.core import core as master
 from tests.support.tools import ROOT
 
@@ -29,7 +30,7 @@ def format_1(tmp_path, role):
 
 def test_format_1_opens_whole(tmp_path):
     saved = framework.Saved.load(Store(reactor, format_1(tmp_path, "framework")))
-    core = framework.FrameworkCore(0.0, saved)
+    core = framework.FrameworkCore(0.0, saved, Policy())
     phases = {each.name: (each.status.phase.value, each.status.exit_code) for each in core.registry}
     assert phases == {
         "ended": ("exited", 3),

@@ -1,6 +1,7 @@
 """Simulated processes: each is a production core in the production loop."""
 
 from msgspec.structs import replace
+from twisted.internet.defer import Deferred
 
 from stower.common import protocol
 from stower.common.loop import Loop
@@ -159,8 +160,14 @@ class Executor(Process):
 class Framework(Process):
     def _boot(self):
         saved = framework_core.Saved.load(self.disk)
-        self._run(framework_core.FrameworkCore(self.reactor.seconds(), saved), self._perform)
+        self._run(
+            framework_core.FrameworkCore(self.reactor.seconds(), saved, self.world.policy),
+            self._perform,
+        )
         self._session = Session(self.name, self.core.epoch, self.send, self.loop.submit)
+
+    def _dial(self):
+        Deferred.fromCoroutine(self.loop.settled()).addCallback(lambda _: Process._dial(self))
 
     def _receive(self, event):
         self._session.on_events(event)

@@ -15,6 +15,7 @@ from stower.common.units import GIB, MIB
 from stower.common.values import Payload
 from stower.framework.core import events
 from stower.framework.core.container import Spec
+from stower.framework.core.policy import Policy
 from tests.sim.clock import Clock
 from tests.sim.invariants import Violation, name_of
 from tests.sim.network import Network
@@ -24,17 +25,18 @@ ROUND = 0.2  # Ample for a change to reach the framework, and a launch to come b
 
 
 def room(cpus=0, memory=MIB, gpus=0):
-    return Resources(round(cpus * 1000), memory, gpus * 1000)
+    return Resources(round(cpus * 1000), memory, round(gpus * 1000))
 
 
 class World:
-    def __init__(self, seed=0, offer_timeout=5.0, weights=None, **executor_settings):
+    def __init__(self, seed=0, offer_timeout=5.0, weights=None, policy=None, **executor_settings):
         self.random = random.Random(seed)
         self.clock = Clock()
         self.sent = Counter()  # Messages, by kind.
         self.network = Network(self.clock, self.random, self.sent)
         self.offer_timeout, self.weights = offer_timeout, weights or {}
         self.executor_settings = ExecutorSettings(**executor_settings)
+        self.policy = policy or Policy()
         self.errors = []
         self.runs = []  # The ground truth: every run that any engine has started.
         self.steps, self.faults = [], []
@@ -50,9 +52,9 @@ class World:
 
     # Setting the scene.
 
-    def add_node(self, name, cpus, memory=64 * GIB, gpus=0, start=True):
+    def add_node(self, name, cpus, memory=64 * GIB, gpus=0, start=True, **described):
         node = self.nodes[name] = Executor(
-            self, Node(name, room(cpus, memory, gpus), "", (DOCKER,))
+            self, Node(name, room(cpus, memory, gpus), "", (DOCKER,), **described)
         )
         if start:
             node.start()
@@ -170,8 +172,14 @@ class World:
             if each.run.by_us and not each.run.written_off
         ]
         used = sum((claim.resources for claim in ours), NOTHING)
-        held = [each for claim in ours for each in (*claim.ports, *claim.devices)]
-        if not self.nodes[engine.name].node.capacity.covers(used) or len(set(held)) < len(held):
+        held = [port for claim in ours for port in claim.ports]
+        parts = Counter()
+        for claim in ours:
+            parts.update(
+                {d: claim.resources.milli_gpus / len(claim.devices) for d in claim.devices}
+            )
+        twice = len(set(held)) < len(held) or max(parts.values(), default=0) > 1000
+        if not self.nodes[engine.name].node.capacity.covers(used) or twice:
             names = [each.name for each in engine.running()]
             self.errors.append(
                 Failure(Violation(f"{engine.name} is overbooked: {names}", name_of(box.name)))

@@ -9,7 +9,7 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from stower.cli.api import ApiError
+from stower.common.api import ApiError
 from stower.common.errors import StowerError
 from stower.common.paths import pid_holder
 from tests.support.tools import until

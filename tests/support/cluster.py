@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from stower.cli.api import Api
+from stower.common.api import Api
 from tests.support.tools import environment, program, run, until
 
 

@@ -6,7 +6,7 @@ from stower.common import labels
 from stower.common.networks import is_user_network
 from stower.common.protocol import Node
 from stower.executor.core.events import Prepare
-from stower.executor.runtimes import read_config
+from stower.executor.runtimes import device_ids, read_config, with_env
 
 
 def engine_config(order: Prepare, node: Node) -> dict[str, Any]:
@@ -22,10 +22,12 @@ def engine_config(order: Prepare, node: Node) -> dict[str, Any]:
     }
     # The engine would restart it without room, and remove it before its exit is read.
     host = {**(config.get("HostConfig") or {}), "RestartPolicy": {}, "AutoRemove": False}
-    if devices := order.task.claim.devices:  # The user's request, narrowed to what was claimed.
+    if devices := device_ids(order.task, node):  # The user's request, narrowed to what was claimed.
         [request, *_] = host.get("DeviceRequests") or [{"Capabilities": [["gpu"]]}]
-        host["DeviceRequests"] = [{**request, "Count": 0, "DeviceIDs": list(map(str, devices))}]
+        host["DeviceRequests"] = [{**request, "Count": 0, "DeviceIDs": devices}]
     config["HostConfig"] = host
+    if node.capacity.milli_gpus:  # CUDA's images set this to "all", and NVIDIA's runtime obeys it.
+        return with_env(config, f"NVIDIA_VISIBLE_DEVICES={','.join(devices) or 'void'}")
     return config
 
 

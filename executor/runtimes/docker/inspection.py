@@ -7,7 +7,7 @@ import msgspec
 
 from stower.common.labels import CONTAINER, FRAMEWORK, IMAGE, ON_CONTAINERS
 from stower.common.limits import declared_resources
-from stower.common.protocol import DOCKER
+from stower.common.protocol import DOCKER, Node
 from stower.common.resources import WHOLE, Claim, Port, Resources
 from stower.common.times import read_time
 from stower.common.values import Payload
@@ -51,21 +51,23 @@ def sighting(found: Inspection, last_exit_code: int | None) -> Seen:
     )
 
 
-def outside_claim(found: Inspection, gpus: int) -> Claim:
+def outside_claim(found: Inspection, node: Node) -> Claim:
     """What a container that is not ours takes: its declared limits, ports and GPUs."""
     declared = declared_resources(found["HostConfig"])
-    devices = _devices(found["HostConfig"].get("DeviceRequests") or [], gpus)
+    devices = _devices(found["HostConfig"].get("DeviceRequests") or [], node)
     resources = declared + Resources(milli_gpus=WHOLE * len(devices))
     return Claim(resources, _host_ports(found), devices)
 
 
-def _devices(requests: list[Mapping[str, Any]], gpus: int) -> tuple[int, ...]:
+def _devices(requests: list[Mapping[str, Any]], node: Node) -> tuple[int, ...]:
+    gpus = node.capacity.milli_gpus // WHOLE
+    indexes = {uuid: str(index) for index, uuid in enumerate(node.gpu_ids)}
     devices: set[int] = set()
     for request in requests:
         if any("gpu" in wanted for wanted in request.get("Capabilities") or []):
-            named = request.get("DeviceIDs") or []
+            named = [indexes.get(name, name) for name in request.get("DeviceIDs") or []]
             count = request.get("Count") or 0
-            # A device named by its UUID could be any of them.
+            # A device named by a UUID that we do not know could be any of them.
             if count < 0 or not all(name.isdecimal() for name in named):
                 return tuple(range(gpus))
             devices.update(map(int, named), range(count))

@@ -15,7 +15,6 @@ from stower.common import labels
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response, json_lines, show_version
 from stower.common.protocol import DOCKER, Node
-from stower.common.resources import WHOLE
 from stower.common.step import back_off
 from stower.common.waiting import Reactor, each_of, first_of, sleep, spawn, within
 from stower.executor.core.events import RuntimeDown, RuntimeUp, SeenOutside, Vanished
@@ -161,7 +160,7 @@ class Watcher:
                 known.stop_signal = found["Config"].get("StopSignal") or ""
                 self._report(inspection.sighting(found, known.exit_code))
             elif inspection.is_running(found) and self._counts(found):
-                claim = inspection.outside_claim(found, self._node.capacity.milli_gpus // WHOLE)
+                claim = inspection.outside_claim(found, self._node)
                 self._report(SeenOutside(engine_id[:12], claim))
             else:
                 self._report(SeenOutside(engine_id[:12], None))

@@ -10,12 +10,12 @@ from typing import Any
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.router import Router
 from stower.common.limits import declared_resources
-from stower.common.protocol import HOST, Fault
+from stower.common.protocol import HOST, Fault, Node
 from stower.common.resources import Resources
 from stower.common.signals import parse_signal
 from stower.common.waiting import Reactor, Signal, forever, in_thread, spawn
 from stower.executor.core.events import Prepare, RuntimeUp, Seen, Vanished
-from stower.executor.runtimes import LaunchError, Report, read_config
+from stower.executor.runtimes import LaunchError, Report, device_ids, read_config
 from stower.executor.runtimes.host import streams
 from stower.executor.runtimes.host.execs import Execs
 from stower.executor.runtimes.host.process import HostProcess, Spec
@@ -26,7 +26,8 @@ _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR")
 
 
 class HostRuntime:
-    def __init__(self, reactor: Reactor, root: Path, report: Report) -> None:
+    def __init__(self, reactor: Reactor, root: Path, node: Node, report: Report) -> None:
+        self._node = node
         self._reactor = reactor
         self._report = report
         root.mkdir(exist_ok=True)
@@ -94,7 +95,7 @@ class HostRuntime:
 
     async def prepare(self, order: Prepare) -> None:
         name = order.container
-        spec = _spec(order, str(self._root / name / "work"))
+        spec = _spec(order, self._node, str(self._root / name / "work"))
         shutil.rmtree(self._root / name, ignore_errors=True)
         process = HostProcess.create(self._reactor, self._root / name, spec)
         self._processes[order.container] = process
@@ -165,7 +166,7 @@ class HostRuntime:
         return process
 
 
-def _spec(order: Prepare, scratch: str) -> Spec:
+def _spec(order: Prepare, node: Node, scratch: str) -> Spec:
     config = read_config(order.task)
     argv = [*_words(config.get("Entrypoint")), *_words(config.get("Cmd"))]
     if not argv:
@@ -174,7 +175,7 @@ def _spec(order: Prepare, scratch: str) -> Spec:
     if config.get("Tty"):
         env["TERM"] = "xterm"
     env |= dict(entry.split("=", 1) for entry in config.get("Env") or () if "=" in entry)
-    env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, order.task.claim.devices))
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(device_ids(order.task, node))
     return Spec(
         order.container,
         order.framework,

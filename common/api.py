@@ -1,17 +1,17 @@
 """A blocking client of the framework's API, on the standard library so that it imports fast."""
 
-import argparse
 import contextlib
 import http.client
 import json
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
 
 from stower.common.errors import StowerError
+from stower.common.images import full_name
 from stower.common.paths import default_dir, socket_path
 
 
@@ -19,12 +19,6 @@ class ApiError(StowerError):
     def __init__(self, status: int, message: str) -> None:
         super().__init__(message)
         self.status = status
-
-
-def add_host_option(parser: argparse.ArgumentParser) -> None:
-    where = parser.add_mutually_exclusive_group()
-    where.add_argument("-H", "--host", help="the cluster's socket (default: $STOWER_HOST)")
-    where.add_argument("--dir", type=Path, help="the folder of a cluster on this machine")
 
 
 def address_in(folder: Path, name: str = "docker.sock") -> str:
@@ -39,6 +33,10 @@ def container_path(reference: str, action: str = "") -> str:
     return f"/containers/{quote(reference, safe='')}{'/' if action else ''}{action}"
 
 
+def array_path(name: str, action: str = "") -> str:
+    return f"/stower/v1/arrays/{quote(name, safe='')}{'/' if action else ''}{action}"
+
+
 class Api:
     def __init__(self, address: str, timeout: float | None = None) -> None:
         self.address = address
@@ -46,15 +44,15 @@ class Api:
         self._path = socket_path(address)
 
     @classmethod
-    def chosen(cls, args: argparse.Namespace) -> "Api":
-        if args.host or (not args.dir and os.environ.get("STOWER_HOST")):
-            return cls(args.host or os.environ["STOWER_HOST"])
+    def find(cls, host: str | None = None, folder: Path | None = None) -> "Api":
+        if host or (not folder and os.environ.get("STOWER_HOST")):
+            return cls(host or os.environ["STOWER_HOST"])
         docker_host = os.environ.get("DOCKER_HOST", "")
-        open_choice = not args.dir and "STOWER_DIR" not in os.environ
+        open_choice = not folder and "STOWER_DIR" not in os.environ
         # DOCKER_HOST may as well name a plain engine.
         if open_choice and docker_host.startswith("unix://") and cls(docker_host, 2)._is_stower():
             return cls(docker_host)
-        return cls(address_in(chosen_dir(args.dir)))
+        return cls(address_in(chosen_dir(folder)))
 
     @property
     def folder(self) -> Path:
@@ -70,6 +68,30 @@ class Api:
     def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
         data = b"".join(self.read(self.open(method, path, body, **query)))
         return json.loads(data) if data else None
+
+    def call_with_image(
+        self,
+        path: str,
+        config: dict[str, Any],
+        say: Callable[[str], object],
+        **query: object,
+    ) -> Any:
+        """Post a container's config, and pull its image if that is missing.
+
+        Without credentials. After a `docker pull` with them, the cluster has the image.
+        """
+        try:
+            return self.call("POST", path, config, **query)
+        except ApiError as error:
+            if error.status != 404 or "No such image" not in str(error):
+                raise
+        image = config["Image"]
+        for message in self.lines(self.open("POST", "/images/create", fromImage=full_name(image))):
+            if "error" in message:
+                raise StowerError(f"cannot pull {image}: {message['error']}")
+            if not message.get("progressDetail"):
+                say(": ".join(filter(None, (message.get("id"), message.get("status")))))
+        return self.call("POST", path, config, **query)
 
     def open(
         self, method: str, path: str, body: object = None, **query: object

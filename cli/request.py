@@ -1,0 +1,142 @@
+"""The options of `stower run`, and the request that they come to."""
+
+import argparse
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+
+from stower.cli.main import Parser, UsageError
+from stower.cli.where import add_host_option
+from stower.common.errors import StowerError
+from stower.common.units import parse_bytes, parse_int, parse_milli
+
+# Each is the label stower.NAME, which the cluster checks.
+_SCHEDULING = {
+    "priority": ("N", "higher goes first (default: 0)"),
+    "queue-timeout": ("TIME", "give up waiting for room after this long"),
+    "time-limit": ("TIME", "stop it after it has run this long"),
+    "constraint": ("RULE", "only on nodes like this: disk==ssd, site!=west, node==~gpu*"),
+    "affinity": ("RULE", "only beside, or away from: container==db, image==redis, app!=web"),
+    "strategy": ("NAME", "how its node is chosen: pack, spread or best-fit"),
+    "gpu-share": ("PART", "a part of one GPU, such as 0.25"),
+    "gang": ("NAME:SIZE", "SIZE containers start together; with --count, SIZE may be left out"),
+    "reschedule": ("on-node-failure", "replace it if its node fails or is drained"),
+}
+
+
+def process_config(args: argparse.Namespace) -> dict[str, Any]:
+    config = {
+        "Cmd": args.command or None,
+        "Env": _environment(args.env),
+        "WorkingDir": args.workdir,
+    }
+    for word in (*args.command, *config["Env"], args.workdir or ""):
+        if any("\udc80" <= char <= "\udcff" for char in word):
+            raise UsageError(
+                f"{word.partition('=')[0][:40]!a} is not UTF-8, as Docker's API demands"
+            )
+    return config | {"User": args.user, "Tty": args.tty}
+
+
+def _port_bindings(entries: list[str]) -> dict[str, list[dict[str, str]]]:
+    bindings: dict[str, list[dict[str, str]]] = {}
+    for entry in entries:
+        if not (match := re.fullmatch(r"(?:(?:\[?(.*?)\]?:)?(\d*):)?(\d+)(/\w+)?", entry)):
+            raise UsageError(f"--publish: {entry!r} is not [[ADDRESS:]HOST_PORT:]PORT[/PROTOCOL]")
+        binding = {"HostIp": match[1] or "", "HostPort": match[2] or ""}
+        bindings.setdefault(match[3] + (match[4] or "/tcp"), []).append(binding)
+    return bindings
+
+
+def add_process_options(parser: Parser) -> None:
+    """Those that `run` and `exec` share."""
+    add = parser.add_argument
+    add("-d", "--detach", action="store_true", help="return at once")
+    add("-i", "--interactive", action="store_true", help="pass standard input on")
+    add("-t", "--tty", action="store_true", help="give it a terminal")
+    add("-e", "--env", action="append", default=[], metavar="NAME[=VALUE]")
+    add("-w", "--workdir", metavar="DIR")
+    add("-u", "--user")
+    add_host_option(parser)
+
+
+def _environment(entries: list[str]) -> list[str]:
+    """As in Docker, a name alone takes its value from our own environment."""
+    return [f"{e}={os.environ[e]}" if "=" not in e and e in os.environ else e for e in entries]
+
+
+def add_options(parser: Parser) -> None:
+    add_process_options(parser)
+    add = parser.add_argument
+    add("--name")
+    add("--rm", action="store_true", help="remove it when it has ended")
+    add("-l", "--label", action="append", default=[], metavar="KEY[=VALUE]")
+    add("--entrypoint")
+    add("-p", "--publish", action="append", default=[], metavar="[HOST_PORT:]PORT")
+    add("-v", "--volume", action="append", default=[], metavar="NAME:PATH")
+    add("--network")
+    add("--restart", metavar="POLICY", help="no, always, unless-stopped or on-failure[:TIMES]")
+    add("--cpus", type=_checked(parse_milli), help="CPUs to reserve, and the limit")
+    add("-c", "--cpu-shares", type=_checked(parse_int), help="up to 64: CPUs; above: 1024ths")
+    add("-m", "--memory", type=_checked(parse_bytes), help="memory to reserve, and the limit")
+    add("--memory-reservation", type=_checked(parse_bytes), metavar="MEMORY")
+    add("--gpus", type=_checked(parse_int), help="how many GPUs")
+    for name, (metavar, meaning) in _SCHEDULING.items():
+        add(f"--{name}", action="append", default=[], metavar=metavar, help=meaning)
+    add("--preemptible", action="store_true", help="let it be stopped and queued again for others")
+    add("image", metavar="IMAGE", help="an image, or 'host' for a plain process on the node")
+    add("command", nargs=argparse.REMAINDER, metavar="COMMAND").required = False
+
+
+def _checked(parse: Callable[[str], int]) -> Callable[[str], int]:
+    def checked(text: str) -> int:
+        try:
+            return parse(text)
+        except StowerError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return checked
+
+
+def _labels(args: argparse.Namespace) -> dict[str, str]:
+    given = [entry.partition("=")[::2] for entry in args.label]
+    for name in _SCHEDULING:
+        given += ((f"stower.{name}", text) for text in getattr(args, name.replace("-", "_")))
+    labels = {"stower.preemptible": "true"} if args.preemptible else {}
+    for key, text in given:
+        adds_up = key in labels and key in ("stower.constraint", "stower.affinity")
+        labels[key] = f"{labels[key]},{text}" if adds_up else text
+    if getattr(args, "count", None) and ":" not in labels.get("stower.gang", ":"):
+        labels["stower.gang"] += f":{args.count}"
+    return labels
+
+
+def container_config(args: argparse.Namespace) -> dict[str, Any]:
+    labels = _labels(args)
+    policy, _, times = (args.restart or "no").partition(":")
+    if times and not times.isdecimal():
+        raise UsageError(f"--restart: {times!r} is not a number of times")
+    ports = _port_bindings(args.publish)
+    return {
+        "Image": args.image,
+        **process_config(args),
+        "Entrypoint": None if args.entrypoint is None else [args.entrypoint],
+        "Labels": labels,
+        "ExposedPorts": {port: {} for port in ports},
+        "OpenStdin": args.interactive,
+        "StdinOnce": args.interactive and not args.detach,
+        "HostConfig": {
+            "AutoRemove": args.rm,
+            "PortBindings": ports,
+            "Binds": args.volume,
+            "NetworkMode": args.network,
+            "RestartPolicy": {"Name": policy, "MaximumRetryCount": int(times or 0)},
+            "NanoCpus": (args.cpus or 0) * 1_000_000,
+            "CpuShares": args.cpu_shares,
+            "Memory": args.memory,
+            "MemoryReservation": args.memory_reservation,
+            "DeviceRequests": (args.gpus and [{"Count": args.gpus, "Capabilities": [["gpu"]]}])
+            or None,
+        },
+    }

@@ -1,0 +1,80 @@
+"""`stower simulate`."""
+
+import contextlib
+import importlib.util
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from tqdm import tqdm
+
+from stower.cli import config
+from stower.cli.main import Parser, UsageError, complain
+from stower.cli.output import add_format_option, print_json
+from stower.cli.simulation import report
+from stower.cli.simulation.cluster import Simulation
+from stower.cli.simulation.trace import read_trace
+from stower.common.errors import StowerError
+from stower.common.settings import FrameworkSettings
+from stower.framework.core.policy import Policy
+
+_PICTURES = (".png", ".svg", ".pdf")
+
+
+def simulate(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = (
+        "Nodes have the columns name, cpus, memory, gpus. Tasks have those, and submit and "
+        "duration. Without these two, tasks arrive in the file's order and never end, and one "
+        "that does not fit is passed over."
+    )
+    add = parser.add_argument
+    add("--nodes", type=Path, metavar="CSV", required=True)
+    add("--tasks", type=Path, metavar="CSV", required=True)
+    add("--placements", type=Path, metavar="FILE", help="write a CSV of name,node,gpus")
+    add("--plot", type=Path, metavar="FILE", help=f"draw a picture: {', '.join(_PICTURES)}")
+    add("--ignore-times", action="store_true", help="as if the tasks had no time columns")
+    add_format_option(parser)
+    config.add_options(parser, FrameworkSettings, only=Policy.__struct_fields__)
+    args = parser.parse(argv)
+    settings = config.build(FrameworkSettings, config.Config(args).given("framework"))
+    _check_outputs([args.nodes, args.tasks], args.placements, args.plot)
+    trace = read_trace(args.nodes, args.tasks, settings, args.ignore_times)
+    for note in trace.notes:
+        complain(note)
+
+    simulation = Simulation(trace, Policy.of(settings))
+    with tqdm(total=len(trace.tasks), unit=" tasks", leave=False, disable=None) as bar:
+        simulation.run(bar.update)
+    summary = report.summarize(trace, simulation)
+    if args.placements:
+        with _writing(args.placements), args.placements.open("w", encoding="utf-8") as file:
+            report.write_placements(trace.tasks, file)
+    if args.plot:
+        from stower.cli.simulation.plot import draw
+
+        with _writing(args.plot):
+            draw(trace, simulation.samples, summary, args.plot)
+    (print_json if args.format == "json" else report.print_summary)(summary)
+
+
+def _check_outputs(inputs: list[Path], placements: Path | None, plot: Path | None) -> None:
+    """Before the run, which may be long."""
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise UsageError(f"--plot: the file's name must end in one of {', '.join(_PICTURES)}")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise StowerError("--plot needs matplotlib: install Stower with its extra, as '.[plot]'")
+    for path in filter(None, (placements, plot)):
+        if path.resolve() in map(Path.resolve, inputs):
+            raise UsageError(f"{path} is an input, and is not to be written over")
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise StowerError(
+                f"cannot write {path}: it is a folder, or its folder is missing or closed"
+            )
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StowerError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,1 @@
+"""`stower simulate`: a trace of tasks through the master's and the framework's cores."""

@@ -1,0 +1,217 @@
+"""The production cores of master and framework, wired together on a clock of our own.
+
+Messages take no time. A node starts a task at once, and ends it after its duration or when told to.
+"""
+
+import heapq
+import itertools
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from stower.cli.simulation.trace import Task, Trace
+from stower.common import protocol
+from stower.common.protocol import TaskState, Update
+from stower.common.resources import NOTHING, Resources
+from stower.common.step import Connected, LinkEvent, Received, Send
+from stower.common.values import Message
+from stower.framework.core import core as framework
+from stower.framework.core import events
+from stower.framework.core.container import Phase
+from stower.framework.core.policy import Policy
+from stower.framework.drivers.session import Session
+from stower.master.core import core as master
+
+_BEGINNING = 1.0  # A start at time 0 would mean none.
+
+
+class Sample(NamedTuple):
+    """The cluster from this moment on."""
+
+    at: float
+    arrived: Resources
+    used: Resources
+    waiting: int
+
+
+class Simulation:
+    def __init__(self, trace: Trace, policy: Policy) -> None:
+        self._trace = trace
+        self._now = _BEGINNING
+        self._master = master.MasterCore(self._now, master.Saved(), 5.0, {})
+        self._framework = framework.FrameworkCore(self._now, framework.Saved(), policy)
+        self._to_master: list[LinkEvent] = []
+        self._to_framework: list[events.Event] = []
+        self._session = Session("stower", 1, self._tell_master, self._to_framework.append)
+        self._wake: dict[object, float] = {}
+        self._tasks: dict[str, Task] = {}  # By their container's name, until they have ended.
+        self._live: dict[str, tuple[int, Update, Task]] = {}  # By task id, with the node's link.
+        self._ends: list[tuple[float, int, str]] = []
+        self._order = itertools.count()
+        self._arrived = self._used = NOTHING
+        self.samples: list[Sample] = []
+        self.fairness = Fairness()
+
+    def run(self, progress: Callable[[], object]) -> None:
+        """`progress` is called for each task, when it arrives."""
+        self._connect()
+        arrivals = deque(sorted(enumerate(self._trace.tasks, 1), key=lambda pair: pair[1].submit))
+        while arrivals or self._ends or self._has_deadlines():
+            arrival = _BEGINNING + arrivals[0][1].submit if arrivals else math.inf
+            self._advance(
+                min(arrival, self._ends[0][0] if self._ends else math.inf, *self._wake.values())
+            )
+            while self._ends and self._ends[0][0] <= self._now:
+                self._end(heapq.heappop(self._ends)[-1], 0)
+            while arrivals and _BEGINNING + arrivals[0][1].submit <= self._now:
+                self._submit(*arrivals.popleft())
+                progress()
+                if not self._trace.timed:
+                    break
+            self._settle()
+            if not self._trace.timed:
+                self._pass_over()
+            waiting = len(self._framework.planner.queue)
+            self.samples.append(Sample(self._now - _BEGINNING, self._arrived, self._used, waiting))
+
+    def _has_deadlines(self) -> bool:
+        """Whether anything can still happen, once no task is due to arrive or end."""
+        return self._trace.timed and min(self._wake.values()) < math.inf
+
+    def _advance(self, to: float) -> None:
+        planner = self._framework.planner
+        shares = [planner.shares.share(user) for user in {line.user for line in planner.queue}]
+        self.fairness.add(shares, max(to - self._now, 0))
+        self._now = max(to, self._now)
+
+    def _connect(self) -> None:
+        for link, node in enumerate(self._trace.nodes, 1):
+            hello = (protocol.RegisterNode(node), protocol.Synced())
+            self._to_master += [Connected(link), *(Received(link, each) for each in hello)]
+        self._to_master.append(Connected(0))
+        self._session.on_events(Connected(0))
+        self._settle()
+
+    def _submit(self, number: int, task: Task) -> None:
+        name = f"{number:012x}"
+        self._tasks[name] = task
+        self._arrived += task.spec.resources
+        self._to_framework.append(events.CreateContainer(name, name, task.spec, request=number))
+        self._to_framework.append(events.StartContainer(name, request=number))
+
+    def _pass_over(self) -> None:
+        """Members of a gang that is not whole yet may stay."""
+        lines = (line for line in self._framework.planner.queue if not line.missing)
+        self._to_framework += (
+            events.RemoveContainer(each.id, force=True)
+            for line in lines
+            for each in line.containers
+        )
+        self._settle()
+
+    def _settle(self) -> None:
+        """Pass messages until there are none."""
+        while True:
+            busy = False
+            if self._to_framework or self._wake.get(self._framework, 0) <= self._now:
+                heard, busy = list(self._to_framework), True
+                self._to_framework.clear()
+                step = self._framework.handle(self._now, *heard)
+                self._wake[self._framework] = step.wake or math.inf
+                for effect in step.effects:
+                    self._from_framework(effect)
+            if self._to_master or self._wake.get(self._master, 0) <= self._now:
+                received, self._to_master, busy = self._to_master, [], True
+                sends = self._master.handle(self._now, *received)
+                self._wake[self._master] = sends.wake or math.inf
+                for send in sends.effects:
+                    self._from_master(send)
+            if not busy:
+                return
+
+    def _tell_master(self, send: Send) -> None:
+        self._to_master.append(Received(send.link, send.message))
+
+    def _from_framework(self, effect: events.Effect) -> None:
+        match effect:
+            case events.Answer(outcome=events.Outcome.INVALID | events.Outcome.CONFLICT):
+                self._trace.tasks[effect.request - 1].refusal = effect.message
+            case events.Notice(action="die") if effect.status.phase is Phase.EXITED:
+                self._to_framework.append(events.RemoveContainer(effect.definition.id))
+            case events.Answer() | events.Notice() | events.Refreshed() | protocol.Resync():
+                pass
+            case _:
+                self._session.send(effect)
+
+    def _from_master(self, send: Send) -> None:
+        link, order = send.link, send.message
+        match order:
+            case _ if link == 0:
+                self._session.on_events(Received(link, order))
+            case protocol.Launch(task=task):
+                node = self._trace.nodes[link - 1].name
+                update = Update(
+                    task.id, node, TaskState.STARTING, order.framework, task.container, task.claim
+                )
+                self._live[task.id] = (link, update, self._tasks[task.alias])
+                if task.gated:
+                    self._report(link, replace(update, at_gate=True))
+                else:
+                    self._start(task.id)
+            case protocol.Proceed():
+                self._start(order.task)
+            case protocol.Kill():
+                self._end(order.task, 143)
+            case protocol.Remove():
+                self._report(link, protocol.Removed(order.node, order.container, order.framework))
+
+    def _report(self, link: int, message: Message) -> None:
+        self._to_master.append(Received(link, message))
+
+    def _start(self, task_id: str) -> None:
+        link, update, task = self._live[task_id]
+        update = replace(update, state=TaskState.RUNNING, started_at=self._now)
+        self._live[task_id] = (link, update, task)
+        self._report(link, update)
+        self._used += update.claim.resources
+        node = self._trace.nodes[link - 1]
+        task.node, task.devices = node.labels.get("node", node.name), update.claim.devices
+        task.started = self._now - _BEGINNING if task.started is None else task.started
+        task.runs, task.ended = task.runs + 1, None
+        if task.duration < math.inf:
+            heapq.heappush(self._ends, (self._now + task.duration, next(self._order), task_id))
+
+    def _end(self, task_id: str, exit_code: int) -> None:
+        if task_id not in self._live:
+            return
+        link, update, task = self._live.pop(task_id)
+        if update.state is TaskState.RUNNING:
+            self._used -= update.claim.resources
+            task.ended = self._now - _BEGINNING
+            self._report(
+                link,
+                replace(update, state=TaskState.EXITED, exit_code=exit_code, finished_at=self._now),
+            )
+        else:
+            self._report(link, replace(update, state=TaskState.DROPPED))
+
+
+class Fairness:
+    """Jain's index of the weighted shares of those who wait, over the time in which several do."""
+
+    def __init__(self) -> None:
+        self._sum = self._seconds = 0.0
+
+    def add(self, shares: list[float], seconds: float) -> None:
+        if len(shares) > 1 and any(shares):
+            self._sum += (
+                seconds * math.fsum(shares) ** 2 / (len(shares) * math.fsum(s * s for s in shares))
+            )
+            self._seconds += seconds
+
+    @property
+    def index(self) -> float | None:
+        return self._sum / self._seconds if self._seconds else None

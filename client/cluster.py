@@ -1,0 +1,109 @@
+"""Submits arrays of containers, and waits for them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import quote
+
+from tqdm import tqdm
+
+from stower.common.api import Api, array_path, container_path
+from stower.common.errors import StowerError
+from stower.common.frames import Unframer
+from stower.common.units import parse_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Member:
+    """One container of an array, as it was when it was asked for."""
+
+    index: int
+    name: str
+    id: str
+    state: str
+    node: str
+    exit_code: int | None
+    error: str
+
+
+def _member(row: Mapping[str, Any]) -> Member:
+    return Member(*(row[name] for name in Member.__dataclass_fields__))
+
+
+class Array:
+    def __init__(self, api: Api, name: str) -> None:
+        self._api = api
+        self.name = name
+
+    def members(self) -> list[Member]:
+        return list(map(_member, self._api.call("GET", array_path(self.name))))
+
+    def wait(self, progress: bool = False) -> list[Member]:
+        """Return when every member has ended, with all of them by index."""
+        lines = self._api.lines(self._api.open("POST", array_path(self.name, "wait")))
+        count = next(lines)["count"]
+        ended = tqdm(lines, self.name, count, unit="", disable=not progress)
+        return sorted(map(_member, ended), key=lambda each: each.index)
+
+    def logs(self, index: int) -> bytes:
+        """A member's standard output and error so far."""
+        if (member := next((each for each in self.members() if each.index == index), None)) is None:
+            raise StowerError(f"array {self.name} has no member {index}")
+        response = self._api.open("GET", container_path(member.id, "logs"), stdout=1, stderr=1)
+        reader = Unframer()
+        return b"".join(
+            data for chunk in self._api.read(response) for _, data in reader.feed(chunk)
+        )
+
+    def stop(self) -> None:
+        self._api.call("POST", array_path(self.name, "stop"))
+
+    def remove(self, force: bool = False) -> None:
+        self._api.call("DELETE", array_path(self.name), force=int(force))
+
+
+class Cluster:
+    """The cluster at `host`, or else the one that the `stower` command would use."""
+
+    def __init__(self, host: str | None = None) -> None:
+        self._api = Api.find(host)
+
+    def submit(
+        self,
+        image: str,
+        command: Sequence[str] = (),
+        *,
+        count: int = 1,
+        name: str | None = None,
+        cpus: float = 0,
+        memory: int | str = 0,
+        gpus: int = 0,
+        env: Mapping[str, str] | None = None,
+        labels: Mapping[str, str] | None = None,
+    ) -> Array:
+        """Create and start `count` containers, each with STOWER_INDEX. This returns at once."""
+        if isinstance(command, str):
+            raise StowerError("command: give a list of words, such as ['sh', '-c', SCRIPT]")
+        config = {
+            "Image": image,
+            "Cmd": list(command) or None,
+            "Env": [f"{key}={value}" for key, value in (env or {}).items()],
+            "Labels": {key: str(value) for key, value in (labels or {}).items()},
+            "HostConfig": {
+                "NanoCpus": round(cpus * 1e9),
+                "Memory": parse_bytes(memory) if isinstance(memory, str) else memory,
+                "DeviceRequests": [{"Count": gpus, "Capabilities": [["gpu"]]}] if gpus else None,
+            },
+        }
+        created = self._api.call_with_image(
+            "/stower/v1/arrays", config, lambda _: None, name=name, count=count
+        )
+        return Array(self._api, created["name"])
+
+    def array(self, name: str) -> Array:
+        """One that was submitted earlier."""
+        return Array(self._api, name)
+
+    def why(self, name: str) -> dict[str, Any]:
+        """What `stower why --format json` prints."""
+        return dict(self._api.call("GET", f"/stower/v1/why/{quote(name, safe='')}"))

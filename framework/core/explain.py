@@ -1,0 +1,289 @@
+"""Says why a container waits or runs where it does, and what would become of one not yet made."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Hashable, Iterator
+
+from stower.common.step import Context
+from stower.common.units import plural, show_bytes, show_milli, show_seconds, some
+from stower.common.values import Value
+from stower.framework.core.container import Choice, Container, Phase
+from stower.framework.core.events import Effect
+from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.placement.advice import advice
+from stower.framework.core.placement.chooser import Seat
+from stower.framework.core.placement.planner import Planner
+from stower.framework.core.placement.queue import Line
+from stower.framework.core.placement.quotas import OverQuota, Quotas
+from stower.framework.core.placement.reasons import MOST_NAMED, Survey, why_no_node
+
+_GROUNDS = {
+    "pack": "of the nodes that it fitted, it took least there of the room that others could use",
+    "spread": "it was the emptiest of the nodes that it fitted",
+    "best-fit": "of the nodes that it fitted, it left least over there",
+    "group": "it had the most room for those that share its network or volume",
+    "image": "it had the image, and room",
+    "offer": "it was on offer, and had room",
+    "hold": "room had been held for it there",
+    "preemption": "preemptible containers were stopped for it there",
+}
+
+
+class Ahead(Value, frozen=True):
+    name: str
+    user: str
+    priority: int
+    because: str
+
+
+class Cause(Value, frozen=True):
+    cause: str
+    count: int
+    text: str
+    nodes: dict[str, str]  # Some of them, each with what is true of it.
+
+
+class Explanation(Value, frozen=True, omit_defaults=False):
+    name: str
+    state: str
+    reason: str
+    node: str = ""
+    position: int = 0
+    queue_length: int = 0
+    ahead: tuple[Ahead, ...] = ()
+    ruled_out: tuple[Cause, ...] = ()
+    notes: tuple[str, ...] = ()
+    help: tuple[str, ...] = ()
+
+
+def show_choice(choice: Choice, node: str, would: bool = False) -> str:
+    kind, _, tie = choice.ground.partition(":")
+    if not kind:
+        return f"it was started directly on {node}"
+    text = f"{tie} there" if tie else _GROUNDS[kind]
+    if would:
+        for past, present in _TENSES.items():
+            text = text.replace(past, present)
+    return f"{text}; {node} {'has' if would else 'had'} {choice.free} free"
+
+
+_TENSES = {"fitted": "fits", "took": "takes", "was": "is", "left": "leaves", "had": "has"}
+
+
+class Explainer:
+    def __init__(self, context: Context[Effect], ledger: Ledger, planner: Planner) -> None:
+        self._context = context
+        self._ledger = ledger
+        self._planner = planner
+        self._reasons: tuple[int, dict[Hashable, str]] = (0, {})
+
+    def reason(self, container: Container) -> str:
+        """In one line: why a container that has been started does not run yet."""
+        status, planner = container.status, self._planner
+        if status.phase is Phase.LAUNCHING:
+            if not self._ledger.account(status.node).ready:
+                return f"starting on {status.node}, which is unreachable"
+            gated = container.spec.gang and not status.released
+            return f"starting on {status.node}{', with the rest of its gang' if gated else ''}"
+        if container in planner.plans:
+            return f"waiting for an offer of {planner.plans.seats[container].account.name}"
+        line = planner.queue.line_of.get(container) or self._line_for([container])
+        if self._reasons[0] != self._ledger.revision:
+            self._reasons = (self._ledger.revision, {})
+        key, known = (
+            (line, container.spec.time_limit if planner.holds.on_node else 0),
+            self._reasons[1],
+        )
+        if key not in known:
+            known[key] = self._reason(line, container, planner.over_quota.get(line))
+        return known[key]
+
+    def _reason(self, line: Line, container: Container, over: OverQuota | None) -> str:
+        planner = self._planner
+        if text := why_no_node(planner.need(container), self._ledger):
+            return text
+        if line.gang and line.missing:
+            return (
+                f"gang {line.gang.name} has {len(line.containers)} of its {line.gang.size} members"
+            )
+        if over is not None:
+            return self._quota(line, over)
+        survey, placed = self._survey(line, container)
+        text = (
+            f"gang {line.gang.name} has room for {placed} of {line.gang.size}; then {survey}"
+            if line.gang
+            else str(survey)
+        )
+        firm = {hold.account.name for hold in planner.holds.of_line.get(line, ()) if hold.firm}
+        return f"{text}; preempting on {some(sorted(firm))}" if firm else text
+
+    def _quota(self, line: Line, over: OverQuota) -> str:
+        used, quota = self._planner.shares.used(line.user), self._planner.policy.quota(line.user)
+        assert quota is not None
+        units = zip(
+            over.excess.amounts(), used.amounts(), quota.amounts(), ("CPU", "", "GPU"), strict=True
+        )
+        limits = " and ".join(
+            f"{show_milli(has)} of {show_milli(most)} {unit}"
+            if unit
+            else f"{show_bytes(has)} of {show_bytes(most)}"
+            for excess, has, most, unit in units
+            if excess
+        )
+        first = "" if over.line is line else f", and {over.line.containers[0].name} is next for it"
+        return f"over quota: {line.user} has {limits}{first}"
+
+    def _survey(self, line: Line, container: Container) -> tuple[Survey, int]:
+        """For a gang: of its first member that finds no room, with the number of those before."""
+        chooser = self._planner.chooser
+        with chooser.trial() as seats:
+            for member, _ in chooser.members(line.front()) if line.gang else ():
+                container = member
+                if not chooser.try_seat(seats, line, member, self._planner.need(member)):
+                    break
+            need = self._planner.need(container)
+
+            def held_for(account: Account) -> str:
+                hold = self._planner.holds.barring(line, need, container.spec.time_limit, account)
+                if hold is None:
+                    return ""
+                return (
+                    f"gang {hold.line.gang.name}"
+                    if hold.line.gang
+                    else hold.line.containers[0].name
+                )
+
+            return Survey(need, self._ledger, held_for), len(seats)
+
+    def why(self, container: Container) -> Explanation:
+        status, name = container.status, container.name
+        if container in self._planner.queue:
+            line = self._planner.queue.line_of[container]
+            return self._waiting(line, container, self._planner.over_quota.get(line))
+        if status.phase in (Phase.QUEUED, Phase.LAUNCHING):
+            return Explanation(name, "starting", self.reason(container), status.node)
+        if status.phase is Phase.CREATED:
+            return Explanation(name, "created", status.error or "it has not been started")
+        reason, notes = show_choice(status.choice, status.node), self._story(container)
+        if status.phase is not Phase.RUNNING:
+            notes += [f"It ran on {status.node}: {reason}."] * bool(status.node)
+            reason = status.error or f"it exited with {status.exit_code}"
+        return Explanation(name, status.phase.value, reason, status.node, notes=tuple(notes))
+
+    def _story(self, container: Container) -> list[str]:
+        status, notes = container.status, []
+        if status.preemptions:
+            notes.append(f"It has been preempted {plural(status.preemptions, 'time')}.")
+        if status.moving:
+            notes.append("It is being stopped, and will join the queue again.")
+        if status.deadline:
+            left = show_seconds(max(status.deadline - self._context.now, 0))
+            notes.append(f"Its time limit ends in {left}.")
+        if status.claim.devices:
+            notes.append(f"It has GPU {', '.join(map(str, status.claim.devices))}.")
+        return notes
+
+    def preview(self, containers: list[Container]) -> Explanation:
+        """What would become of these, which are alike, if they were started now."""
+        first, planner = containers[0], self._planner
+        line = self._line_for(containers)
+        ahead = list(
+            itertools.takewhile(
+                lambda each: each is not line, planner.shares.in_order([*planner.queue, line])
+            )
+        )
+        quotas = Quotas(planner.shares)
+        passed = [each for each in ahead if not quotas.stop(each)]
+        over = quotas.stop(line)
+        with self._holding(passed):
+            seats = [] if over or line.missing else self._seats(line, containers)
+            if not seats:
+                return self._waiting(line, first, over)
+        node = seats[0].account.name
+        notes = []
+        if len(containers) > 1:
+            nodes = plural(len({seat.account for seat in seats}), "node")
+            notes.append(f"{len(seats)} of {len(containers)} would start at once, on {nodes}.")
+        reason = show_choice(seats[0].choice, node, would=True)
+        return Explanation(first.name, "would start", reason, node, notes=tuple(notes))
+
+    def _line_for(self, containers: list[Container]) -> Line:
+        """A line that is in no queue. A gang's has the members that wait already."""
+        line, real = Line.of(containers[0]), self._planner.queue.line_like(containers[0])
+        for each in (*(real.containers if real and line.gang else ()), *containers):
+            line.add(each)
+        return line
+
+    @contextlib.contextmanager
+    def _holding(self, lines: list[Line]) -> Iterator[None]:
+        """With the holds that these lines would get if someone were about to overtake them."""
+        holds, made = self._planner.holds, []
+        try:
+            for line in filter(holds.may_be_made_for, lines):
+                found = holds.find(line, self._planner.chooser.members(line.front()))
+                holds.add(found)
+                made += found
+            yield
+        finally:
+            holds.drop(made, wake=False)
+
+    def _seats(self, line: Line, containers: list[Container]) -> list[Seat]:
+        planner = self._planner
+        if line.gang:
+            return planner.chooser.seats(line)
+        with planner.chooser.trial() as seats:
+            for number, each in enumerate(containers, 1):
+                within = not planner.shares.over_quota(line.user, each.spec.resources * number)
+                if not (within and planner.chooser.try_seat(seats, line, each, planner.need(each))):
+                    break
+            return list(seats)
+
+    def _waiting(self, line: Line, container: Container, over: OverQuota | None) -> Explanation:
+        planner = self._planner
+        real = container in planner.queue
+        order = planner.shares.forecast([*planner.queue.line_of, *[container] * (not real)])
+        ahead = list(itertools.takewhile(lambda each: each is not container, order))
+        survey, _ = self._survey(line, container)
+        causes = () if why_no_node(survey.need, self._ledger) else survey.causes
+        return Explanation(
+            container.name,
+            "queued" if real else "would wait",
+            self._reason(line, container, over),
+            position=len(ahead) + 1,
+            queue_length=len(planner.queue) + (not real),
+            ahead=tuple(_ahead(each, container) for each in ahead[:MOST_NAMED]),
+            ruled_out=tuple(
+                Cause(c.obstacle.value, len(c.accounts), c.text, c.details) for c in causes
+            ),
+            notes=(*self._story(container), *self._hold_notes(line, real)),
+            help=tuple(
+                advice(line, container, survey, over, bool(ahead), planner, self._context.now)
+            ),
+        )
+
+    def _hold_notes(self, line: Line, real: bool) -> Iterator[str]:
+        holds = self._planner.holds
+        if own := holds.of_line.get(line):
+            nodes = some(sorted({hold.account.name for hold in own}), MOST_NAMED)
+            who = "its gang" if line.gang else line.containers[0].name
+            left = holds.due(line) - self._context.now
+            when = (
+                f"within {show_seconds(max(left, 0))}"
+                if left < math.inf
+                else "once containers that have no time limit end"
+            )
+            yield f"Room is held on {nodes} for {who}, and will be free {when}."
+        if not real and not line.missing:
+            victims = [each.name for _, way in self._planner.evictions(line) for each in way]
+            if victims:
+                yield f"It would preempt {some(victims, MOST_NAMED)}."
+
+
+def _ahead(other: Container, container: Container) -> Ahead:
+    spec = other.spec
+    if spec.priority > container.spec.priority:
+        because = "higher priority"
+    else:
+        because = "earlier" if other.status.turn < container.status.turn else "smaller share"
+    return Ahead(other.name, spec.user, spec.priority, because)

@@ -1,0 +1,234 @@
+"""Serves the queue in its order: chooses nodes among all, before any is offered.
+
+A line that finds no room may have victims stopped for it. Otherwise it is passed over, and gets a
+hold before anyone behind it is placed, or once it has stood first for a moment.
+"""
+
+from stower.common.resources import Resources
+from stower.common.step import Context
+from stower.framework.core.catalog import Catalog
+from stower.framework.core.container import Container
+from stower.framework.core.events import Effect
+from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.placement.chooser import Chooser, Seat
+from stower.framework.core.placement.filters import obstacle, unsuited
+from stower.framework.core.placement.holds import Hold, Holds
+from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.plans import Plans
+from stower.framework.core.placement.preemption import Eviction, Preemption
+from stower.framework.core.placement.queue import Line, Queue
+from stower.framework.core.placement.quotas import OverQuota, Quotas
+from stower.framework.core.placement.ranking import Ranking
+from stower.framework.core.placement.shares import Shares
+from stower.framework.core.policy import Policy
+from stower.framework.core.registry import Registry
+from stower.framework.core.ties import Ties
+
+# So long after a change, lines that still wait look again for victims, and the first gets a hold.
+# A queue that moves faster than this is spared that work.
+REVIEW_SECONDS = 1.0
+# A hold that has lasted this long takes a second node, and so on at doubling intervals, since it
+# may be waiting for something that never ends.
+WIDEN_SECONDS = 600.0
+
+
+class Planner:
+    def __init__(
+        self,
+        context: Context[Effect],
+        registry: Registry,
+        ledger: Ledger,
+        catalog: Catalog,
+        ties: Ties,
+        policy: Policy,
+    ) -> None:
+        self._registry = registry
+        self._context = context
+        self._ledger = ledger
+        self._ties = ties
+        self.policy = policy
+        self.queue = Queue()
+        self.shares = Shares(ledger, policy)
+        self.ranking = Ranking(ledger)
+        self.holds = Holds(context, registry, ledger, self.ranking, self.shares, policy)
+        self.chooser = Chooser(ledger, catalog, ties, self.ranking, self.holds, policy.strategy)
+        self.preemption = Preemption(context, registry, ledger, self.shares, self.holds)
+        self.plans = Plans(context, ledger, ties, self.shares)
+        self.over_quota: dict[Line, OverQuota] = {}
+        # What the last rounds came to, for the caller to take.
+        self.arrivals: dict[Container, None] = {}  # Joined or rejoined the queue.
+        self.gangs: list[list[Seat]] = []
+        self._grown: set[Line] = set()
+        self._review = False
+        self._seekers = False  # Whether a line that waits has affinities.
+        registry.listeners.append(self._neighbour_changed)
+
+    def add(self, container: Container) -> None:
+        line = self.queue.add(container)
+        self._grown.add(line)
+        self.arrivals[container] = None
+        self._seekers |= bool(container.spec.affinities)
+        line.blocked &= not line.gang and container.spec.time_limit is None
+
+    def remove(self, container: Container) -> None:
+        if container in self.plans:
+            self.plans.end(container, None)
+        else:
+            line = self.queue.remove(container)
+            self.holds.left(line, container, None)
+            line.blocked &= not line.gang
+            self.shares.eased = True  # Others may have waited behind it for a quota.
+
+    def need(self, container: Container) -> Need:
+        return self.chooser.resolve(Need.of(container))
+
+    def has_other_node(self, container: Container) -> bool:
+        need = self.need(container)
+        return any(not unsuited(need, account) for account in self._ledger.accounts.values())
+
+    def has_victims(self, container: Container) -> bool:
+        line = self.queue.line_of[container]
+        return line in self.holds.of_line and line.containers.index(container) < self.holds.firm(
+            line
+        )
+
+    def reconsider(self, container: Container) -> None:
+        """Call when what a container needs has changed. It keeps its place, if it has one."""
+        if container in self.queue or container in self.plans:
+            self.remove(container)
+            self.add(container)
+
+    def bring_plans_to(self, account: Account, room: Resources) -> None:
+        """Room in hand is better than room that we have only asked for."""
+        if account in self.holds.on_node:
+            return
+        for container, seat in list(self.plans.seats.items()):
+            need = self.need(container)
+            free = not (container.spec.gang or seat.choice.ground == "preemption")
+            if (
+                free
+                and self.chooser.is_indifferent(need)
+                and room.covers(need.resources)
+                and not obstacle(need, account)
+            ):
+                room -= need.resources
+                self.plans.end(container, None)
+                self.plans.make(self.chooser.seat_on(account, container, need, "offer"))
+
+    def run(self) -> None:
+        """Plan for all that fits."""
+        for container in self.plans.revoke_broken():
+            self.add(container)
+        if self._ties.take_change():
+            for line in self.queue:
+                line.blocked &= not (line.need.uses or line.gang)
+        if self.queue:
+            self.ranking.learn()
+        self._round()
+        while self._ledger.opened:  # A hold has ended, or a plan may have met an affinity.
+            self._round()
+
+    def _round(self) -> None:
+        self.holds.check()
+        opened, self._ledger.opened = list(self._ledger.opened), {}
+        grown, self._grown = self._grown, set()
+        review, self._review = self._review, False
+        eased, self.shares.eased = self.shares.eased, False
+        if not (opened or grown or review or eased or any(not line.blocked for line in self.queue)):
+            return
+        if eased:  # A hold may now yield.
+            opened = list(dict.fromkeys([*opened, *self.holds.on_node]))
+        for line in self.over_quota:  # They have not seen the nodes that opened meanwhile.
+            line.blocked = False
+        quotas, self.over_quota = Quotas(self.shares), {}
+        self._ledger.revision += 1
+        passed: list[Line] = []
+        for line in self.shares.in_order(self.queue):
+            if over := quotas.stop(line):
+                self.over_quota[line], line.blocked = over, True
+                self.holds.drop(self.holds.of_line.get(line, ()))
+            elif line.missing:
+                line.blocked = True
+            elif not self._serve(line, opened, passed):
+                if self.preemption.exposed and (review or line in grown):
+                    self._preempt(line)
+                passed.append(line)
+        self._seekers = any(line.need.affinities or line.gang for line in self.queue)
+        if review:
+            any(line in self.holds.of_line or self._hold(line) for line in passed)
+        elif any(line.blocked for line in self.queue):
+            self._review_later()
+
+    def _serve(self, line: Line, opened: list[Account], passed: list[Line]) -> bool:
+        seats = self._seats(line, opened)
+        if seats and passed:
+            made = list(filter(self._hold, passed))
+            passed.clear()
+            seats = self._seats(line, opened) if made else seats
+        line.blocked |= not seats
+        for container, account, *_ in seats:
+            self.queue.remove(container)
+            self.holds.left(line, container, account)
+        for seat in seats:
+            self.plans.make(seat)
+            if self._seekers:
+                self._ledger.wake(seat.account)
+        if seats and line.gang:
+            self.gangs.append(seats)
+        return bool(seats)
+
+    def _seats(self, line: Line, opened: list[Account]) -> list[Seat]:
+        seeks_its_like = any(not rule.negated for rule in line.need.own)
+        if not line.blocked or (opened and (line.gang or seeks_its_like)):
+            return self.chooser.seats(line)
+        fitting = [each for each in opened if each.book.fits(line.need.resources)]
+        return self.chooser.seats(line, fitting) if fitting else []
+
+    def _hold(self, line: Line) -> bool:
+        if not self.holds.may_be_made_for(line):
+            return False
+        if not (found := self.holds.find(line, self.chooser.members(line.front()))):
+            line.rested_until = self._context.now + REVIEW_SECONDS
+        elif not line.gang:
+            self._widen_later(found[0], WIDEN_SECONDS)
+        self.holds.add(found)
+        return bool(found)
+
+    def _widen_later(self, first: Hold, seconds: float) -> None:
+        def widen() -> None:
+            if (
+                first in (holds := self.holds.of_line.get(first.line, []))
+                and len(holds) < self.policy.holds
+            ):
+                self.holds.add(self.holds.find(first.line, [(first.container, first.need)]))
+                self._widen_later(first, 2 * seconds)
+
+        self._context.after(seconds, ("widen", first.line), widen)
+
+    def evictions(self, line: Line) -> list[Eviction]:
+        """What could be stopped for those in a line that have no victims yet."""
+        served = self.holds.firm(line)
+        if line.gang:
+            found = [] if served else self.preemption.find(line, self.chooser.members(line.front()))
+            return found if len(found) == line.gang.size else []
+        need = self.chooser.resolve(line.need)
+        return self.preemption.find(line, ((each, need) for each in line.containers.islice(served)))
+
+    def _preempt(self, line: Line) -> None:
+        if evictions := self.evictions(line):
+            self.holds.drop(hold for hold in self.holds.of_line.get(line, ()) if not hold.firm)
+        for hold, victims in evictions:
+            self.holds.add([hold])
+            for victim in victims:
+                self._registry.move_off(victim, preemptions=victim.status.preemptions + 1)
+                self._registry.notify(victim, "preempt", preemptor=hold.container.name)
+
+    def _review_later(self) -> None:
+        if "review" not in self._context.timers:
+            self._context.after(REVIEW_SECONDS, "review", lambda: setattr(self, "_review", True))
+
+    def _neighbour_changed(self, container: Container) -> None:
+        if self._seekers and container.status.node:
+            self._ledger.wake(self._ledger.account(container.status.node))
+        if container.spec.preemptible and self.queue:
+            self._review_later()

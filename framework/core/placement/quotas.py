@@ -1,0 +1,38 @@
+"""Who waits for their user's quota."""
+
+from typing import NamedTuple
+
+from stower.common.resources import NOTHING, Resources
+from stower.framework.core.placement.queue import Line
+from stower.framework.core.placement.shares import Shares
+
+
+class OverQuota(NamedTuple):
+    line: Line  # Its own, or an earlier one of its user's that it must not starve.
+    excess: Resources
+
+
+def asked_by(line: Line) -> Resources:
+    if line.gang is None:
+        return line.need.resources
+    return sum((each.spec.resources for each in line.front()), NOTHING)
+
+
+class Quotas:
+    """For one pass over the lines, in their order."""
+
+    def __init__(self, shares: Shares) -> None:
+        self._shares = shares
+        self._waiting: dict[str, list[OverQuota]] = {}
+
+    def stop(self, line: Line) -> OverQuota | None:
+        asked = asked_by(line)
+        if excess := self._shares.over_quota(line.user, asked):
+            over = OverQuota(line, excess)
+            if not line.missing and not self._shares.exceeds_quota(line.user, asked):
+                self._waiting.setdefault(line.user, []).append(over)
+            return over
+        for over in self._waiting.get(line.user, ()):
+            if any(map(min, zip(over.excess.amounts(), asked.amounts(), strict=True))):
+                return over
+        return None

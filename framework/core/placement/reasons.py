@@ -1,0 +1,237 @@
+"""Says why a container waits, or why it never could run."""
+
+from collections import Counter
+from collections.abc import Callable
+from difflib import get_close_matches
+from typing import NamedTuple
+
+from stower.common.protocol import HOST, Node
+from stower.common.resources import NOTHING, WHOLE, Resources
+from stower.common.units import plural, show_bytes, show_milli, some
+from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.placement.filters import (
+    SHORT_OF_ROOM,
+    Obstacle,
+    broken_affinity,
+    broken_constraint,
+    named_by,
+    never,
+    obstacle,
+)
+from stower.framework.core.placement.need import Need
+from stower.framework.core.rules import Rule
+
+MOST_NAMED = 10
+ABOUT_TO = "about to be placed"
+# What is said of one node, and of several.
+_PHRASES = {
+    Obstacle.NO_RUNTIME: ("has no {runtime} runtime", "have no {runtime} runtime"),
+    Obstacle.CONSTRAINT: ("fails the constraint {rule}", "fail the constraint {rule}"),
+    Obstacle.AFFINITY: ("fails the affinity {rule}{neighbour}", "fail the affinity {rule}"),
+    Obstacle.HOLD: ("is held for {holders}", "are held for {holders}"),
+    Obstacle.TOO_SMALL: ("is too small", "are too small"),
+    Obstacle.UNREACHABLE: ("is unreachable", "are unreachable"),
+    Obstacle.DRAINING: ("is drained", "are drained"),
+    Obstacle.FAILED_IT: ("failed to start it", "failed to start it"),
+    Obstacle.NO_IMAGE: ("lacks the image {image}", "lack the image {image}"),
+    Obstacle.NOT_HELD: ("lacks its {held}", "lack its {held}"),
+    Obstacle.RUNTIME_DOWN: ("has lost its engine", "have lost their engines"),
+    Obstacle.FAILING: ("is failing launches ({failing})", "are failing launches ({failing})"),
+    Obstacle.PORT: ("has port {port} taken", "have port {port} taken"),
+    Obstacle.DEVICE: ("has the GPUs taken that it was created with",) * 2,
+    Obstacle.WITHHELD: ("is offered to another framework", "are offered to other frameworks"),
+}
+
+
+class Finding(NamedTuple):
+    """Nodes that are ruled out by the same thing."""
+
+    obstacle: Obstacle
+    accounts: list[Account]
+    text: str
+    details: dict[str, str]  # For the nearest few, by name.
+    most_free: int  # Of what they are short of.
+
+
+class Survey:
+    """What rules out each node, as of the moment at which it is made."""
+
+    def __init__(
+        self, need: Need, ledger: Ledger, held_for: Callable[[Account], str] = lambda _: ""
+    ) -> None:
+        self.need = need
+        self._holders: dict[Account, str] = {}
+        groups: dict[Obstacle, dict[Rule | None, list[Account]]] = {}
+        accounts = [ledger.account(need.node)] if need.node else [a for _, a in ledger.nodes()]
+        for account in () if need.waits else accounts:
+            found = obstacle(need, account)
+            if found in (None, Obstacle.WITHHELD) and (holder := held_for(account)):
+                found, self._holders[account] = Obstacle.HOLD, holder
+            if found is not None:
+                groups.setdefault(found, {}).setdefault(self._rule(found, account), []).append(
+                    account
+                )
+        # The later an obstacle comes, the nearer its nodes are to being of use.
+        self.causes = [
+            self._finding(found, group)
+            for found in reversed(Obstacle)
+            for group in groups.get(found, {}).values()
+        ]
+
+    def _finding(self, found: Obstacle, accounts: list[Account]) -> Finding:
+        short = found in SHORT_OF_ROOM
+        accounts.sort(key=lambda each: (-self._free(found, each) if short else 0, each.name))
+        details = {each.name: self._detail(found, each) for each in accounts[:MOST_NAMED]}
+        most = self._free(found, accounts[0]) if short else 0
+        return Finding(found, accounts, self._say(found, accounts), details, most)
+
+    def _detail(self, found: Obstacle, account: Account) -> str:
+        if found in SHORT_OF_ROOM:
+            return f"{account.book.free} free"
+        if found is Obstacle.TOO_SMALL:
+            return f"{account.book.capacity} in all"
+        if found is Obstacle.CONSTRAINT and account.node and (rule := self._rule(found, account)):
+            values = rule.values_on(account.node)
+            return f"{rule.key}={values[0]}" if values else f"no {rule.key}"
+        return self._say(found, [account]).removeprefix(f"{account.name} ")
+
+    def _rule(self, found: Obstacle, account: Account) -> Rule | None:
+        if found is Obstacle.CONSTRAINT:
+            return broken_constraint(self.need.constraints, account)
+        return broken_affinity(self.need, account) if found is Obstacle.AFFINITY else None
+
+    def _say(self, found: Obstacle, accounts: list[Account]) -> str:
+        need, first, several = self.need, accounts[0], len(accounts) > 1
+        if found in SHORT_OF_ROOM:
+            return self._shortage(found, accounts)
+        rule = self._rule(found, first)
+        neighbour = (
+            next(named_by(rule, first), None) if rule and found is Obstacle.AFFINITY else None
+        )
+        phrase = _PHRASES[found][several].format(
+            runtime=need.runtime,
+            failing=first.last_failure,
+            port=first.book.taken_port(need.ports),
+            image=need.local_image,
+            held=" or ".join(" ".join(key) for key in need.must_hold),
+            rule=rule,
+            neighbour=f" (it has {neighbour.name})" if neighbour else "",
+            holders=some(list(dict.fromkeys(self._holders.get(each, "") for each in accounts))),
+        )
+        return f"{plural(len(accounts), 'node') if several else first.name} {phrase}"
+
+    def _shortage(self, found: Obstacle, accounts: list[Account]) -> str:
+        asked = self.need.resources
+        most = self._free(found, accounts[0])
+        if found is Obstacle.MEMORY:
+            needs, has = f"{show_bytes(asked.memory)} of memory", show_bytes(most)
+        elif found is Obstacle.CPUS:
+            needs, has = f"{show_milli(asked.milli_cpus)} CPU", show_milli(most)
+        else:
+            needs, has = f"{show_milli(asked.milli_gpus)} GPU", show_milli(most)
+        who = (
+            f"{len(accounts)} nodes have at most"
+            if len(accounts) > 1
+            else f"{accounts[0].name} has"
+        )
+        return f"needs {needs}, {who} {has} free"
+
+    def _free(self, found: Obstacle, account: Account) -> int:
+        """Of GPUs: the whole ones, or for a part of one the largest gap."""
+        book = account.book
+        if found is not Obstacle.GPUS:
+            return book.free.memory if found is Obstacle.MEMORY else book.free.milli_cpus
+        whole = self.need.resources.milli_gpus >= WHOLE
+        usable = WHOLE * len(book.free_devices()) if whole else max((0, *book.gaps))
+        return min(usable, book.free.milli_gpus)
+
+    def __str__(self) -> str:
+        prefix = f"{self.need.tied_by} on {self.need.node}; " if self.need.node else ""
+        return prefix + ("; ".join(each.text for each in self.causes) or ABOUT_TO)
+
+
+def why_no_node(need: Need, ledger: Ledger) -> str:
+    """What stands before any question about nodes, if anything does."""
+    if not ledger.connected:
+        return "the master is unreachable"
+    return need.waits or ("" if ledger.capacity or need.node else "no node has joined")
+
+
+def why_waiting(need: Need, ledger: Ledger) -> str:
+    return why_no_node(need, ledger) or str(Survey(need, ledger))
+
+
+def why_never(need: Need, ledger: Ledger) -> str | None:
+    """Why no node could hold it even if empty. Until there are nodes, nothing is hopeless."""
+    accounts = [ledger.account(need.node)] if need.node else ledger.accounts.values()
+    if not ledger.complete or any(not never(need, account) for account in accounts):
+        return None
+    if not (known := [(account.node, account) for account in accounts if account.node]):
+        return None
+    able = [(node, account) for node, account in known if need.runtime in node.runtimes]
+    if not able and need.runtime == HOST:
+        return "no node runs the image 'host': start an executor with --allow-host"
+    if not able:
+        return "no node has a Docker engine; only the image 'host' runs without one"
+    allowed = [node for node, account in able if not broken_constraint(need.constraints, account)]
+    if not allowed:
+        return _no_match([rule for rule in need.constraints if not rule.soft], [n for n, _ in able])
+    # The largest in what is lacking: the node on which the request's worst share is least.
+    largest = min(allowed, key=lambda node: _overshoot(need, node.capacity.amounts()))
+    which = "its node" if need.node else "the largest node"
+    which += " that meets its constraints" * (len(allowed) < len(able))
+    return (
+        f"no node can ever fit {need.resources}: {which}, {largest.name}, has {largest.capacity}. "
+        "Ask for less, or add a larger node."
+    )
+
+
+def _no_match(rules: list[Rule], nodes: list[Node]) -> str:
+    rule = next((rule for rule in rules if not any(map(rule.admits, nodes))), None)
+    if rule is None:
+        return f"no node meets all of the constraints {', '.join(map(str, rules))}"
+    if values := {value for node in nodes for value in rule.values_on(node) if value}:
+        nearest = [] if rule.negated else get_close_matches(rule.pattern.lower(), values, n=1)
+        hint = (
+            f"did you mean {rule.key}=={nearest[0]}?"
+            if nearest
+            else f"nodes have {some(sorted(values))}"
+        )
+    else:
+        keys = {"node", "site", *(key for node in nodes for key in node.labels)}
+        nearest = get_close_matches(rule.key, keys, n=1)
+        hint = f"did you mean the key {nearest[0]}?" if nearest else f"none has a label {rule.key}"
+    return f"no node meets the constraint {rule}; {hint}"
+
+
+def why_never_together(needs: list[Need], ledger: Ledger) -> str | None:
+    """Why even an empty cluster could not hold a gang. One that passes may still not fit."""
+    if not ledger.complete or not ledger.capacity:
+        return None
+    for need, count in Counter(needs).items():
+        alone = need.ports or any(rule.negated and not rule.soft for rule in need.own)
+        places = sum(
+            _places(need, account.book.capacity, 1 if alone else count)
+            for account in ledger.accounts.values()
+            if not never(need, account)
+        )
+        if places < count:
+            return (
+                f"the gang can never fit: it has {count} members of {need.resources}, "
+                f"and the nodes could hold {places}"
+            )
+    total = sum((need.resources for need in needs), NOTHING)
+    if not ledger.capacity.covers(total):
+        return f"the gang can never fit: it needs {total}, and all nodes have {ledger.capacity}"
+    return None
+
+
+def _places(need: Need, capacity: Resources, at_most: int) -> int:
+    if 0 < (part := need.resources.milli_gpus) < WHOLE:
+        at_most = min(at_most, capacity.milli_gpus // WHOLE * (WHOLE // part))
+    return capacity.holds(need.resources, at_most)
+
+
+def _overshoot(need: Need, capacity: tuple[int, int, int]) -> list[float]:
+    pairs = zip(need.resources.amounts(), capacity, strict=True)
+    return sorted((asked / max(have, 1) for asked, have in pairs), reverse=True)

@@ -1,0 +1,102 @@
+"""What each user has of the cluster, and the order of the queue that follows from it.
+
+Higher priority goes first. Within a priority it is the user with the least dominant share for their
+weight, and then whoever has waited longest.
+"""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from stower.common.resources import NOTHING, Resources
+from stower.framework.core.container import Container
+from stower.framework.core.ledger import Ledger
+from stower.framework.core.placement.queue import Line
+from stower.framework.core.policy import Policy
+
+
+class Shares:
+    def __init__(self, ledger: Ledger, policy: Policy) -> None:
+        self._ledger = ledger
+        self._policy = policy
+        self._counted: dict[Container, tuple[str, Resources]] = {}
+        self._used: dict[str, Resources] = {}
+        self.eased = False  # Whether anyone's use has fallen since the last round.
+
+    def count(self, container: Container, resources: Resources) -> None:
+        """Say what a container takes, by a plan or a task."""
+        user, before = self._counted.pop(container, (container.spec.user, NOTHING))
+        if resources:
+            self._counted[container] = (user, resources)
+        if resources != before:
+            self._used[user] = self.used(user) + resources - before
+            if not self._used[user]:
+                del self._used[user]
+            self.eased |= bool(before)
+
+    def users(self) -> list[str]:
+        return list(self._used)
+
+    def used(self, user: str) -> Resources:
+        return self._used.get(user, NOTHING)
+
+    def share(self, user: str, amount: Resources | None = None) -> float:
+        """The user's weighted share: as it is, or if they had this amount."""
+        amount = self.used(user) if amount is None else amount
+        return amount.dominant_share(self._ledger.capacity) / self._policy.weight(user)
+
+    def over_quota(self, user: str, more: Resources) -> Resources:
+        quota = self._policy.quota(user)
+        if quota is None:
+            return NOTHING
+        excess = (self.used(user) + more).beyond(quota).amounts()
+        return Resources(
+            *(over * bool(asked) for over, asked in zip(excess, more.amounts(), strict=True))
+        )
+
+    def exceeds_quota(self, user: str, asked: Resources) -> bool:
+        """Whether it would, even if the user had nothing else."""
+        quota = self._policy.quota(user)
+        return quota is not None and not quota.covers(asked)
+
+    def in_order(self, lines: Iterable[Line]) -> Iterator[Line]:
+        """A line comes again for as long as it has shrunk since it last came."""
+        heads: dict[str, list[tuple[int, int, Line]]] = {}
+        for line in lines:
+            heads.setdefault(line.user, []).append((-line.priority, line.turn, line))
+
+        def standing(user: str) -> tuple[int, float, int, str]:
+            rank, turn, _ = heads[user][0]
+            return (rank, self.share(user), turn, user)
+
+        for heap in heads.values():
+            heapq.heapify(heap)
+        users = sorted(map(standing, heads))
+        while users:
+            user = heapq.heappop(users)[-1]
+            line = heapq.heappop(heads[user])[-1]
+            length = len(line.containers)
+            yield line
+            if 0 < len(line.containers) < length:
+                heapq.heappush(heads[user], (-line.priority, line.turn, line))
+            if heads[user]:
+                heapq.heappush(users, standing(user))
+
+    def forecast(self, waiting: Iterable[Container]) -> Iterator[Container]:
+        """The order in which they would start, were there room for all and did nothing end."""
+        queues: defaultdict[str, list[Container]] = defaultdict(list)
+        for container in sorted(waiting, key=lambda each: each.rank, reverse=True):
+            queues[container.spec.user].append(container)
+        used = {user: self.used(user) for user in queues}
+
+        def standing(user: str) -> tuple[int, float, int, str]:
+            rank, turn = queues[user][-1].rank
+            return (rank, self.share(user, used[user]) if len(queues) > 1 else 0, turn, user)
+
+        users = sorted(map(standing, queues))
+        while users:
+            user = heapq.heappop(users)[-1]
+            yield (container := queues[user].pop())
+            if queues[user]:
+                used[user] += container.spec.resources
+                heapq.heappush(users, standing(user))

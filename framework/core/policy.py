@@ -1,0 +1,44 @@
+"""What the operator has chosen about placement. A recording holds it too."""
+
+import msgspec
+
+from stower.common.resources import Resources
+from stower.common.settings import FrameworkSettings
+from stower.common.units import show_bytes, show_milli
+from stower.common.values import Value
+
+EVERYONE = "*"  # As a user's name in the tables below: all who have no entry of their own.
+UNLIMITED = 1 << 62
+
+
+class Policy(Value, frozen=True):
+    strategy: str = "pack"
+    holds: int = 8
+    backfill: bool = True
+    user_weights: dict[str, float] = msgspec.field(default_factory=dict)
+    cpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
+    memory_quotas: dict[str, int] = msgspec.field(default_factory=dict)
+    gpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
+
+    @classmethod
+    def of(cls, settings: FrameworkSettings) -> "Policy":
+        return cls(**{name: getattr(settings, name) for name in cls.__struct_fields__})
+
+    def weight(self, user: str) -> float:
+        return self.user_weights.get(user, self.user_weights.get(EVERYONE, 1.0))
+
+    def quota(self, user: str) -> Resources | None:
+        tables = (self.cpu_quotas, self.memory_quotas, self.gpu_quotas)
+        if not any(tables):
+            return None
+        return Resources(*(each.get(user, each.get(EVERYONE, UNLIMITED)) for each in tables))
+
+
+def show_quota(quota: Resources | None) -> str:
+    cpus, memory, gpus = quota.amounts() if quota is not None else (UNLIMITED,) * 3
+    parts = {
+        f"{show_milli(cpus)} CPU": cpus,
+        show_bytes(memory): memory,
+        f"{show_milli(gpus)} GPU": gpus,
+    }
+    return ", ".join(text for text, amount in parts.items() if amount < UNLIMITED) or "unlimited"

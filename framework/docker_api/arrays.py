@@ -1,0 +1,159 @@
+"""Arrays: many containers from one request, and the routes that act on them as a group."""
+
+import secrets
+from collections import Counter
+from collections.abc import AsyncIterator, Callable
+
+from msgspec.structs import replace
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError, Request, Response, json_line
+from stower.common.protocol import SIGKILL
+from stower.common.signals import parse_signal
+from stower.common.waiting import Pipe, each_of
+from stower.framework.core import events
+from stower.framework.core.container import Container, Definition, Phase, Status
+from stower.framework.docker_api import create
+from stower.framework.docker_api.containers import read_spec
+from stower.framework.docker_api.gateway import Gateway, http_error
+from stower.framework.docker_api.names import random_name
+from stower.framework.docker_api.views import Json
+
+LARGEST_ARRAY = 100_000
+MOST_BYTES = 256 << 20  # Of a request's body, times the count.
+LABEL = "stower.array"
+
+
+async def _members(
+    gateway: Gateway, request: Request, dry: bool
+) -> tuple[tuple[events.CreateContainer, ...], list[str]]:
+    """Without a count: one container, of no array."""
+    count, registry = request.integer("count"), gateway.core.registry
+    if not (count is None and dry) and not 1 <= (count or 0) <= LARGEST_ARRAY:
+        raise StowerError(f"count: give a number from 1 to {LARGEST_ARRAY}")
+    name = request.text("name") and create.container_name(request.text("name"))
+    name = name or random_name({*registry.arrays, *registry.by_name}, secrets.token_hex(32))
+    spec, volumes, warnings = await read_spec(gateway, request, "", dry)
+    if count is None:
+        return (events.CreateContainer(secrets.token_hex(32), name, spec, volumes),), warnings
+    if count * len(spec.config.data) > MOST_BYTES:
+        raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
+    spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
+    members = (
+        events.CreateContainer(
+            secrets.token_hex(32), f"{name}-{index}", replace(spec, index=index), volumes
+        )
+        for index in range(count)
+    )
+    return tuple(members), warnings
+
+
+async def submit(gateway: Gateway, request: Request) -> Response:
+    members, warnings = await _members(gateway, request, dry=False)
+    await gateway.ask(events.SubmitArray(members))
+    return Response.of({"name": members[0].spec.array, "warnings": warnings}, 201)
+
+
+async def preview(gateway: Gateway, request: Request) -> Response:
+    members, _ = await _members(gateway, request, dry=True)
+    try:
+        return Response.of(gateway.core.preview(members))
+    except events.Refusal as refusal:
+        raise http_error(refusal) from None
+
+
+def find(gateway: Gateway, name: str) -> list[Container]:
+    if name not in gateway.core.registry.arrays:
+        raise HttpError(404, f"No such container or array: {name[:300]}")
+    return list(gateway.core.registry.arrays[name])
+
+
+def _member(definition: Definition, status: Status) -> Json:
+    ended = status.phase in (Phase.EXITED, Phase.CREATED)
+    return {
+        "index": definition.spec.index,
+        "name": definition.name,
+        "id": definition.id,
+        "state": status.phase.value,
+        "node": status.node,
+        "exit_code": status.exit_code if ended else None,
+        "error": status.error,
+    }
+
+
+async def list_arrays(gateway: Gateway, request: Request) -> Response:
+    rows = []
+    for name, members in gateway.core.registry.arrays.items():
+        counts = Counter(map(_tally, members))
+        states = {word: counts[word] for word in ("waiting", "running", "succeeded", "failed")}
+        rows.append(
+            {"name": name, "user": next(iter(members)).spec.user, "count": len(members), **states}
+        )
+    return Response.of(rows)
+
+
+def _tally(container: Container) -> str:
+    if container.active:
+        return "running" if container.status.phase is Phase.RUNNING else "waiting"
+    return "failed" if container.status.exit_code else "succeeded"
+
+
+async def inspect(gateway: Gateway, request: Request, name: str) -> Response:
+    return Response.of([_member(each.definition, each.status) for each in find(gateway, name)])
+
+
+async def wait(gateway: Gateway, request: Request, name: str) -> Response:
+    """A line with the count, and then one for each member as it comes to rest."""
+    members = find(gateway, name)
+    ended = [_member(each.definition, each.status) for each in members if not each.active]
+    awaited = {each.id for each in members if each.active}
+    notices: Pipe[events.Notice] = gateway.watch_array(name, request.scope)
+
+    async def body() -> AsyncIterator[bytes]:
+        yield b"".join(map(json_line, [{"count": len(members)}, *ended]))
+        while awaited:
+            notice = await anext(notices)
+            at_rest = notice.status.phase in (Phase.EXITED, Phase.CREATED)
+            if notice.definition.id in awaited and (at_rest or notice.action == "destroy"):
+                awaited.remove(notice.definition.id)
+                yield json_line(_member(notice.definition, notice.status))
+
+    return Response(200, body(), {"content-type": "application/json"})
+
+
+async def stop(gateway: Gateway, request: Request, name: str) -> Response:
+    signal = parse_signal(request.text("signal")) if request.text("signal") else 0
+    timeout = request.integer("t")
+    return await _ask_each(
+        gateway, find(gateway, name), lambda id: events.StopContainer(id, signal, timeout)
+    )
+
+
+async def kill(gateway: Gateway, request: Request, name: str) -> Response:
+    signal = parse_signal(request.text("signal")) if request.text("signal") else SIGKILL
+    return await _ask_each(
+        gateway, find(gateway, name), lambda id: events.KillContainer(id, signal)
+    )
+
+
+async def remove(gateway: Gateway, request: Request, name: str) -> Response:
+    members, force, volumes = find(gateway, name), request.flag("force"), request.flag("v")
+    if not force and (active := sum(each.active for each in members)):
+        raise HttpError(409, f"{active} of array {name} have not ended: stop it first, or use -f")
+    return await _ask_each(gateway, members, lambda id: events.RemoveContainer(id, force, volumes))
+
+
+async def _ask_each(
+    gateway: Gateway, members: list[Container], command: Callable[[str], events.Command]
+) -> Response:
+    """All in one step, so that none starts in the room that another has just left."""
+
+    async def ask(member: Container) -> None:
+        try:
+            await gateway.ask(command(member.id))
+        except HttpError as error:
+            if error.status not in (404, 409):  # It has gone, or has ended already.
+                raise
+
+    await each_of(ask, members, len(members))
+    return Response(204)

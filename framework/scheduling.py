@@ -1,0 +1,139 @@
+"""Reads the labels, and classic Swarm's variables, that say how a container is to be scheduled."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from stower.common.errors import StowerError, unknown
+from stower.common.labels import ON_CONTAINERS
+from stower.common.protocol import is_name
+from stower.common.resources import WHOLE
+from stower.common.settings import parse_strategy
+from stower.common.units import parse_bool, parse_int, parse_milli, parse_seconds
+from stower.framework.core.container import Gang, Restart, Spec
+from stower.framework.core.rules import MOST_RULES, Rule, parse_rule, parse_rules
+
+LARGEST_GANG = 4096  # Every member's environment lists them all.
+
+
+def _wants_rescheduling(text: str) -> bool:
+    if text.strip().lower() not in ("on-node-failure", "no"):
+        raise unknown("value", text, ("on-node-failure", "no"))
+    return text.strip().lower() != "no"
+
+
+def _time_limit(text: str) -> float:
+    if not 0 < (seconds := parse_seconds(text)) < math.inf:
+        raise StowerError("it must be more than 0, such as 30s or 2h; leave it out for no limit")
+    return seconds
+
+
+def _gpu_share(text: str) -> int:
+    if text.strip().endswith("%") and (number := text.strip()[:-1]).isdecimal():
+        raise StowerError(f"{text!r} is not a fraction; did you mean {int(number) / 100:g}?")
+    if not 0 < (milli := parse_milli(text)) <= WHOLE:
+        raise StowerError(f"{text!r} is not a part of one GPU, such as 0.25; for more, use --gpus")
+    return milli
+
+
+def _gang(text: str) -> Gang:
+    name, colon, size = (part.strip() for part in text.rpartition(":"))
+    if not colon or not is_name(name):
+        example = f"{size}:4" if not colon and is_name(size) and not size.isdecimal() else "train:4"
+        raise StowerError(f"{text[:80]!r} is not NAME:SIZE, such as {example}")
+    try:
+        return Gang(name, parse_int(size, 1, LARGEST_GANG))
+    except StowerError as error:
+        raise StowerError(f"its size {error}; write {name}:4, for example") from None
+
+
+def _user(text: str) -> str:
+    if not (name := text.strip()) or len(name) > 63 or not name.isprintable() or name == "*":
+        raise StowerError(f"{text[:80]!r} is not a name of up to 63 printable characters")
+    return name
+
+
+def _swarm_list(text: str) -> tuple[Rule, ...]:
+    try:
+        return tuple(map(parse_rule, msgspec.json.decode(text, type=list[str])[: MOST_RULES + 1]))
+    except ValueError:
+        raise StowerError('it is not a JSON list, such as ["disk==ssd"]') from None
+
+
+Parse = Callable[[str], Any]
+LABELS: dict[str, tuple[str, Parse]] = {
+    "stower.priority": ("priority", lambda text: parse_int(text, -1_000_000)),
+    "stower.queue-timeout": ("queue_timeout", parse_seconds),
+    "stower.time-limit": ("time_limit", _time_limit),
+    "stower.reschedule": ("reschedule", _wants_rescheduling),
+    "stower.preemptible": ("preemptible", parse_bool),
+    "stower.constraint": ("constraints", parse_rules),
+    "stower.affinity": ("affinities", parse_rules),
+    "stower.strategy": ("strategy", parse_strategy),
+    "stower.gpu-share": ("gpu_share", _gpu_share),
+    "stower.gang": ("gang", _gang),
+    "stower.user": ("user", _user),
+}
+_SWARM_LABELS: dict[str, tuple[str, Parse]] = {
+    "com.docker.swarm.constraints": ("constraints", _swarm_list),
+    "com.docker.swarm.affinities": ("affinities", _swarm_list),
+}
+_SWARM_VARIABLES: dict[str, tuple[str, Parse]] = {
+    "constraint": ("constraints", lambda text: (parse_rule(text),)),
+    "affinity": ("affinities", lambda text: (parse_rule(text),)),
+    "reschedule": ("reschedule", _wants_rescheduling),
+}
+
+
+def is_swarm_variable(entry: str) -> bool:
+    name, colon, _ = entry.partition(":")
+    return bool(colon) and name in _SWARM_VARIABLES
+
+
+def read_options(labels: Mapping[str, str], env: Iterable[str] = ()) -> dict[str, Any]:
+    given = []
+    for label, text in labels.items():
+        inherited = label in ON_CONTAINERS and not text  # From an image that was committed.
+        if found := LABELS.get(label) or _SWARM_LABELS.get(label):
+            given.append((f"label {label}", text, *found))
+        elif label.lower().startswith("stower.") and not inherited:
+            raise unknown("label", label, LABELS)
+    for name, _, text in (entry.partition(":") for entry in env if is_swarm_variable(entry)):
+        given.append((f"-e {name}", text, *_SWARM_VARIABLES[name]))
+    options: dict[str, Any] = {}
+    for place, text, field, parse in given:
+        try:
+            rules = field in ("constraints", "affinities")
+            options[field] = options.get(field, ()) + parse(text) if rules else parse(text[:300])
+            if rules and len(options[field]) > MOST_RULES:
+                raise StowerError(f"the limit is {MOST_RULES} {field}")
+        except StowerError as error:
+            raise StowerError(f"{place}: {error}") from None
+    return options
+
+
+def with_options(spec: Spec, options: Mapping[str, Any], reschedule_after: float) -> Spec:
+    fields = dict(options)
+    if share := fields.pop("gpu_share", 0):
+        if spec.resources.milli_gpus > WHOLE:
+            raise StowerError("label stower.gpu-share: it is a part of one GPU; leave --gpus out")
+        fields["resources"] = replace(spec.resources, milli_gpus=share)
+    if fields.pop("reschedule", False):
+        fields["reschedule_after"] = reschedule_after
+    check_gang(spec := replace(spec, **fields))
+    return spec
+
+
+def check_gang(spec: Spec) -> None:
+    alone = {
+        "a restart policy": spec.restart is not Restart.NO,
+        "stower.reschedule": spec.reschedule_after is not None,
+        "stower.preemptible": spec.preemptible,
+    }
+    if spec.gang and (option := next(filter(alone.get, alone), None)):
+        raise StowerError(
+            f"label stower.gang: a member cannot have {option}, which would start it alone"
+        )
