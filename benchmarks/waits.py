@@ -75,11 +75,12 @@ def run():
         "less than with no holds",
         largest[-1] < largest[0],
     )
-    use = [summary["use"]["cpus"]["mean"] for summary in summaries]
+    everyone = [summary["all"]["waits"]["mean"] for summary in summaries]
     yield row(
-        "CPUs in use",
-        [f"{each:.1%}" for each in use],
-        "more than with no backfill",
-        use[-1] > use[1],
+        "mean wait of all",
+        [show_seconds(round(w, -1)) for w in everyone],
+        "less than with no backfill",
+        everyone[-1] < everyone[1],
     )
+    yield row("CPUs in use", [f"{summary['use']['cpus']['mean']:.1%}" for summary in summaries])
     yield row("fairness", [f"{summary['fairness']:.3f}" for summary in summaries])

@@ -6,6 +6,7 @@ from stower.common.failures import is_about_a_port
 from stower.common.protocol import (
     Acknowledge,
     Fault,
+    Remove,
     Removed,
     Reserved,
     TaskState,
@@ -55,6 +56,7 @@ class Reports:
             # Not the task of any container that we know. Its room is real all the same.
             claim = None if update.state.final else update.claim
             self._ledger.set_other(update.node, update.task, claim)
+            self._remove_second_copy(update)
         elif not container.active:
             self._installing(container, update)
         elif update.state is TaskState.STARTING:
@@ -72,6 +74,13 @@ class Reports:
             self._never_started(container, update)
         if update.state.final:
             self._context.emit(Acknowledge(update.node, task=update.task))
+
+    def _remove_second_copy(self, update: Update) -> None:
+        """One that was started on its engine just as we gave up on it there, and went elsewhere."""
+        container = self._registry.by_key.get(update.container)
+        ran = update.state in (TaskState.RUNNING, TaskState.EXITED)
+        if container and ran and container.status.node not in ("", update.node):
+            self._context.emit(Remove(update.node, update.container, volumes=True))
 
     def _installing(self, container: Container, update: Update) -> None:
         lifecycle = self._lifecycle

@@ -121,7 +121,7 @@ class Allocator:
         for holder in self._cluster.tenants.values():
             for hold in holder.holds.get(member.name, ()):
                 if holder is tenant:
-                    stands = want is not None and not (want.nodes or room.covers(hold.resources))
+                    stands = want is not None and not want.nodes
                 else:
                     stands = hold.firm or self._rank(holder)[:2] <= self._rank(tenant)[:2]
                 if stands:

@@ -272,3 +272,13 @@ def test_the_batch_example_uses_an_engine_and_leaves_nothing_on_it(engines):
     output = run("stower", "up", "--node", node, "--", "python", ROOT / "examples/batch.py").stdout
     assert "Their image is busybox" in output and "12 of 12 jobs succeeded" in output
     assert engines[0].ids("-a") == []
+
+
+def test_a_gang_across_engines_and_an_image_affinity(cluster, engines):
+    script = "echo $STOWER_INDEX $STOWER_RANK"
+    gang = ("--rm", "--count=2", "--gang=g", "--cpus=1")
+    said = cluster.stower("run", *gang, "busybox", "sh", "-c", script).stdout
+    assert sorted(said.splitlines()) == ["0 0", "1 1"]
+    engines[1].docker("tag", "busybox", "marker")
+    cluster.docker("run", "--name=x", "-e", "affinity:image==marker", "busybox", "true")
+    assert cluster.inspect("x")["Node"]["Name"] == "n2"

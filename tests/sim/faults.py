@@ -5,9 +5,9 @@ import copy
 from stower.common import protocol
 from stower.framework.core import events
 from tests.sim.clock import EPOCH
-from tests.sim.invariants import name_of
 from tests.sim.network import SILENCE
 from tests.sim.processes import Echo, Framework
+from tests.sim.violation import name_of
 from tests.sim.world import room
 
 

@@ -9,23 +9,10 @@ from stower.executor.core import state as executor_state
 from stower.framework.core import core as framework_core
 from stower.framework.core.container import Phase
 from stower.framework.core.events import Outcome
+from tests.sim.reasons import Truth
+from tests.sim.violation import name_of, require
 
 _LOSSES = ("empty_node_disk", "forget", "meddling")
-
-
-class Violation(AssertionError):
-    def __init__(self, message, subject=""):
-        super().__init__(message)
-        self.subject = subject  # What to tell the story of.
-
-
-def require(condition, message, subject=""):
-    if not condition:
-        raise Violation(message, subject)
-
-
-def name_of(container):
-    return container.rpartition(".")[0] or container
 
 
 class Judge:
@@ -233,19 +220,25 @@ def _check_job(world, user, name, job, container, healthy):
     if failed and container.spec.restart_limit and not job.stops and not job.removes:
         require(status.stopped or status.restarts == 2, f"{name} was not restarted", name)
     if status.phase is Phase.QUEUED:
-        require(world.reason(name) != "about to be placed", f"{name} waits for no reason", name)
-        for node in (healthy[status.node],) if status.on_node else healthy.values():
-            account = world.framework.core.ledger.accounts[node.name]
-            taken = {port for box in node.engine.running() for port in box.run.claim.ports}
-            fits = node.node.capacity.beyond(_truly_used(node)).covers(container.spec.resources)
-            busy = {each for box in node.engine.running() for each in box.run.claim.devices}
-            own = set(status.devices if status.on_node else ())
-            usable = not account.draining and not busy & own and not taken & {*container.spec.ports}
-            require(
-                not (fits and usable),
-                f"{name} fits on {node.name} and waits: {world.reason(name)}",
-                name,
-            )
+        Truth(world, container).check(world.reason(name))
+    if job.gang and not any(_was_disturbed(user, each) for each in job.gang) and runs:
+        _check_gang(world, job.gang, name)
+    if status.phase is Phase.RUNNING:
+        require(container.spec.time_limit is None, f"{name} has outrun its time limit", name)
+
+
+def _was_disturbed(user, name):
+    job = user.jobs[name]
+    return len(job.starts) != 1 or job.stops or job.removes or name in user.meddled
+
+
+def _check_gang(world, gang, started):
+    """One has run. So have the others, or else the gang has failed and none of it is left."""
+    members = [world.framework.core.registry.by_name.get(name) for name in gang]
+    if not all(map(world.runs_of, gang)) and not world.network.isolated:
+        lost = any(each.status.lost for each in members if each)
+        active = [each.name for each in members if each and each.active]
+        require(lost or not active, f"{started} ran without its gang; {active} are left", started)
 
 
 def check_empty(world):

@@ -12,13 +12,20 @@ from concurrent.futures import ProcessPoolExecutor
 from stower.common.protocol import Update
 from stower.common.step import Received, Send
 from stower.framework.core.events import RemoveContainer
+from stower.framework.core.policy import Policy
 from tests.sim import invariants
 from tests.sim.faults import Faults
 from tests.sim.user import User
+from tests.sim.violation import Violation, require
 from tests.sim.world import World
 
 STORM_SECONDS = 40
 CALM_SECONDS = 400  # Longer than any back-off, time-out or job that ends by itself.
+POLICIES = [
+    Policy(),
+    Policy(strategy="spread", cpu_quotas={"ann": 3000}),
+    Policy(holds=1, user_weights={"bob": 3}),
+]
 
 
 class Failed(AssertionError):
@@ -27,12 +34,14 @@ class Failed(AssertionError):
 
 def simulate(seed):
     """Return the world at its end. Raises Failed, with the seed and a story."""
-    world = World(seed, launch_timeout=15, resync_interval=30)
+    world = World(
+        seed, policy=POLICIES[seed % len(POLICIES)], launch_timeout=15, resync_interval=30
+    )
     try:
         _play(world)
     except Exception as error:
         story = tell_story(world, getattr(error, "subject", ""))
-        place = "" if isinstance(error, invariants.Violation) else f"\n{traceback.format_exc()}"
+        place = "" if isinstance(error, Violation) else f"\n{traceback.format_exc()}"
         raise Failed(
             f"seed {seed}, at {world.clock.now:.3f} s: {error!r}{place}\n"
             f"Replay it with: python -m tests.sim.run {seed} 1\n{story}"
@@ -44,7 +53,8 @@ def _play(world):
     random, user = world.random, User(world)
     world.judge = invariants.Judge(world, user)
     for number in range(random.randint(1, 3)):
-        world.add_node(f"n{number}", cpus=random.choice([2, 4]), gpus=random.choice([0, 2]))
+        size = {"cpus": random.choice([2, 4]), "gpus": random.choice([0, 2])}
+        world.add_node(f"n{number}", **size, labels={"disk": random.choice(["ssd", "hdd"])})
     faults = Faults(world, user)
     kinds = random.sample(Faults.kinds(), random.randint(1, 6))  # Few at a time go deeper.
 
@@ -70,7 +80,7 @@ def _play(world):
     invariants.check_at_rest(world, user)
     before = world.sent.total()
     world.run(100)
-    invariants.require(world.sent.total() == before, "a cluster at rest is not silent")
+    require(world.sent.total() == before, "a cluster at rest is not silent")
 
     for name, job in user.jobs.items():
         job.removes.append(user.ask(RemoveContainer(name, force=True)))
@@ -116,6 +126,8 @@ def reached(world):
     counts.update(
         {f"message: {kind}": world.sent[kind] for kind in ("Reconcile", "Rescind", "Refused")}
     )
+    counts["preemptions"] = sum(getattr(each, "action", "") == "preempt" for each in world.notices)
+    counts["gang members run"] = sum(run.container.startswith("gang") for run in world.runs)
     counts.update(runs=len(world.runs), steps=len(world.steps), seeds=1)
     counts["replacements"] = len(
         {

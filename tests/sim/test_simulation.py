@@ -13,6 +13,7 @@ from stower.master.core import allocator, frameworks, nodes
 from stower.master.core import tasks as master_tasks
 from tests.sim import run as simulation
 from tests.sim.faults import Faults
+from tests.sim.violation import Violation
 from tests.support.tools import ROOT, environment, run
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -29,7 +30,11 @@ def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():
     )
     expected = [f"fault: {kind}" for kind in Faults.kinds()]
     expected += [f"task {state.value}" for state in protocol.TaskState if state.final]
-    assert [what for what in [*expected, "replacements"] if not reached[what]] == []
+    assert [
+        what
+        for what in [*expected, "replacements", "preemptions", "gang members run"]
+        if not reached[what]
+    ] == []
 
 
 def test_a_seed_gives_the_same_trace_under_any_hash_seed():
@@ -194,7 +199,7 @@ def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, plant)
     plant(monkeypatch)
     with pytest.raises(simulation.Failed) as first:
         list(map(simulation.reached, map(simulation.simulate, range(1000))))
-    assert isinstance(first.value.__cause__, simulation.invariants.Violation)
+    assert isinstance(first.value.__cause__, Violation)
     seed = int(str(first.value).split()[1].rstrip(","))
     with pytest.raises(simulation.Failed) as again:
         simulation.simulate(seed)

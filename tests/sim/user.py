@@ -4,8 +4,12 @@ from dataclasses import dataclass, field
 
 from stower.common.resources import Port
 from stower.framework.core import events
-from stower.framework.core.container import Restart
+from stower.framework.core.container import Gang, Restart
 from stower.framework.core.events import Outcome
+from stower.framework.core.rules import parse_rules
+
+USERS = ("ann", "bob")
+ONE_PER_NODE = {"labels": {"app": "web"}, "affinities": parse_rules("app!=web")}
 
 
 @dataclass
@@ -14,6 +18,7 @@ class Job:
     auto_remove: bool
     reschedule: bool
     may_repeat: bool
+    gang: tuple = ()  # The names of all its members.
     starts: list = field(default_factory=list)
     stops: list = field(default_factory=list)
     removes: list = field(default_factory=list)
@@ -35,7 +40,7 @@ class User:
         if not self._world.framework.up:
             return
         if not self.jobs or self._random.random() < 0.5:
-            self._submit()
+            self._submit_gang() if self._random.random() < 0.12 else self._submit()
             return
         name = self._random.choice(list(self.jobs))
         job = self.jobs[name]
@@ -56,6 +61,22 @@ class User:
         self.requests[request] = self._world.framework.reactor
         return request
 
+    def _submit_gang(self):
+        random, name = self._random, f"gang{len(self.jobs)}"
+        members = tuple(f"{name}-{rank}" for rank in range(random.randint(2, 3)))
+        alike = {
+            "cpus": random.choice([0.5, 1]),
+            "priority": random.choice([0, 1]),
+            "user": random.choice(USERS),
+            "gang": Gang(name, len(members)),
+        }
+        for member in members:
+            job = {"seconds": random.choice([0.5, 20, None]), "unstartable": random.random() < 0.03}
+            image = "bad" if random.random() < 0.03 else "job"
+            create = self._world.create(member, image=image, job=job, **alike)
+            self.jobs[member] = Job(create, False, False, False, members)
+            self.jobs[member].starts.append(self.ask(events.StartContainer(member)))
+
     def _submit(self):
         random, name = self._random, f"job{len(self.jobs)}"
 
@@ -64,10 +85,11 @@ class User:
 
         restart = Restart.ON_FAILURE if chance(0.1) else Restart.NO
         auto_remove, reschedule = restart is Restart.NO and chance(0.2), chance(0.25)
+        preemptible = chance(0.3)
         create = self._world.create(
             name,
             cpus=random.choice([0.5, 1, 1, 2]),
-            gpus=int(chance(0.15)),
+            gpus=random.choice([1, 0.5, 0.3]) * chance(0.2),
             image="bad" if chance(0.05) else "job",
             job={
                 "seconds": random.choice([0.001, 0.5, 3, 20, None]),
@@ -82,9 +104,14 @@ class User:
             restart=restart,
             restart_limit=2 * (restart is Restart.ON_FAILURE),
             reschedule_after=5.0 if reschedule else None,
+            user=random.choice(USERS),
+            preemptible=preemptible,
+            time_limit=random.choice([None] * 4 + [2.0, 30.0]),
+            constraints=parse_rules(random.choice(["disk==ssd", "disk!=~ssd"])) * chance(0.2),
+            **(ONE_PER_NODE if chance(0.15) else {}),
         )
         job = self.jobs[name] = Job(
-            create, auto_remove, reschedule, reschedule or restart is not Restart.NO
+            create, auto_remove, reschedule, reschedule or preemptible or restart is not Restart.NO
         )
         if chance(0.9):
             job.starts.append(self.ask(events.StartContainer(name)))

@@ -17,9 +17,9 @@ from stower.framework.core import events
 from stower.framework.core.container import Spec
 from stower.framework.core.policy import Policy
 from tests.sim.clock import Clock
-from tests.sim.invariants import Violation, name_of
 from tests.sim.network import Network
 from tests.sim.processes import Executor, Framework, Master, Peer
+from tests.sim.violation import Violation, name_of
 
 ROUND = 0.2  # Ample for a change to reach the framework, and a launch to come back running.
 

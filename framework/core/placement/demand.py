@@ -34,6 +34,9 @@ class Demands:
         for line in planner.queue:
             if (nodes := self._wanted_on(line)) is not None:
                 shapes.append(Shape(line.need.resources, len(line.containers), nodes))
+                if not nodes and (own := planner.holds.of_line.get(line)):  # Held room is by name.
+                    held = tuple({each.account.name: None for each in own})
+                    shapes.append(Shape(line.need.resources, len(own), held))
         holds = [Hold(each.account.name, each.need.resources, each.firm) for each in planner.holds]
         holds += (
             Hold(seat.account.name, seat.claim.resources, firm=True)

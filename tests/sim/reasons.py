@@ -1,0 +1,166 @@
+"""Checks every clause of a stated reason against what the engines really run."""
+
+import re
+from collections import Counter
+
+from stower.common.resources import NOTHING
+from stower.framework.core.container import Phase
+from tests.sim.violation import name_of, require
+
+
+class Truth:
+    """It knows the simulated user's few kinds of rule, and none of the framework's books."""
+
+    def __init__(self, world, container):
+        self._world, self._container, self._spec = world, container, container.spec
+        self._everyone = world.framework.core.registry.by_name
+
+    def claims(self, node):
+        return [box.run.claim for box in node.engine.running()]
+
+    def free(self, node):
+        return node.node.capacity.beyond(sum((c.resources for c in self.claims(node)), NOTHING))
+
+    def gaps(self, node):
+        taken = Counter()
+        for claim in self.claims(node):
+            taken.update(
+                {d: claim.resources.milli_gpus // len(claim.devices) for d in claim.devices}
+            )
+        return [1000 - taken[device] for device in range(node.node.capacity.milli_gpus // 1000)]
+
+    def usable_gpus(self, node):
+        gaps = self.gaps(node)
+        return (
+            1000 * gaps.count(1000) if self._spec.resources.milli_gpus >= 1000 else max([0, *gaps])
+        )
+
+    def has_room(self, node):
+        size = self._spec.resources
+        return self.free(node).covers(size) and self.usable_gpus(node) >= size.milli_gpus
+
+    def breaks_constraint(self, node):
+        rules = [rule for rule in self._spec.constraints if not rule.soft]
+        return any((node.node.labels.get(r.key) == r.pattern) == r.negated for r in rules)
+
+    def breaks_affinity(self, node):
+        ours = (self._everyone.get(name_of(box.name)) for box in node.engine.running())
+        there = [each.spec.labels for each in ours if each]
+        return any(
+            labels.get(r.key) == r.pattern for r in self._spec.affinities for labels in there
+        )
+
+    def port_is_taken(self, node):
+        return any(port in claim.ports for claim in self.claims(node) for port in self._spec.ports)
+
+    def lacks_own_gpu(self, node):
+        status, part = self._container.status, min(self._spec.resources.milli_gpus, 1000)
+        return status.on_node and any(self.gaps(node)[device] < part for device in status.devices)
+
+    def user_has(self):
+        running = (
+            self._everyone.get(name_of(run.container))
+            for run in self._world.runs
+            if run.ended is None
+        )
+        mine = (each for each in running if each and each.spec.user == self._spec.user)
+        return sum((each.spec.resources for each in mine), NOTHING)
+
+    def check(self, reason):
+        name = self._container.name
+        if self._spec.gang:
+            self._check_gang(reason)
+        elif match := re.fullmatch(
+            r"over quota: \w+ has (\S+) of (\S+) CPU(?:, and (\S+) is next for it)?", reason
+        ):
+            has, most = (round(float(each) * 1000) for each in match.groups()[:2])
+            asker = self._everyone[match[3]] if match[3] else self._container
+            exact = has == self.user_has().milli_cpus or self._world.network.isolated
+            over = has + asker.spec.resources.milli_cpus > most or asker.spec.gang
+            require(
+                exact and over and asker.status.phase is Phase.QUEUED, f"untrue: {reason}", name
+            )
+        else:
+            self._check_nodes(reason)
+
+    def _check_gang(self, reason):
+        gang = self._spec.gang
+        waiting = [
+            c
+            for c in self._everyone.values()
+            if c.spec.gang == gang and c.status.phase is Phase.QUEUED
+        ]
+        expected = (
+            f"has {len(waiting)} of its" if len(waiting) < gang.size else "has room for|over quota"
+        )
+        require(re.search(expected, reason), f"untrue: {reason}", self._container.name)
+        if (
+            "has room for" in reason
+            and " held for " not in reason
+            and not self._world.network.isolated
+        ):
+            nodes = [n for n in self._world.nodes.values() if not self._is_drained(n)]
+            places = sum(self.free(node).holds(self._spec.resources, gang.size) for node in nodes)
+            pinned = any(each.status.on_node for each in waiting)
+            require(places < gang.size or pinned, f"the gang fits: {reason}", self._container.name)
+
+    def _is_drained(self, node):
+        member = self._world.master.core.cluster.members.get(node.name)
+        return member is not None and member.draining
+
+    def _check_nodes(self, reason):
+        """Each clause must be true of as many nodes as it says, and together they rule out all."""
+        name, left = self._container.name, dict(self._world.nodes)
+        clauses = reason.split("; ")
+        if match := re.fullmatch(r"its files are on (\w+)", clauses[0]):
+            left, clauses = {match[1]: left[match[1]]}, clauses[1:]
+            require(
+                self._container.definition.key in left[match[1]].engine.boxes
+                or match[1] in self._world.network.isolated,
+                "no files there",
+                name,
+            )
+        for clause in reversed(clauses):
+            match = re.fullmatch(r"(?:needs (\S+) (\w+), )?(?:(\d+) nodes|(n\d+)) (.*)", clause)
+            require(match, f"a reason that is not understood: {clause}", name)
+            asked, unit, count, one, rest = match.groups()
+            true_of = [
+                n for n in left if one in (None, n) and self._holds(rest, asked, unit, left[n])
+            ]
+            require(len(true_of) == int(count or 1), f"untrue of {name}: {clause} ({reason})", name)
+            if unit:
+                most = max(self._amount(unit, left[each]) for each in true_of)
+                require(rest.endswith(f" {most / 1000:g} free"), f"a wrong number: {clause}", name)
+            left = {each: node for each, node in left.items() if each not in true_of}
+        require(not left, f"{name} waits, and nothing is said of {list(left)}: {reason}", name)
+
+    def _amount(self, unit, node):
+        return self.free(node).milli_cpus if unit == "CPU" else self.usable_gpus(node)
+
+    def _holds(self, text, asked, unit, node):
+        size = self._spec.resources
+        if unit:
+            wanted = size.milli_cpus if unit == "CPU" else size.milli_gpus
+            return float(asked) * 1000 == wanted > self._amount(unit, node)
+        if match := re.fullmatch(r"(?:is|are) held for (.*)", text):
+            return self.has_room(node) and all(map(self._may_hold, match[1].split(", ")))
+        facts = {
+            "unreachable": node.name in self._world.network.isolated,
+            "drained": self._is_drained(node),
+            "too small": not node.node.capacity.covers(size),
+            "the constraint": self.breaks_constraint(node),
+            "the affinity": self.breaks_affinity(node),
+            "port 80": self.port_is_taken(node),
+            "that it was created with": self.lacks_own_gpu(node),
+        }
+        return any(fact and words in text for words, fact in facts.items())
+
+    def _may_hold(self, holder):
+        if holder.startswith("gang "):
+            members = self._world.framework.core.registry.gangs[holder.removeprefix("gang ")]
+        else:
+            members = [self._everyone[holder]]
+        return any(
+            each.status.phase is Phase.QUEUED and each.spec.priority >= self._spec.priority
+            for each in members
+        )
