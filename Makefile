@@ -22,13 +22,16 @@ lint: .venv/.dev view ## Check style, types, import rules, and that the stubs ar
 proto: .venv/.dev view ## Generate the stubs from proto/*.proto
 	$(call protoc,build/view)
 
-bench: .venv/.test ## Measure Stower beside a plain engine (needs root and dockerd)
+bench: .venv/.test tools build/peers/bin/nomad ## Measure Stower beside its peers (needs root and dockerd)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 tools: build/tools/bin/docker-compose ## The clients that the differential tests use (needs micromamba)
 
 build/tools/bin/docker-compose:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge docker-cli=28 docker-compose
+
+build/peers/bin/nomad:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/peers --channel conda-forge kubernetes-server=1.34 etcd=3.4 nomad=1.11
 
 clean:
 	rm -rf .venv build *.egg-info

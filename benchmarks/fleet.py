@@ -1,4 +1,4 @@
-"""python -m benchmarks.fleet DIR COUNT CPUS: emulated nodes, many to a process.
+"""python -m benchmarks.fleet DIR NAME COUNT CPUS: emulated nodes, many to a process.
 
 Each is the production executor core on a gRPC stream of its own, with no disk and with a runtime
 in which a container starts at once and runs until it is signalled.
@@ -58,11 +58,11 @@ class EmulatedNode:
         self.loop.submit(seen)
 
 
-async def serve(process, folder, count, cpus):
+async def serve(process, folder, name, count, cpus):
     channel = rpc.Channel(f"unix://{folder}/master.sock")
     capacity = Resources(cpus * WHOLE, 4 * cpus * GIB)
     for number in range(count):
-        described = Node(f"node-{number}", capacity, secrets.token_hex(8), (HOST,))
+        described = Node(f"{name}-{number}", capacity, secrets.token_hex(8), (HOST,))
         node = EmulatedNode(process.reactor, described)
         process.end_with(node.loop.failed)
         process.end_with(node.links.dial(channel, wire.EXECUTOR))
@@ -70,5 +70,5 @@ async def serve(process, folder, count, cpus):
 
 
 if __name__ == "__main__":
-    folder, count, cpus = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
-    daemon.run(folder / "fleet.pid", "a fleet", lambda d: serve(d, folder, count, cpus))
+    folder, name, count, cpus = Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:])
+    daemon.run(folder / f"{name}.pid", "a fleet", lambda d: serve(d, folder, name, count, cpus))

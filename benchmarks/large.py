@@ -1,42 +1,27 @@
 """A real master and framework over emulated nodes."""
 
-import http.client
-import json
 import shutil
-import socket
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import psutil
 
+from benchmarks import load
 from stower.common.api import Api
 from tests.support.chaos import patiently
 from tests.support.tools import ROOT, environment, until
 
-CONFIG = {"Image": "host", "Cmd": ["true"], "HostConfig": {"NanoCpus": 10**9}}
+
+def config(cpus=1):
+    return {"Image": "host", "Cmd": ["true"], "HostConfig": {"NanoCpus": cpus * 10**9}}
 
 
-class Client(http.client.HTTPConnection):
-    """Keeps its connection, as Docker's clients do."""
-
-    def __init__(self, folder):
-        super().__init__("stower")
-        self.sock = socket.socket(socket.AF_UNIX)
-        self.sock.connect(str(folder / "docker.sock"))
-
-    def call(self, method, path, body=None):
-        self.request(method, path, body and json.dumps(body).encode())
-        response = self.getresponse()
-        data = response.read()
-        assert response.status < 300, data
-        return data
-
-    def run(self, name):
-        self.call("POST", f"/containers/create?name={name}", CONFIG)
-        self.call("POST", f"/containers/{name}/start")
+def run_one(client, name, cpus=1):
+    """The start is answered when it runs, or when it is known to have no room."""
+    client.call("POST", f"/containers/create?name={name}", config(cpus))
+    client.call("POST", f"/containers/{name}/start")
 
 
 class LargeCluster:
@@ -44,12 +29,11 @@ class LargeCluster:
         self.folder = Path(tempfile.mkdtemp(prefix="large-"))
         self.api = Api(f"unix://{self.folder}/docker.sock")
         self.processes = {}
-        self._nodes, self._cpus = nodes, cpus
+        self._size, self._nodes = (nodes, cpus), 0
 
     def __enter__(self):
         self.start()
-        self._spawn("fleet", "benchmarks.fleet", self.folder, self._nodes, self._cpus)
-        self.wait_for_nodes()
+        self.add_fleet("node", *self._size)
         return self
 
     def __exit__(self, *_):
@@ -67,10 +51,10 @@ class LargeCluster:
 
     def wait_for_nodes(self):
         def ready():
-            nodes = patiently(lambda: self.api.call("GET", "/stower/v1/nodes"))
-            return sum(node["state"] == "ready" for node in nodes) == self._nodes
+            status = dict(patiently(lambda: self.api.call("GET", "/info"))["DriverStatus"])
+            return status["Ready nodes"] == str(self._nodes)
 
-        until(ready, seconds=600, pause=0.25)
+        until(ready, seconds=600, pause=0.05)
 
     def running(self):
         return self.api.call("GET", "/info")["ContainersRunning"]
@@ -78,15 +62,25 @@ class LargeCluster:
     def memory(self):
         return sum(self.processes[role].memory_info().rss for role in ("master", "framework"))
 
-    def run_one_by_one(self, count, clients):
-        def work(first):
-            client = Client(self.folder)
-            for number in range(first, count, clients):
-                client.run(f"c{number}")
-            client.close()
+    def connect(self):
+        return load.Client.unix(self.folder / "docker.sock")
 
-        with ThreadPoolExecutor(clients) as pool:
-            list(pool.map(work, range(clients)))
+    def run_one_by_one(self, count):
+        load.from_clients(self.connect, lambda client, n: run_one(client, f"c{n}"), count)
+
+    def run_arrays(self, count):
+        """Return when all of them run."""
+
+        def submit(client, number):
+            client.call("POST", f"/stower/v1/arrays?name=a{number}&count={load.ARRAY}", config())
+
+        load.from_clients(self.connect, submit, count // load.ARRAY)
+        until(lambda: self.running() >= count, seconds=600)
+
+    def add_fleet(self, name, nodes, cpus):
+        self._spawn(name, "benchmarks.fleet", self.folder, name, nodes, cpus)
+        self._nodes += nodes
+        self.wait_for_nodes()
 
     def _spawn(self, name, module, *arguments):
         with (self.folder / f"{name}.log").open("ab") as log:

@@ -2,7 +2,7 @@
 
 import time
 
-from benchmarks.large import Client, LargeCluster
+from benchmarks.large import LargeCluster, run_one
 from benchmarks.result import Result
 from tests.support import chaos
 from tests.support.cluster import Cluster
@@ -15,12 +15,12 @@ JOBS, KILLS = 2000, 100
 def recover(containers):
     """Seconds from the restart until every node is back and one more runs, and bytes by then."""
     with LargeCluster(containers // PER_NODE, cpus=PER_NODE + 1) as cluster:
-        cluster.run_one_by_one(containers, clients=64)
+        cluster.run_arrays(containers)
         cluster.kill("master", "framework")
         began = time.perf_counter()
         cluster.start()
         cluster.wait_for_nodes()
-        Client(cluster.folder).run("one-more")
+        run_one(cluster.connect(), "one-more")
         seconds = time.perf_counter() - began
         assert cluster.running() == containers + 1
         return seconds, cluster.memory()

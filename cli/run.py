@@ -100,8 +100,10 @@ def run(parser: Parser, argv: list[str]) -> int:
     if failure := _start(api, container):
         return failure
     converse(stream, args.interactive, args.tty, _resizer(api, container_path(container)))
-    status: int = next(api.lines(ended))["StatusCode"]
-    return status
+    result = next(api.lines(ended))
+    if "Cause" in result:
+        complain(result["Cause"])
+    return int(result["StatusCode"])
 
 
 def exec(parser: Parser, argv: list[str]) -> int:

@@ -47,7 +47,7 @@ class Simulation:
         self._to_framework: list[events.Event] = []
         self._session = Session("stower", 1, self._tell_master, self._to_framework.append)
         self._wake: dict[object, float] = {}
-        self._tasks: dict[str, Task] = {}  # By their container's name, until they have ended.
+        self._tasks: dict[str, Task] = {}  # By their container's name.
         self._live: dict[str, tuple[int, Update, Task]] = {}  # By task id, with the node's link.
         self._ends: list[tuple[float, int, str]] = []
         self._order = itertools.count()
@@ -75,6 +75,8 @@ class Simulation:
             if not self._trace.timed:
                 self._pass_over()
             waiting = len(self._framework.planner.queue)
+            if not self.samples or self.samples[-1][1:] != (self._arrived, self._used, waiting):
+                self.fairness.confirm()
             self.samples.append(Sample(self._now - _BEGINNING, self._arrived, self._used, waiting))
 
     def _has_deadlines(self) -> bool:
@@ -104,12 +106,10 @@ class Simulation:
 
     def _pass_over(self) -> None:
         """Members of a gang that is not whole yet may stay."""
-        lines = (line for line in self._framework.planner.queue if not line.missing)
-        self._to_framework += (
-            events.RemoveContainer(each.id, force=True)
-            for line in lines
-            for each in line.containers
-        )
+        for line in self._framework.planner.queue:
+            for each in () if line.missing else line.containers:
+                self._tasks[each.name].started = None  # It may be a victim.
+                self._to_framework.append(events.RemoveContainer(each.id, force=True))
         self._settle()
 
     def _settle(self) -> None:
@@ -139,6 +139,8 @@ class Simulation:
         match effect:
             case events.Answer(outcome=events.Outcome.INVALID | events.Outcome.CONFLICT):
                 self._trace.tasks[effect.request - 1].refusal = effect.message
+            case events.Notice(action="preempt"):
+                self._tasks[effect.definition.name].preemptions += 1
             case events.Notice(action="die") if effect.status.phase is Phase.EXITED:
                 self._to_framework.append(events.RemoveContainer(effect.definition.id))
             case events.Answer() | events.Notice() | events.Refreshed() | protocol.Resync():
@@ -180,7 +182,7 @@ class Simulation:
         node = self._trace.nodes[link - 1]
         task.node, task.devices = node.labels.get("node", node.name), update.claim.devices
         task.started = self._now - _BEGINNING if task.started is None else task.started
-        task.runs, task.ended = task.runs + 1, None
+        task.ended = None
         if task.duration < math.inf:
             heapq.heappush(self._ends, (self._now + task.duration, next(self._order), task_id))
 
@@ -204,6 +206,7 @@ class Fairness:
 
     def __init__(self) -> None:
         self._sum = self._seconds = 0.0
+        self.index: float | None = None
 
     def add(self, shares: list[float], seconds: float) -> None:
         if len(shares) > 1 and any(shares):
@@ -212,6 +215,6 @@ class Fairness:
             )
             self._seconds += seconds
 
-    @property
-    def index(self) -> float | None:
-        return self._sum / self._seconds if self._seconds else None
+    def confirm(self) -> None:
+        """Something has changed. The time after the last change does not count."""
+        self.index = self._sum / self._seconds if self._seconds else None

@@ -44,7 +44,7 @@ def summarize(trace: Trace, simulation: Simulation) -> Summary:
         "refused": len(refused),
         "unplaced": len(tasks) - placed - len(refused),
         "first_refusal": f"{refused[0].name}: {refused[0].refusal}" if refused else None,
-        "preemptions": sum(max(task.runs - 1, 0) for task in tasks),
+        "preemptions": sum(task.preemptions for task in tasks),
         "seconds": max((task.ended or task.started or 0 for task in tasks), default=0)
         if trace.timed
         else None,

@@ -34,13 +34,21 @@ class Row:
         """Like `get`. Where commas do not separate cells, one may be the decimal sign."""
         return self.get(column, lambda text: parse(self._plain(text)), default)
 
+    def is_blank(self, column: str) -> bool:
+        return column in self._table.titles and column not in self.cells
+
     def _plain(self, text: str) -> str:
+        signs = ",." if self._table.delimiter == ";" else ","
+        if re.fullmatch(
+            f"[1-9][0-9]{{0,2}}([{signs}][0-9]{{3}})+([,.][0-9]*)?( ?[a-zA-Z]+)?", text
+        ):
+            raise StowerError(f"{text!r} may have a separator of thousands; write it without")
         if self._table.delimiter != ",":
             text = re.sub(r"^([0-9]+),([0-9]+)", r"\1.\2", text)
+        if clock := re.fullmatch(r"([0-9]+):([0-9]{2}):([0-9]{2}(?:\.[0-9]+)?)", text):
+            return "{}h{}m{}s".format(*clock.groups())
         if re.fullmatch(r"[0-9]+(\.[0-9]+)?[eE][+-]?[0-9]{1,2}", text):
             text = f"{Decimal(text):f}"
-        if re.fullmatch(r"[0-9]{1,3}(,[0-9]{3})+", text):
-            raise StowerError(f"{text!r} has separators; write {text.replace(',', '')}")
         return re.sub(r"^([0-9]+)\.0+$", r"\1", text)
 
     def error(self, column: str, message: str) -> StowerError:

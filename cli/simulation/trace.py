@@ -20,7 +20,13 @@ from stower.framework.core.rules import Rule
 MOST_NODES = 100_000
 AMPLE = Resources(1_000_000 * WHOLE, 1024 * TIB)  # What a node has if its table does not say.
 _LARGEST_IN_MIB = 1 << 24
-_ROOM = {"cpus": ["cpu"], "cpu_milli": [], "memory": ["mem"], "memory_mib": []}
+_ROOM = {
+    "cpus": ["cpu"],
+    "cpu_milli": [],
+    "memory": ["mem"],
+    "memory_mib": ["memory_mb"],
+    "memory_gib": ["memory_gb"],
+}
 _NODE_COLUMNS = {
     "name": ["sn", "node"],
     **_ROOM,
@@ -60,7 +66,7 @@ class Task:
     ended: float | None = None
     node: str = ""
     devices: tuple[int, ...] = ()
-    runs: int = 0
+    preemptions: int = 0
     refusal: str = ""
 
 
@@ -77,7 +83,7 @@ def read_trace(nodes: Path, tasks: Path, settings: FrameworkSettings, ignore_tim
     found = _nodes(tables[0]), [_task(row, settings) for row in tables[1]]
     for table, rows in zip(tables, found, strict=True):
         if not {*_ROOM, "gpus"} & set(table.titles):
-            raise StowerError(f"{table.path}: its header has none of cpus, memory and gpus")
+            raise StowerError(f"{table.path}: its first row has none of cpus, memory and gpus")
         if not rows:
             raise StowerError(f"{table.path} has no rows")
     timed = not ignore_times and any(column in tables[1].titles for column in _TIMES)
@@ -143,7 +149,9 @@ def _task(row: Row, settings: FrameworkSettings) -> Task:
         room = Resources(settings.default_cpus)
     if not room:
         raise row.error("", "it asks for no CPUs, memory or GPUs")
-    options: dict[str, Any] = {}
+    options = dict(
+        row.get("labels", lambda text: scheduling.read_options(_labels(text)), dict[str, Any]())
+    )
     for column in _OPTIONS:
         field, parse = scheduling.LABELS[f"stower.{column.replace('_', '-')}"]
         if column in row.cells:
@@ -160,6 +168,8 @@ def _task(row: Row, settings: FrameworkSettings) -> Task:
         spec = scheduling.with_options(spec, options, 0)
     except StowerError as error:
         raise row.error("gang", str(error)) from None
+    if row.is_blank("submit"):
+        raise row.error("submit", "it is empty; give seconds or a date")
     submit = row.number("submit", _moment, 0.0)
     duration = row.number("duration", parse_seconds, math.inf)
     if "deletion_time" in row.cells and "duration" not in row.cells:
@@ -192,7 +202,9 @@ def _room(row: Row, milli_gpus: int) -> Resources:
 
     return Resources(
         row.number("cpu_milli", whole, 0) or row.number("cpus", parse_milli, 0),
-        row.number("memory_mib", whole, 0) * MIB or row.number("memory", _memory, 0),
+        row.number("memory_mib", whole, 0) * MIB
+        or row.number("memory_gib", lambda text: parse_bytes(f"{text}g"), 0)
+        or row.number("memory", _memory, 0),
         milli_gpus,
     )
 

@@ -10,6 +10,7 @@ that only puts its files on a node. Removal is apart from the phase, because a c
 being removed may still be running.
 """
 
+import math
 from dataclasses import dataclass
 from enum import Enum
 
@@ -66,6 +67,15 @@ class Spec(Value, frozen=True):
     gang: Gang | None = None
     array: str = ""
     index: int = 0  # In its array.
+
+    @property
+    def grace(self) -> float:
+        return self.stop_timeout if self.stop_timeout >= 0 else math.inf
+
+    @property
+    def longest(self) -> float:
+        """For how long it can keep its room."""
+        return math.inf if self.time_limit is None else self.time_limit + self.grace
 
     @property
     def image_is_local(self) -> bool:

@@ -92,7 +92,12 @@ class Explainer:
         if self._reasons[0] != self._ledger.revision:
             self._reasons = (self._ledger.revision, {})
         key, known = (
-            (line, container.spec.time_limit if planner.holds.on_node else 0),
+            (
+                line,
+                (container.spec.longest, *container.spec.labels.items())
+                if planner.holds.on_node
+                else 0,
+            ),
             self._reasons[1],
         )
         if key not in known:
@@ -140,12 +145,12 @@ class Explainer:
         with chooser.trial() as seats:
             for member, _ in chooser.members(line.front()) if line.gang else ():
                 container = member
-                if not chooser.try_seat(seats, line, member, self._planner.need(member)):
+                if not chooser.try_seat(seats, line, member):
                     break
             need = self._planner.need(container)
 
             def held_for(account: Account) -> str:
-                hold = self._planner.holds.barring(line, need, container.spec.time_limit, account)
+                hold = self._planner.holds.barring(line, container, need, account)
                 if hold is None:
                     return ""
                 return (
@@ -235,7 +240,7 @@ class Explainer:
         with planner.chooser.trial() as seats:
             for number, each in enumerate(containers, 1):
                 within = not planner.shares.over_quota(line.user, each.spec.resources * number)
-                if not (within and planner.chooser.try_seat(seats, line, each, planner.need(each))):
+                if not (within and planner.chooser.try_seat(seats, line, each)):
                     break
             return list(seats)
 

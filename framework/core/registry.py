@@ -1,5 +1,6 @@
 """Every container, by each thing that it is looked up by. All changes to one go through here."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ class Registry:
         self.by_name: dict[str, Container] = {}
         self.by_key: dict[str, Container] = {}  # With those whose removal is unconfirmed.
         self.by_task: dict[str, Container] = {}
+        self.phases: Counter[tuple[Phase, bool]] = Counter()  # Of those seen, and whether paused.
         self.arrays: Groups = {}
         self.gangs: Groups = {}
         self._by_node: dict[str, dict[Container, None]] = {}
@@ -197,11 +199,15 @@ class Registry:
             yield self.gangs, container.spec.gang.name
 
     def _link(self, container: Container) -> None:
+        status = container.status
+        self.phases[status.phase, status.paused] += status.removal is not Removal.UNCONFIRMED
         if container.status.task:
             self.by_task[container.status.task] = container
         if container.status.node:
             self._by_node.setdefault(container.status.node, {})[container] = None
 
     def _unlink(self, container: Container) -> None:
+        status = container.status
+        self.phases[status.phase, status.paused] -= status.removal is not Removal.UNCONFIRMED
         self.by_task.pop(container.status.task, None)
         self._by_node.get(container.status.node, {}).pop(container, None)

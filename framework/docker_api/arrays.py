@@ -38,6 +38,8 @@ async def _members(
         return (events.CreateContainer(secrets.token_hex(32), name, spec, volumes),), warnings
     if count * len(spec.config.data) > MOST_BYTES:
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
+    if spec.gang and count > spec.gang.size and count % spec.gang.size:
+        raise StowerError(f"count: {count} is not a multiple of the gang's size, {spec.gang.size}")
     spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
     members = (
         events.CreateContainer(
@@ -95,7 +97,7 @@ async def list_arrays(gateway: Gateway, request: Request) -> Response:
 def _tally(container: Container) -> str:
     if container.active:
         return "running" if container.status.phase is Phase.RUNNING else "waiting"
-    return "failed" if container.status.exit_code else "succeeded"
+    return "failed" if container.status.exit_code or container.status.error else "succeeded"
 
 
 async def inspect(gateway: Gateway, request: Request, name: str) -> Response:

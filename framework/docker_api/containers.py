@@ -200,7 +200,11 @@ async def wait(gateway: Gateway, request: Request, reference: str) -> Response:
     async def body() -> AsyncIterator[bytes]:
         async for notice in notices:
             if notice.action in ends:
-                yield json_line(_wait_result(notice.status))
+                spec, error = notice.definition.spec, notice.status.error
+                cut_short = error and notice.status.started_at and (spec.time_limit or spec.gang)
+                yield json_line(
+                    _wait_result(notice.status) | ({"Cause": error} if cut_short else {})
+                )
                 return
 
     return Response(200, body(), {"content-type": "application/json"})

@@ -1,14 +1,12 @@
 """Ping, version, info and events."""
 
 import platform
-from collections import Counter
 
 from stower.common import VERSION
 from stower.common.http.exchange import Request, Response, Version, read_version, show_version
-from stower.common.resources import NOTHING, WHOLE
+from stower.common.resources import WHOLE
 from stower.common.times import show_time
 from stower.framework.core.container import Phase
-from stower.framework.docker_api import views
 from stower.framework.docker_api.cluster import node_state
 from stower.framework.docker_api.gateway import Gateway
 
@@ -53,10 +51,14 @@ async def version(gateway: Gateway, request: Request) -> Response:
 async def info(gateway: Gateway, request: Request) -> Response:
     core = gateway.core
     nodes = core.ledger.nodes()
-    total = sum((node.capacity for node, _ in nodes), NOTHING)
-    states = Counter(views.state_word(each) for each in core.registry)
-    queued = sum(each.status.phase is Phase.QUEUED for each in core.registry)
-    status = [["Queued", str(queued)], ["Nodes", str(len(nodes))]] + [
+    total, phases = core.ledger.capacity, core.registry.phases
+    queued, paused = phases[Phase.QUEUED, False], phases[Phase.RUNNING, True]
+    running = phases[Phase.RUNNING, False]
+    status = [
+        ["Queued", str(queued)],
+        ["Nodes", str(len(nodes))],
+        ["Ready nodes", str(sum(account.ready for _, account in nodes))],
+    ] + [
         [f" {node.name}", f"{node_state(node, account)[0]}; {account.used} of {node.capacity}"]
         for node, account in nodes[:_MOST_NODES_IN_INFO]
     ]
@@ -70,10 +72,10 @@ async def info(gateway: Gateway, request: Request) -> Response:
             "ID": gateway.settings.name,
             "Name": gateway.settings.name,
             "ServerVersion": VERSION,
-            "Containers": states.total(),
-            "ContainersRunning": states["running"],
-            "ContainersPaused": states["paused"],
-            "ContainersStopped": states.total() - states["running"] - states["paused"],
+            "Containers": phases.total(),
+            "ContainersRunning": running,
+            "ContainersPaused": paused,
+            "ContainersStopped": phases.total() - running - paused,
             "Images": len({each for ids in core.catalog.named.values() for each in ids.values()}),
             "Driver": "stower",
             "DriverStatus": status,

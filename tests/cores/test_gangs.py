@@ -119,3 +119,40 @@ def test_members_must_agree_on_the_size(world):
     asked = world.create("other", gang=Gang("g", 3))
     world.run(ROUND)
     assert world.answers[asked].outcome is Outcome.CONFLICT
+
+
+@pytest.mark.parametrize("strategy", ["pack", "spread"])
+@pytest.mark.parametrize(
+    ("nodes", "sizes", "full"), [((12, 8), (4, 6, 4, 6), False), ((6, 4), (4, 3, 3), True)]
+)
+def test_members_of_different_sizes_find_the_arrangement_that_fits(strategy, nodes, sizes, full):
+    world = World()
+    for name, cpus in zip(("n1", "n2"), nodes, strict=True):
+        world.add_node(name, cpus=cpus)
+        if full:
+            world.submit(f"victim-{name}", cpus=cpus, preemptible=True)
+    world.run(1)
+    for rank, cpus in enumerate(sizes):
+        world.submit(
+            f"g{rank}", cpus=cpus, gang=Gang("g", len(sizes)), strategy=strategy, priority=1
+        )
+    world.run(5)
+    assert world.running() == [f"g{rank}" for rank in range(len(sizes))]
+
+
+def test_members_that_must_share_a_node_find_one_that_holds_them_all(world):
+    world.add_node("n3", cpus=4)
+    submit(world, labels={"a": "b"}, affinities=parse_rules("a==b"))
+    world.run(1)
+    assert [run.node for run in world.runs] == ["n3", "n3"]
+
+
+def test_a_gang_whose_hold_is_behind_something_endless_takes_another_node(world):
+    world.submit("endless")
+    world.add_node("n3", cpus=2)
+    for number in range(300):
+        world.submit(f"small{number}", seconds=20 + number % 7, priority=-1)
+    world.run(1)
+    submit(world)
+    world.run(640)
+    assert sorted(world.runs_of(f"g{rank}")[0].node for rank in range(2)) == ["n2", "n3"]

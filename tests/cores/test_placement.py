@@ -208,7 +208,7 @@ def test_why_names_who_is_ahead_what_is_ruled_out_and_what_would_help(busy):
     ]
     assert small.help[0] == "a time limit under 1m30s, to use n1 meanwhile"
     assert why(busy.container("large")).notes == (
-        "Room is held on n1 for large, and will be free within 1m30s.",
+        "Room is held on n1 for large, and will be free within 1m40s.",
     )
     assert why(busy.container("runs")).reason.endswith("n1 had 4 CPU, 64 GiB free")
 

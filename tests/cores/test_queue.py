@@ -6,6 +6,7 @@ from stower.common import protocol
 from stower.framework.core.container import Restart
 from stower.framework.core.events import Outcome, RemoveContainer
 from stower.framework.core.policy import Policy
+from stower.framework.core.rules import parse_rules
 from tests.sim.world import ROUND, World, room
 
 
@@ -247,3 +248,33 @@ def test_many_preemptors_are_served_at_once_and_victims_may_run_elsewhere(world)
     assert (counts(world, "uv"), len(evicted(world))) == ([3, 1], 3)
     world.add_node("n2", cpus=4)
     assert counts(world, "uv") == [3, 4]
+
+
+def test_what_a_container_wants_to_be_beside_is_not_its_victim(world):
+    world.add_node("n1", cpus=2)
+    world.submit("db", cpus=2, preemptible=True)
+    world.run(5)
+    world.submit("web", priority=5, affinities=parse_rules("container==db"))
+    world.run(100)
+    assert (evicted(world), world.running()) == ([], ["db"])
+
+
+def test_a_hold_keeps_off_what_its_holder_could_not_be_beside(world):
+    world.add_node("n1", cpus=4)
+    world.submit("victim", cpus=4, preemptible=True, job={"stubborn": True})
+    world.run(1)
+    world.submit("urgent", cpus=4, priority=5, affinities=parse_rules("app!=web"))
+    world.submit("web", cpus=0, priority=5, labels={"app": "web"})
+    world.run(9)
+    assert world.reason("web") == "n1 is held for urgent"
+    world.run(2)
+    assert "urgent" in world.running()
+
+
+def test_backfill_counts_the_time_that_a_container_has_to_stop(world):
+    world.add_node("n1", cpus=2)
+    world.submit("blocker", time_limit=100.0)
+    world.submit("large", cpus=2)
+    world.submit("slow", time_limit=90.0, stop_timeout=3600)
+    world.run(5)
+    assert world.running() == ["blocker"]

@@ -71,8 +71,14 @@ def test_the_columns_of_alibabas_trace(simulate):
     assert simulate(nodes, tasks, "--ignore-times").placements == "name,node,gpus\nfirst,v,0|1\n"
 
 
+def test_without_times_a_victim_is_passed_over(simulate):
+    result = simulate("cpus\n4\n", "name,cpus,priority,preemptible\nx,4,0,true\ny,4,1,\n")
+    assert result.placements == "name,node,gpus\ny,node-1,\n"
+    assert "1 placed, 1 passed over, 1 preemptions" in result.stdout
+
+
 def test_waits_fairness_and_a_plot(simulate, tmp_path):
-    tasks = "user,cpus,submit,duration\n" + "ann,1,0,1m\n" * 8 + "bob,1,0,1m\n" * 8
+    tasks = "user,cpus,submit,duration\n" + "ann,1,0,1m\n" * 8 + "bob,1,0,00:01:00\n" * 8
     summary = json.loads(simulate("cpus\n4\n", tasks, "--format=json", "--plot=p.png").stdout)
     assert [each["waits"]["mean"] for each in summary["by_user"]] == [90, 90]
     assert (summary["fairness"], summary["use"]) == (1, {"cpus": {"mean": 1, "peak": 1}})
@@ -96,6 +102,9 @@ def test_waits_fairness_and_a_plot(simulate, tmp_path):
         ),
         ("cpus,duration\n1,soon\n", "column duration: 'soon' is not a duration such as 30s"),
         ("cpus,constraint\n1,a=b\n", "line 2, column constraint: 'a=b' has no == or !="),
+        ("cpus;memory\n1;16,384\n", "'16,384' may have a separator of thousands"),
+        ("cpus,submit\n1,2024-01-01\n1,\n", "line 3, column submit: it is empty"),
+        ("cpus,labels\n1,stower.bogus=1\n", "column labels: unknown label 'stower.bogus'"),
         ("cpus\n1,5\n", "line 2: it has 2 cells and the header 1"),
         ("cpus\n" + "1" * 99_999, "line 2: the limit is 65536 characters"),
         (b"cpus\n\xff\x00\xfe", "it is not UTF-8 text"),

@@ -49,8 +49,8 @@ def _remedies(
     if found in _REMEDIES:
         yield _REMEDIES[found].format(node=node)
     elif found is Obstacle.HOLD:
-        hold = planner.holds.barring(line, need, container.spec.time_limit, account)
-        left = planner.holds.due(hold.line) - now if hold else math.inf
+        hold = planner.holds.barring(line, container, need, account)
+        left = planner.holds.due(hold.line) - now - container.spec.grace if hold else math.inf
         if planner.policy.backfill and 1 <= left < math.inf:
             yield f"a time limit under {show_seconds(math.floor(left))}, to use {node} meanwhile"
     elif found in (Obstacle.CONSTRAINT, Obstacle.AFFINITY):

@@ -1,7 +1,7 @@
 """Chooses the node for one container, or the nodes for a gang. It leaves the ledger as it was."""
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -22,6 +22,8 @@ from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.placement.ranking import Ranking
 from stower.framework.core.ties import Ties
+
+MOST_RETRIES = 200  # In the search for an arrangement of a gang whose members differ.
 
 
 class Seat(NamedTuple):
@@ -64,17 +66,42 @@ class Chooser:
     def seats(self, line: Line, among: list[Account] | None = None) -> list[Seat]:
         """For those that go next in a line: all of them or none. `among` narrows the search."""
         if line.gang:
-            with self.trial() as seats:
-                whole = all(
-                    self.try_seat(seats, line, each, self.resolve(Need.of(each)))
-                    for each in _hardest_first(line.front())
-                )
-                return list(seats) if whole else []
+            members = _hardest_first(line.front())
+            return self._on_holds(line, members) or self._search(line, members)
         need, first = self.resolve(line.need), line.containers[0]
         seat = self.seat(line, first, need, among)
         if seat is None and line.limited and line.limited[0] is not first:
             seat = self.seat(line, line.limited[0], need, list(self._holds.on_node))  # Backfill.
         return [seat] if seat else []
+
+    def _on_holds(self, line: Line, members: list[Container]) -> list[Seat]:
+        """The arrangement that room was made for, which another search need not find again."""
+        held = {
+            hold.container: hold.account for hold in reversed(self._holds.of_line.get(line, ()))
+        }
+        with self.trial() as seats:
+            whole = all(
+                each in held and self.try_seat(seats, line, each, [held[each]]) for each in members
+            )
+            return list(seats) if whole else []
+
+    def _search(self, line: Line, members: list[Container]) -> list[Seat]:
+        """Each takes its best node. If one then finds none, those before it try their next best."""
+        alike = len(set(map(Need.of, members))) == 1 and not members[0].spec.affinities
+        retries = 0 if alike else MOST_RETRIES
+        tried: list[set[Account]] = [set()]
+        with self.trial() as seats:
+            while len(seats) < len(members):
+                if self.try_seat(seats, line, members[len(seats)], skip=tried[-1]):
+                    tried[-1].add(seats[-1].account)
+                    tried.append(set())
+                elif seats and retries:
+                    retries -= 1
+                    tried.pop()
+                    self._unseat(seats.pop())
+                else:
+                    return []
+            return list(seats)
 
     @contextlib.contextmanager
     def trial(self) -> Iterator[list[Seat]]:
@@ -84,25 +111,41 @@ class Chooser:
             yield seats
         finally:
             for seat in seats:
-                self._ledger.withdraw(seat.account, seat.container)
-                self._ties.plan(seat.container, None)
+                self._unseat(seat)
 
-    def try_seat(self, seats: list[Seat], line: Line, container: Container, need: Need) -> bool:
-        if (seat := self.seat(line, container, need)) is not None:
+    def _unseat(self, seat: Seat) -> None:
+        self._ledger.withdraw(seat.account, seat.container)
+        self._ties.plan(seat.container, None)
+
+    def try_seat(
+        self,
+        seats: list[Seat],
+        line: Line,
+        container: Container,
+        among: list[Account] | None = None,
+        skip: Collection[Account] = (),
+    ) -> bool:
+        need = self.resolve(Need.of(container))
+        if (seat := self.seat(line, container, need, among, skip)) is not None:
             seats.append(seat)
             self._ledger.plan(seat.account, container, seat.claim)
             self._ties.plan(container, seat.account.name)
         return seat is not None
 
     def seat(
-        self, line: Line, container: Container, need: Need, among: list[Account] | None = None
+        self,
+        line: Line,
+        container: Container,
+        need: Need,
+        among: list[Account] | None = None,
+        skip: Collection[Account] = (),
     ) -> Seat | None:
-        strategy, limit = need.strategy or self._strategy, container.spec.time_limit
+        strategy = need.strategy or self._strategy
 
         def best(accounts: Iterable[Account]) -> Account | None:
-            able = (each for each in accounts if not obstacle(need, each))
+            able = (each for each in accounts if each not in skip and not obstacle(need, each))
             return _least_objection(
-                need, (a for a in able if not self._holds.barring(line, need, limit, a))
+                need, (a for a in able if not self._holds.barring(line, container, need, a))
             )
 
         if need.node:
@@ -115,7 +158,12 @@ class Chooser:
             account, ground = best(self._ranking.sort(need, strategy, among)), strategy
         if account is None:
             return None
-        if ground == strategy != "spread" and need.image_ids and not held_image(need, account):
+        if (
+            ground == strategy != "spread"
+            and not (among and line.gang)
+            and need.image_ids
+            and not held_image(need, account)
+        ):
             holder = best(self._ranking.sort(need, strategy, self._holders(need.image_ids)))
             if holder and _objection(need, holder) <= _objection(need, account):
                 account, ground = holder, "image"

@@ -15,7 +15,7 @@ from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.filters import SHORT_OF_ROOM, obstacle
 from stower.framework.core.placement.need import Need
-from stower.framework.core.placement.prospect import Occupant, Prospect
+from stower.framework.core.placement.prospect import Occupant, Prospect, repels
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.placement.ranking import Ranking
 from stower.framework.core.placement.shares import Shares
@@ -68,6 +68,8 @@ class Holds:
     def may_be_made_for(self, line: Line) -> bool:
         """A line of higher priority than some that hold room does not count those."""
         if line in self.of_line or line.missing or line.rested_until > self._context.now:
+            return False
+        if line.seeks_itself:
             return False
         return sum(each.priority >= line.priority for each in self.of_line) < self._policy.holds
 
@@ -157,7 +159,7 @@ class Holds:
         for each in sorted(
             self.on_node[hold.account], key=lambda each: (-each.line.priority, not each.firm)
         ):
-            way = prospect.to_outwait(each.need.resources)
+            way = prospect.to_outwait(each.need)
             if each is hold:
                 return way is not None and not (hold.firm and way)
             if way is not None:
@@ -170,20 +172,25 @@ class Holds:
         outlooks = (self._outlook(each) for each in {hold.account for hold in self.of_line[line]})
         return max(each.due if each else math.inf for each in outlooks)
 
-    def barring(self, line: Line, need: Need, limit: float | None, account: Account) -> Hold | None:
-        """The hold that keeps a container, which has this time limit, off a node where it fits."""
+    def barring(
+        self, line: Line, container: Container, need: Need, account: Account
+    ) -> Hold | None:
+        """The hold that keeps a container off a node where it fits."""
         holds = self.on_node.get(account)
         if not holds or any(hold.line is line for hold in holds):
             return None
         for hold in holds:
-            if self._stands_against(hold, line, need) and not self._leaves_room(hold, need):
-                in_time = (
-                    limit is not None
-                    and self._context.now + limit <= self.due(hold.line) < math.inf
-                )
-                if not (in_time and self._policy.backfill):
-                    return hold
+            ahead = hold.line.priority >= line.priority
+            harms = (ahead and repels(hold.need, container)) or (
+                self._stands_against(hold, line, need) and not self._leaves_room(hold, need)
+            )
+            if harms and not (self._policy.backfill and self._ends_in_time(container, hold)):
+                return hold
         return None
+
+    def _ends_in_time(self, container: Container, hold: Hold) -> bool:
+        end = self._context.now + container.spec.longest
+        return end < math.inf and end <= self.due(hold.line) < math.inf
 
     def _stands_against(self, hold: Hold, line: Line, need: Need) -> bool:
         holder, shares = hold.line, self._shares
@@ -200,8 +207,6 @@ class Holds:
         """Which GPU it would take now need not be the one that is left over then."""
         if need.resources.milli_gpus and hold.need.resources.milli_gpus:
             return False
-        if any(ours.conflicts_with(theirs) for ours in need.ports for theirs in hold.need.ports):
-            return False
         outlook = self._outlook(hold.account)
         return outlook is not None and outlook.fits(need.resources)
 
@@ -214,7 +219,7 @@ class Holds:
     def _look_ahead(self, account: Account) -> Prospect | None:
         prospect = self.prospect(account)
         for hold in sorted(self.on_node[account], key=lambda each: -each.line.priority):
-            if (way := prospect.to_outwait(hold.need.resources)) is None:
+            if (way := prospect.to_outwait(hold.need)) is None:
                 return None
             prospect.part_with(way)
             prospect.seat(hold.container, hold.need.resources)
@@ -222,7 +227,7 @@ class Holds:
 
 
 def _note_way(ways: dict[Account, list[Occupant]], prospect: Prospect, need: Need) -> None:
-    if prospect.welcomes(need) and (way := prospect.to_outwait(need.resources)) is not None:
+    if prospect.welcomes(need) and (way := prospect.to_outwait(need)) is not None:
         ways[prospect.account] = way
 
 

@@ -27,9 +27,9 @@ from stower.framework.core.ties import Ties
 # So long after a change, lines that still wait look again for victims, and the first gets a hold.
 # A queue that moves faster than this is spared that work.
 REVIEW_SECONDS = 1.0
-# A hold that has lasted this long takes a second node, and so on at doubling intervals, since it
+# A hold that has lasted this long takes one more node, and so on at doubling intervals, since it
 # may be waiting for something that never ends.
-WIDEN_SECONDS = 600.0
+WIDEN_SECONDS, LONGEST_WIDEN_SECONDS = 600.0, 30 * 86400.0
 
 
 class Planner:
@@ -189,17 +189,20 @@ class Planner:
             return False
         if not (found := self.holds.find(line, self.chooser.members(line.front()))):
             line.rested_until = self._context.now + REVIEW_SECONDS
-        elif not line.gang:
+        else:
             self._widen_later(found[0], WIDEN_SECONDS)
+            self._retry(found)
         self.holds.add(found)
         return bool(found)
 
+    def _retry(self, holds: list[Hold]) -> None:
+        """The arrangement that was found for a gang may be free already."""
+        if holds[0].line.gang:
+            self._ledger.wake(holds[0].account)
+
     def _widen_later(self, first: Hold, seconds: float) -> None:
         def widen() -> None:
-            if (
-                first in (holds := self.holds.of_line.get(first.line, []))
-                and len(holds) < self.policy.holds
-            ):
+            if first in self.holds.of_line.get(first.line, ()) and seconds < LONGEST_WIDEN_SECONDS:
                 self.holds.add(self.holds.find(first.line, [(first.container, first.need)]))
                 self._widen_later(first, 2 * seconds)
 
@@ -209,7 +212,11 @@ class Planner:
         """What could be stopped for those in a line that have no victims yet."""
         served = self.holds.firm(line)
         if line.gang:
-            found = [] if served else self.preemption.find(line, self.chooser.members(line.front()))
+            found = (
+                []
+                if served or line.seeks_itself
+                else self.preemption.find(line, self.chooser.members(line.front()))
+            )
             return found if len(found) == line.gang.size else []
         need = self.chooser.resolve(line.need)
         return self.preemption.find(line, ((each, need) for each in line.containers.islice(served)))
@@ -217,6 +224,7 @@ class Planner:
     def _preempt(self, line: Line) -> None:
         if evictions := self.evictions(line):
             self.holds.drop(hold for hold in self.holds.of_line.get(line, ()) if not hold.firm)
+            self._retry([hold for hold, _ in evictions])
         for hold, victims in evictions:
             self.holds.add([hold])
             for victim in victims:

@@ -16,7 +16,7 @@ from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.holds import Hold, Holds, lacks_only_room
 from stower.framework.core.placement.need import Need
-from stower.framework.core.placement.prospect import Occupant, Prospect
+from stower.framework.core.placement.prospect import Occupant, Prospect, is_needed
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.placement.shares import Shares
 from stower.framework.core.registry import Registry
@@ -164,7 +164,8 @@ class _Search:
         if each is None or not each.spec.preemptible or each.status.phase is not Phase.RUNNING:
             return False
         return (
-            each.wanted
+            not is_needed(occupant, need)
+            and each.wanted
             and each.spec.priority <= self._line.priority
             and self._is_fair([occupant], need)
         )

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from stower.common.resources import Claim, Resources, gpus_fit, tightest_devices
-from stower.framework.core.container import Container, Restart
+from stower.framework.core.container import CONTAINER, Container, Restart
 from stower.framework.core.ledger import Account
 from stower.framework.core.placement.need import Need, names
 from stower.framework.core.registry import Registry
@@ -46,14 +46,7 @@ class Prospect:
 
     def welcomes(self, need: Need) -> bool:
         """Whether it could share the node with the guests that it has."""
-        repelling = [rule for rule in need.affinities if rule.negated and not rule.soft]
-        return not any(
-            any(names(rule, guest) for rule in repelling)
-            or any(
-                ours.conflicts_with(theirs) for ours in need.ports for theirs in guest.spec.ports
-            )
-            for guest in self.guests
-        )
+        return not any(repels(need, guest) for guest in self.guests)
 
     def enough_of(self, asked: Resources, ordered: Sequence[Occupant]) -> list[Occupant] | None:
         """The first of these that make room for it together, less any that it can do without."""
@@ -73,10 +66,12 @@ class Prospect:
                 needed.append(each)
         return needed
 
-    def to_outwait(self, asked: Resources) -> list[Occupant] | None:
+    def to_outwait(self, need: Need) -> list[Occupant] | None:
         """Whose ends to wait for: known ones first, then the small, which leave least over."""
-        ending = (each for each in self.occupants if not _stays(each))
-        return self.enough_of(asked, sorted(ending, key=lambda each: (each.ends, each.size)))
+        ending = (each for each in self.occupants if not _stays(each) and not is_needed(each, need))
+        return self.enough_of(
+            need.resources, sorted(ending, key=lambda each: (each.ends, each.size))
+        )
 
     def part_with(self, occupants: Iterable[Occupant]) -> None:
         gone = set()
@@ -104,6 +99,24 @@ def _add(free: list[int], gaps: list[int], claim: Claim, sign: int) -> None:
             gaps[device] += sign * claim.per_device
 
 
+def is_needed(occupant: Occupant, need: Need) -> bool:
+    """Whether it is what a waiting container wants to be beside."""
+    other = occupant.container
+    return other is not None and (
+        (CONTAINER, other.id) in need.uses
+        or any(
+            not rule.negated and not rule.soft and names(rule, other) for rule in need.affinities
+        )
+    )
+
+
+def repels(need: Need, other: Container) -> bool:
+    """Whether the other's coming would rule the node out."""
+    return any(
+        rule.negated and not rule.soft and names(rule, other) for rule in need.affinities
+    ) or any(ours.conflicts_with(theirs) for ours in need.ports for theirs in other.spec.ports)
+
+
 def _is_leaving(container: Container | None) -> bool:
     return container is not None and container.status.moving
 
@@ -111,9 +124,10 @@ def _is_leaving(container: Container | None) -> bool:
 def _ends(container: Container | None, now: float) -> float:
     if container is None:
         return math.inf
-    if container.status.moving:
-        return now
-    return container.status.deadline or now + (container.spec.time_limit or math.inf)
+    spec, status = container.spec, container.status
+    if status.moving:
+        return now + spec.grace
+    return status.deadline + spec.grace if status.deadline else now + spec.longest
 
 
 def _stays(occupant: Occupant) -> bool:

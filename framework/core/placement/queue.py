@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from sortedcontainers import SortedKeyList
 
 from stower.framework.core.container import Container, Gang
-from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.need import Need, names
 
 
 def _turn(container: Container) -> int:
@@ -14,7 +14,7 @@ def _turn(container: Container) -> int:
 
 
 def _brevity(container: Container) -> tuple[float, int]:
-    return (container.spec.time_limit or 0, container.status.turn)
+    return (container.spec.longest, container.status.turn)
 
 
 @dataclass(slots=True, eq=False)
@@ -53,6 +53,16 @@ class Line:
     def missing(self) -> int:
         """How many members of its gang have yet to be started."""
         return max(self.gang.size - len(self.containers), 0) if self.gang else 0
+
+    @property
+    def seeks_itself(self) -> bool:
+        """Whether it is a gang with a member that must be beside another.
+
+        No room is held or made for it: where one could go depends on where the others will.
+        """
+        members = self.front() if self.gang else []
+        rules = {r for each in members for r in each.spec.affinities if not (r.negated or r.soft)}
+        return any(names(rule, each) for rule in rules for each in members)
 
     def front(self) -> list[Container]:
         """Those that go next: the first, or a gang's worth."""

@@ -19,8 +19,7 @@ from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.worth import Appraiser, Room, Shape, Worth
 
 MOST_RANKINGS = 512
-# The mix is learned anew each time that twice as many containers have been seen, and from this many
-# on (or four for each node) at that interval, with older ones counting half.
+# After so many containers, or four for each node, those before count half.
 MEMORY = 4096
 
 # Lower is better: what is lost, of GPUs and of the rest; what is free, so that the fullest wins a
@@ -48,6 +47,7 @@ class Ranking:
         self._ledger = ledger
         self._mix: dict[Shape, float] = {}
         self._seen = self._seen_when_learned = self._nodes_when_learned = 0
+        self._free_gpus = self._gpus_when_learned = 0
         self._appraiser = Appraiser({})
         self._serials = itertools.count(1)
         self._buckets: dict[Room, _Bucket] = {}  # Oldest first.
@@ -66,23 +66,34 @@ class Ranking:
 
     def learn(self) -> None:
         """Take up the mix as it now is, if that is due. Every score is then void."""
-        nodes, before = len(self._ledger.accounts), self._seen_when_learned
-        memory = max(MEMORY, 4 * nodes)
-        if (
-            self._seen - before < min(max(before, 1), memory)
-            and nodes <= 2 * self._nodes_when_learned
-        ):
+        if not self._is_outdated():
             return
+        nodes, before = len(self._ledger.accounts), self._seen_when_learned
         self._seen_when_learned, self._nodes_when_learned = self._seen, nodes
         self._appraiser = Appraiser(self._mix)
-        if before >= memory:
+        if self._seen // self._memory() > max(before // self._memory(), 1):
             self._mix = {shape: count / 2 for shape, count in self._mix.items() if count > 0.25}
         self._buckets, self._bucket_of, self._ranked = {}, {}, {}
+        self._free_gpus = 0
         self._ledger.unindexed = dict.fromkeys(self._ledger.accounts.values())
         self._catch_up()
         for node, _ in self._ledger.nodes():
             self._largest = self._largest.at_least(node.capacity)
         self._appraiser.weigh({room: len(each.nodes) for room, each in self._buckets.items()})
+        self._gpus_when_learned = self._free_gpus
+
+    def _memory(self) -> int:
+        return max(MEMORY, 4 * len(self._ledger.accounts))
+
+    def _is_outdated(self) -> bool:
+        """The containers seen, the nodes or the free GPUs have doubled, or the last have halved."""
+        nodes, new = len(self._ledger.accounts), self._seen - self._seen_when_learned
+        less, more = sorted((self._free_gpus, self._gpus_when_learned))
+        return (
+            new >= min(max(self._seen_when_learned, 1), self._memory())
+            or nodes > 2 * self._nodes_when_learned
+            or (more > 2 * less and new > nodes // 4)  # Or the cost would grow with the cluster.
+        )
 
     def best_first(self, need: Need, strategy: str) -> Iterator[Account]:
         """At least the ready nodes that have room for it. Change no claim meanwhile."""
@@ -138,6 +149,7 @@ class Ranking:
             if (old := self._bucket_of.get(account)) is not None:
                 if old.room == room:
                     continue
+                self._free_gpus -= sum(old.room.gaps)
                 del self._bucket_of[account], old.nodes[bisect_left(old.nodes, account.name)]
                 if not old.nodes:
                     del self._buckets[old.room]
@@ -145,6 +157,7 @@ class Ranking:
             if room is not None:
                 if room not in self._buckets:
                     self._buckets[room] = _Bucket(room, next(self._serials))
+                self._free_gpus += sum(room.gaps)
                 self._bucket_of[account] = self._buckets[room]
                 insort(self._buckets[room].nodes, account.name)
 
