@@ -8,3 +8,32 @@ class Result:
     peer: str
     target: str
     met: bool | None  # None if it has no target.
+    ratio: float | None = None  # Ours over the peer's.
+    margin: float | None = None  # How many times better than its target. Under 1 is a miss.
+
+
+def show(number, unit):
+    return f"{number:,.0f} {unit}" if number >= 100 else f"{number:.3g} {unit}"
+
+
+def compare(work, ours, theirs, unit, peer="", *, at_least=None, at_most=None):
+    """The target is a ratio."""
+    ratio = ours / theirs
+    margin = ratio / at_least if at_least else at_most / ratio
+    target = f"at least {at_least:.2g} times" if at_least else f"at most {at_most:.2g} times"
+    others = show(theirs, unit) + (f" ({peer})" if peer else "")
+    return Result(
+        work, show(ours, unit), others, target, margin >= 1, round(ratio, 2), round(margin, 2)
+    )
+
+
+def under(work, ours, limit, unit):
+    return Result(
+        work,
+        show(ours, unit),
+        "",
+        f"under {show(limit, unit)}",
+        ours < limit,
+        None,
+        round(limit / max(ours, limit / 100), 2),
+    )

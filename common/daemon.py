@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import gc
 import logging
 import os
 import resource
@@ -27,6 +28,8 @@ log = logging.getLogger(__name__)
 
 EXIT_MISCONFIGURED = 2  # Starting again cannot help. Any other failure exits with 1.
 LARGEST_LOG = 16 << 20
+# Nearly all that a daemon keeps is long-lived, and a search for cycles in all of it stops the loop.
+_COLLECT_AFTER = (20_000, 5, 200)
 _STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
@@ -60,6 +63,7 @@ def run(
     hold_pid_file(pid_file, what)
     _log_to_stderr()
     _keep_buffers()
+    gc.set_threshold(*_COLLECT_AFTER)
     with contextlib.suppress(ValueError, OSError):  # Every attached client is an open file.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))

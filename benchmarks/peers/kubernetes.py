@@ -103,7 +103,7 @@ def measure(processes):
     def free_room(number):
         add_pod(client, f"large{number + 1}", 2 * load.CPUS)
         answers(lambda: b"Unschedulable" in client.call("GET", f"{PODS}/large{number + 1}"))
-        time.sleep(1.1)  # Past the back-off that follows a failed attempt.
+        time.sleep(load.PAUSE)
         began = time.perf_counter()
         client.call("DELETE", f"{PODS}/large{number}?gracePeriodSeconds=0")
         bound.get(timeout=120)

@@ -193,7 +193,7 @@ class FrameworkCore(Core[Event, Effect]):
         if self.offers.in_hand:
             self.offers.answer()
             self._plan()  # Plans that moved to an offer have left room behind.
-        while self.planner.arrivals:
+        while self.planner.arrivals and not self.planner.is_behind:
             arrivals, self.planner.arrivals = self.planner.arrivals, {}
             for container in arrivals:
                 if container in self.planner.queue:

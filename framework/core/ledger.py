@@ -4,11 +4,12 @@ The claims are those of our tasks, those that cluster events tell of, and our pl
 that we mean to launch there as soon as the node is offered.
 """
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 
 from stower.common.book import Book
-from stower.common.protocol import Holding, Node
+from stower.common.protocol import DOCKER, Holding, Node
 from stower.common.resources import NOTHING, Claim, Resources
 from stower.framework.core.container import Container
 from stower.framework.core.rules import Rule
@@ -42,6 +43,9 @@ class Ledger:
     def __init__(self, residents: Callable[[str], Mapping[Container, None]]) -> None:
         self._residents = residents
         self.capacity = NOTHING
+        self.api_versions: Counter[str] = Counter()  # Of the nodes. "" for those with no engine.
+        self.ready = 0
+        self.engines: set[str] = set()  # The nodes whose engines answer.
         self.accounts: dict[str, Account] = {}
         self.unindexed: dict[Account, None] = {}  # Changed since nodes were last ranked.
         self.connected = False
@@ -67,14 +71,31 @@ class Ledger:
         account = self.account(node.name)
         self.capacity += node.capacity
         self.capacity -= account.node.capacity if account.node else NOTHING
+        self._count(account, -1)
         account.node, account.ready, account.book.capacity = node, ready, node.capacity
+        self._count(account, 1)
         account.verdicts.clear()
         self.standing_changed(account)
 
     def forget(self, account: Account) -> None:
         self.capacity -= account.book.capacity
+        self._count(account, -1)
         account.node, account.ready = None, False
         self.standing_changed(account)
+
+    def _count(self, account: Account, sign: int) -> None:
+        if (node := account.node) is not None:
+            self.api_versions[node.api_version] += sign
+            self.ready += sign * account.ready
+            if (
+                sign > 0
+                and account.ready
+                and DOCKER in node.runtimes
+                and DOCKER not in node.runtimes_down
+            ):
+                self.engines.add(node.name)
+            else:
+                self.engines.discard(node.name)
 
     def standing_changed(self, account: Account) -> None:
         """Call after a change to whether, or for what, a node can be used."""

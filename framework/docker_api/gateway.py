@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from twisted.internet.defer import Deferred, DeferredLock
 
 from stower.common.http.exchange import HttpError, Request, Response, fetch
-from stower.common.protocol import DOCKER, Refresh
+from stower.common.protocol import Refresh
 from stower.common.settings import FrameworkSettings
 from stower.common.values import Payload
 from stower.common.waiting import Pipe, Reactor, each_of, within
@@ -209,11 +209,7 @@ class Gateway:
 
     def engines(self) -> list[str]:
         """The nodes whose engines answer."""
-        return sorted(
-            node.name
-            for node, account in self.core.ledger.nodes()
-            if account.ready and DOCKER in node.runtimes and DOCKER not in node.runtimes_down
-        )
+        return sorted(self.core.ledger.engines)
 
     def any_engine(self) -> str:
         if not (engines := self.engines()):

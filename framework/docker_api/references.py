@@ -24,7 +24,7 @@ def with_image(gateway: Gateway, spec: Spec, must_exist: bool) -> Spec:
     """If no node has the image, this is a 404, upon which a client pulls it and tries again."""
     catalog, ledger = gateway.core.catalog, gateway.core.ledger
     ids = catalog.image_ids(spec.image)
-    if must_exist and not ids and ledger.complete and gateway.engines():
+    if must_exist and not ids and ledger.complete and ledger.engines:
         raise HttpError(404, f"No such image: {full_name(spec.image)}")
     return replace(
         spec,

@@ -1,5 +1,6 @@
 """Ping, version, info and events."""
 
+import itertools
 import platform
 
 from stower.common import VERSION
@@ -17,7 +18,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 def api_version(gateway: Gateway) -> Version:
     """That of the oldest engine, so that a client refuses an option that a node would ignore."""
-    engines = {node.api_version for node, _ in gateway.core.ledger.nodes() if node.api_version}
+    engines = filter(None, +gateway.core.ledger.api_versions)
     return min([NEWEST_API, *map(read_version, engines)])
 
 
@@ -50,17 +51,17 @@ async def version(gateway: Gateway, request: Request) -> Response:
 
 async def info(gateway: Gateway, request: Request) -> Response:
     core = gateway.core
-    nodes = core.ledger.nodes()
+    nodes = ((each.node, each) for each in core.ledger.accounts.values() if each.node)
     total, phases = core.ledger.capacity, core.registry.phases
     queued, paused = phases[Phase.QUEUED, False], phases[Phase.RUNNING, True]
     running = phases[Phase.RUNNING, False]
     status = [
         ["Queued", str(queued)],
-        ["Nodes", str(len(nodes))],
-        ["Ready nodes", str(sum(account.ready for _, account in nodes))],
+        ["Nodes", str(core.ledger.api_versions.total())],
+        ["Ready nodes", str(core.ledger.ready)],
     ] + [
         [f" {node.name}", f"{node_state(node, account)[0]}; {account.used} of {node.capacity}"]
-        for node, account in nodes[:_MOST_NODES_IN_INFO]
+        for node, account in itertools.islice(nodes, _MOST_NODES_IN_INFO)
     ]
     # A client warns of each of these that is false. Whether they hold is each node's to say.
     abilities = (

@@ -1,9 +1,10 @@
 """How the framework uses offers."""
 
-from stower.common.protocol import Accept, Offer
+from stower.common.protocol import Accept, Demand, Offer
 from stower.common.resources import Port
 from stower.common.units import GIB
 from stower.framework.core.events import Outcome, RemoveContainer
+from stower.framework.core.placement.planner import MOST_PLANS
 from tests.sim.world import ROUND, room
 
 
@@ -114,3 +115,15 @@ def test_the_reason_counts_nodes_by_cause(world):
     world.master.crash()
     world.run(ROUND)
     assert world.reason("waits") == "the master is unreachable"
+
+
+def test_a_flood_is_planned_a_bounded_number_at_a_time_and_none_of_it_gives_up(world):
+    for number in range(20):
+        world.add_node(f"n{number}", cpus=100, start=False).start()
+    world.run(1)
+    for number in range(2000):
+        world.submit(f"job{number}", queue_timeout=0.0)
+    world.run(1)
+    effects = (e for _, name, _, effects in world.steps if name == "stower" for e in effects)
+    asked = [sum(shape.count for shape in e.shapes) for e in effects if isinstance(e, Demand)]
+    assert (len(world.running()), max(asked)) == (2000, MOST_PLANS)

@@ -32,7 +32,7 @@ class Demands:
         planned = Counter((seat.claim.resources, seat.account.name) for seat in seats)
         shapes = [Shape(resources, count, (node,)) for (resources, node), count in planned.items()]
         for line in planner.queue:
-            if (nodes := self._wanted_on(line)) is not None:
+            if line.blocked and (nodes := self._wanted_on(line)) is not None:
                 shapes.append(Shape(line.need.resources, len(line.containers), nodes))
                 if not nodes and (own := planner.holds.of_line.get(line)):  # Held room is by name.
                     held = tuple({each.account.name: None for each in own})

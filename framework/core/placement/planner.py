@@ -24,6 +24,8 @@ from stower.framework.core.policy import Policy
 from stower.framework.core.registry import Registry
 from stower.framework.core.ties import Ties
 
+# Open plans. This bounds the length of a step and of a demand, however many come at once.
+MOST_PLANS = 400
 # So long after a change, lines that still wait look again for victims, and the first gets a hold.
 # A queue that moves faster than this is spared that work.
 REVIEW_SECONDS = 1.0
@@ -55,6 +57,7 @@ class Planner:
         self.preemption = Preemption(context, registry, ledger, self.shares, self.holds)
         self.plans = Plans(context, ledger, ties, self.shares)
         self.over_quota: dict[Line, OverQuota] = {}
+        self.is_behind = False  # Some lines have not been served, for too many plans are open.
         # What the last rounds came to, for the caller to take.
         self.arrivals: dict[Container, None] = {}  # Joined or rejoined the queue.
         self.gangs: list[list[Seat]] = []
@@ -124,9 +127,10 @@ class Planner:
                 line.blocked &= not (line.need.uses or line.gang)
         if self.queue:
             self.ranking.learn()
-        self._round()
-        while self._ledger.opened:  # A hold has ended, or a plan may have met an affinity.
+        while not self.is_behind or len(self.plans.seats) <= MOST_PLANS // 2:
             self._round()
+            if not self._ledger.opened:  # Or a hold has ended, or a plan may have met an affinity.
+                break
 
     def _round(self) -> None:
         self.holds.check()
@@ -134,6 +138,7 @@ class Planner:
         grown, self._grown = self._grown, set()
         review, self._review = self._review, False
         eased, self.shares.eased = self.shares.eased, False
+        self.is_behind = False
         if not (opened or grown or review or eased or any(not line.blocked for line in self.queue)):
             return
         if eased:  # A hold may now yield.
@@ -144,6 +149,10 @@ class Planner:
         self._ledger.revision += 1
         passed: list[Line] = []
         for line in self.shares.in_order(self.queue):
+            if len(self.plans.seats) >= MOST_PLANS:
+                self.is_behind, self._grown, self._review = True, grown, review
+                self._ledger.opened |= dict.fromkeys(opened)
+                return
             if over := quotas.stop(line):
                 self.over_quota[line], line.blocked = over, True
                 self.holds.drop(self.holds.of_line.get(line, ()))

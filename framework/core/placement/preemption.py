@@ -16,7 +16,7 @@ from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.holds import Hold, Holds, lacks_only_room
 from stower.framework.core.placement.need import Need
-from stower.framework.core.placement.prospect import Occupant, Prospect, is_needed
+from stower.framework.core.placement.prospect import Occupant, Prospect, is_needed, repels
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.placement.shares import Shares
 from stower.framework.core.registry import Registry
@@ -79,6 +79,7 @@ class _Search:
         self._shares = shares
         self._holds = holds
         self._now = now
+        self._member = line.containers[0]  # The one that is being served.
         self._prospects: dict[Account, Prospect] = {}
         # What each user will have less and more, once the preemptions under way are done.
         self._losing: defaultdict[str, Resources] = defaultdict(Resources)
@@ -96,6 +97,7 @@ class _Search:
         ways: dict[Account, Way] = {}
         last, unseen = None, iter(accounts)
         for container, need in members:
+            self._member = container
             if need != last:
                 ways, last, unseen = {}, need, iter(accounts)
             if self._shares.over_quota(
@@ -129,7 +131,10 @@ class _Search:
             self._solve(ways, best, need)
 
     def _solve(self, ways: dict[Account, Way], account: Account, need: Need) -> None:
-        if lacks_only_room(need, account):
+        held = self._holds.barring(self._line, self._member, need, account)
+        # Where it is a hold that keeps it off, and not the lack of room, victims cannot help.
+        barred = held and (account.book.fits(need.resources) or repels(held.need, self._member))
+        if lacks_only_room(need, account) and not barred:
             prospect = self._prospect(account)
             if prospect.welcomes(need) and (way := self._victims(prospect, need)) is not None:
                 ways[account] = way

@@ -1,0 +1,80 @@
+"""Stower beside Kubernetes and Nomad, each in turn, with the same nodes, requests and clients."""
+
+import time
+
+from benchmarks import load, peers
+from benchmarks.large import LargeCluster, run_one
+from benchmarks.result import compare
+
+
+def one_by_one():
+    with LargeCluster(load.NODES, load.CPUS) as cluster:
+        client = cluster.connect()
+        run_one(client, "warm")
+        figures = {"rate": load.CONTAINERS / load.timed(cluster.run_one_by_one, load.CONTAINERS)}
+        assert cluster.running() == load.CONTAINERS + 1
+        figures["memory"] = cluster.memory()
+        figures["one"] = load.spread(
+            [load.timed(run_one, client, f"one{n}") for n in range(load.SAMPLES)]
+        )
+        return figures | {"freed": load.spread(list(_freed_room(cluster, client)))}
+
+
+def _freed_room(cluster, client):
+    """From the request to remove the one that runs, until the one that waited runs."""
+    cluster.add_fleet("large", 1, 2 * load.CPUS)
+    run_one(client, "large0", 2 * load.CPUS)
+    starts = cluster.connect().lines("GET", '/events?filters={"event":["start"]}')
+    for number in range(load.SAMPLES // 4):
+        run_one(client, f"large{number + 1}", 2 * load.CPUS)
+        time.sleep(load.PAUSE)
+        began = time.perf_counter()
+        client.call("DELETE", f"/containers/large{number}?force=1")
+        assert b"large%d" % (number + 1) in next(starts)
+        yield time.perf_counter() - began
+
+
+def as_arrays():
+    with LargeCluster(load.NODES, load.CPUS) as cluster:
+        return load.CONTAINERS / load.timed(cluster.run_arrays, load.CONTAINERS)
+
+
+def run():
+    ours, kubernetes = one_by_one(), peers.measure("kubernetes")
+    arrays, nomad = as_arrays(), peers.measure("nomad")
+    what = f"{load.CONTAINERS:,} containers on {load.NODES:,} nodes"
+    yield compare(
+        f"{what}, one by one",
+        ours["rate"],
+        kubernetes["rate"],
+        "a second",
+        "Kubernetes",
+        at_least=5,
+    )
+    yield compare(
+        "memory after that",
+        ours["memory"] / 1e6,
+        kubernetes["memory"] / 1e6,
+        "MB",
+        "Kubernetes",
+        at_most=1 / 3,
+    )
+    yield compare(
+        "the same as arrays, beside Nomad", arrays, nomad["rate"], "a second", "Nomad", at_least=1
+    )
+    yield compare(
+        "the same as arrays", arrays, kubernetes["rate"], "a second", "Kubernetes", at_least=20
+    )
+    for key, work in (
+        ("one", "one container on a half-full cluster"),
+        ("freed", "room freed until the next runs"),
+    ):
+        for at, figure in enumerate(("median", "99th percentile")):
+            yield compare(
+                f"{work}, {figure}",
+                ours[key][at],
+                kubernetes[key][at],
+                "ms",
+                "Kubernetes",
+                at_most=0.5,
+            )
