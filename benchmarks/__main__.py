@@ -5,7 +5,8 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import overhead, packing, recovery, streams, waits
+from benchmarks import overhead, packing, recovery, scale, speed, streams, waits
+from benchmarks.plot import draw
 from stower.cli.output import print_table
 from tests.support.tools import ROOT
 
@@ -14,6 +15,8 @@ BENCHMARKS = {
     "streams": streams.run,
     "recovery": recovery.run,
     "kills": recovery.kills,
+    "speed": speed.run,
+    "scale": scale.run,
     "waits": waits.run,
     "packing": lambda: packing.run(args.traces),
 }
@@ -29,6 +32,8 @@ if "packing" in names and not args.traces:
     parser.error("packing needs --traces")
 
 rows = [dataclasses.asdict(result) for name in names for result in BENCHMARKS[name]()]
-print_table([[column.upper() for column in rows[0]], *(row.values() for row in rows)])
+cells = (["" if cell is None else cell for cell in row.values()] for row in rows)
+print_table([[column.upper() for column in rows[0]], *cells])
 (ROOT / "build").mkdir(exist_ok=True)
 (ROOT / "build/bench.json").write_text(json.dumps(rows, indent=2))
+draw([row for row in rows if row["margin"]], ROOT / "build/bench.png")

@@ -44,6 +44,12 @@ class LargeCluster:
         for role in ("master", "framework"):
             self._spawn(role, "stower.cli", role, "--dir", self.folder)
 
+    def restart_master(self):
+        self.kill("master")
+        until(lambda: self.api.call("GET", "/info")["Warnings"])
+        self._spawn("master", "stower.cli", "master", "--dir", self.folder)
+        self.wait_for_nodes()
+
     def kill(self, *names):
         for name in names:
             self.processes[name].kill()
@@ -54,7 +60,7 @@ class LargeCluster:
             status = dict(patiently(lambda: self.api.call("GET", "/info"))["DriverStatus"])
             return status["Ready nodes"] == str(self._nodes)
 
-        until(ready, seconds=600, pause=0.05)
+        until(ready, seconds=120, pause=0.05)
 
     def running(self):
         return self.api.call("GET", "/info")["ContainersRunning"]
@@ -75,7 +81,7 @@ class LargeCluster:
             client.call("POST", f"/stower/v1/arrays?name=a{number}&count={load.ARRAY}", config())
 
         load.from_clients(self.connect, submit, count // load.ARRAY)
-        until(lambda: self.running() >= count, seconds=600)
+        until(lambda: self.running() >= count, seconds=200)
 
     def add_fleet(self, name, nodes, cpus):
         self._spawn(name, "benchmarks.fleet", self.folder, name, nodes, cpus)

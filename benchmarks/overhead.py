@@ -2,14 +2,17 @@
 
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 
-from benchmarks.result import Result
+from benchmarks import load
+from benchmarks.result import Result, compare
 from tests.support.cluster import Cluster
 from tests.support.engine import Engine
 
 RUNS = 40
+BATCH, TURNS = 200, 4
 IDLE_SECONDS = 65  # Takes in one resync.
 
 
@@ -34,6 +37,25 @@ def run():
                 ours <= 1.3 * plain,
             )
             yield from idle(cluster)
+            listings = [
+                (load.timed(cluster.stower, "ps"), load.timed(cluster.docker, "ps"))
+                for _ in range(RUNS)
+            ]
+            ours, theirs = (1000 * statistics.median(side) for side in zip(*listings, strict=True))
+            yield compare("stower ps", ours, theirs, "ms", "docker ps", at_most=3)
+        with Cluster(f"cpus=8,engine={first.address}") as cluster:
+            turns = [(batch(cluster.docker), batch(first.docker)) for _ in range(TURNS)]
+            ours, plain = map(sum, zip(*turns, strict=True))
+            yield compare(
+                f"{BATCH} real containers, 8 at a time", ours, plain, "s", "one engine", at_most=1.1
+            )
+
+
+def batch(docker):
+    began = time.perf_counter()
+    with ThreadPoolExecutor(8) as pool:
+        list(pool.map(timed, [docker] * (BATCH // TURNS)))
+    return time.perf_counter() - began
 
 
 def idle(cluster):

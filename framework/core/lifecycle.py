@@ -48,6 +48,9 @@ class Lifecycle:
             self._planner.ranking.note(container.spec)
         if status.task:
             self.book(container)
+            # The clock may have been set back.
+            latest = self._context.now + (container.spec.time_limit or 0)
+            self._registry.change(container, deadline=min(status.deadline, latest))
             self.keep_time(container)
         elif status.phase is Phase.QUEUED:
             self._planner.add(container)

@@ -170,6 +170,9 @@ class Reports:
     def _exited(self, container: Container, update: Update) -> None:
         self._running(container, update)  # We may never have been told that it was.
         moving, cause = container.status.moving, container.status.cause
+        limit, lasted = container.spec.time_limit, update.finished_at - update.started_at
+        if limit is not None and 0 < lasted < limit and not container.spec.gang:
+            cause = ""  # It had ended by itself, while its node was away.
         self._lifecycle.release(container)
         if moving and container.wanted:
             self._lifecycle.replace_elsewhere(container)

@@ -175,6 +175,17 @@ def test_a_time_limit_counts_from_the_start_and_outlasts_a_restart(world):
     assert world.container("limited").status.error == "it reached its time limit of 20s"
 
 
+def test_a_job_that_ends_in_time_on_a_node_that_is_away_has_not_reached_its_limit(world):
+    node = world.add_node("n1", cpus=1)
+    world.submit("a", seconds=5, time_limit=10.0)
+    world.run(1)
+    node.crash()
+    world.run(20)
+    node.start()
+    world.run(1)
+    assert (world.phase("a"), world.container("a").status.error) == ("exited", "")
+
+
 def test_fair_share_preemption_does_not_loop(world):
     world.add_node("n1", cpus=3)
     submit(world, "a", 10, user="a", preemptible=True)

@@ -213,7 +213,7 @@ def _check_job(world, user, name, job, container, healthy):
             f"{name} exited with {runs[-1].exit_code}, not {status.exit_code}",
             name,
         )
-    if status.phase is Phase.EXITED and status.exit_code == 255 and status.error:
+    if status.phase is Phase.EXITED and status.lost:
         excuse = any(what in _LOSSES for _, what in world.faults)
         require(excuse, f"{name} is called lost, and nothing was", name)
     failed = status.phase is Phase.EXITED and status.exit_code and not status.error

@@ -1,0 +1,112 @@
+"""Whether the cost of a placement grows, and how the largest cluster behaves."""
+
+import contextlib
+import random
+import threading
+import time
+
+from benchmarks.large import LargeCluster
+from benchmarks.result import compare, under
+from stower.cli.simulation.cluster import Simulation
+from stower.cli.simulation.trace import Task, Trace
+from stower.common.protocol import DOCKER, Node
+from stower.common.resources import Resources
+from stower.common.units import GIB
+from stower.framework.core.container import Spec
+from stower.framework.core.policy import Policy
+from stower.framework.core.rules import parse_rules
+
+MEASURED = 3000  # Placements.
+NODES, CONTAINERS = 10_000, 100_000
+
+
+def nodes(count):
+    room = [Resources(32_000, 128 * GIB, gpus) for gpus in (0, 4000)]
+    return [
+        Node(f"n{n}", room[n % 2], "-", (DOCKER,), labels={"zone": str(n % 5)})
+        for n in range(count)
+    ]
+
+
+def shapes(chance):
+    return [
+        Spec(
+            "image",
+            Resources(
+                chance.randint(1, 8) * 1000,
+                (1 + n % 25) * GIB,
+                chance.choice([0, 0, 0, 250, 500, 1000]),
+            ),
+            constraints=parse_rules(f"zone=={n % 5}") * (n % 3 == 0),
+        )
+        for n in range(100)
+    ]
+
+
+def microseconds(node_count, lifetime, backlog):
+    """Of master's and framework's cores, for a task's whole life, once the cluster is in balance.
+
+    One task arrives each second, after a backlog that is there from the start.
+    """
+    chance, marks = random.Random(0), []
+    specs, warm = shapes(chance), backlog + 2 * lifetime + 1000
+    tasks = [
+        Task("", chance.choice(specs), max(n - backlog, 0), lifetime * chance.uniform(0.5, 1.5))
+        for n in range(warm + MEASURED)
+    ]
+
+    def arrived():
+        if len(marks) + 1 == len(tasks):
+            raise StopIteration
+        marks.append(time.process_time())
+
+    simulation = Simulation(Trace(nodes(node_count), tasks, True, []), Policy())
+    with contextlib.suppress(StopIteration):
+        simulation.run(arrived)
+    placed = sum(task.started is not None and task.started >= tasks[warm].submit for task in tasks)
+    return 1e6 * (marks[-1] - marks[warm]) / placed
+
+
+@contextlib.contextmanager
+def longest_wait(cluster):
+    """Pings all the while. The list then has how long each took."""
+    waits, over, client = [], threading.Event(), cluster.connect()
+
+    def ping():
+        while not over.wait(0.005):
+            began = time.perf_counter()
+            client.call("GET", "/_ping")
+            waits.append(1000 * (time.perf_counter() - began))
+
+    thread = threading.Thread(target=ping)
+    thread.start()
+    try:
+        yield waits
+    finally:
+        over.set()
+        thread.join()
+
+
+def run():
+    few, many = (microseconds(count, lifetime=2 * count, backlog=0) for count in (100, NODES))
+    yield compare(
+        f"CPU time for a placement, {NODES:,} nodes", many, few, "µs", "100 nodes", at_most=2
+    )
+    few, many = (microseconds(100, lifetime=600, backlog=count) for count in (1600, 100_600))
+    yield compare(
+        "CPU time for a placement, 100,000 waiting", many, few, "µs", "1,000", at_most=1.5
+    )
+    with LargeCluster(NODES, cpus=20) as cluster:
+        cluster.run_arrays(CONTAINERS)
+        yield under(
+            f"memory with {CONTAINERS:,} containers on {NODES:,} nodes",
+            cluster.memory() / 1e6,
+            1000,
+            "MB",
+        )
+        with longest_wait(cluster) as waits:
+            cluster.connect().call("GET", "/containers/json?all=1")
+        yield under("longest wait of a request during `ps -a` of those", max(waits), 100, "ms")
+        with longest_wait(cluster) as waits:
+            cluster.restart_master()
+        yield under("longest wait of a request while those nodes reconnect", max(waits), 100, "ms")
