@@ -7,6 +7,7 @@ from stower.common.step import Context
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Definition, Gang, Phase, Removal, Status
 from stower.framework.core.events import (
+    DROPPED,
     Answer,
     CreateContainer,
     Effect,
@@ -224,6 +225,7 @@ class Commands:
         if status.phase is Phase.RESTARTING:
             self._registry.change(container, stopped=True, phase=Phase.EXITED)
             lifecycle.halt(container)
+            self._registry.notify(container, DROPPED)
         elif status.phase is Phase.QUEUED:
             self._registry.change(container, stopped=True)
             exit_code = 128 + (signal or _SIGTERM)

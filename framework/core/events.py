@@ -172,7 +172,7 @@ class Notice(Value, frozen=True):
 
 
 STARTING = "starting"  # Its node knows its task, so that clients can attach.
-DROPPED = "dropped"  # That task will not run.
+DROPPED = "dropped"  # That task, or the restart that was due, will not run.
 START_FAILED = "start failed"  # And whoever started it was told so.
 
 

@@ -102,6 +102,7 @@ class Explainer:
         )
         if key not in known:
             known[key] = self._reason(line, container, planner.over_quota.get(line))
+            self._reasons = (self._ledger.revision, known)  # A gang's trial counts as a change.
         return known[key]
 
     def _reason(self, line: Line, container: Container, over: OverQuota | None) -> str:

@@ -87,6 +87,7 @@ class Ranking:
 
     def _is_outdated(self) -> bool:
         """The containers seen, the nodes or the free GPUs have doubled, or the last have halved."""
+        self._catch_up()  # Or it would matter whether somebody had asked why.
         nodes, new = len(self._ledger.accounts), self._seen - self._seen_when_learned
         less, more = sorted((self._free_gpus, self._gpus_when_learned))
         return (
