@@ -19,14 +19,14 @@ from stower.framework.core.placement.quotas import OverQuota, Quotas
 from stower.framework.core.placement.reasons import MOST_NAMED, Survey, why_no_node
 
 _GROUNDS = {
-    "pack": "of the nodes that it fitted, it took least there of the room that others could use",
-    "spread": "it was the emptiest of the nodes that it fitted",
-    "best-fit": "of the nodes that it fitted, it left least over there",
-    "group": "it had the most room for those that share its network or volume",
-    "image": "it had the image, and room",
-    "offer": "it was on offer, and had room",
-    "hold": "room had been held for it there",
-    "preemption": "preemptible containers were stopped for it there",
+    "pack": "the node that fits with the least loss of room that others could use",
+    "spread": "the emptiest node that fits",
+    "best-fit": "the node that fits with the least left over",
+    "group": "the node with most room for those that share its network or volume",
+    "image": "a node with both room and its image",
+    "offer": "a node with room that was on offer",
+    "hold": "the node that was held for it",
+    "preemption": "the node on which others were preempted for it",
 }
 
 
@@ -57,18 +57,11 @@ class Explanation(Value, frozen=True, omit_defaults=False):
     help: tuple[str, ...] = ()
 
 
-def show_choice(choice: Choice, node: str, would: bool = False) -> str:
+def show_choice(choice: Choice, node: str) -> str:
     kind, _, tie = choice.ground.partition(":")
     if not kind:
-        return f"it was started directly on {node}"
-    text = f"{tie} there" if tie else _GROUNDS[kind]
-    if would:
-        for past, present in _TENSES.items():
-            text = text.replace(past, present)
-    return f"{text}; {node} {'has' if would else 'had'} {choice.free} free"
-
-
-_TENSES = {"fitted": "fits", "took": "takes", "was": "is", "left": "leaves", "had": "has"}
+        return f"started directly on {node}"
+    return f"{f'where {tie}' if tie else _GROUNDS[kind]}, with {choice.free} free before it"
 
 
 class Explainer:
@@ -91,15 +84,9 @@ class Explainer:
         line = planner.queue.line_of.get(container) or self._line_for([container])
         if self._reasons[0] != self._ledger.revision:
             self._reasons = (self._ledger.revision, {})
-        key, known = (
-            (
-                line,
-                (container.spec.longest, *container.spec.labels.items())
-                if planner.holds.on_node
-                else 0,
-            ),
-            self._reasons[1],
-        )
+        # A hold may bar some of a line and not others.
+        traits = (container.spec.longest, *container.spec.labels.items())
+        key, known = (line, traits if planner.holds.on_node else ()), self._reasons[1]
         if key not in known:
             known[key] = self._reason(line, container, planner.over_quota.get(line))
             self._reasons = (self._ledger.revision, known)  # A gang's trial counts as a change.
@@ -211,7 +198,7 @@ class Explainer:
         if len(containers) > 1:
             nodes = plural(len({seat.account for seat in seats}), "node")
             notes.append(f"{len(seats)} of {len(containers)} would start at once, on {nodes}.")
-        reason = show_choice(seats[0].choice, node, would=True)
+        reason = show_choice(seats[0].choice, node)
         return Explanation(first.name, "would start", reason, node, notes=tuple(notes))
 
     def _line_for(self, containers: list[Container]) -> Line:

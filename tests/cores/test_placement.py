@@ -210,7 +210,7 @@ def test_why_names_who_is_ahead_what_is_ruled_out_and_what_would_help(busy):
     assert why(busy.container("large")).notes == (
         "Room is held on n1 for large, and will be free within 1m40s.",
     )
-    assert why(busy.container("runs")).reason.endswith("n1 had 4 CPU, 64 GiB free")
+    assert why(busy.container("runs")).reason.endswith("with 4 CPU, 64 GiB free before it")
 
 
 @pytest.mark.parametrize(
