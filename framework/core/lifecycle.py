@@ -43,14 +43,18 @@ class Lifecycle:
 
     def restore(self, container: Container) -> None:
         """Take up a stored container where the last framework left it."""
-        status = container.status
+        status, now = container.status, self._context.now
+        latest = now + (container.spec.time_limit or 0)
+        if status.queued_at > now or status.deadline > latest:  # The clock has been set back.
+            self._registry.change(
+                container,
+                queued_at=min(status.queued_at, now),
+                deadline=min(status.deadline, latest),
+            )
         if status.turn:
             self._planner.ranking.note(container.spec)
         if status.task:
             self.book(container)
-            # The clock may have been set back.
-            latest = self._context.now + (container.spec.time_limit or 0)
-            self._registry.change(container, deadline=min(status.deadline, latest))
             self.keep_time(container)
         elif status.phase is Phase.QUEUED:
             self._planner.add(container)

@@ -354,3 +354,14 @@ def test_drain_leaves_a_container_running_until_it_has_somewhere_to_go(world):
     world.add_node("n2", cpus=1)
     world.run(1)
     assert nodes_of(world, "x") == ["n1", "n2"]
+
+
+def test_a_clock_that_is_set_back_does_not_stretch_time_limits_or_time_outs(world):
+    world.add_node("n1", cpus=1)
+    world.submit("runs", time_limit=20.0)
+    world.submit("waits", queue_timeout=10.0)
+    world.run(1)
+    world.framework.skew = -3600
+    world.framework.restart()
+    world.run(21)
+    assert (world.phase("runs"), world.phase("waits"), len(world.runs)) == ("exited", "exited", 1)
