@@ -1,10 +1,12 @@
 """A socket that is read and written by coroutines, with flow control both ways."""
 
+import fcntl
 import functools
 import os
 import select
 import socket
 import struct
+import termios
 from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any
@@ -17,7 +19,7 @@ from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
-from stower.common.waiting import Reactor, Signal
+from stower.common.waiting import Reactor, Signal, sleep
 
 CHUNK = 1 << 20  # Bulk data costs by the piece, so pieces may grow this large.
 _BULK = 16 << 10  # Nobody types this much at once.
@@ -84,6 +86,15 @@ class Connection(Protocol):
         self.transport.writeSequence(pieces)
         while self._congested and not self.lost:
             await self._writable.wait()
+
+    async def until_read(self) -> None:
+        """Return when the peer has read all that was written, or after about a second."""
+        for _ in range(1000 if hasattr(self.transport, "socket") else 0):
+            await sleep(self.transport.reactor, 0.001)
+            if self.lost or not any(
+                fcntl.ioctl(self.transport.fileno(), termios.TIOCOUTQ, bytes(4))
+            ):
+                return
 
     def abandoned(self) -> bool:
         """Whether the peer has closed both ways, and we have read all that it sent."""

@@ -169,7 +169,11 @@ class _Conversation:
             headers |= {"connection": "Upgrade", "upgrade": "tcp"}
             await self._send(h11.InformationalResponse(**_head(status, headers)))
             assert not isinstance(body, bytes)
+            first = True
             async for chunk in body:
+                if first:  # docker-py loses whatever it reads together with the head.
+                    first = False
+                    await self._connection.until_read()
                 await self._connection.write(chunk)
             return
         if close:

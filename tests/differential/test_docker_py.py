@@ -8,6 +8,8 @@ import tarfile
 import docker
 import pytest
 
+from tests.support.tools import until
+
 
 def without(found, *names):
     return {name: value for name, value in found.items() if name not in names}
@@ -88,7 +90,8 @@ def attached_socket(client):
 def attach_to_the_past(client):
     container = client.containers.run("busybox", "echo hi", detach=True)
     container.wait()
-    return client.api.attach(container.id, logs=True).decode()
+    # docker-py loses output that an engine sends together with the head.
+    return until(lambda: client.api.attach(container.id, logs=True).decode())
 
 
 def exec_apart(client):

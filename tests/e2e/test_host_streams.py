@@ -1,6 +1,7 @@
 """Input, terminals, exec and stats for plain processes."""
 
 import os
+import socket
 
 import pytest
 
@@ -91,3 +92,16 @@ def test_what_it_cannot_do_is_refused_by_name(cluster, command, tmp_path):
 def test_exec_as_another_user_is_refused(cluster):
     cluster.stower("run", "-d", "--name=aa", "host", "sleep", "99")
     assert "--user" in one_line(cluster.stower("exec", "-u", "nobody", "aa", "true", status=125))
+
+
+def test_output_is_held_back_until_the_client_has_read_the_head(start_cluster):
+    cluster = start_cluster("cpus=1")
+    cluster.stower("run", "--name=a", "host", "echo", "hi")
+    with socket.socket(socket.AF_UNIX) as connection:
+        connection.connect(str(cluster.folder / "docker.sock"))
+        target = b"/containers/a/attach?logs=1&stdout=1"
+        connection.sendall(b"POST %b HTTP/1.1\r\nHost: x\r\nUpgrade: tcp\r\n\r\n" % target)
+        connection.recv(1, socket.MSG_PEEK)
+        cluster.api.call("GET", "/version")
+        assert connection.recv(4096).endswith(b"\r\n\r\n")
+        assert connection.recv(4096).endswith(b"hi\n")

@@ -172,10 +172,10 @@ def nothing_is_rescheduled(patch):
 
 def drain_does_not_wait_for_the_old_copy(patch):
     def move_off(self):
-        original(self)
-        for container in [each for each in self._registry if each.status.moving]:
-            self._context.step.effects.pop()
-            self._lifecycle.replace_elsewhere(container)
+        with patch.context() as inner:
+            inner.setattr(self._registry, "move_off", self._lifecycle.replace_elsewhere)
+            inner.setattr(self._lifecycle, "send_remove", lambda _: None)
+            original(self)
 
     original = roster.Roster.move_off
     patch.setattr(roster.Roster, "move_off", move_off)

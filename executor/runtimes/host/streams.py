@@ -66,7 +66,8 @@ def attach(
         reader.skip_to_end()
 
     async def body() -> AsyncIterator[bytes]:
-        await started()
+        if request.flag("stream"):
+            await started()
         if with_stdin and request.upgraded is not None:
             request.scope.callback(spawn(_feed(process, request.upgraded)).cancel)
         async for records in reader.follow():
