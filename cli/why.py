@@ -1,14 +1,12 @@
 """`stower why`."""
 
 import argparse
-from urllib.parse import quote
 
 from stower.cli.main import Parser
 from stower.cli.output import Row, add_format_option, print_json, print_table
 from stower.cli.where import add_host_option, chosen_api
+from stower.common.api import why_path
 from stower.common.units import printable
-
-_STATES = {"queued": "is queued", "exited": "has exited", "created": "is created"}
 
 
 def why(parser: Parser, argv: list[str]) -> None:
@@ -16,9 +14,7 @@ def why(parser: Parser, argv: list[str]) -> None:
     add_host_option(parser)
     add_format_option(parser)
     args = parser.parse(argv)
-    print_explanation(
-        args, chosen_api(args).call("GET", f"/stower/v1/why/{quote(args.container, safe='')}")
-    )
+    print_explanation(args, chosen_api(args).call("GET", why_path(args.container)))
 
 
 def print_explanation(args: argparse.Namespace, found: Row) -> None:
@@ -26,7 +22,8 @@ def print_explanation(args: argparse.Namespace, found: Row) -> None:
         print_json(found)
         return
     state = found["state"]
-    state = _STATES.get(state, state if state.startswith("would") else f"is {state}")
+    if not state.startswith("would"):
+        state = "has exited" if state == "exited" else f"is {state}"
     where = (
         f" on {found['node']}" if found["node"] and state in ("is running", "would start") else ""
     )

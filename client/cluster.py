@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
-from urllib.parse import quote
 
 from tqdm import tqdm
 
-from stower.common.api import Api, array_path, container_path
+from stower.common.api import Api, array_path, container_path, why_path
 from stower.common.errors import StowerError
 from stower.common.frames import Unframer
 from stower.common.units import parse_bytes
@@ -106,4 +105,4 @@ class Cluster:
 
     def why(self, name: str) -> dict[str, Any]:
         """What `stower why --format json` prints."""
-        return dict(self._api.call("GET", f"/stower/v1/why/{quote(name, safe='')}"))
+        return dict(self._api.call("GET", why_path(name)))

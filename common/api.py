@@ -37,6 +37,10 @@ def array_path(name: str, action: str = "") -> str:
     return f"/stower/v1/arrays/{quote(name, safe='')}{'/' if action else ''}{action}"
 
 
+def why_path(name: str) -> str:
+    return f"/stower/v1/why/{quote(name, safe='')}"
+
+
 class Api:
     def __init__(self, address: str, timeout: float | None = None) -> None:
         self.address = address

@@ -9,12 +9,11 @@ from msgspec.structs import replace
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response, json_line
 from stower.common.protocol import SIGKILL
-from stower.common.signals import parse_signal
 from stower.common.waiting import Pipe, each_of
 from stower.framework.core import events
 from stower.framework.core.container import Container, Definition, Phase, Status
 from stower.framework.docker_api import create
-from stower.framework.docker_api.containers import read_spec
+from stower.framework.docker_api.containers import read_spec, signal_of
 from stower.framework.docker_api.gateway import Gateway, http_error
 from stower.framework.docker_api.names import random_name
 from stower.framework.docker_api.views import Json
@@ -124,7 +123,7 @@ async def wait(gateway: Gateway, request: Request, name: str) -> Response:
 
 
 async def stop(gateway: Gateway, request: Request, name: str) -> Response:
-    signal = parse_signal(request.text("signal")) if request.text("signal") else 0
+    signal = signal_of(request, default=0)
     timeout = request.integer("t")
     return await _ask_each(
         gateway, find(gateway, name), lambda id: events.StopContainer(id, signal, timeout)
@@ -132,7 +131,7 @@ async def stop(gateway: Gateway, request: Request, name: str) -> Response:
 
 
 async def kill(gateway: Gateway, request: Request, name: str) -> Response:
-    signal = parse_signal(request.text("signal")) if request.text("signal") else SIGKILL
+    signal = signal_of(request, default=SIGKILL)
     return await _ask_each(
         gateway, find(gateway, name), lambda id: events.KillContainer(id, signal)
     )

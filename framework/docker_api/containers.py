@@ -109,6 +109,10 @@ async def _bring_image(gateway: Gateway, container: Container) -> None:
             log.warning("cannot copy %s to %s: %s", name, targets[0].name, error)
 
 
+def signal_of(request: Request, default: int) -> int:
+    return parse_signal(text) if (text := request.text("signal")) else default
+
+
 async def stop(gateway: Gateway, request: Request, reference: str) -> Response:
     return await _stop(gateway, request, gateway.find(reference), start_again=False)
 
@@ -120,7 +124,7 @@ async def restart(gateway: Gateway, request: Request, reference: str) -> Respons
 async def _stop(
     gateway: Gateway, request: Request, container: Container, start_again: bool
 ) -> Response:
-    signal = parse_signal(request.text("signal")) if request.text("signal") else 0
+    signal = signal_of(request, default=0)
     command = events.StopContainer(container.id, signal, request.integer("t"), start_again)
     response = await gateway.ask(command)
     if response.status == 204:
@@ -129,7 +133,7 @@ async def _stop(
 
 
 async def kill(gateway: Gateway, request: Request, reference: str) -> Response:
-    signal = parse_signal(request.text("signal")) if request.text("signal") else SIGKILL
+    signal = signal_of(request, default=SIGKILL)
     try:
         return await gateway.ask(events.KillContainer(gateway.find(reference).id, signal))
     except HttpError as error:

@@ -164,7 +164,9 @@ class Planner:
                 passed.append(line)
         self._seekers = any(line.need.affinities or line.gang for line in self.queue)
         if review:
-            any(line in self.holds.of_line or self._hold(line) for line in passed)
+            for line in passed:
+                if line in self.holds.of_line or self._hold(line):
+                    break
         elif any(line.blocked for line in self.queue):
             self._review_later()
 
