@@ -28,7 +28,7 @@ class EmulatedNode:
         self._containers = {}
         core = ExecutorCore(reactor.seconds(), node, Saved(), ExecutorSettings())
         self.loop = Loop(reactor, core, self, self._perform)
-        self.links = rpc.Links(reactor, self.loop.submit)
+        self.links = rpc.Links(reactor, self.loop.submit, self.loop.congestion)
         self.loop.submit(events.RuntimeUp(HOST))
 
     async def write(self, writes):

@@ -9,18 +9,17 @@ import os
 import resource
 import signal
 import sys
-import time
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import Any, NoReturn
 
-from twisted.internet import asyncioreactor
 from twisted.internet.defer import Deferred, ensureDeferred
 from twisted.logger import LogLevel, STDLibLogObserver, globalLogBeginner
 from twisted.python.failure import Failure
 
 from stower.common.errors import StowerError
 from stower.common.paths import hold_pid_file
+from stower.common.reactor import install
 from stower.common.units import printable
 from stower.common.waiting import Reactor
 
@@ -30,7 +29,6 @@ EXIT_MISCONFIGURED = 2  # Starting again cannot help. Any other failure exits wi
 LARGEST_LOG = 16 << 20
 # Nearly all that a daemon keeps is long-lived, and a search for cycles in all of it stops the loop.
 _COLLECT_AFTER = (20_000, 5, 200)
-_STEADY = getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC)
 
 
 class Daemon:
@@ -67,20 +65,15 @@ def run(
     with contextlib.suppress(ValueError, OSError):  # Every attached client is an open file.
         soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
-    loop = asyncio.new_event_loop()
-    asyncio.set_event_loop(loop)
-    asyncioreactor.install(loop)
-    reactor: Reactor = sys.modules["twisted.internet.reactor"]
-    # The time of day at start, moved on by a clock that nobody can set: timers never jump.
-    offset = time.time() - time.clock_gettime(_STEADY)
-    reactor.seconds = lambda: offset + time.clock_gettime(_STEADY)
+    reactor = install()
 
     async def main() -> None:
         daemon, status = Daemon(reactor), 0
         daemon.on_signal(signal.SIGTERM, daemon.end)
         daemon.on_signal(signal.SIGINT, daemon.end)
         if lifeline := os.environ.pop("STOWER_LIFELINE", None):
-            loop.add_reader(int(lifeline), daemon.end)  # It closes when `stower up` is gone.
+            # It closes when `stower up` is gone.
+            asyncio.get_running_loop().add_reader(int(lifeline), daemon.end)
         try:
             await serve(daemon)
         except StowerError as error:

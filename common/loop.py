@@ -12,6 +12,9 @@ from stower.common.waiting import Reactor, sleep
 
 log = logging.getLogger(__name__)
 _RETRY_SECONDS = 1.0
+_MOST_UNDECIDED, _MOST_UNCOMMITTED = 250, 20_000  # Events; and writes and effects.
+
+Congestion = Callable[[], Deferred[None] | None]
 
 
 class WriteError(Exception):
@@ -46,8 +49,9 @@ class Loop(Generic[Event, Effect]):
         self._committing = False
         self._turn: DelayedCall | None = None
         self._alarm: DelayedCall | None = None
-        self._wake: float | None = None
+        self._wake = 0.0
         self._waiters: list[Deferred[None]] = []
+        self._held_back: list[Deferred[None]] = []
         self._stopped = False
         # Fails if the core raises. Its state is then unknown, so the process must start afresh.
         self.failed: Deferred[Any] = Deferred()
@@ -56,6 +60,15 @@ class Loop(Generic[Event, Effect]):
         self._inbox.extend(events)
         if self._turn is None and not self._stopped:
             self._turn = self._reactor.callLater(0, self._take_turn)
+
+    def congestion(self) -> Deferred[None] | None:
+        """What to wait for before submitting more, if the core or the disk is behind."""
+        behind = len(self._pending.writes) + len(self._pending.effects)
+        if len(self._inbox) < _MOST_UNDECIDED and behind < _MOST_UNCOMMITTED:
+            return None
+        waiter: Deferred[None] = Deferred()
+        self._held_back.append(waiter)
+        return waiter
 
     async def settled(self) -> None:
         """Return when all that was submitted so far is decided, durable and carried out."""
@@ -87,14 +100,16 @@ class Loop(Generic[Event, Effect]):
         if not self._committing:
             self._committing = True
             Deferred.fromCoroutine(self._drain())
+        _wake(self._held_back)
 
     def _set_alarm(self, now: float, wake: float | None) -> None:
+        """An alarm that is too early costs one idle step, which is less than moving it often."""
         if self._alarm is not None and self._alarm.active():
-            if wake == self._wake:
+            if wake is None or wake >= self._wake:
                 return
             self._alarm.cancel()
-        self._wake = wake
         if wake is not None:
+            self._wake = wake
             self._alarm = self._reactor.callLater(max(wake - now, 0), self.submit)
 
     async def _drain(self) -> None:
@@ -105,13 +120,12 @@ class Loop(Generic[Event, Effect]):
                     await sleep(self._reactor, _RETRY_SECONDS)
                 for effect in step.effects:
                     self._perform(effect)
+                _wake(self._held_back)
         except Exception:
             self._fail()
         self._committing = False
         if self._turn is None:
-            waiters, self._waiters = self._waiters, []
-            for waiter in waiters:
-                waiter.callback(None)
+            _wake(self._waiters)
 
     async def _commit(self, step: Step[Effect]) -> bool:
         try:
@@ -125,3 +139,9 @@ class Loop(Generic[Event, Effect]):
         self.stop()
         if not self.failed.called:
             self.failed.errback()
+
+
+def _wake(waiters: list[Deferred[None]]) -> None:
+    woken, waiters[:] = list(waiters), []
+    for waiter in woken:
+        waiter.callback(None)

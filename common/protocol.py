@@ -78,7 +78,10 @@ class TaskState(Enum):
 
     @property
     def final(self) -> bool:
-        return self not in (TaskState.STARTING, TaskState.RUNNING)
+        return self not in _UNDER_WAY
+
+
+_UNDER_WAY = (TaskState.STARTING, TaskState.RUNNING)
 
 
 class Fault(Enum):

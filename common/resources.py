@@ -60,9 +60,9 @@ class Resources(Value, frozen=True):
     def beyond(self, other: Resources) -> Resources:
         """By how much each amount exceeds the other's; zero where it does not."""
         return Resources(
-            max(self.milli_cpus - other.milli_cpus, 0),
-            max(self.memory - other.memory, 0),
-            max(self.milli_gpus - other.milli_gpus, 0),
+            self.milli_cpus - other.milli_cpus if self.milli_cpus > other.milli_cpus else 0,
+            self.memory - other.memory if self.memory > other.memory else 0,
+            self.milli_gpus - other.milli_gpus if self.milli_gpus > other.milli_gpus else 0,
         )
 
     def at_least(self, floor: Resources) -> Resources:
@@ -74,8 +74,11 @@ class Resources(Value, frozen=True):
         return min([at_most, *(have // each for have, each in pairs if each)])
 
     def dominant_share(self, total: Resources) -> float:
-        pairs = zip(self.amounts(), total.amounts(), strict=True)
-        return max((part / whole for part, whole in pairs if whole), default=0.0)
+        return max(
+            self.milli_cpus / total.milli_cpus if total.milli_cpus else 0.0,
+            self.memory / total.memory if total.memory else 0.0,
+            self.milli_gpus / total.milli_gpus if total.milli_gpus else 0.0,
+        )
 
 
 NOTHING = Resources()

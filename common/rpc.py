@@ -12,11 +12,12 @@ from twisted.internet.defer import CancelledError, Deferred
 
 from stower.common import wire
 from stower.common.errors import StowerError
+from stower.common.loop import Congestion
 from stower.common.paths import socket_path, vacant_socket
 from stower.common.protocol import Refused
 from stower.common.step import Connected, Disconnected, Received, Send, back_off
 from stower.common.values import Message
-from stower.common.waiting import Reactor, Signal, first_of, sleep
+from stower.common.waiting import Reactor, sleep
 
 log = logging.getLogger(__name__)
 
@@ -51,18 +52,18 @@ class Stream:
     """One gRPC call from either side, as bytes. Failures of any kind are ConnectionErrors."""
 
     def __init__(self, call: Any) -> None:
-        self._call = call
+        self.call = call
 
     async def read(self) -> bytes | None:
         """The next message, or None when the peer has sent its last."""
-        data = await self._guarded(self._call.read())
+        data = await self.guarded(self.call.read())
         return data if isinstance(data, bytes) else None
 
     async def write(self, data: bytes) -> None:
         """Returns when the peer has room for it."""
-        await self._guarded(self._call.write(data))
+        await self.guarded(self.call.write(data))
 
-    async def _guarded(self, work: Awaitable[object]) -> object:
+    async def guarded(self, work: Awaitable[object]) -> object:
         try:
             return await _cross(work)
         except grpc.aio.AioRpcError as error:
@@ -123,58 +124,66 @@ async def listen(
     return lambda: _cross(server.stop(None))
 
 
-class Links:
-    """Control streams as a core sees them: numbered links that deliver and take messages."""
+class _Outbox:
+    __slots__ = ("filled", "messages")
 
-    def __init__(self, reactor: Reactor, deliver: Callable[..., object]) -> None:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.filled = asyncio.Event()
+
+
+class Links:
+    """Control streams as a core sees them: numbered links that deliver and take messages.
+
+    Each direction is one asyncio task, since crossing for every batch would cost more than gRPC.
+    """
+
+    def __init__(
+        self, reactor: Reactor, deliver: Callable[..., object], congestion: Congestion
+    ) -> None:
+        """`congestion` gives what to wait for before more is delivered, if there is something."""
         self._reactor = reactor
         self._deliver = deliver
+        self._congestion = congestion
+        self._turnstile = asyncio.Lock()
         self._numbers = itertools.count(1)
-        self._outboxes: dict[int, tuple[list[Message], Signal]] = {}
+        self._outboxes: dict[int, _Outbox] = {}
 
     def send(self, send: Send) -> None:
-        if (found := self._outboxes.get(send.link)) is not None:
-            outbox, filled = found
-            outbox.append(send.message)
-            if len(outbox) == 1:  # Let the rest of this step join the batch.
-                asyncio.get_event_loop().call_soon(filled.wake)
-            elif len(outbox) > _MOST_UNSENT:
-                outbox[:] = [Refused("too far behind in reading", retry=True)]
+        if (outbox := self._outboxes.get(send.link)) is not None:
+            outbox.messages.append(send.message)
+            if len(outbox.messages) == 1:  # The rest of this step joins the batch.
+                outbox.filled.set()
+            elif len(outbox.messages) > _MOST_UNSENT:
+                outbox.messages[:] = [Refused("too far behind in reading", retry=True)]
 
     async def run(self, stream: Stream, incoming: wire.Codec, outgoing: wire.Codec) -> None:
         """Carry messages both ways until the stream breaks or either side is refused."""
         link = next(self._numbers)
-        outbox: list[Message] = []
-        filled = Signal()
-        self._outboxes[link] = (outbox, filled)
+        outbox = self._outboxes[link] = _Outbox()
         self._deliver(Connected(link))
-
-        async def read() -> None:
-            try:
-                while (data := await stream.read()) is not None:
-                    messages = incoming.decode(data)
-                    self._deliver(*(Received(link, message) for message in messages))
-                    if messages and isinstance(messages[-1], Refused):
-                        raise _RefusedError(messages[-1])
-            except wire.WireError as error:
-                raise ConnectionError(str(error)) from None
-
-        async def write() -> None:
-            while True:
-                while not outbox:
-                    await filled.wait()
-                batch = outbox.copy()
-                outbox.clear()
-                for data in outgoing.encode(batch):
-                    await stream.write(data)
-                if any(isinstance(message, Refused) for message in batch):
-                    return
-
         try:
-            await first_of(read(), write())
+            await stream.guarded(
+                _first(
+                    self._read(link, stream.call, incoming), _write(outbox, stream.call, outgoing)
+                )
+            )
         finally:
             del self._outboxes[link]
             self._deliver(Disconnected(link))
+
+    async def _read(self, link: int, call: Any, codec: wire.Codec) -> None:
+        while isinstance(data := await call.read(), bytes):
+            async with self._turnstile:  # So that only one link waits, and the others keep order.
+                while (wait := self._congestion()) is not None:
+                    await wait.asFuture(asyncio.get_running_loop())
+            try:
+                messages = codec.decode(data)
+            except wire.WireError as error:
+                raise ConnectionError(str(error)) from None
+            self._deliver(*[Received(link, message) for message in messages])
+            if messages and isinstance(messages[-1], Refused):
+                raise _RefusedError(messages[-1])
 
     async def dial(self, channel: Channel, method: wire.Method) -> None:
         """Keep a link to the master open. Ends only by raising the master's final refusal."""
@@ -200,6 +209,28 @@ class Links:
                 log.warning("the master refused: %s", error.refused.message)
                 refusals += 1
             await sleep(self._reactor, back_off(refusals + 1, 0.05, 5))
+
+
+async def _write(outbox: _Outbox, call: Any, codec: wire.Codec) -> None:
+    while await outbox.filled.wait():
+        outbox.filled.clear()
+        batch, outbox.messages = outbox.messages, []
+        for data in codec.encode(batch):
+            await call.write(data)
+        if Refused in map(type, batch):
+            return
+
+
+async def _first(*works: Coroutine[Any, Any, None]) -> None:
+    """Return or raise as the first to finish does, and cancel the others."""
+    tasks = list(map(asyncio.ensure_future, works))
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        next(task for task in tasks if task.done()).result()
+    finally:
+        for task in tasks:
+            if not task.cancel() and not task.cancelled():
+                task.exception()  # Or asyncio would log it.
 
 
 class _RefusedError(Exception):

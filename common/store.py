@@ -11,7 +11,7 @@ from stower.common.database import Tally, open_database, unusable
 from stower.common.loop import WriteError
 from stower.common.step import Record, Writes
 from stower.common.values import payload_from_json, payload_to_json
-from stower.common.waiting import Reactor, in_thread
+from stower.common.waiting import Reactor, Worker
 
 RESERVE_BYTES = 8 << 20
 _encode = msgspec.json.Encoder(enc_hook=payload_to_json).encode
@@ -24,7 +24,7 @@ class Store:
     """
 
     def __init__(self, reactor: Reactor, path: Path) -> None:
-        self._reactor = reactor
+        self._worker = Worker(reactor)
         self.path = path
         self._reserve = path.with_suffix(".reserve")
         self._db = open_database(path)
@@ -80,7 +80,7 @@ class Store:
         self._tally.count()
         # Only the wait for the disk goes to a thread. Were the statements run there too, each
         # row would queue for the interpreter's lock behind a busy reactor.
-        await in_thread(self._reactor, self._db.commit)
+        await self._worker.run(self._db.commit)
         self._tally.committed()
 
     def _take_reserve(self) -> None:

@@ -11,8 +11,11 @@ def snake_case(name: str) -> str:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
-class Value(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Immutable data. Stored JSON leaves defaults out, so a default is part of the format."""
+class Value(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
+    """Immutable data, and so part of no cycle: the collector is spared it.
+
+    Stored JSON leaves defaults out, so a default is part of the format.
+    """
 
 
 class Message(Value, frozen=True, tag=snake_case):

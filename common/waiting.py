@@ -1,8 +1,11 @@
 """Small tools for coroutines that run on Twisted's reactor."""
 
 import logging
+import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from queue import SimpleQueue
+from threading import Thread
 from typing import Any, Generic, TypeAlias, TypeVar
 
 from twisted.internet.defer import (
@@ -29,6 +32,28 @@ async def sleep(reactor: Reactor, seconds: float) -> None:
 async def in_thread(reactor: Reactor, work: Callable[..., T], *arguments: object) -> T:
     result: T = await deferToThreadPool(reactor, reactor.getThreadPool(), work, *arguments)
     return result
+
+
+class Worker:
+    """A thread for calls that are many and short. It costs a fraction of what the pool does."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Deferred[Any]] | None] = SimpleQueue()
+        Thread(target=_work, args=(reactor, self._calls), daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
+
+    def run(self, work: Callable[[], T]) -> Deferred[T]:
+        done: Deferred[T] = Deferred()
+        self._calls.put((work, done))
+        return done
+
+
+def _work(reactor: Reactor, calls: SimpleQueue[Any]) -> None:
+    for work, done in iter(calls.get, None):
+        try:
+            reactor.callFromThread(done.callback, work())
+        except Exception:
+            reactor.callFromThread(done.errback, Failure())
 
 
 async def forever() -> None:

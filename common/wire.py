@@ -5,18 +5,23 @@ The converters are derived from the protobuf descriptors, so a new field or mess
 """
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from google.protobuf.message import DecodeError
+from msgspec.structs import astuple
 
 from stower.common import protocol, resources
-from stower.common.values import Message, Payload
+from stower.common.values import EMPTY, Message, Payload
 from stower.proto import stower_pb2
 
 MAX_MESSAGE = 64 << 20
 _BATCH_BYTES = 1 << 20  # Larger batches are split, so that none keeps the receiver busy for long.
-_BATCH_ITEMS = 1000
+_BATCH_ITEMS = 250
+_FEW_VALUES = ("Claim", "Resources")  # They are in most messages, and are mostly alike.
+_MOST_REMEMBERED = 4096
 
 
 class WireError(Exception):
@@ -35,30 +40,46 @@ def _mirror(name: str) -> Any:
 @functools.cache
 def _message(descriptor: Any) -> _Converter:
     mirror = _mirror(descriptor.name)
-    if set(mirror.__struct_fields__) != set(descriptor.fields_by_name):
+    names, fields = mirror.__struct_fields__, descriptor.fields_by_name
+    if set(names) != set(fields):
         raise TypeError(f"{descriptor.name} has other fields in protocol.py than in stower.proto")
-    fields = [(name, _field(field)) for name, field in descriptor.fields_by_name.items()]
-    plain = [name for name, converter in fields if converter is None]
-    converted = [(name, converter) for name, converter in fields if converter is not None]
-    optional = [field.name for field in descriptor.fields if field.containing_oneof]
+    converted = [(at, name, c) for at, name in enumerate(names) if (c := _field(fields[name]))]
+    optional = [(at, name) for at, name in enumerate(names) if fields[name].containing_oneof]
+    read = operator.attrgetter(*names, "DESCRIPTOR", "DESCRIPTOR")  # So always a tuple.
 
     def encode(value: Any) -> dict[str, Any]:
-        encoded = {name: item for name in plain if (item := getattr(value, name)) is not None}
-        for name, converter in converted:
-            if (item := getattr(value, name)) is not None:
-                encoded[name] = converter.encode(item)
+        items = astuple(value)
+        encoded = dict(itertools.compress(zip(names, items, strict=True), items))
+        for at, name in optional:  # For these, zero is not the same as nothing.
+            if items[at] is not None:
+                encoded[name] = items[at]
+        for at, name, converter in converted:
+            if name in encoded:
+                encoded[name] = converter.encode(items[at])
         return encoded
 
     def decode(message: Any) -> Any:
-        decoded = {name: getattr(message, name) for name in plain}
-        for name, converter in converted:
-            decoded[name] = converter.decode(getattr(message, name))
-        for name in optional:
+        items = list(read(message)[:-2])
+        for at, _, converter in converted:
+            items[at] = converter.decode(items[at])
+        for at, name in optional:
             if not message.HasField(name):
-                decoded[name] = None
-        return mirror(**decoded)
+                items[at] = None
+        return mirror(*items)
 
-    return _Converter(encode, decode)
+    converter = _Converter(encode, decode)
+    return _remembering(descriptor, converter) if descriptor.name in _FEW_VALUES else converter
+
+
+def _remembering(descriptor: Any, plain: _Converter) -> _Converter:
+    """Convert each value once. Equal values are then one object, which saves memory too."""
+    kind = getattr(stower_pb2, descriptor.name)
+    remember = functools.lru_cache(_MOST_REMEMBERED)
+    from_bytes = remember(lambda data: plain.decode(kind.FromString(data)))
+    return _Converter(
+        remember(lambda value: kind(**plain.encode(value))),
+        lambda message: from_bytes(message.SerializeToString()),
+    )
 
 
 def _field(field: Any) -> _Converter | None:
@@ -71,17 +92,19 @@ def _field(field: Any) -> _Converter | None:
             return one
         return _Converter(
             lambda items: [one.encode(item) for item in items],
-            lambda items: tuple(map(one.decode, items)),
+            lambda items: tuple(map(one.decode, items[:])),
         )
     if field.is_repeated:
-        return _Converter(tuple, tuple)
+        return _Converter(tuple, lambda items: tuple(items[:]))  # Iterating ends in an exception.
     if field.enum_type:
         members = _mirror(field.enum_type.name)
         numbers = {value.name.rpartition("_")[2]: value.number for value in field.enum_type.values}
         by_number = {numbers[member.name]: member for member in members}
-        return _Converter(lambda member: numbers[member.name], by_number.__getitem__)
+        return _Converter(lambda member: numbers[member._name_], by_number.__getitem__)
     if field.type == field.TYPE_BYTES:
-        return _Converter(lambda payload: payload.data, Payload)
+        return _Converter(
+            lambda payload: payload.data, lambda data: Payload(data) if data else EMPTY
+        )
     return None
 
 
@@ -103,7 +126,7 @@ class Codec:
         try:
             return [
                 self._converters[kind].decode(getattr(item, kind))
-                for item in self._batch.FromString(data).items
+                for item in self._batch.FromString(data).items[:]
                 if (kind := item.WhichOneof("kind"))
             ]
         except (DecodeError, KeyError) as error:

@@ -81,7 +81,7 @@ class _Executor:
             self._runtimes[HOST] = HostRuntime(reactor, options.folder / "host", node, report)
         self._orders = Orders(reactor, self._runtimes, report)
         self._streams = Streams(self._core, self._runtimes, report)
-        self._links = rpc.Links(reactor, self._deliver)
+        self._links = rpc.Links(reactor, self._deliver, self.loop.congestion)
         # Bulk data has a connection of its own, so that it never delays control.
         self._data = rpc.Channel(options.master)
         log.info("node %s offers %s; engine: %s", node.name, node.capacity, engine or "none")

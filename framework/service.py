@@ -45,7 +45,9 @@ async def serve(daemon: Daemon, options: Options) -> None:
     recorder = Recorder(options.record, now, saved, policy) if options.record else None
     loop = Loop(reactor, core, store, perform, recorder.observe if recorder else None)
     del saved  # This function's variables live as long as the process.
-    driver = NativeDriver(reactor, options.master, options.settings.name, core.epoch, loop.submit)
+    driver = NativeDriver(
+        reactor, options.master, options.settings.name, core.epoch, loop.submit, loop.congestion
+    )
     gateway = Gateway(reactor, core, driver, options.settings, loop.submit, store.trouble)
     port = Server(reactor, routes.handler(gateway), routes.HEADERS).listen(options.listen)
     log.info("framework serving the Docker API on %s", options.listen)

@@ -27,7 +27,7 @@ async def serve(daemon: Daemon, folder: Path, listen: str, settings: MasterSetti
         links.send(send)
 
     loop = Loop(reactor, core, store, perform)
-    links = rpc.Links(reactor, loop.submit)
+    links = rpc.Links(reactor, loop.submit, loop.congestion)
     daemon.end_with(loop.failed)
 
     def invite(node: str, token: str) -> bool:

@@ -3,17 +3,9 @@
 import contextlib
 from collections.abc import AsyncIterator
 
-import h11
-
-from stower.common.http.connection import (
-    Connection,
-    connect,
-    header_dict,
-    header_list,
-    message_body,
-    next_event,
-)
-from stower.common.http.exchange import Request, Response, chunks, end_to_end
+from stower.common.http.connection import Connection, connect
+from stower.common.http.exchange import Request, Response, end_to_end
+from stower.common.http.messages import MalformedError, Reader, head_bytes, write_body
 from stower.common.waiting import Reactor, spawn
 
 
@@ -21,23 +13,31 @@ async def send(reactor: Reactor, path: str, request: Request) -> Response:
     """Return when the response's head has arrived. Raises ConnectionError if it does not."""
     connection = await connect(reactor, path)
     request.scope.callback(connection.abort)
-    parser = h11.Connection(h11.CLIENT)
+    reader = Reader(connection, requests=False)
     # In the background, because the answer may begin before the body has been sent.
-    request.scope.callback(spawn(_write_request(parser, connection, request)).cancel)
+    request.scope.callback(spawn(_write_request(connection, request)).cancel)
     try:
-        head = await next_event(parser, connection)
-    except h11.RemoteProtocolError:
+        head = await reader.head()
+    except MalformedError:
         head = None
-    if not isinstance(head, h11.Response | h11.InformationalResponse):
+    if head is None:
         raise ConnectionError(f"{path} closed the connection without an answer")
-    headers = end_to_end(header_dict(head))
-    if head.status_code == 101 and request.upgraded is not None:
+    headers = end_to_end(head.headers)
+    if head.upgrade and request.upgraded is not None:
         request.scope.callback(spawn(_write_raw(connection, request.upgraded)).cancel)
-        return Response(101, connection.rest(parser.trailing_data[0]), headers)
-    return Response(head.status_code, message_body(parser, connection), headers)
+        return Response(101, (await reader.upgrade(head, 0))[1], headers)
+    return Response(head.status, b"" if request.method == "HEAD" else _body(reader), headers)
 
 
-async def _write_request(parser: h11.Connection, connection: Connection, request: Request) -> None:
+async def _body(reader: Reader) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in reader.body():
+            yield chunk
+    except MalformedError:  # Not our caller's fault.
+        raise ConnectionError("the stream was cut short") from None
+
+
+async def _write_request(connection: Connection, request: Request) -> None:
     headers = {**request.headers, "host": "docker"}
     if isinstance(request.body, bytes):
         headers["content-length"] = str(len(request.body))
@@ -45,18 +45,10 @@ async def _write_request(parser: h11.Connection, connection: Connection, request
         headers["transfer-encoding"] = "chunked"
     if request.upgraded is not None:
         headers |= {"connection": "Upgrade", "upgrade": "tcp"}
-
-    async def write(event: h11.Event) -> None:
-        await connection.write(*parser.send_with_data_passthrough(event) or ())
-
     try:
-        await write(
-            h11.Request(method=request.method, target=request.target, headers=header_list(headers))
-        )
-        async for chunk in chunks(request.body):
-            await write(h11.Data(chunk))
-        await write(h11.EndOfMessage())
-    except (ConnectionError, h11.LocalProtocolError):
+        await connection.write(head_bytes(f"{request.method} {request.target} HTTP/1.1", headers))
+        await write_body(connection, request.body, headers)
+    except ConnectionError:
         connection.abort()  # Half a body must not pass for a whole one.
 
 

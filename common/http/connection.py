@@ -11,7 +11,6 @@ from collections import deque
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-import h11
 from twisted.internet.endpoints import UNIXClientEndpoint, connectProtocol
 from twisted.internet.error import ConnectError
 from twisted.internet.interfaces import IHalfCloseableProtocol, IPushProducer
@@ -170,38 +169,3 @@ async def connect(reactor: Reactor, path: str) -> Connection:
             f"cannot connect to {path}: {os.strerror(error.osError) if error.osError else error}"
         ) from None
     return connection
-
-
-async def next_event(parser: h11.Connection, connection: Connection) -> Any:
-    while (event := parser.next_event()) is h11.NEED_DATA:
-        parser.receive_data(await connection.read())
-    return event
-
-
-async def message_body(parser: h11.Connection, connection: Connection) -> AsyncIterator[bytes]:
-    """The body that is being received. What has arrived together is yielded in one piece."""
-    pieces: list[bytes] = []
-    while True:
-        try:
-            event = parser.next_event()
-        except h11.RemoteProtocolError:
-            if pieces:
-                yield b"".join(pieces)
-            raise ConnectionError("the stream was cut short") from None
-        if isinstance(event, h11.Data):
-            pieces.append(event.data)
-            continue
-        if pieces:
-            yield b"".join(pieces)
-            pieces.clear()
-        if event is not h11.NEED_DATA:
-            return
-        parser.receive_data(await connection.read())
-
-
-def header_dict(message: h11.Request | h11.Response | h11.InformationalResponse) -> dict[str, str]:
-    return {name.decode(): value.decode("latin-1") for name, value in message.headers}
-
-
-def header_list(headers: dict[str, str]) -> list[tuple[bytes, bytes]]:
-    return [(name.title().encode(), value.encode("latin-1")) for name, value in headers.items()]

@@ -54,7 +54,7 @@ class Request:
         version = None
         if prefix := _VERSION_PREFIX.match(path):
             version, path = (int(prefix[1]), int(prefix[2])), path[prefix.end() :]
-        arguments = parse_qs(query, keep_blank_values=True)
+        arguments = parse_qs(query, keep_blank_values=True) if query else {}
         return cls(method, unquote(path), arguments, headers, version=version)
 
     @classmethod

@@ -189,8 +189,7 @@ class Commands:
             return
         if not container.active:
             raise Refusal(Outcome.UNCHANGED)
-        timeout = container.spec.stop_timeout if command.timeout is None else command.timeout
-        grace = float(timeout) if timeout >= 0 else None
+        grace = container.spec.grace(command.timeout)
         self._registry.change(container, start_again=command.start_again)
         until = Until.STARTED if command.start_again else Until.ENDED
         longest = START_SECONDS if command.start_again else KILL_SECONDS

@@ -68,14 +68,19 @@ class Spec(Value, frozen=True):
     array: str = ""
     index: int = 0  # In its array.
 
+    def grace(self, timeout: int | None = None) -> float | None:
+        """Seconds from the stop signal to SIGKILL, its own unless given. None for never."""
+        timeout = self.stop_timeout if timeout is None else timeout
+        return float(timeout) if timeout >= 0 else None
+
     @property
-    def grace(self) -> float:
-        return self.stop_timeout if self.stop_timeout >= 0 else math.inf
+    def longest_stop(self) -> float:
+        return math.inf if (grace := self.grace()) is None else grace
 
     @property
     def longest(self) -> float:
         """For how long it can keep its room."""
-        return math.inf if self.time_limit is None else self.time_limit + self.grace
+        return math.inf if self.time_limit is None else self.time_limit + self.longest_stop
 
     @property
     def image_is_local(self) -> bool:
@@ -99,6 +104,8 @@ class Phase(Enum):
     RUNNING = "running"
     RESTARTING = "restarting"
     EXITED = "exited"
+
+    __hash__ = object.__hash__  # An Enum's own is written in Python.
 
 
 class Removal(Enum):

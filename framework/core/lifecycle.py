@@ -70,20 +70,14 @@ class Lifecycle:
         """Send it to the back of the queue."""
         self._turns += 1
         container.faults, container.pull_failed, container.doubt = 0, False, None
-        self._registry.change(
-            container,
-            turn=self._turns,
-            queued_at=self._context.now,
-            start_again=False,
-            stopped=False,
-        )
         self._planner.ranking.note(container.spec)
-        self.requeue(container)
+        now = self._context.now
+        self.requeue(container, turn=self._turns, queued_at=now, start_again=False, stopped=False)
 
-    def requeue(self, container: Container) -> None:
+    def requeue(self, container: Container, **changes: object) -> None:
         """Put it in the queue at the place that it had."""
         self._context.timers.cancel(container)
-        self._registry.change(container, phase=Phase.QUEUED)
+        self._registry.change(container, phase=Phase.QUEUED, **changes)
         self._planner.add(container)
 
     def halt(self, container: Container) -> None:
@@ -93,14 +87,15 @@ class Lifecycle:
             self._planner.remove(container)
 
     def launch(self, container: Container, account: Account, claim: Claim) -> Task:
-        task = self.assign(container, account, claim)
         choice = self._planner.plans.seats[container].choice
+        task = self.assign(container, account, claim, phase=Phase.LAUNCHING, choice=choice)
         self._context.timers.cancel(container)
         self._planner.plans.end(container, task.id)
-        self._registry.change(container, phase=Phase.LAUNCHING, choice=choice)
         return task
 
-    def assign(self, container: Container, account: Account, claim: Claim) -> Task:
+    def assign(
+        self, container: Container, account: Account, claim: Claim, **changes: object
+    ) -> Task:
         """Give it a new task on this node."""
         assert account.node is not None
         spec, attempts = container.spec, container.status.attempts + 1
@@ -111,6 +106,7 @@ class Lifecycle:
             instance=account.node.instance,
             task=f"{container.id[:16]}-{attempts}{self._task_suffix}",
             claim=claim,
+            **changes,
         )
         image, tag = self._catalog.image_on(account, spec)
         return Task(
@@ -157,9 +153,8 @@ class Lifecycle:
 
     def cut_short(self, container: Container, cause: str) -> None:
         """Stop it as its user would, and say why when it has ended."""
-        timeout = container.spec.stop_timeout
         self._registry.change(container, cause=cause)
-        self.signal(container, 0, timeout if timeout >= 0 else None, stop=True)
+        self.signal(container, 0, container.spec.grace(), stop=True)
 
     def release(self, container: Container) -> None:
         """Its task has ended: the room is free."""
@@ -252,10 +247,9 @@ class Lifecycle:
         self._planner.shares.count(container, NOTHING)
         self._context.timers.cancel(("limit", container))
         remains = self._registry.leave_behind(container)
-        self._registry.change(container, queued_at=self._context.now)
         if self.reachable(remains):
             self.send_remove(remains)
-        self.requeue(container)
+        self.requeue(container, queued_at=self._context.now)
 
     def remove(self, container: Container, volumes: bool) -> None:
         self._registry.change(

@@ -15,6 +15,8 @@ from stower.framework.core.events import Effect, Notice, Outcome, Refusal
 
 Groups = dict[str, dict[Container, None]]  # Members, by the group's name.
 
+_NOWHERE = Status(removal=Removal.UNCONFIRMED)  # In no index, and counted in no phase.
+
 
 class Registry:
     def __init__(
@@ -96,18 +98,16 @@ class Registry:
         self._changed(container)
 
     def change(self, container: Container, **changes: object) -> None:
-        status = replace(container.status, **changes)
-        if status != container.status:
-            self._unlink(container)
+        status = replace(before := container.status, **changes)
+        if status != before:
             container.status = status
-            self._link(container)
+            self._relink(container, before, status)
             self._context.write("statuses", container.id, status)
             self._changed(container)
 
     def move_off(self, container: Container, **changes: object) -> None:
         """Stop it, so that it can join the queue again once it has ended."""
-        status, timeout = container.status, container.spec.stop_timeout
-        kill = Kill(status.node, status.task, 0, timeout if timeout >= 0 else None)
+        kill = Kill(container.status.node, container.status.task, 0, container.spec.grace())
         self.change(container, moving=True, kill=kill, **changes)
         self._context.emit(kill)
 
@@ -168,7 +168,7 @@ class Registry:
 
     def forget(self, container: Container) -> None:
         self.hide(container)
-        self._unlink(container)
+        self._relink(container, container.status, _NOWHERE)
         del self.by_key[container.definition.key]
         self._context.write("containers", container.id, None)
         self._context.write("statuses", container.id, None)
@@ -185,7 +185,7 @@ class Registry:
 
     def _index(self, container: Container) -> None:
         self.by_key[container.definition.key] = container
-        self._link(container)
+        self._relink(container, _NOWHERE, container.status)
         if container.status.removal is not Removal.UNCONFIRMED:
             self.by_id[container.id] = self.by_name[container.name] = container
             self._ids.add(container.id)
@@ -198,16 +198,15 @@ class Registry:
         if container.spec.gang:
             yield self.gangs, container.spec.gang.name
 
-    def _link(self, container: Container) -> None:
-        status = container.status
-        self.phases[status.phase, status.paused] += status.removal is not Removal.UNCONFIRMED
-        if container.status.task:
-            self.by_task[container.status.task] = container
-        if container.status.node:
-            self._by_node.setdefault(container.status.node, {})[container] = None
-
-    def _unlink(self, container: Container) -> None:
-        status = container.status
-        self.phases[status.phase, status.paused] -= status.removal is not Removal.UNCONFIRMED
-        self.by_task.pop(container.status.task, None)
-        self._by_node.get(container.status.node, {}).pop(container, None)
+    def _relink(self, container: Container, old: Status, new: Status) -> None:
+        if old.phase is not new.phase or old.paused != new.paused or old.removal is not new.removal:
+            self.phases[old.phase, old.paused] -= old.removal is not Removal.UNCONFIRMED
+            self.phases[new.phase, new.paused] += new.removal is not Removal.UNCONFIRMED
+        if old.task != new.task:
+            self.by_task.pop(old.task, None)
+            if new.task:
+                self.by_task[new.task] = container
+        if old.node != new.node:
+            self._by_node.get(old.node, {}).pop(container, None)
+            if new.node:
+                self._by_node.setdefault(new.node, {})[container] = None

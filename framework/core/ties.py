@@ -126,6 +126,8 @@ class Ties:
         return f"{kind} {self._registry.by_id[name].name if kind == CONTAINER else name}"
 
     def _recount(self, container: Container) -> None:
+        if not (self._ties or container.spec.uses):
+            return
         status = container.status
         self._changed |= (CONTAINER, container.id) in self._ties
         if status.node:

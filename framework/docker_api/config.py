@@ -1,7 +1,8 @@
 """The body of a create request: the fields that we read, checked; all others, untouched."""
 
 import functools
-from collections.abc import Mapping
+import itertools
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, TypeVar
 
 import msgspec.inspect
@@ -118,7 +119,7 @@ def read(body: dict[str, Any], form: type[Form]) -> Form:
     An engine matches names in any letter case. Were we to miss "memory" where it takes it for
     "Memory", it would enforce what we had not accounted for, or allow what we had not checked.
     """
-    _respell(body, _shape(form))
+    _respeller_of(form)(body)
     try:
         return msgspec.convert(body, form)
     except msgspec.ValidationError as error:
@@ -126,27 +127,37 @@ def read(body: dict[str, Any], form: type[Form]) -> Form:
         raise StowerError(f"{place.rstrip('`')}: {problem.replace('`', '')}") from None
 
 
-_shape = functools.cache(msgspec.inspect.type_info)
+@functools.cache
+def _respeller_of(form: type[Struct]) -> Callable[[Any], None]:
+    return _respeller(msgspec.inspect.type_info(form))
 
 
-def _respell(value: Any, shape: msgspec.inspect.Type) -> None:
+def _respeller(shape: msgspec.inspect.Type) -> Callable[[Any], None]:
     kinds = msgspec.inspect
-    if isinstance(shape, kinds.UnionType):
-        for option in shape.types:
-            _respell(value, option)
-    elif isinstance(shape, kinds.ListType) and isinstance(value, list):
-        for item in value:
-            _respell(item, shape.item_type)
-    elif isinstance(shape, kinds.DictType) and isinstance(value, dict):
-        for item in value.values():
-            _respell(item, shape.value_type)
-    elif isinstance(shape, kinds.StructType) and isinstance(value, dict):
-        fields = {field.name.casefold(): field for field in shape.fields}
-        for name in list(value):
-            if (field := fields.get(name.casefold())) is not None:
-                item = value[field.name] = value.pop(name)
-                if isinstance(item, dict | list):
-                    _respell(item, field.type)
+    options = shape.types if isinstance(shape, kinds.UnionType) else (shape,)
+    in_list = [_respeller(each.item_type) for each in options if isinstance(each, kinds.ListType)]
+    in_dict = [_respeller(each.value_type) for each in options if isinstance(each, kinds.DictType)]
+    fields = {
+        field.name.casefold(): (field.name, _respeller(field.type))
+        for each in options
+        if isinstance(each, kinds.StructType)
+        for field in each.fields
+    }
+
+    def respell(value: Any) -> None:
+        if isinstance(value, list):
+            for inner, item in itertools.product(in_list, value):
+                inner(item)
+        elif isinstance(value, dict):
+            for inner, item in itertools.product(in_dict, value.values()):
+                inner(item)
+            for given in list(value) if fields else ():
+                if (field := fields.get(given.casefold())) is not None:
+                    name, inner = field
+                    value[name] = value.pop(given)
+                    inner(value[name])
+
+    return respell
 
 
 def is_set(value: object) -> bool:

@@ -89,8 +89,11 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
     if request.text("checkpoint"):
         raise HttpError(501, "Stower does not support checkpoints")
     container = gateway.find(reference)
-    with contextlib.suppress(TimeoutError):
-        await within(gateway.reactor, COPY_SECONDS, to_the_end(_bring_image(gateway, container)))
+    if container.spec.uses:
+        with contextlib.suppress(TimeoutError):
+            await within(
+                gateway.reactor, COPY_SECONDS, to_the_end(_bring_image(gateway, container))
+            )
     return await gateway.ask(events.StartContainer(container.id))
 
 

@@ -21,38 +21,24 @@ Event = dict[str, Any]
 
 class EventLog:
     def __init__(self) -> None:
-        self._history: deque[Event] = deque(maxlen=HISTORY)
+        self._history: deque[Event | Notice] = deque(maxlen=HISTORY)
         self._readers: dict[Pipe[Event], Filters] = {}
 
     def add_notice(self, notice: Notice) -> None:
-        if notice.action in (STARTING, DROPPED, START_FAILED):
-            return
-        definition = notice.definition
-        attributes = {**definition.spec.labels, **notice.attributes}
-        attributes |= {"image": definition.spec.image, "name": definition.name}
-        if notice.status.node:
-            attributes["node.name"] = notice.status.node
-        self.add("container", notice.action, definition.id, attributes, notice.at)
+        if notice.action not in (STARTING, DROPPED, START_FAILED):
+            self._add(notice)
 
     def add(
         self, kind: str, action: str, actor: str, attributes: Mapping[str, str], at: float
     ) -> None:
-        # Some of this comes from commands and images, and `docker events` prints it as it is.
-        action, attributes = harmless(action), {k: harmless(v) for k, v in attributes.items()}
-        event: Event = {}
-        if kind in ("container", "image"):
-            event = {"status": action, "id": actor}
-        if kind == "container":
-            event["from"] = attributes["image"]
-        event |= {
-            "Type": kind,
-            "Action": action,
-            "Actor": {"ID": actor, "Attributes": attributes},
-            "scope": "local",
-            "time": int(at),
-            "timeNano": int(at * 1e9),
-        }
-        self._history.append(event)
+        self._add(_event(kind, action, actor, attributes, at))
+
+    def _add(self, entry: Event | Notice) -> None:
+        """A notice is made an event only if somebody reads it."""
+        self._history.append(entry)
+        if not self._readers:
+            return
+        event = _as_event(entry)
         for reader, filters in list(self._readers.items()):
             if len(reader) > MOST_UNREAD:
                 reader.end(ConnectionError("the reader is too far behind"))
@@ -64,7 +50,7 @@ class EventLog:
         since = read_timestamp("since", request.text("since"))
         until = read_timestamp("until", request.text("until"))
         reader: Pipe[Event] = Pipe()
-        for event in self._history if since or until else ():
+        for event in map(_as_event, self._history) if since or until else ():
             at = event["timeNano"] / 1e9
             if since <= at <= (until or at) and _matches(event, filters):
                 reader.put(event)
@@ -79,6 +65,35 @@ class EventLog:
                 yield json_line(event)
 
         return Response(200, body(), {"content-type": "application/json"})
+
+
+def _as_event(entry: Event | Notice) -> Event:
+    if not isinstance(entry, Notice):
+        return entry
+    definition = entry.definition
+    attributes = {**definition.spec.labels, **entry.attributes}
+    attributes |= {"image": definition.spec.image, "name": definition.name}
+    if entry.status.node:
+        attributes["node.name"] = entry.status.node
+    return _event("container", entry.action, definition.id, attributes, entry.at)
+
+
+def _event(kind: str, action: str, actor: str, attributes: Mapping[str, str], at: float) -> Event:
+    # Some of this comes from commands and images, and `docker events` prints it as it is.
+    action, attributes = harmless(action), {k: harmless(v) for k, v in attributes.items()}
+    event: Event = {}
+    if kind in ("container", "image"):
+        event = {"status": action, "id": actor}
+    if kind == "container":
+        event["from"] = attributes["image"]
+    return event | {
+        "Type": kind,
+        "Action": action,
+        "Actor": {"ID": actor, "Attributes": attributes},
+        "scope": "local",
+        "time": int(at),
+        "timeNano": int(at * 1e9),
+    }
 
 
 def _matches(event: Event, filters: Filters) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from stower.common import rpc, tunnel, wire
 from stower.common.http.exchange import Request, Response
+from stower.common.loop import Congestion
 from stower.common.protocol import FrameworkCall
 from stower.common.step import LinkEvent
 from stower.common.waiting import Reactor
@@ -14,11 +15,17 @@ class NativeDriver:
     name = "native"
 
     def __init__(
-        self, reactor: Reactor, master: str, name: str, epoch: int, deliver: Callable[..., object]
+        self,
+        reactor: Reactor,
+        master: str,
+        name: str,
+        epoch: int,
+        deliver: Callable[..., object],
+        congestion: Congestion,
     ) -> None:
         self._control = rpc.Channel(master)
         self._data = rpc.Channel(master)  # Of its own, so that bulk data never delays control.
-        self._links = rpc.Links(reactor, self._on_events)
+        self._links = rpc.Links(reactor, self._on_events, congestion)
         self._session = Session(name, epoch, self._links.send, deliver)
 
     async def run(self) -> None:

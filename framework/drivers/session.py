@@ -25,14 +25,14 @@ class Session:
     def on_events(self, *events: LinkEvent) -> None:
         for event in events:
             match event:
+                case Received() if type(event.message) not in (Registered, Refused):
+                    self._deliver(event.message)
                 case Connected(link=link):
                     hello = RegisterFramework(self._name, self._epoch, self._master_epoch, True)
                     self._send(Send(link, hello))
                 case Received(link=link, message=Registered(master_epoch=epoch)):
                     self._link, self._master_epoch = link, epoch
                     self._deliver(ClusterConnected())
-                case Received(message=message) if not isinstance(message, Refused):
-                    self._deliver(message)
                 case Disconnected() if self._link is not None:
                     self._link = None
                     self._deliver(ClusterLost())

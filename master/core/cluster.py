@@ -108,6 +108,7 @@ class TaskEntry:
     update: Update
     may_start: bool = True  # False until the executor has been sent Proceed.
     gated: bool = False  # Proceed is its framework's to say.
+    awaited: bool = True  # Its framework has something to do once it is STARTING.
     reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
 
 

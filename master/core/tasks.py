@@ -63,6 +63,7 @@ class Tasks:
     def _launch(self, member: Member, task: Task, update: Update) -> None:
         entry = self._record(member, update)
         entry.may_start, entry.gated = False, task.gated
+        entry.awaited = task.gated or task.attachments > 0
         self._cluster.send(member, Launch(update.framework, task))
         message = f"{member.name} did not answer the launch in {CONFIRM_SECONDS:g} s"
         self._context.after(
@@ -138,7 +139,8 @@ class Tasks:
         if entry is None or not entry.update.state.final:
             entry = self._record(member, replace(update, node=member.name))
             entry.may_start = not (entry.gated and update.state is TaskState.STARTING)
-            self._cluster.send(self._cluster.tenant(update.framework), entry.update)
+            if entry.awaited or update.state is not TaskState.STARTING:
+                self._cluster.send(self._cluster.tenant(update.framework), entry.update)
 
     def removed(self, member: Member, removed: Removed) -> None:
         removed = member.removals[removed.container] = replace(removed, node=member.name)

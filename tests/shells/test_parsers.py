@@ -149,16 +149,23 @@ def request_bytes(body, chunked):
     )
 
 
-UPGRADE = b"POST /x HTTP/1.1\r\nHost: x\r\nUpgrade: tcp\r\nContent-Length: 2\r\n\r\n{}"
+UPGRADING = b"POST /x HTTP/1.1\r\nHost: x\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n"
+UPGRADE = UPGRADING + b"Content-Length: 2\r\n\r\n{}"
+UPGRADES = [
+    UPGRADE,
+    UPGRADING + b"\r\n",
+    UPGRADING + b"Transfer-Encoding: chunked\r\n\r\n2\r\n{}\r\n0\r\n\r\n",
+]
 
 
 @given(
     st.lists(st.tuples(st.binary(max_size=40), st.booleans()), max_size=3),
+    st.sampled_from(UPGRADES),
     st.binary(max_size=40),
     cuts,
 )
-def test_requests_and_an_upgrade_are_served_however_they_are_split(requests, raw, at):
-    said = converse(split(b"".join(request_bytes(*each) for each in requests) + UPGRADE + raw, at))
+def test_requests_and_an_upgrade_are_served_however_they_are_split(requests, upgrade, raw, at):
+    said = converse(split(b"".join(request_bytes(*each) for each in requests) + upgrade + raw, at))
     answers = [b"PUT /a b " + body for body, _ in requests]
     expected = b"".join(
         b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(a), a) for a in answers

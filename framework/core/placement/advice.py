@@ -50,7 +50,9 @@ def _remedies(
         yield _REMEDIES[found].format(node=node)
     elif found is Obstacle.HOLD:
         hold = planner.holds.barring(line, container, need, account)
-        left = planner.holds.due(hold.line) - now - container.spec.grace if hold else math.inf
+        left = (
+            planner.holds.due(hold.line) - now - container.spec.longest_stop if hold else math.inf
+        )
         if planner.policy.backfill and 1 <= left < math.inf:
             yield f"a time limit under {show_seconds(math.floor(left))}, to use {node} meanwhile"
     elif found in (Obstacle.CONSTRAINT, Obstacle.AFFINITY):

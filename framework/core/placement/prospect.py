@@ -126,8 +126,8 @@ def _ends(container: Container | None, now: float) -> float:
         return math.inf
     spec, status = container.spec, container.status
     if status.moving:
-        return now + spec.grace
-    return status.deadline + spec.grace if status.deadline else now + spec.longest
+        return now + spec.longest_stop
+    return status.deadline + spec.longest_stop if status.deadline else now + spec.longest
 
 
 def _stays(occupant: Occupant) -> bool:

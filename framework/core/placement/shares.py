@@ -7,6 +7,7 @@ weight, and then whoever has waited longest.
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from typing import Any
 
 from stower.common.resources import NOTHING, Resources
 from stower.framework.core.container import Container
@@ -19,20 +20,18 @@ class Shares:
     def __init__(self, ledger: Ledger, policy: Policy) -> None:
         self._ledger = ledger
         self._policy = policy
-        self._counted: dict[Container, tuple[str, Resources]] = {}
+        self._counted: dict[Container, Resources] = {}
         self._used: dict[str, Resources] = {}
         self.eased = False  # Whether anyone's use has fallen since the last round.
 
     def count(self, container: Container, resources: Resources) -> None:
         """Say what a container takes, by a plan or a task."""
-        user, before = self._counted.pop(container, (container.spec.user, NOTHING))
-        if resources:
-            self._counted[container] = (user, resources)
-        if resources != before:
-            self._used[user] = self.used(user) + resources - before
-            if not self._used[user]:
-                del self._used[user]
-            self.eased |= bool(before)
+        if resources == (before := self._counted.get(container, NOTHING)):
+            return
+        user = container.spec.user
+        _put(self._counted, container, resources)
+        _put(self._used, user, self.used(user) + resources - before)
+        self.eased |= bool(before)
 
     def users(self) -> list[str]:
         return list(self._used)
@@ -100,3 +99,10 @@ class Shares:
             if queues[user]:
                 used[user] += container.spec.resources
                 heapq.heappush(users, standing(user))
+
+
+def _put(amounts: dict[Any, Resources], key: object, amount: Resources) -> None:
+    if amount:
+        amounts[key] = amount
+    else:
+        del amounts[key]

@@ -1,0 +1,187 @@
+"""HTTP/1.1 on the wire: messages are read with llhttp, and written here."""
+
+import math
+import re
+from collections import deque
+from collections.abc import AsyncIterator, Mapping
+from typing import Any, NamedTuple
+
+import httptools
+
+from stower.common.http.connection import Connection
+from stower.common.http.exchange import Body, HttpError, chunks
+
+MAX_HEAD = 64 << 10
+_FRAMING = ("content-length", "transfer-encoding")
+_CONTROL = re.compile(r"[\0\r\n]")
+
+
+class MalformedError(HttpError, ConnectionError):
+    """The sender's fault to whoever answers it, and a broken stream to whoever passes it on."""
+
+
+class Head(NamedTuple):
+    method: str  # Of a request, as is the target.
+    target: str
+    status: int  # Of a response.
+    headers: dict[str, str]
+    keep_alive: bool
+    upgrade: bool
+    version: str
+
+
+def head_bytes(first_line: str, headers: Mapping[str, str]) -> bytes:
+    lines = [first_line, *[f"{name.title()}: {value}" for name, value in headers.items()]]
+    if _CONTROL.search("".join(lines)):
+        raise ConnectionError("a header holds a control character")
+    return "\r\n".join([*lines, "\r\n"]).encode("latin-1")
+
+
+async def write_body(connection: Connection, body: Body, headers: Mapping[str, str]) -> None:
+    """Frame it as the headers say. Nothing past a stated length is sent."""
+    chunked, length = "transfer-encoding" in headers, headers.get("content-length", "")
+    left = int(length) if length.isdecimal() else math.inf
+    async for data in chunks(body):
+        if (left := left - len(data)) < 0:
+            raise ConnectionError("the body is longer than it was said to be")
+        if data:
+            await connection.write(*(b"%x\r\n" % len(data), data, b"\r\n") if chunked else (data,))
+    if chunked:
+        await connection.write(b"0\r\n\r\n")
+    elif length and left:
+        raise ConnectionError("the stream was cut short")
+
+
+class Reader:
+    """The messages that arrive on a connection: of each, the head and then the body."""
+
+    def __init__(self, connection: Connection, *, requests: bool) -> None:
+        self._connection = connection
+        self._requests = requests
+        kind = httptools.HttpRequestParser if requests else httptools.HttpResponseParser
+        self._parser: Any = kind(self)
+        self._parts: deque[Head | bytes | MalformedError | None] = deque()  # None ends a body.
+        self._target = b""
+        self._headers: dict[str, str] = {}
+        self._undelivered = 0  # Bytes that the parser may be holding.
+        self._raw: bytes | None = None  # What followed the head of an upgrade.
+        self._ends_at_close = False
+        self.in_body = False
+
+    async def head(self) -> Head | None:
+        """None if the peer is done."""
+        while not self._parts:
+            if not (data := await self._connection.read()):
+                if self._undelivered:
+                    raise _malformed()
+                return None
+            self._feed(data)
+        head = self._parts.popleft()
+        if isinstance(head, MalformedError):
+            raise head
+        assert isinstance(head, Head)
+        framed = "content-length" in head.headers or "transfer-encoding" in head.headers
+        self.in_body, self._ends_at_close = True, not (self._requests or framed)
+        return head
+
+    async def body(self) -> AsyncIterator[bytes]:
+        """What has arrived together is yielded in one piece."""
+        while self.in_body:
+            if data := self.arrived():
+                yield data
+            elif self.in_body:
+                if not self._parts and (data := await self._connection.read()):
+                    self._feed(data)
+                elif self._ends_at_close and not self._parts:
+                    self.in_body = False
+                else:
+                    raise MalformedError(400, "the body is malformed or was cut short")
+
+    def arrived(self) -> bytes:
+        """Take as much of the body as is here."""
+        parts, pieces = self._parts, []
+        while self.in_body and parts and not isinstance(parts[0], MalformedError):
+            if isinstance(part := parts.popleft(), bytes):
+                pieces.append(part)
+            else:
+                self.in_body = False
+        return b"".join(pieces)
+
+    async def upgrade(self, head: Head, limit: int) -> tuple[bytes, AsyncIterator[bytes]]:
+        """The body of a message that upgrades, which llhttp skips, and the raw stream after it."""
+        self.arrived()
+        data, body = self._raw or b"", bytearray()
+        framing = {k: head.headers[k] for k in _FRAMING if k in head.headers and self._requests}
+        reader = Reader(self._connection, requests=True)
+        reader._feed(head_bytes("POST / HTTP/1.1", framing))
+        await reader.head()
+        left, taken = int(framing.get("content-length", 0)), 0
+        while True:
+            body += reader.arrived()
+            if not reader.in_body:
+                return bytes(body), self._connection.rest(data)
+            if max(left, taken) > limit:
+                raise MalformedError(413, f"the body is larger than the limit of {limit} bytes")
+            if reader._parts or not (data := data or await self._connection.read()):
+                raise _malformed()
+            size = (
+                left - taken if left else data.find(b"\n") + 1 or len(data)
+            )  # Never past its end.
+            piece, data = data[:size], data[size:]
+            taken += len(piece)
+            reader._feed(piece)
+
+    def _feed(self, data: bytes) -> None:
+        self._undelivered += len(data)
+        try:
+            self._parser.feed_data(data)
+        except httptools.HttpParserUpgrade as upgrade:
+            self._raw = data[upgrade.args[0] :]
+        except httptools.HttpParserError:  # Its message may quote a header, and so credentials.
+            self._parts.append(_malformed())
+        if self._undelivered > MAX_HEAD:
+            self._parts.append(_head_too_large())
+
+    # The rest is called by the parser.
+
+    def on_message_begin(self) -> None:
+        self._target, self._headers = b"", {}
+        self._undelivered = self._undelivered or 1
+
+    def on_url(self, piece: bytes) -> None:
+        self._target += piece
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._headers[name.decode().lower()] = value.decode("latin-1").strip()
+
+    def on_headers_complete(self) -> None:
+        parser, headers, self._headers = self._parser, self._headers, {}  # Trailers are dropped.
+        size = len(self._target) + sum(map(len, (*headers, *headers.values())))
+        head = Head(
+            parser.get_method().decode() if self._requests else "",
+            self._target.decode(),
+            0 if self._requests else parser.get_status_code(),
+            headers,
+            parser.should_keep_alive(),
+            parser.should_upgrade(),
+            parser.get_http_version(),
+        )
+        self._deliver(head if size <= MAX_HEAD else _head_too_large())
+
+    def on_body(self, data: bytes) -> None:
+        self._deliver(data)
+
+    def on_message_complete(self) -> None:
+        self._deliver(None)
+
+    def _deliver(self, part: Head | bytes | MalformedError | None) -> None:
+        self._parts.append(part)
+        self._undelivered = 0
+
+
+def _malformed() -> MalformedError:
+    return MalformedError(400, "malformed HTTP")
+
+
+def _head_too_large() -> MalformedError:
+    return MalformedError(431, f"the first line and headers exceed the limit of {MAX_HEAD} bytes")
