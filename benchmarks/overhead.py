@@ -1,5 +1,6 @@
 """What Stower adds to one `docker run`, and what it costs when it does nothing."""
 
+import compileall
 import statistics
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +11,7 @@ from benchmarks import load
 from benchmarks.result import Result, compare
 from tests.support.cluster import Cluster
 from tests.support.engine import Engine
+from tests.support.tools import ROOT
 
 RUNS = 40
 BATCH, TURNS = 200, 4
@@ -23,6 +25,8 @@ def timed(docker):
 
 
 def run():
+    for package in ("cli", "common"):  # As installing does.
+        compileall.compile_dir(ROOT / package, quiet=1)
     with Engine() as first, Engine() as second:
         nodes = [f"name=n{n},cpus=1,engine={e.address}" for n, e in enumerate((first, second), 1)]
         with Cluster(*nodes) as cluster:

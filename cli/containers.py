@@ -148,7 +148,7 @@ def logs(parser: Parser, argv: list[str]) -> None:
         since=_moment(args.since),
         until=_moment(args.until),
     )
-    copy_output(api.read(response), tty)
+    copy_output(response, tty)
 
 
 def events(parser: Parser, argv: list[str]) -> None:

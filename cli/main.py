@@ -55,6 +55,11 @@ COMMANDS = {
 
 
 class Parser(argparse.ArgumentParser):
+    def _get_formatter(self) -> argparse.HelpFormatter:
+        """argparse makes one for each option, and its way to find the width is slow to import."""
+        width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
+        return argparse.HelpFormatter(self.prog, width=(width or 80) - 2)
+
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 

@@ -58,7 +58,7 @@ def _run_array(api: Api, args: argparse.Namespace) -> int:
     def show(member: Row) -> None:
         with contextlib.suppress(ApiError):
             path = container_path(member["id"], "logs")
-            copy_output(api.read(api.open("GET", path, stdout=1, stderr=1)), False)
+            copy_output(api.open("GET", path, stdout=1, stderr=1), False)
         if member["error"]:
             complain(f"{member['name']}: {member['error']}")
 

@@ -50,9 +50,7 @@ class Array:
             raise StowerError(f"array {self.name} has no member {index}")
         response = self._api.open("GET", container_path(member.id, "logs"), stdout=1, stderr=1)
         reader = Unframer()
-        return b"".join(
-            data for chunk in self._api.read(response) for _, data in reader.feed(chunk)
-        )
+        return b"".join(data for chunk in response for _, data in reader.feed(chunk))
 
     def stop(self) -> None:
         self._api.call("POST", array_path(self.name, "stop"))

@@ -1,7 +1,6 @@
-"""A blocking client of the framework's API, on the standard library so that it imports fast."""
+"""A blocking client of the framework's API, with few imports so that commands start fast."""
 
 import contextlib
-import http.client
 import json
 import os
 import socket
@@ -9,6 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode
+
+import httptools
 
 from stower.common.errors import StowerError
 from stower.common.images import full_name
@@ -41,6 +42,53 @@ def why_path(name: str) -> str:
     return f"/stower/v1/why/{quote(name, safe='')}"
 
 
+class Reply:
+    """A response whose head has arrived. Iterating over it gives the body, as that arrives."""
+
+    def __init__(self, connection: socket.socket, address: str, upgrading: bool) -> None:
+        self.connection = connection
+        self.status = 0
+        self.headers: dict[bytes, bytes] = {}
+        self._address = address
+        self._parser = httptools.HttpResponseParser(self)
+        self._pieces: list[bytes] = []
+        self._ended = False
+        while not self.status:
+            self._receive(1 if upgrading else 1 << 16)  # The raw stream is the caller's to read.
+
+    def __iter__(self) -> Iterator[bytes]:
+        with self.connection:
+            while self._pieces or not self._ended:
+                if pieces := self._pieces:
+                    self._pieces = []
+                    yield b"".join(pieces)
+                else:
+                    self._receive(1 << 20)
+
+    def _receive(self, size: int) -> None:
+        try:
+            if not (data := self.connection.recv(size)):
+                raise ConnectionError
+            with contextlib.suppress(httptools.HttpParserUpgrade):
+                self._parser.feed_data(data)
+        except (OSError, httptools.HttpParserError):
+            raise StowerError(f"lost the connection to {self._address}") from None
+
+    # The rest is called by the parser.
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        self.status = self._parser.get_status_code()
+
+    def on_body(self, data: bytes) -> None:
+        self._pieces.append(data)
+
+    def on_message_complete(self) -> None:
+        self._ended = True
+
+
 class Api:
     def __init__(self, address: str, timeout: float | None = None) -> None:
         self.address = address
@@ -66,11 +114,11 @@ class Api:
         if Path(self._path).with_name("framework.db").exists():  # Even if it is down now.
             return True
         with contextlib.suppress(StowerError):
-            return self.open("GET", "/_ping").status == 200
+            return bool(b"".join(self.open("GET", "/_ping")))
         return False
 
     def call(self, method: str, path: str, body: object = None, **query: object) -> Any:
-        data = b"".join(self.read(self.open(method, path, body, **query)))
+        data = b"".join(self.open(method, path, body, **query))
         return json.loads(data) if data else None
 
     def call_with_image(
@@ -97,27 +145,17 @@ class Api:
                 say(": ".join(filter(None, (message.get("id"), message.get("status")))))
         return self.call("POST", path, config, **query)
 
-    def open(
-        self, method: str, path: str, body: object = None, **query: object
-    ) -> http.client.HTTPResponse:
-        """Return once the response's head has arrived."""
-        with self._connect() as connection:
-            return self._exchange(connection, method, path, body, query, "Connection: close")
+    def open(self, method: str, path: str, body: object = None, **query: object) -> Reply:
+        return self._exchange(method, path, body, query, "Connection: close")
 
     def upgrade(self, path: str, body: object = None, **query: object) -> socket.socket:
         """Return the raw two-way stream of an attach or exec."""
-        connection = self._connect()
-        self._exchange(connection, "POST", path, body, query, "Connection: Upgrade\r\nUpgrade: tcp")
-        return connection
+        headers = "Connection: Upgrade\r\nUpgrade: tcp"
+        return self._exchange("POST", path, body, query, headers).connection
 
-    def read(self, response: http.client.HTTPResponse) -> Iterator[bytes]:
-        with self._errors(), response:
-            while data := response.read1(1 << 20):
-                yield data
-
-    def lines(self, response: http.client.HTTPResponse) -> Iterator[Any]:
+    def lines(self, reply: Reply) -> Iterator[Any]:
         rest = b""
-        for data in self.read(response):
+        for data in reply:
             *lines, rest = (rest + data).split(b"\n")
             yield from map(json.loads, filter(bytes.strip, lines))
 
@@ -137,14 +175,8 @@ class Api:
         return connection
 
     def _exchange(
-        self,
-        connection: socket.socket,
-        method: str,
-        path: str,
-        body: object,
-        query: dict[str, object],
-        headers: str,
-    ) -> http.client.HTTPResponse:
+        self, method: str, path: str, body: object, query: dict[str, object], headers: str
+    ) -> Reply:
         data = b"" if body is None else json.dumps(body).encode()
         given = {name: value for name, value in query.items() if value not in (None, "")}
         arguments = urlencode(given, errors="replace")
@@ -152,23 +184,14 @@ class Api:
             f"{method} {path}?{arguments} HTTP/1.1\r\nHost: stower\r\n{headers}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         )
-        with self._errors():
-            with contextlib.suppress(BrokenPipeError):  # A refusal may come before the end.
+        with contextlib.ExitStack() as on_failure:
+            connection = on_failure.enter_context(self._connect())
+            with contextlib.suppress(OSError):  # A refusal may come before the end.
                 connection.sendall(head.encode() + data)
-            response = http.client.HTTPResponse(connection, method=method)
-            if "Upgrade" in headers:  # A buffer would swallow the start of the raw stream.
-                response.fp.close()
-                response.fp = connection.makefile("rb", buffering=1)
-            response.begin()
-            if not response.getheader("Server", "").startswith("Stower"):
+            reply = Reply(connection, self.address, upgrading="Upgrade" in headers)
+            if not reply.headers.get(b"server", b"").startswith(b"Stower"):
                 raise StowerError(f"{self.address} is not a Stower cluster")
-            if response.status >= 400:
-                raise ApiError(response.status, json.loads(response.read())["message"])
-        return response
-
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, http.client.HTTPException):
-            raise StowerError(f"lost the connection to {self.address}") from None
+            if reply.status >= 400:
+                raise ApiError(reply.status, json.loads(b"".join(reply))["message"])
+            on_failure.pop_all()
+        return reply

@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 EXIT_MISCONFIGURED = 2  # Starting again cannot help. Any other failure exits with 1.
 LARGEST_LOG = 16 << 20
 # Nearly all that a daemon keeps is long-lived, and a search for cycles in all of it stops the loop.
-_COLLECT_AFTER = (20_000, 5, 200)
+_COLLECT_AFTER = (5000, 3, 1000)
 
 
 class Daemon:

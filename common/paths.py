@@ -1,7 +1,6 @@
 """Folders, lock files and Unix sockets."""
 
 import fcntl
-import hashlib
 import os
 import socket
 import stat
@@ -50,6 +49,8 @@ def short_dir(folder: Path) -> Path:
     name = os.fsencode(folder)
     if len(name) <= _LONGEST_FOLDER and not any(char in name for char in b"%?# "):
         return folder
+    import hashlib  # Slow to import, and seldom needed.
+
     links = Path(f"/tmp/stower-{os.getuid()}")
     if links.is_symlink():
         raise StowerError(f"cannot use {links}: it is a link")

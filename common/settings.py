@@ -106,6 +106,11 @@ class FrameworkSettings:
     )
     holds: int = setting(8, parse_int, "for how many waiting containers or gangs room is held")
     backfill: bool = setting(True, parse_bool, "lend held room to what ends before it is needed")
+    max_containers: int = setting(
+        500_000,
+        _some(lambda text: parse_int(text, high=10**9)),
+        "answer that the cluster is busy rather than keep more containers",
+    )
     user_weights: dict[str, float] = setting({}, _weight, "a user's weight in fair sharing")
     cpu_quotas: dict[str, int] = setting({}, parse_milli, "the most CPUs that a user may have")
     memory_quotas: dict[str, int] = setting({}, parse_bytes, "the most memory that a user may have")

@@ -23,6 +23,8 @@ from stower.framework.core.rules import Rule
 
 CONTAINER = "container"  # A kind of thing that a container uses, beside networks and volumes.
 
+BYTES_OF_ONE = 8 << 10
+
 
 class Restart(Enum):
     NO = "no"
@@ -81,6 +83,11 @@ class Spec(Value, frozen=True):
     def longest(self) -> float:
         """For how long it can keep its room."""
         return math.inf if self.time_limit is None else self.time_limit + self.longest_stop
+
+    @property
+    def weight(self) -> int:
+        """For how many ordinary containers it counts, in the memory that it takes."""
+        return 1 + len(self.config.data) // BYTES_OF_ONE
 
     @property
     def image_is_local(self) -> bool:

@@ -53,7 +53,7 @@ class Ledger:
         self.opened: dict[Account, None] = {}  # Gained room or became usable since the last round.
         self.disturbed: dict[Account, None] = {}  # Changed under the plans that are on them.
         self.revision = 0  # Counts all changes.
-        self.roster_revision = 0  # Counts those that are not to claims.
+        self.restated: dict[Account, None] = {}  # Changed in what they suit, since the last demand.
 
     def account(self, name: str) -> Account:
         if name not in self.accounts:
@@ -77,6 +77,14 @@ class Ledger:
         account.verdicts.clear()
         self.standing_changed(account)
 
+    def lose_touch(self) -> None:
+        """No node is ready any more."""
+        self.ready, self.engines = 0, set()
+        self.restated = dict.fromkeys(self.accounts.values())
+        for account in self.accounts.values():
+            account.ready = False
+            self._changed(account, freed=False, disturbed=True)
+
     def forget(self, account: Account) -> None:
         self.capacity -= account.book.capacity
         self._count(account, -1)
@@ -99,12 +107,12 @@ class Ledger:
 
     def standing_changed(self, account: Account) -> None:
         """Call after a change to whether, or for what, a node can be used."""
-        self.roster_revision += 1
+        self.restated[account] = None
         self._changed(account, freed=True, disturbed=True)
 
     def reopen(self, account: Account) -> None:
         """Call when a node has come to hold something that a waiting container may need."""
-        self.roster_revision += 1
+        self.restated[account] = None
         self._changed(account, freed=True, disturbed=False)
 
     def wake(self, account: Account) -> None:

@@ -30,6 +30,9 @@ class Promises:
     def pending(self, container: Container, until: Until) -> bool:
         return (container, until) in self._open
 
+    def awaited(self) -> list[Container]:
+        return list({container: None for container, _ in self._open})
+
     def settle(
         self, container: Container, until: Until, outcome: Outcome = Outcome.DONE, message: str = ""
     ) -> None:

@@ -31,9 +31,11 @@ class Registry:
         self.by_key: dict[str, Container] = {}  # With those whose removal is unconfirmed.
         self.by_task: dict[str, Container] = {}
         self.phases: Counter[tuple[Phase, bool]] = Counter()  # Of those seen, and whether paused.
+        self.weight = 0  # Of all, by `Spec.weight`.
         self.arrays: Groups = {}
         self.gangs: Groups = {}
         self._by_node: dict[str, dict[Container, None]] = {}
+        self._leaving: dict[Container, None] = {}
         self._ids: SortedList[str] = SortedList()
         self.listeners: list[Callable[[Container], object]] = []  # Told of every change.
         for definition in definitions.values():
@@ -48,6 +50,10 @@ class Registry:
     def residents(self, node: str) -> Mapping[Container, None]:
         """Those that have a task or files on a node. It stays up to date."""
         return self._by_node.setdefault(node, {})
+
+    def leaving(self) -> list[Container]:
+        """Those whose removal was asked for, and that users still see."""
+        return list(self._leaving)
 
     def nodes(self) -> list[str]:
         return [name for name, containers in self._by_node.items() if containers]
@@ -90,8 +96,9 @@ class Registry:
         return container
 
     def redefine(self, container: Container, **changes: object) -> None:
-        old_name = container.name
+        old_name, old_weight = container.name, container.spec.weight
         container.definition = replace(container.definition, **changes)
+        self.weight += container.spec.weight - old_weight
         if container.name != old_name:
             self.by_name[container.name] = self.by_name.pop(old_name)
         self._context.write("containers", container.id, container.definition)
@@ -170,6 +177,7 @@ class Registry:
         self.hide(container)
         self._relink(container, container.status, _NOWHERE)
         del self.by_key[container.definition.key]
+        self.weight -= container.spec.weight
         self._context.write("containers", container.id, None)
         self._context.write("statuses", container.id, None)
 
@@ -185,6 +193,7 @@ class Registry:
 
     def _index(self, container: Container) -> None:
         self.by_key[container.definition.key] = container
+        self.weight += container.spec.weight
         self._relink(container, _NOWHERE, container.status)
         if container.status.removal is not Removal.UNCONFIRMED:
             self.by_id[container.id] = self.by_name[container.name] = container
@@ -202,6 +211,9 @@ class Registry:
         if old.phase is not new.phase or old.paused != new.paused or old.removal is not new.removal:
             self.phases[old.phase, old.paused] -= old.removal is not Removal.UNCONFIRMED
             self.phases[new.phase, new.paused] += new.removal is not Removal.UNCONFIRMED
+            self._leaving.pop(container, None)
+            if new.removal is Removal.ASKED:
+                self._leaving[container] = None
         if old.task != new.task:
             self.by_task.pop(old.task, None)
             if new.task:

@@ -92,8 +92,8 @@ class Roster:
         return False
 
     def _check_all_on(self, account: Account) -> None:
-        for container in self._registry.on_node(account.name):
-            self._check_later(container)
+        movers = (each for each in account.residents if each.spec.reschedule_after is not None)
+        self._to_check |= dict.fromkeys(movers)
 
     def _replace_after(self, container: Container, due: float) -> None:
         if due <= self._context.now:
@@ -127,7 +127,7 @@ class Roster:
         if ready and not was_ready:
             self._welcome(node)
         elif was_ready and not ready:
-            self._stop_waiting_for(account)
+            self._stop_waiting_for(self._registry.on_node(account.name))
 
     def _forget(self, node: Node, account: Account) -> None:
         if account.node is not None and account.node.instance == node.instance:
@@ -138,20 +138,23 @@ class Roster:
 
     def cluster_lost(self) -> None:
         self._away_since.clear()
-        for account in list(self._ledger.accounts.values()):
+        for account in [each for each in self._ledger.accounts.values() if each.others]:
             for key in sorted(account.others):
                 self._ledger.set_other(account.name, key, None)  # We are told of them again.
-            if account.node is not None:
-                self._describe(account, account.node, ready=False)
+        if self._ledger.ready:
+            self._ledger.lose_touch()
+            self._stop_waiting_for(self._lifecycle.promises.awaited() + self._registry.leaving())
 
-    def _stop_waiting_for(self, account: Account) -> None:
-        """Orders for it are stored, and their users need not wait for its return."""
-        for container in self._registry.on_node(account.name):
+    def _stop_waiting_for(self, containers: list[Container]) -> None:
+        """Their nodes are away. Orders are stored, and users need not wait for the return."""
+        for container in containers:
+            if not (node := container.status.node):
+                continue
             if container.status.removal is Removal.ASKED:
                 self._lifecycle.hide(container)
             self._lifecycle.promises.settle(container, Until.ENDED)
             for until in (Until.INSTALLED, Until.RESERVED):
-                message = f"node {account.name} is unreachable"
+                message = f"node {node} is unreachable"
                 self._lifecycle.promises.settle(container, until, Outcome.FAILED, message)
 
     def _welcome(self, node: Node) -> None:

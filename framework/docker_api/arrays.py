@@ -39,6 +39,7 @@ async def _members(
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
     if spec.gang and count > spec.gang.size and count % spec.gang.size:
         raise StowerError(f"count: {count} is not a multiple of the gang's size, {spec.gang.size}")
+    request.scope.enter_context(gateway.admitting(spec, count))
     spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
     members = (
         events.CreateContainer(

@@ -77,7 +77,8 @@ async def create_container(gateway: Gateway, request: Request) -> Response:
     while True:
         name = given or random_name(gateway.core.registry.by_name, container_id)
         try:
-            await gateway.ask(events.CreateContainer(container_id, name, spec, volumes))
+            with gateway.admitting(spec):
+                await gateway.ask(events.CreateContainer(container_id, name, spec, volumes))
         except HttpError as error:
             if given or error.status != 409:  # Two creates may draw the same name at once.
                 raise

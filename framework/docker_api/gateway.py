@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -15,7 +15,7 @@ from stower.common.protocol import Refresh
 from stower.common.settings import FrameworkSettings
 from stower.common.values import Payload
 from stower.common.waiting import Pipe, Reactor, each_of, within
-from stower.framework.core.container import Container
+from stower.framework.core.container import Container, Spec
 from stower.framework.core.core import FrameworkCore
 from stower.framework.core.events import (
     Answer,
@@ -75,6 +75,7 @@ class Gateway:
         self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
         # From the epoch, so that an echo meant for an earlier framework matches nothing.
         self._requests = itertools.count(core.epoch << 20)
+        self._arriving = 0
         self._asked: dict[int, Deferred[Answer]] = {}
         self._watchers: dict[str, list[Pipe[Notice]]] = {}
 
@@ -92,6 +93,22 @@ class Gateway:
         if (status := _STATUSES[answer.outcome]) >= 400:
             raise HttpError(status, without_keys(answer.message))
         return Response(status)
+
+    @contextlib.contextmanager
+    def admitting(self, spec: Spec, count: int = 1) -> Iterator[None]:
+        """Count these containers from before they are made, or say that we are busy."""
+        weight, limit = spec.weight * count, self.settings.max_containers
+        if self.core.registry.weight + self._arriving + weight > limit:
+            raise HttpError(
+                503,
+                f"busy: the limit of {limit} containers is reached; remove some that have ended, "
+                "try again later, or raise max_containers",
+            )
+        self._arriving += weight
+        try:
+            yield
+        finally:
+            self._arriving -= weight
 
     async def _answer_to(self, send: Callable[[int], object]) -> Answer:
         number = next(self._requests)

@@ -20,7 +20,7 @@ _FILTERS = (
     "since status volume"
 ).split()
 _STATES = "created restarting running removing paused exited dead queued".split()
-_PAGE = 500  # Containers looked at in one turn of the reactor.
+_PAGE = 200  # Containers looked at in one turn of the reactor.
 
 
 async def list_containers(gateway: Gateway, request: Request) -> Response:

@@ -93,7 +93,8 @@ class Allocator:
         heapq.heapify(line)
         loans: dict[tuple[str, str], Loan] = {}
         while line:
-            tenant = self._cluster.tenants[heapq.heappop(line)[-1]]
+            rank = heapq.heappop(line)
+            tenant = self._cluster.tenants[rank[-1]]
             search = searches[tenant.name][0]
             want, member = search.want, self._advance(tenant, search)
             if member is not None:
@@ -111,7 +112,7 @@ class Allocator:
             if want.exhausted or want.covered >= want.count:
                 searches[tenant.name].popleft()
             if searches[tenant.name]:
-                heapq.heappush(line, self._rank(tenant))
+                heapq.heappush(line, rank if member is None else self._rank(tenant))
         for loan in loans.values():
             self._send(loan)
 
@@ -140,11 +141,14 @@ class Allocator:
                 want.exhausted = False  # It misses this round's openings.
                 continue
             candidates: Iterable[str]
-            if want.nodes:
-                candidates = want.nodes
+            if not want.exhausted:
+                candidates = want.nodes or self._index.fitting(want.resources)
+            elif not want.nodes:
+                candidates = opened
             else:
-                candidates = opened if want.exhausted else self._index.fitting(want.resources)
-            searches.append(_Search(want, iter(candidates)))
+                candidates = [*filter(opened.__contains__, want.nodes)]
+            if candidates:
+                searches.append(_Search(want, iter(candidates)))
         return searches
 
     def _advance(self, tenant: Tenant, search: _Search) -> Member | None:

@@ -91,3 +91,16 @@ def test_a_bad_request(cluster, request_bytes, status, complaint):
 )
 def test_the_command_line_says_it_in_one_line(cluster, arguments, status, complaint):
     assert complaint in one_line(cluster.stower(*arguments, status=status))
+
+
+def test_past_the_limit_of_containers_the_answer_is_busy_and_nothing_is_made(start_cluster):
+    cluster = start_cluster("cpus=1", options=["--max-containers=5"])
+    cluster.stower("run", "-d", "--name=sweep", "--count=4", "host", "true")
+    for too_much in (["--count=2"], ["-e", "LARGE=" + "x" * 9000]):
+        refused = cluster.stower("run", "-d", *too_much, "host", "true", status=125)
+        assert "busy: the limit of 5 containers" in refused.stderr
+    cluster.stower("create", "host", "true")
+    assert "busy" in cluster.stower("create", "host", "true", status=1).stderr
+    assert len(cluster.names()) == 5
+    cluster.stower("rm", "-f", "sweep")
+    cluster.stower("run", "-d", "--count=4", "host", "true")

@@ -1,9 +1,10 @@
 """What to ask the master for."""
 
 from collections import Counter
+from collections.abc import Iterable, Mapping
 
 from stower.common.protocol import Demand, Hold, Shape
-from stower.framework.core.ledger import Ledger
+from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.filters import unsuited
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.planner import Planner
@@ -17,8 +18,7 @@ class Demands:
     def __init__(self, planner: Planner, ledger: Ledger) -> None:
         self._planner = planner
         self._ledger = ledger
-        self._nodes: dict[Need, tuple[str, ...] | None] = {}
-        self._revision = 0
+        self._suited: dict[Need, _Suited] = {}
 
     def current(self) -> Demand:
         """The nodes that we have plans for, then the shapes that fit nowhere, and the holds.
@@ -31,8 +31,10 @@ class Demands:
         seats = planner.plans.seats.values()
         planned = Counter((seat.claim.resources, seat.account.name) for seat in seats)
         shapes = [Shape(resources, count, (node,)) for (resources, node), count in planned.items()]
+        held_names = {account.name for account in planner.holds.on_node}
+        self._catch_up()
         for line in planner.queue:
-            if line.blocked and (nodes := self._wanted_on(line)) is not None:
+            if line.blocked and (nodes := self._wanted_on(line, held_names)) is not None:
                 shapes.append(Shape(line.need.resources, len(line.containers), nodes))
                 if not nodes and (own := planner.holds.of_line.get(line)):  # Held room is by name.
                     held = tuple({each.account.name: None for each in own})
@@ -45,35 +47,62 @@ class Demands:
         )
         return Demand(tuple(shapes), tuple(holds))
 
-    def _wanted_on(self, line: Line) -> tuple[str, ...] | None:
+    def _wanted_on(self, line: Line, held_names: set[str]) -> tuple[str, ...] | None:
         """No names if any node will do, a few names if only some will, and None if none will."""
-        need, held = line.need, self._planner.holds.on_node
+        need = line.need
         if need.ports or need.uses or need.devices or need.affinities or line.gang:
-            return (
-                None  # It may lack something other than room. It is asked for once it has a plan.
-            )
+            return None  # It may lack something other than room. It waits for a plan.
         if line in self._planner.over_quota:
             return None
-        if self._revision != self._ledger.roster_revision or len(self._nodes) > _MOST_REMEMBERED:
-            self._revision, self._nodes = self._ledger.roster_revision, {}
-        if need not in self._nodes:
-            self._nodes[need] = self._suited(need)
-        if not (nodes := self._nodes[need]) or not held:
+        if need not in self._suited:
+            self._suited[need] = _Suited(need, self._ledger)
+        if not (nodes := self._suited[need].names) or held_names.isdisjoint(nodes):
             return nodes
-        barred = {
-            each.name for each, holds in held.items() if all(h.line is not line for h in holds)
-        }
-        return tuple(node for node in nodes if node not in barred) or None
+        own = {hold.account.name for hold in self._planner.holds.of_line.get(line, ())}
+        return tuple(node for node in nodes if node in own or node not in held_names) or None
 
-    def _suited(self, need: Need) -> tuple[str, ...] | None:
-        possible = [
-            account
-            for account in self._ledger.accounts.values()
-            if account.ready
-            and not account.draining
-            and account.book.capacity.covers(need.resources)
-        ]
-        suited = [account.name for account in possible if not unsuited(need, account)]
-        if len(suited) == len(possible):
-            return ()
-        return tuple(suited[:MOST_NAMED_NODES]) or None
+    def _catch_up(self) -> None:
+        restated, self._ledger.restated = self._ledger.restated, {}
+        if restated or len(self._suited) > _MOST_REMEMBERED:
+            waiting = {line.need for line in self._planner.queue}
+            self._suited = {need: each for need, each in self._suited.items() if need in waiting}
+            for each in self._suited.values():
+                each.update(restated)
+
+
+class _Suited:
+    """Some nodes that suit a need, and one that does not. Only their loss takes a new search."""
+
+    def __init__(self, need: Need, ledger: Ledger) -> None:
+        self._need = need
+        self._ledger = ledger
+        self._search()
+
+    def update(self, changed: Mapping[Account, None]) -> None:
+        lost = any(self._suits(each) is not True for each in self._some if each in changed)
+        if lost or (self._other is not None and self._suits(self._other) is not False):
+            self._search()
+        else:
+            self._consider(changed)
+
+    def _search(self) -> None:
+        self._some: dict[Account, None] = {}
+        self._other: Account | None = None
+        self._consider(self._ledger.accounts.values())
+
+    def _consider(self, accounts: Iterable[Account]) -> None:
+        for account in accounts if self._ledger.ready else ():
+            enough = len(self._some) == MOST_NAMED_NODES
+            if enough and self._other is not None:
+                break
+            if (suits := self._suits(account)) is False:
+                self._other = account
+            elif suits and not enough:
+                self._some[account] = None
+        self.names = () if self._other is None else tuple(a.name for a in self._some) or None
+
+    def _suits(self, account: Account) -> bool | None:
+        """None if the master would not offer it anyway."""
+        fits = account.book.capacity.covers(self._need.resources)
+        offered = fits and account.ready and not account.draining
+        return not unsuited(self._need, account) if offered else None

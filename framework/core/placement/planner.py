@@ -26,6 +26,7 @@ from stower.framework.core.ties import Ties
 
 # Open plans. This bounds the length of a step and of a demand, however many come at once.
 MOST_PLANS = 400
+MOST_SORTED = 64  # If more nodes than this have opened up, the kept rankings are the quicker way.
 # So long after a change, lines that still wait look again for victims, and the first gets a hold.
 # A queue that moves faster than this is spared that work.
 REVIEW_SECONDS = 1.0
@@ -189,8 +190,12 @@ class Planner:
         return bool(seats)
 
     def _seats(self, line: Line, opened: list[Account]) -> list[Seat]:
-        seeks_its_like = any(not rule.negated for rule in line.need.own)
-        if not line.blocked or (opened and (line.gang or seeks_its_like)):
+        seeks_its_like = line.need.own and any(not rule.negated for rule in line.need.own)
+        if (
+            not line.blocked
+            or len(opened) > MOST_SORTED
+            or (opened and (line.gang or seeks_its_like))
+        ):
             return self.chooser.seats(line)
         fitting = [each for each in opened if each.book.fits(line.need.resources)]
         return self.chooser.seats(line, fitting) if fitting else []

@@ -66,7 +66,7 @@ class Shares:
 
         def standing(user: str) -> tuple[int, float, int, str]:
             rank, turn, _ = heads[user][0]
-            return (rank, self.share(user), turn, user)
+            return (rank, self.share(user) if len(heads) > 1 else 0, turn, user)
 
         for heap in heads.values():
             heapq.heapify(heap)
