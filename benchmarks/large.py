@@ -71,8 +71,8 @@ class LargeCluster:
     def connect(self):
         return load.Client.unix(self.folder / "docker.sock")
 
-    def run_one_by_one(self, count):
-        load.from_clients(self.connect, lambda client, n: run_one(client, f"c{n}"), count)
+    def run_one_by_one(self, count, clients):
+        load.from_clients(self.connect, lambda client, n: run_one(client, f"c{n}"), count, clients)
 
     def run_arrays(self, count):
         """Return when all of them run."""

@@ -7,7 +7,8 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 NODES, CPUS = 1000, 20  # So that the containers, of 1 CPU each, fill half of the cluster.
-CONTAINERS, CLIENTS, ARRAY = 10_000, 8, 1000
+CONTAINERS, ARRAY = 10_000, 1000
+CLIENTS, MANY_CLIENTS = 8, 128
 SAMPLES = 200
 PAUSE = 1.1  # Before room is freed: past the back-off of a pod that kube-scheduler could not place.
 

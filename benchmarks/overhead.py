@@ -48,7 +48,7 @@ def run():
             ours, theirs = (1000 * statistics.median(side) for side in zip(*listings, strict=True))
             yield compare("stower ps", ours, theirs, "ms", "docker ps", at_most=3)
         with Cluster(f"cpus=8,engine={first.address}") as cluster:
-            turns = [(batch(cluster.docker), batch(first.docker)) for _ in range(TURNS)]
+            turns = [(batch(cluster.docker), batch(second.docker)) for _ in range(TURNS)]
             ours, plain = map(sum, zip(*turns, strict=True))
             yield compare(
                 f"{BATCH} real containers, 8 at a time", ours, plain, "s", "one engine", at_most=1.1

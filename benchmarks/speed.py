@@ -7,12 +7,16 @@ from benchmarks.large import LargeCluster, run_one
 from benchmarks.result import compare
 
 
-def one_by_one():
+def one_by_one(clients):
     with LargeCluster(load.NODES, load.CPUS) as cluster:
         client = cluster.connect()
         run_one(client, "warm")
-        figures = {"rate": load.CONTAINERS / load.timed(cluster.run_one_by_one, load.CONTAINERS)}
+        figures = {
+            "rate": load.CONTAINERS / load.timed(cluster.run_one_by_one, load.CONTAINERS, clients)
+        }
         assert cluster.running() == load.CONTAINERS + 1
+        if clients != load.CLIENTS:
+            return figures
         figures["memory"] = cluster.memory()
         figures["one"] = load.spread(
             [load.timed(run_one, client, f"one{n}") for n in range(load.SAMPLES)]
@@ -40,19 +44,15 @@ def as_arrays():
 
 
 def run():
-    ours, kubernetes = one_by_one(), peers.measure("kubernetes")
+    ours, kubernetes = one_by_one(load.CLIENTS), peers.measure("kubernetes", load.CLIENTS)
+    crowded = one_by_one(load.MANY_CLIENTS), peers.measure("kubernetes", load.MANY_CLIENTS)
     arrays, nomad = as_arrays(), peers.measure("nomad")
     what = f"{load.CONTAINERS:,} containers on {load.NODES:,} nodes"
+    for clients, sides in ((load.CLIENTS, (ours, kubernetes)), (load.MANY_CLIENTS, crowded)):
+        work, rates = f"{what}, one by one from {clients} clients", (each["rate"] for each in sides)
+        yield compare(work, *rates, "a second", "Kubernetes", at_least=5)
     yield compare(
-        f"{what}, one by one",
-        ours["rate"],
-        kubernetes["rate"],
-        "a second",
-        "Kubernetes",
-        at_least=5,
-    )
-    yield compare(
-        "memory after that",
+        f"memory after that, with {load.CLIENTS}",
         ours["memory"] / 1e6,
         kubernetes["memory"] / 1e6,
         "MB",

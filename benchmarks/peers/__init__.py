@@ -12,10 +12,20 @@ from tests.support.tools import ROOT, run, until
 BIN = ROOT / "build/peers/bin"
 
 
-def measure(name):
-    script = f'ip link set lo up && exec "$0" -m benchmarks.peers.{name}'
+def measure(name, *arguments):
+    script = f'ip link set lo up && exec "$0" -m benchmarks.peers.{name} "$@"'
     return json.loads(
-        run("unshare", "--net", "sh", "-c", script, sys.executable, cwd=ROOT, timeout=3000).stdout
+        run(
+            "unshare",
+            "--net",
+            "sh",
+            "-c",
+            script,
+            sys.executable,
+            *arguments,
+            cwd=ROOT,
+            timeout=3000,
+        ).stdout
     )
 
 

@@ -6,6 +6,7 @@ import queue
 import re
 import socket
 import ssl
+import sys
 import tempfile
 import threading
 import time
@@ -83,7 +84,7 @@ def watch_bindings(version, bound):
                 bound.put(None)
 
 
-def measure(processes):
+def measure(processes, clients):
     client, bound = connect(), queue.SimpleQueue()
     load.from_clients(connect, lambda each, number: add_node(each, f"node-{number}"), load.NODES)
     version = json.loads(client.call("GET", PODS))["metadata"]["resourceVersion"]
@@ -95,7 +96,7 @@ def measure(processes):
 
     def all_of_them():
         load.from_clients(
-            connect, lambda each, number: add_pod(each, f"c{number}"), load.CONTAINERS
+            connect, lambda each, number: add_pod(each, f"c{number}"), load.CONTAINERS, clients
         )
         for _ in range(load.CONTAINERS):
             bound.get(timeout=120)
@@ -111,6 +112,8 @@ def measure(processes):
 
     one("warm")
     figures = {"rate": load.CONTAINERS / load.timed(all_of_them)}
+    if clients != load.CLIENTS:
+        return figures
     figures["memory"] = sum(each.memory_info().rss for each in processes)
     figures["one"] = load.spread(
         [load.timed(one, f"one{number}") for number in range(load.SAMPLES)]
@@ -140,7 +143,7 @@ def main():
         processes.append(
             start(stack, folder, "kube-scheduler", "--config=scheduler.json", "--secure-port=0")
         )
-        print(json.dumps(measure(processes)), flush=True)
+        print(json.dumps(measure(processes, int(sys.argv[1]))), flush=True)
 
 
 if __name__ == "__main__":

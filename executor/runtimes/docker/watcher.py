@@ -40,6 +40,8 @@ class _Known:
     name: str = ""  # Set if it is ours.
     stop_signal: str = ""
     exit_code: int | None = None  # From its last `die` event, in case it is gone before we look.
+    begun: int = 0  # Numbers the looks at it.
+    answered: int = 0
     looking: DeferredLock = field(default_factory=DeferredLock)
 
 
@@ -113,7 +115,7 @@ class Watcher:
             name = attributes.get(labels.CONTAINER)
             if name not in self.creating and name not in self._ids:  # We had given up on it.
                 spawn(self._look_quietly(str(actor["ID"])))
-        elif action in _CHANGES:
+        elif action in _CHANGES and (action != "destroy" or actor["ID"] in self._known):
             engine_id = str(actor["ID"])
             if action == "die":
                 known = self._known.setdefault(engine_id, _Known())
@@ -151,8 +153,13 @@ class Watcher:
     async def look(self, engine_id: str) -> None:
         """Looks at one container take turns, so that an old state never follows a newer one."""
         known = self._known.setdefault(engine_id, _Known())
+        begun_before = known.begun
         async with known.looking:
+            if known.answered > begun_before:  # One that began since we were asked will do.
+                return
+            known.begun += 1
             found = await self._engine.call_unless(404, "GET", f"/containers/{engine_id}/json")
+            known.answered = known.begun
             if found is None:
                 self.gone(engine_id)
             elif known.name or self._is_ours(found):
@@ -164,6 +171,7 @@ class Watcher:
                 self._report(SeenOutside(engine_id[:12], claim))
             else:
                 self._report(SeenOutside(engine_id[:12], None))
+                known.answered = 0  # The last of those who wait forgets it.
                 if not known.looking.waiting:
                     self._known.pop(engine_id, None)
 
