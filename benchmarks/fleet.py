@@ -59,7 +59,7 @@ class EmulatedNode:
 
 
 async def serve(process, folder, name, count, cpus):
-    channel = rpc.Channel(f"unix://{folder}/master.sock")
+    channel = rpc.Uplink([f"unix://{folder}/master.sock"])
     capacity = Resources(cpus * WHOLE, 4 * cpus * GIB)
     for number in range(count):
         described = Node(f"{name}-{number}", capacity, secrets.token_hex(8), (HOST,))

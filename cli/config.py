@@ -10,7 +10,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stower.common.errors import StowerError, unknown
-from stower.common.settings import ExecutorSettings, FrameworkSettings, MasterSettings, NodeSettings
+from stower.common.paths import CONFIG_FILE, write_private
+from stower.common.settings import (
+    ClusterSettings,
+    ExecutorSettings,
+    FrameworkSettings,
+    MasterSettings,
+    NodeSettings,
+)
 from stower.common.text import open_text
 from stower.common.units import parse_int
 
@@ -18,6 +25,7 @@ FORMAT = 1
 LARGEST_FILE = 1 << 20
 MOST_LOCAL_NODES = 256
 SECTIONS: dict[str, tuple[type, ...]] = {
+    "cluster": (ClusterSettings,),
     "master": (MasterSettings,),
     "framework": (FrameworkSettings,),
     "executor": (ExecutorSettings, NodeSettings),
@@ -36,7 +44,8 @@ def _is_table(field: dataclasses.Field[Any]) -> bool:
 
 
 def _flag(field: dataclasses.Field[Any]) -> str:
-    return "--" + field.name.removesuffix("s" if _is_table(field) else "").replace("_", "-")
+    one = re.sub("s$", "", re.sub("ies$", "y", field.name)) if _is_table(field) else field.name
+    return "--" + one.replace("_", "-")
 
 
 def _check(
@@ -47,6 +56,8 @@ def _check(
     word, dot, entry = key.strip().partition(".")
     name = word.lower().replace("-", "_")
     name = f"{name}s" if dot and f"{name}s" in fields else name
+    if name not in fields and name in _fields(ClusterSettings):
+        raise StowerError(f"{place}: {name} belongs at the top of the file, before any table")
     if name not in fields:
         raise StowerError(f"{place}: {unknown('setting', word, [*fields, *extra])}")
     try:
@@ -92,10 +103,13 @@ def add_options(
 
 
 class Config:
-    def __init__(self, args: argparse.Namespace) -> None:
+    def __init__(self, args: argparse.Namespace, folder: Path | None = None) -> None:
+        """The folder's own file has the lowest rank."""
         self._args = args
         self._file: dict[str, Given] = {section: {} for section in SECTIONS}
         self.nodes: list[Given] = []
+        if folder is not None and os.path.exists(folder / CONFIG_FILE):
+            self._read(folder / CONFIG_FILE)
         if path := args.config or os.environ.get("STOWER_CONFIG"):
             self._read(Path(path))
 
@@ -124,6 +138,9 @@ class Config:
                 place = f"{path}: [{title}]"
                 checked = (_check(SECTIONS[section], *pair, place) for pair in _pairs(value, place))
                 self._file[section] |= _once(checked, place)
+            elif section.replace("-", "_") in _fields(ClusterSettings):
+                pairs = _pairs({title: value}, str(path))
+                self._file["cluster"] |= (_check((ClusterSettings,), *p, str(path)) for p in pairs)
             else:
                 raise StowerError(f"{path}: {_misplaced(title)}")
 
@@ -144,7 +161,7 @@ class Config:
     def _flags(self, section: str) -> Iterator[tuple[str, str]]:
         for name, field in _fields(*SECTIONS[section]).items():
             texts = getattr(self._args, name, None) or []
-            if texts and isinstance(field.default, frozenset):
+            if texts and isinstance(field.default, frozenset | tuple):
                 texts = [",".join(texts)]
             yield from _values(SECTIONS[section], name, texts, _flag(field))
 
@@ -165,7 +182,7 @@ def _misplaced(key: str) -> str:
     for section, kinds in SECTIONS.items():
         if key.lower().replace("-", "_") in _fields(*kinds):
             return f"{key} belongs under [{section}]"
-    return str(unknown("table", key, [*SECTIONS, "node", "version"]))
+    return str(unknown("table", key, [*SECTIONS, "node", "version", *_fields(ClusterSettings)]))
 
 
 def _pairs(table: object, place: str, prefix: str = "") -> Iterator[tuple[str, str]]:
@@ -187,6 +204,24 @@ def _once(pairs: Iterator[tuple[str, str]], place: str) -> Given:
             raise StowerError(f"{place}: {key} is given twice")
         given[key] = text
     return given
+
+
+def set_in_file(path: Path, values: Mapping[str, object]) -> None:
+    """Set some of the cluster's settings, and keep all else as it was written."""
+    import tomlkit  # Slow to import, and only for writing.
+
+    document = tomlkit.document().add("version", tomlkit.item(FORMAT))
+    if path.exists():
+        with open_text(path) as file:
+            try:
+                document = tomlkit.parse(file.read())
+            except ValueError as error:
+                raise StowerError(f"{path}: {error}") from None
+    table: Any = next((v for k, v in document.items() if k.lower() == "cluster"), document)
+    for name, value in values.items():
+        spelt = next((key for key in table if key.lower().replace("-", "_") == name), name)
+        table[spelt] = int(value) if isinstance(value, str) and value.isdecimal() else value
+    write_private(path, tomlkit.dumps(document).encode())
 
 
 def parse_spec(spec: str) -> list[Given]:

@@ -3,88 +3,135 @@
 import argparse
 import os
 from pathlib import Path
-from typing import NoReturn
+from typing import NamedTuple, NoReturn
 
 from stower.cli import config
-from stower.cli.main import Parser
-from stower.common import daemon
+from stower.cli.main import Parser, UsageError
+from stower.common import daemon, rpc, wire
+from stower.common.addresses import MASTER_PORT, Endpoint, endpoints
 from stower.common.api import address_in, chosen_dir
-from stower.common.paths import private_dir, socket_path
-from stower.common.settings import ExecutorSettings, FrameworkSettings, MasterSettings, NodeSettings
+from stower.common.errors import StowerError
+from stower.common.home import Home
+from stower.common.paths import private_dir
+from stower.common.settings import (
+    ClusterSettings,
+    ExecutorSettings,
+    FrameworkSettings,
+    MasterSettings,
+    NodeSettings,
+)
+from stower.common.text import open_text
+from stower.common.trust.bundle import Bundle
+from stower.common.trust.identity import Role
 
 
-def _parse(
-    parser: Parser, argv: list[str], section: str
-) -> tuple[argparse.Namespace, config.Given, Path]:
+class _Parsed(NamedTuple):
+    args: argparse.Namespace
+    given: config.Given
+    home: Home
+
+
+def _parse(parser: Parser, argv: list[str], section: str) -> _Parsed:
     parser.add_argument("--dir", type=Path, help="where it keeps its state")
     if section != "master":
         parser.add_argument(
             "--master",
             metavar="ADDRESS",
-            help="the master's socket (default: master.sock in --dir, or $STOWER_MASTER)",
+            help="a socket, or HOST[:PORT],... (default: that of DIR, or $STOWER_MASTER)",
         )
-    config.add_options(parser, *config.SECTIONS[section])
+    kinds = config.SECTIONS[section] + (() if section == "executor" else (ClusterSettings,))
+    config.add_options(parser, *kinds)
     args = parser.parse(argv)
-    given = config.Config(args).given(section)
-    return args, given, private_dir(chosen_dir(args.dir))
-
-
-def _master_address(args: argparse.Namespace, folder: Path) -> str:
-    address: str = (
-        args.master
-        or (not args.dir and os.environ.get("STOWER_MASTER"))
-        or address_in(folder, "master.sock")
+    settings = config.Config(args, chosen_dir(args.dir))
+    given, cluster = (
+        settings.given(section),
+        config.build(ClusterSettings, settings.given("cluster")),
     )
-    socket_path(address)
-    return address
+    return _Parsed(args, given, Home(private_dir(chosen_dir(args.dir)), cluster))
+
+
+def _masters(args: argparse.Namespace, home: Home) -> list[str | Endpoint]:
+    if not (named := args.master or (not args.dir and os.environ.get("STOWER_MASTER"))):
+        return [address_in(home.folder, "master.sock"), *home.masters * home.has_standbys]
+    masters = wire.masters_at(named, home.settings.master_port)
+    if isinstance(masters[0], Endpoint) and not home.secured:
+        raise StowerError(
+            f"a master on TCP needs certificates, and {home.folder} has none: "
+            "a node gets its own with --join and --token, and a framework from `stower init`"
+        )
+    return masters
 
 
 def master(parser: Parser, argv: list[str]) -> NoReturn:
-    parser.add_argument("--listen", metavar="ADDRESS", help="default: master.sock in DIR")
-    args, given, folder = _parse(parser, argv, "master")
-    listen = args.listen or address_in(folder, "master.sock")
+    parser.add_argument("--listen", metavar="SOCKET", help="default: master.sock in DIR")
+    args, given, home = _parse(parser, argv, "master")
+    listen = args.listen or address_in(home.folder, "master.sock")
     settings = config.build(MasterSettings, given)
+    os.umask(0o077)  # For the socket, which gRPC makes.
     from stower.master.service import serve
 
-    daemon.run(folder / "master.pid", "a master", lambda d: serve(d, folder, listen, settings))
+    daemon.run(home.folder / "master.pid", "a master", lambda d: serve(d, home, listen, settings))
 
 
 def framework(parser: Parser, argv: list[str]) -> NoReturn:
-    parser.add_argument("--listen", metavar="ADDRESS", help="default: docker.sock in DIR")
+    parser.add_argument("--listen", metavar="SOCKET", help="default: docker.sock in DIR")
     parser.add_argument("--record", type=Path, metavar="FILE", help="record for `stower replay`")
-    args, given, folder = _parse(parser, argv, "framework")
+    args, given, home = _parse(parser, argv, "framework")
     from stower.framework.service import Options, serve
 
     options = Options(
-        folder,
-        master=_master_address(args, folder),
-        listen=args.listen or address_in(folder),
+        home,
+        masters=_masters(args, home),
+        listen=args.listen or address_in(home.folder),
         record=args.record,
         settings=config.build(FrameworkSettings, given),
     )
-    daemon.run(folder / "framework.pid", "a framework", lambda d: serve(d, options))
+    daemon.run(home.folder / "framework.pid", "a framework", lambda d: serve(d, options))
 
 
 def executor(parser: Parser, argv: list[str]) -> NoReturn:
-    parser.add_argument(
+    add = parser.add_argument
+    add("--join", metavar="HOST[:PORT],...", help="a cluster's masters. They are remembered in DIR")
+    add("--token", help="from `stower token`, to join; - reads it (default: $STOWER_TOKEN)")
+    add("--join-only", action="store_true", help="exit once it has joined")
+    add(
         "--shares-engine",
         action="store_true",
         help="another node counts the containers that are started directly on this engine",
     )
-    parser.add_argument(
-        "--stop-tasks", action="store_true", help="stop the tasks that were left running, and exit"
-    )
-    args, given, folder = _parse(parser, argv, "executor")
+    add("--stop-tasks", action="store_true", help="stop the tasks that were left running, and exit")
+    args, given, home = _parse(parser, argv, "executor")
     from stower.executor.machine import host_name
-    from stower.executor.service import Options, serve
+    from stower.executor.service import Join, Options, serve
 
-    node = config.build(NodeSettings, {"name": host_name()} | given)
+    joined = [path.parent.name for path in home.folder.glob("nodes/*/cluster.json")]
+    name = joined[0] if len(joined) == 1 and not (args.master or home.secured) else host_name()
+    node = config.build(NodeSettings, {"name": name} | given)
+    folder = private_dir(private_dir(home.folder / "nodes") / node.name)
+    token = args.token or os.environ.pop("STOWER_TOKEN", None)
+    if args.join and args.master:
+        raise UsageError("give either --join or --master")
+    if args.join or (node.name in joined and not args.master):
+        masters = endpoints(args.join, MASTER_PORT) if args.join else []
+        way: Join | rpc.Uplink = Join(masters, _token(token) if token else None, args.join_only)
+    elif token or args.join_only:
+        raise UsageError("--token and --join-only go with --join ADDRESS")
+    else:
+        credentials = home.credentials(Role.NODE, node.name) if home.secured else None
+        way = rpc.Uplink(_masters(args, home), credentials, home.patience)
     options = Options(
-        private_dir(private_dir(folder / "nodes") / node.name),
-        master=_master_address(args, folder),
+        folder,
+        master=way,
         node=node,
         settings=config.build(ExecutorSettings, given),
         shares_engine=args.shares_engine,
         stop_tasks=args.stop_tasks,
     )
-    daemon.run(folder / f"{node.name}.pid", f"node {node.name}", lambda d: serve(d, options))
+    daemon.run(home.folder / f"{node.name}.pid", f"node {node.name}", lambda d: serve(d, options))
+
+
+def _token(text: str) -> Bundle:
+    if text == "-":
+        with open_text(Path("/dev/stdin")) as file:
+            text = file.read(1 << 16)
+    return Bundle.from_token(text)

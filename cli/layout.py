@@ -18,8 +18,8 @@ _TAKEN_NAMES = ("master", "framework", "up")  # Their pid files lie beside those
 class Layout:
     """Reading the arguments checks them, before any folder or process is made."""
 
-    def __init__(self, args: argparse.Namespace) -> None:
-        settings = config.Config(args)
+    def __init__(self, args: argparse.Namespace, folder: Path | None) -> None:
+        settings = config.Config(args, folder)
         self._given = {section: settings.given(section) for section in config.SECTIONS}
         self._record = [f"--record={args.record.absolute()}"] if args.record else []
         specs = [node for spec in args.node for node in config.parse_spec(spec)]
@@ -31,11 +31,25 @@ class Layout:
         defaults = {"allow_host": "true"} | self._given["executor"]
         if len(nodes) > 1:  # Each would find the same GPUs.
             defaults.setdefault("gpus", "0")
-        return [
+        children = [
             _child("master", "master", folder, self._given["master"]),
             _child("framework", "framework", folder, self._given["framework"], *self._record),
             *executors(folder, [defaults | node for node in nodes]),
         ]
+        for (
+            child
+        ) in children:  # Not as flags, which anyone could read: `store` may hold a password.
+            child.env = {
+                f"STOWER_CLUSTER_{k.upper()}": v for k, v in self._given["cluster"].items()
+            }
+        return children
+
+    def exposes_host(self) -> bool:
+        """Whether other people could run plain processes as this user."""
+        shared = (
+            "addresses" in self._given["cluster"] or "public_socket" in self._given["framework"]
+        )
+        return shared and "allow_host" not in self._given["executor"]
 
     def dropped(self, folder: Path) -> list[str]:
         """The nodes that the folder had last time and is not to have now."""

@@ -19,7 +19,12 @@ from stower.cli.where import chosen_api
 from stower.common.api import Api, ApiError, address_in, chosen_dir, container_path
 from stower.common.errors import StowerError
 from stower.common.paths import hold_pid_file, pid_holder, private_dir
-from stower.common.settings import ExecutorSettings, FrameworkSettings, MasterSettings
+from stower.common.settings import (
+    ClusterSettings,
+    ExecutorSettings,
+    FrameworkSettings,
+    MasterSettings,
+)
 from stower.common.units import plural
 
 _COMMAND_GRACE_SECONDS = 3
@@ -43,13 +48,21 @@ def up(parser: Parser, argv: list[str]) -> int:
         "every key is optional (default: one node, this machine)",
     )
     add("--record", type=Path, metavar="FILE", help="record for `stower replay`")
-    config.add_options(parser, MasterSettings, FrameworkSettings, ExecutorSettings, without="name")
+    config.add_options(
+        parser, ClusterSettings, MasterSettings, FrameworkSettings, ExecutorSettings, without="name"
+    )
     split = argv.index("--") if "--" in argv else len(argv)
     args, command = parser.parse(argv[:split]), argv[split + 1 :]
     if args.detach and command:
         raise UsageError("give either -d or a COMMAND")
-    cluster = layout.Layout(args)
-    if command and not args.dir and not os.environ.get("STOWER_DIR"):
+    temporary = command and not args.dir and not os.environ.get("STOWER_DIR")
+    cluster = layout.Layout(args, None if temporary else chosen_dir(args.dir))
+    if cluster.exposes_host():
+        complain(
+            "warning: any user can run plain processes as you, with the image 'host', and so read "
+            "the cluster's keys; give --allow-host=false, or --allow-host to accept that"
+        )
+    if temporary:
         folder = Path(tempfile.mkdtemp(prefix="stower-"))
         try:
             with _running(cluster, folder, temporary=True) as supervisor:
@@ -90,7 +103,11 @@ def _running(cluster: layout.Layout, folder: Path, temporary: bool = False) -> I
 
 def _announce(folder: Path, given_dir: Path | None, detached: bool) -> None:
     address = address_in(folder)
-    nodes = Api(address).call("GET", "/stower/v1/nodes")
+    try:
+        nodes = Api(address).call("GET", "/stower/v1/nodes")
+    except ApiError as error:
+        print(f"Stower is up as a {error}.", file=sys.stderr)
+        return
     down = f"stower down --dir {shlex.quote(str(given_dir))}" if given_dir else "stower down"
     how = f"`{down}` stops it" if detached else "Ctrl-C stops it"
     print(f"Stower is up with {plural(len(nodes), 'node')}; {how}.", file=sys.stderr)

@@ -42,9 +42,16 @@ COMMANDS = {
         "offers": ("cluster", "list recent offers: what was packed on each, and what declined"),
         "drain": ("cluster", "place nothing more on a node, and move what can be moved"),
         "forget": ("cluster", "declare that an unreachable node is gone for good"),
-        "backup": ("backup", "copy the state of master and framework, while they run"),
+        "backup": ("state", "copy the state of master and framework, while they run"),
         "simulate": ("simulate", "see how a list of tasks would fare on a list of nodes"),
         "replay": ("replay", "feed a recording to the scheduler, and show its decisions"),
+    },
+    "A cluster of many hosts and users": {
+        "init": ("trust", "make a cluster's certificate authority and configuration"),
+        "token": ("trust", "print a token with which nodes can join"),
+        "user": ("trust", "write the certificate of a user, an operator or a framework"),
+        "revoke": ("trust", "shut out a user, a node, a framework or all tokens"),
+        "migrate": ("state", "move the state between SQLite and PostgreSQL"),
     },
     "One process each": {
         "master": ("daemons", "run a master"),

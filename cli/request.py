@@ -77,11 +77,11 @@ def add_options(parser: Parser) -> None:
     add("-v", "--volume", action="append", default=[], metavar="NAME:PATH")
     add("--network")
     add("--restart", metavar="POLICY", help="no, always, unless-stopped or on-failure[:TIMES]")
-    add("--cpus", type=_checked(parse_milli), help="CPUs to reserve, and the limit")
-    add("-c", "--cpu-shares", type=_checked(parse_int), help="up to 64: CPUs; above: 1024ths")
-    add("-m", "--memory", type=_checked(parse_bytes), help="memory to reserve, and the limit")
-    add("--memory-reservation", type=_checked(parse_bytes), metavar="MEMORY")
-    add("--gpus", type=_checked(parse_int), help="how many GPUs")
+    add("--cpus", type=checked(parse_milli), help="CPUs to reserve, and the limit")
+    add("-c", "--cpu-shares", type=checked(parse_int), help="up to 64: CPUs; above: 1024ths")
+    add("-m", "--memory", type=checked(parse_bytes), help="memory to reserve, and the limit")
+    add("--memory-reservation", type=checked(parse_bytes), metavar="MEMORY")
+    add("--gpus", type=checked(parse_int), help="how many GPUs")
     for name, (metavar, meaning) in _SCHEDULING.items():
         add(f"--{name}", action="append", default=[], metavar=metavar, help=meaning)
     add("--preemptible", action="store_true", help="let it be stopped and queued again for others")
@@ -89,14 +89,16 @@ def add_options(parser: Parser) -> None:
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND").required = False
 
 
-def _checked(parse: Callable[[str], int]) -> Callable[[str], int]:
-    def checked(text: str) -> int:
+def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """As the type of an option."""
+
+    def convert(text: str) -> object:
         try:
             return parse(text)
         except StowerError as error:
             raise argparse.ArgumentTypeError(str(error)) from None
 
-    return checked
+    return convert
 
 
 def _labels(args: argparse.Namespace) -> dict[str, str]:

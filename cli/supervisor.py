@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from stower.common.api import Api, address_in
@@ -25,6 +25,7 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 class Child:
     name: str
     arguments: list[str]
+    env: dict[str, str] = field(default_factory=dict)
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0.0
     pause: float = 0.0
@@ -40,6 +41,7 @@ class Supervisor:
         self.folder = folder
         self._children = children
         self.stop_signal = 0
+        self.standby = ""  # Where the leader is, if it is elsewhere.
         # The children hold the reading end, and exit if it closes because we were killed.
         self._lifeline, self._lifeline_held = os.pipe()
         self._wakeup, waker = os.pipe()
@@ -78,8 +80,9 @@ class Supervisor:
     def _missing_nodes(self) -> list[str]:
         try:
             nodes = Api(address_in(self.folder), timeout=2).call("GET", "/stower/v1/nodes")
-        except StowerError:
-            return ["the framework"]
+        except StowerError as error:
+            self.standby = str(error) if str(error).startswith("standby") else ""
+            return [] if self.standby else [f"the framework ({error})"]
         ready = {node["name"] for node in nodes if node["state"] != "unreachable"}
         return [each.name for each in self._children if each.is_node and each.name not in ready]
 
@@ -138,7 +141,9 @@ class Supervisor:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=env | {"STOWER_LIFELINE": str(self._lifeline), "STOWER_LOG": str(path)},
+                env=env
+                | child.env
+                | {"STOWER_LIFELINE": str(self._lifeline), "STOWER_LOG": str(path)},
                 pass_fds=[self._lifeline],
                 start_new_session=True,  # Ctrl-C is for us: the order of stopping matters.
             )

@@ -10,6 +10,7 @@ import threading
 import tty
 from collections.abc import Callable, Iterable, Iterator
 
+from stower.common.api import Wire
 from stower.common.frames import STDOUT, Unframer
 
 
@@ -23,7 +24,7 @@ def copy_output(chunks: Iterable[bytes], is_tty: bool) -> None:
 
 
 def converse(
-    stream: socket.socket, with_stdin: bool, is_tty: bool, resize: Callable[[int, int], object]
+    stream: Wire, with_stdin: bool, is_tty: bool, resize: Callable[[int, int], object]
 ) -> None:
     """Copy both ways until the output ends."""
 
@@ -46,7 +47,7 @@ def converse(
         copy_output(received(), is_tty)
 
 
-def _copy_input(stream: socket.socket) -> None:
+def _copy_input(stream: Wire) -> None:
     with contextlib.suppress(OSError):
         while data := os.read(0, 1 << 20):
             stream.sendall(data)

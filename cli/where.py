@@ -8,7 +8,9 @@ from stower.common.api import Api
 
 def add_host_option(parser: argparse.ArgumentParser) -> None:
     where = parser.add_mutually_exclusive_group()
-    where.add_argument("-H", "--host", help="the cluster's socket (default: $STOWER_HOST)")
+    where.add_argument(
+        "-H", "--host", help="unix://PATH, or tcp://HOST[:PORT],... (default: $STOWER_HOST)"
+    )
     where.add_argument("--dir", type=Path, help="the folder of a cluster on this machine")
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -62,8 +63,8 @@ class Array:
 class Cluster:
     """The cluster at `host`, or else the one that the `stower` command would use."""
 
-    def __init__(self, host: str | None = None) -> None:
-        self._api = Api.find(host)
+    def __init__(self, host: str | None = None, certificates: str | Path | None = None) -> None:
+        self._api = Api.find(host, certificates=Path(certificates) if certificates else None)
 
     def submit(
         self,

@@ -2,19 +2,22 @@
 
 import contextlib
 import json
+import math
 import os
 import queue
 import secrets
 import time
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Self
 
 import grpc
 
+from stower.client.masters import Masters
 from stower.common import protocol, wire
 from stower.common.errors import StowerError
-from stower.common.paths import default_dir, socket_path
+from stower.common.paths import default_dir
 from stower.common.protocol import TaskState
 from stower.common.resources import WHOLE, Claim, Resources
 from stower.common.values import Message, Payload
@@ -63,12 +66,14 @@ class Framework:
     then. A broken connection is made again. Use it from one thread.
     """
 
-    def __init__(self, name: str, master: str | None = None) -> None:
+    def __init__(
+        self, name: str, master: str | None = None, certificates: str | Path | None = None
+    ) -> None:
         self._name = name
         folder = os.environ.get("STOWER_DIR") or default_dir()
-        self._address = master or os.environ.get("STOWER_MASTER") or f"{folder}/master.sock"
-        target = f"unix:{socket_path(self._address)}"
-        self._channel = grpc.insecure_channel(target, wire.channel_options())
+        address = master or os.environ.get("STOWER_MASTER") or f"{folder}/master.sock"
+        self._masters = Masters(address, Path(certificates) if certificates else None)
+        self._channel = self._masters.connect(_CONNECT_SECONDS)
         self._epoch, self._master_epoch = time.time_ns() // 1_000_000, 0
         self._calls: list[Message] = []
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
@@ -78,11 +83,6 @@ class Framework:
         self._ended: dict[str, None] = {}  # The latest, since an end may be told twice.
         self._kills: dict[str, protocol.Kill] = {}
         self._events = self._receive()
-        try:
-            grpc.channel_ready_future(self._channel).result(_CONNECT_SECONDS)
-        except grpc.FutureTimeoutError:
-            self._channel.close()
-            raise StowerError(f"no master answers at {self._address}") from None
 
     def __enter__(self) -> Self:
         return self
@@ -142,21 +142,22 @@ class Framework:
             self._outbox.put(data)
 
     def _receive(self) -> Generator[Offer | Update, None, None]:
-        method: Any = self._channel.stream_stream(f"/{wire.SERVICE}/{wire.FRAMEWORK.name}")
         while True:
+            method: Any = self._channel.stream_stream(f"/{wire.SERVICE}/{wire.FRAMEWORK.name}")
             self._outbox = queue.SimpleQueue()
             self._calls = [protocol.RegisterFramework(self._name, self._epoch, self._master_epoch)]
             self._send_demand()
             self._flush()
-            stream = method(iter(self._outbox.get, None), wait_for_ready=True)
+            stream = method(iter(self._outbox.get, None))
             try:
                 for data in stream:
                     for message in wire.FRAMEWORK.down.decode(data):
                         if (event := self._handle(message)) is not None:
                             yield event
                         self._flush()
-            except grpc.RpcError:
-                time.sleep(0.1)
+            except grpc.RpcError as error:
+                if error.code() is grpc.StatusCode.PERMISSION_DENIED:
+                    raise StowerError(f"the master refused: {error.details()}") from None
             except GeneratorExit:
                 self._flush()
                 self._outbox.put(None)
@@ -166,6 +167,9 @@ class Framework:
                 raise
             finally:
                 self._outbox.put(None)
+            self._channel.close()
+            time.sleep(0.1)
+            self._channel = self._masters.connect(math.inf)
 
     def _handle(self, message: Message) -> Offer | Update | None:
         match message:

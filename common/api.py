@@ -6,14 +6,33 @@ import os
 import socket
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Protocol
 from urllib.parse import quote, urlencode
 
 import httptools
 
+from stower.common.addresses import is_tcp
 from stower.common.errors import StowerError
 from stower.common.images import full_name
 from stower.common.paths import default_dir, socket_path
+
+if TYPE_CHECKING:
+    from stower.common.remote import Remote
+
+
+RENEW_HEADER = "stower-renew"  # On an answer: the caller's certificate is due for renewal.
+
+
+class Wire(Protocol):
+    """A socket, or TLS on one."""
+
+    def recv(self, size: int, /) -> bytes: ...
+
+    def sendall(self, data: bytes, /) -> None: ...
+
+    def shutdown(self, how: int, /) -> None: ...
+
+    def close(self) -> None: ...
 
 
 class ApiError(StowerError):
@@ -45,7 +64,7 @@ def why_path(name: str) -> str:
 class Reply:
     """A response whose head has arrived. Iterating over it gives the body, as that arrives."""
 
-    def __init__(self, connection: socket.socket, address: str, upgrading: bool) -> None:
+    def __init__(self, connection: Wire, address: str, upgrading: bool) -> None:
         self.connection = connection
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
@@ -57,7 +76,7 @@ class Reply:
             self._receive(1 if upgrading else 1 << 16)  # The raw stream is the caller's to read.
 
     def __iter__(self) -> Iterator[bytes]:
-        with self.connection:
+        with contextlib.closing(self.connection):
             while self._pieces or not self._ended:
                 if pieces := self._pieces:
                     self._pieces = []
@@ -71,7 +90,10 @@ class Reply:
                 raise ConnectionError
             with contextlib.suppress(httptools.HttpParserUpgrade):
                 self._parser.feed_data(data)
-        except (OSError, httptools.HttpParserError):
+        except (OSError, httptools.HttpParserError) as error:
+            if "ALERT" in (alert := str(getattr(error, "reason", ""))):  # TLS 1.3 tells only now.
+                cause = alert.rpartition("ALERT_")[2].replace("_", " ").lower()
+                raise StowerError(f"{self._address} refused the certificate: {cause}") from None
             raise StowerError(f"lost the connection to {self._address}") from None
 
     # The rest is called by the parser.
@@ -90,17 +112,29 @@ class Reply:
 
 
 class Api:
-    def __init__(self, address: str, timeout: float | None = None) -> None:
+    def __init__(
+        self, address: str, timeout: float | None = None, certificates: Path | None = None
+    ) -> None:
         self.address = address
         self._timeout = timeout
-        self._path = socket_path(address)
+        self._remote: Remote | None = None
+        if is_tcp(address):
+            from stower.common import remote  # TLS is slow to import.
+
+            self._remote = remote.Remote(address, certificates)
+        else:
+            self._path = socket_path(address)
 
     @classmethod
-    def find(cls, host: str | None = None, folder: Path | None = None) -> "Api":
+    def find(
+        cls, host: str | None = None, folder: Path | None = None, certificates: Path | None = None
+    ) -> "Api":
         if host or (not folder and os.environ.get("STOWER_HOST")):
-            return cls(host or os.environ["STOWER_HOST"])
+            return cls(host or os.environ["STOWER_HOST"], certificates=certificates)
         docker_host = os.environ.get("DOCKER_HOST", "")
         open_choice = not folder and "STOWER_DIR" not in os.environ
+        if open_choice and docker_host.startswith("tcp://") and os.environ.get("DOCKER_TLS_VERIFY"):
+            return cls(docker_host, certificates=certificates)
         # DOCKER_HOST may as well name a plain engine.
         if open_choice and docker_host.startswith("unix://") and cls(docker_host, 2)._is_stower():
             return cls(docker_host)
@@ -108,6 +142,10 @@ class Api:
 
     @property
     def folder(self) -> Path:
+        if self._remote is not None:
+            raise StowerError(
+                f"this is for a folder on this machine, not {self.address}: give --dir"
+            )
         return Path(self._path).resolve().parent
 
     def _is_stower(self) -> bool:
@@ -148,7 +186,7 @@ class Api:
     def open(self, method: str, path: str, body: object = None, **query: object) -> Reply:
         return self._exchange(method, path, body, query, "Connection: close")
 
-    def upgrade(self, path: str, body: object = None, **query: object) -> socket.socket:
+    def upgrade(self, path: str, body: object = None, **query: object) -> Wire:
         """Return the raw two-way stream of an attach or exec."""
         headers = "Connection: Upgrade\r\nUpgrade: tcp"
         return self._exchange("POST", path, body, query, headers).connection
@@ -159,7 +197,9 @@ class Api:
             *lines, rest = (rest + data).split(b"\n")
             yield from map(json.loads, filter(bytes.strip, lines))
 
-    def _connect(self) -> socket.socket:
+    def _connect(self) -> Wire:
+        if self._remote is not None:
+            return self._remote.connect(self._timeout)
         connection = socket.socket(socket.AF_UNIX)
         connection.settimeout(self._timeout)
         try:
@@ -185,7 +225,7 @@ class Api:
             f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         )
         with contextlib.ExitStack() as on_failure:
-            connection = on_failure.enter_context(self._connect())
+            connection = on_failure.enter_context(contextlib.closing(self._connect()))
             with contextlib.suppress(OSError):  # A refusal may come before the end.
                 connection.sendall(head.encode() + data)
             reply = Reply(connection, self.address, upgrading="Upgrade" in headers)
@@ -194,4 +234,6 @@ class Api:
             if reply.status >= 400:
                 raise ApiError(reply.status, json.loads(b"".join(reply))["message"])
             on_failure.pop_all()
+        if self._remote is not None and RENEW_HEADER.encode() in reply.headers:
+            self._remote.renew(lambda: self.call("POST", "/stower/v1/certificate")["pem"])
         return reply

@@ -31,6 +31,14 @@ LARGEST_LOG = 16 << 20
 _COLLECT_AFTER = (5000, 3, 1000)
 
 
+class StartAfresh(Exception):
+    """This process must forget all that it knows, and begin again."""
+
+
+class Ended(Exception):
+    """It was told to stop before it had begun to serve."""
+
+
 class Daemon:
     """A running process, as its service sees it."""
 
@@ -46,7 +54,7 @@ class Daemon:
         else:
             self.ended.errback(failure)
 
-    def end_with(self, work: Deferred[Any] | Coroutine[Any, Any, None]) -> None:
+    def end_with(self, work: Deferred[Any] | Coroutine[Any, Any, object]) -> None:
         """End the process when `work` ends or fails."""
         ensureDeferred(work).addCallbacks(lambda _: self.end(), self.end)
 
@@ -59,6 +67,7 @@ def run(
 ) -> NoReturn:
     """Run `serve` until it returns, which it should do once `Daemon.ended` has fired."""
     hold_pid_file(pid_file, what)
+    environment = dict(os.environ)
     _log_to_stderr()
     _keep_buffers()
     gc.set_threshold(*_COLLECT_AFTER)
@@ -76,6 +85,11 @@ def run(
             asyncio.get_running_loop().add_reader(int(lifeline), daemon.end)
         try:
             await serve(daemon)
+        except Ended:
+            pass
+        except StartAfresh as reason:
+            log.warning("%s; starting afresh", reason)
+            os.execve(sys.executable, sys.orig_argv, environment)
         except StowerError as error:
             print(f"stower: {printable(str(error))}", file=sys.stderr)
             status = EXIT_MISCONFIGURED

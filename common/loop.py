@@ -1,5 +1,6 @@
 """The one loop that drives all three cores: decide, commit, and only then act."""
 
+import itertools
 import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol
@@ -7,18 +8,18 @@ from typing import Any, Generic, Protocol
 from twisted.internet.base import DelayedCall
 from twisted.internet.defer import Deferred
 
-from stower.common.step import Core, Effect, Event, Step, Writes
+from stower.common.step import Core, Effect, Event, Step, Writes, back_off
 from stower.common.waiting import Reactor, sleep
 
 log = logging.getLogger(__name__)
-_RETRY_SECONDS = 1.0
+_FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 1.0
 _MOST_UNDECIDED, _MOST_UNCOMMITTED = 250, 20_000  # Events; and writes and effects.
 
 Congestion = Callable[[], Deferred[None] | None]
 
 
 class WriteError(Exception):
-    """Nothing was written, and writing may work again later."""
+    """Writing may work again later."""
 
 
 class Storage(Protocol):
@@ -38,12 +39,15 @@ class Loop(Generic[Event, Effect]):
         store: Storage,
         perform: Callable[[Effect], object],
         observe: Callable[[float, Sequence[Event], Step[Effect]], object] | None = None,
+        fence: Callable[[], object] = lambda: None,
     ) -> None:
+        """`fence` raises if this process must no longer act."""
         self._reactor = reactor
         self._core = core
         self._store = store
         self._perform = perform
         self._observe = observe
+        self._fence = fence
         self._inbox: list[Event] = []
         self._pending: Step[Effect] = Step()
         self._committing = False
@@ -116,8 +120,9 @@ class Loop(Generic[Event, Effect]):
         try:
             while (self._pending.writes or self._pending.effects) and not self._stopped:
                 step, self._pending = self._pending, Step()
-                while step.writes and not await self._commit(step):
-                    await sleep(self._reactor, _RETRY_SECONDS)
+                if step.writes:
+                    await self._commit(step.writes)
+                self._fence()
                 for effect in step.effects:
                     self._perform(effect)
                 _wake(self._held_back)
@@ -127,13 +132,16 @@ class Loop(Generic[Event, Effect]):
         if self._turn is None:
             _wake(self._waiters)
 
-    async def _commit(self, step: Step[Effect]) -> bool:
-        try:
-            await self._store.write(step.writes)
-        except WriteError as error:
-            log.error("%s; trying again", error)
-            return False
-        return True
+    async def _commit(self, writes: Writes) -> None:
+        for failures in itertools.count(1):
+            try:
+                return await self._store.write(writes)
+            except WriteError as error:
+                log.error("%s; trying again", error)
+            await sleep(
+                self._reactor, back_off(failures, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
+            )
+        return None
 
     def _fail(self) -> None:
         self.stop()

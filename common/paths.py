@@ -1,7 +1,9 @@
 """Folders, lock files and Unix sockets."""
 
 import fcntl
+import functools
 import os
+import pwd
 import socket
 import stat
 import sys
@@ -11,11 +13,20 @@ from pathlib import Path
 from stower.common.errors import StowerError
 
 _LONGEST_FOLDER = 64  # A socket's path holds about 104 bytes; this leaves room for its name.
+AUTHORITY, CONFIG_FILE = "authority", "stower.toml"  # What `stower init` puts in a folder.
 
 
 def default_dir() -> Path:
     state = os.environ.get("XDG_STATE_HOME") or Path.home() / ".local" / "state"
     return Path(state) / "stower"
+
+
+@functools.lru_cache(1024)
+def login_name(uid: int) -> str:
+    try:
+        return pwd.getpwuid(uid).pw_name
+    except KeyError:
+        return str(uid)
 
 
 def usual_engines() -> Iterator[str]:
@@ -42,6 +53,29 @@ def private_dir(path: Path) -> Path:
     except OSError as error:
         raise StowerError(f"cannot use {path}: {error.strerror}") from None
     return path.resolve()
+
+
+def write_private(path: Path, content: bytes) -> None:
+    """Whole or not at all, and for its owner's eyes only."""
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        publish(draft, path)
+    except OSError as error:
+        raise StowerError(f"cannot write {path}: {error.strerror}") from None
+
+
+def publish(draft: Path, path: Path) -> None:
+    """Rename, durably."""
+    draft.replace(path)
+    folder = os.open(path.parent, os.O_RDONLY)
+    try:
+        os.fsync(folder)
+    finally:
+        os.close(folder)
 
 
 def short_dir(folder: Path) -> Path:

@@ -211,6 +211,12 @@ class Drain(Message, frozen=True):
     undo: bool = False
 
 
+class Revoke(Message, frozen=True):
+    kind: str
+    name: str
+    at: float
+
+
 class Registered(Message, frozen=True):
     master_epoch: int
 
@@ -296,6 +302,7 @@ FrameworkCall = (
     | Drain
     | Proceed
     | Refresh
+    | Revoke
 )
 ClusterEvent = (
     Synced
@@ -308,6 +315,7 @@ ClusterEvent = (
     | HoldingChanged
     | Reserved
     | Refresh
+    | Revoke
 )
 FrameworkEvent = Registered | Refused | ClusterEvent
 ExecutorReport = (

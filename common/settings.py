@@ -3,15 +3,26 @@
 The configuration file, the STOWER_* variables and the flags are all derived from these classes.
 """
 
+import ipaddress
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+from stower.common.addresses import DOCKER_PORT, MASTER_PORT, hosts
 from stower.common.errors import StowerError, unknown
 from stower.common.units import MIB, parse_bool, parse_bytes, parse_int, parse_milli, parse_seconds
 
 # What lets a container reach into its node, and so needs the operator's leave.
-POWERS = ("privileged", "host-mounts", "host-namespaces", "devices", "capabilities", "unconfined")
+POWERS = (
+    "privileged",
+    "host-mounts",
+    "host-namespaces",
+    "devices",
+    "capabilities",
+    "unconfined",
+    "subnets",
+)
+SQLITE = "sqlite"
 STRATEGIES = ("pack", "spread", "best-fit")
 
 
@@ -41,7 +52,7 @@ def _weight(text: str) -> float:
     return _some(parse_milli)(text) / 1000
 
 
-def _name(text: str) -> str:
+def parse_name(text: str) -> str:
     word = text.strip()
     plain = word.isascii() and word.replace("_", "").replace(".", "").replace("-", "").isalnum()
     if not plain or not word[0].isalnum() or len(word) > 63:
@@ -86,6 +97,62 @@ def _gpus(text: str) -> int:
     return milli
 
 
+def _count(text: str) -> int:
+    return parse_int(text, 1, 10**9)
+
+
+def _port(text: str) -> int:
+    return parse_int(text, 1, 65535)
+
+
+def _bind(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip()))
+    except ValueError:
+        raise StowerError(f"{text[:80]!r} is not an IP address such as 0.0.0.0") from None
+
+
+def parse_store(text: str) -> str:
+    word = text.strip()
+    if word.lower() != SQLITE and not word.startswith(("postgresql://", "postgres://")):
+        # The text is not shown, for it may hold a password.
+        raise StowerError("it must be sqlite, or a URL such as postgresql://USER@HOST/DATABASE")
+    return word if "://" in word else SQLITE
+
+
+def _lease(text: str) -> float:
+    if not 1 <= (seconds := parse_seconds(text)) <= 600:
+        raise StowerError(f"{text!r} is not a time from 1s to 10m")
+    return seconds
+
+
+def parse_life(text: str) -> float:
+    if not 2 <= (seconds := parse_seconds(text)) <= 3650 * 86400:
+        raise StowerError(f"{text!r} is not a time from 2s to 3650d")
+    return seconds
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(map(_text, text.replace(",", " ").replace(";", " ").split()))
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterSettings:
+    """For master and framework alike. In a file they stand before the first table."""
+
+    addresses: tuple[str, ...] = setting((), hosts, "the hosts of masters and frameworks, for TCP")
+    bind: str = setting("", _bind, "the IP address to listen on (default: all)")
+    port: int = setting(DOCKER_PORT, _port, "the port of the Docker API")
+    master_port: int = setting(MASTER_PORT, _port, "the port of the master")
+    certificate_life: float = setting(
+        90 * 86400.0, parse_life, "for how long a daemon's certificate is good between renewals"
+    )
+    store: str = setting(
+        SQLITE, parse_store, "sqlite, or a postgresql:// URL, which allows standbys"
+    )
+    lease: float = setting(10.0, _lease, "a standby takes over from a leader silent for this long")
+
+
 @dataclass(frozen=True, slots=True)
 class MasterSettings:
     offer_timeout: float = setting(5.0, _time_limit, "take back an offer unanswered for this long")
@@ -95,7 +162,7 @@ class MasterSettings:
 
 @dataclass(frozen=True, slots=True)
 class FrameworkSettings:
-    name: str = setting("stower", _name, "the name under which the framework registers")
+    name: str = setting("stower", parse_name, "the name under which the framework registers")
     default_cpus: int = setting(100, _some(parse_milli), "CPUs reserved if none are asked for")
     default_memory: int = setting(32 * MIB, parse_bytes, "memory reserved if none is asked for")
     reschedule_after: float = setting(
@@ -108,7 +175,7 @@ class FrameworkSettings:
     backfill: bool = setting(True, parse_bool, "lend held room to what ends before it is needed")
     max_containers: int = setting(
         500_000,
-        _some(lambda text: parse_int(text, high=10**9)),
+        _count,
         "answer that the cluster is busy rather than keep more containers",
     )
     user_weights: dict[str, float] = setting({}, _weight, "a user's weight in fair sharing")
@@ -117,6 +184,21 @@ class FrameworkSettings:
     gpu_quotas: dict[str, int] = setting({}, parse_milli, "the most GPUs that a user may have")
     allow: frozenset[str] = setting(
         frozenset(), _powers, f"let containers have these, or 'all': {', '.join(POWERS)}"
+    )
+    user_allow: dict[str, frozenset[str]] = setting({}, _powers, "what one user may have besides")
+    max_priorities: dict[str, int] = setting(
+        {}, lambda text: parse_int(text, -1_000_000), "the highest priority that a user may ask for"
+    )
+    max_user_containers: int = setting(
+        100_000, _count, "the most containers, and networks and volumes, that one user may keep"
+    )
+    operators: frozenset[str] = setting(
+        frozenset(),
+        _names,
+        "who is an operator on a Unix socket, besides root and the daemon's user",
+    )
+    public_socket: str = setting(
+        "", _text, "a further Unix socket, which every local user may open"
     )
 
 
@@ -135,11 +217,11 @@ class ExecutorSettings:
 class NodeSettings:
     """What is left out here, the executor finds out by itself."""
 
-    name: str = setting("", _name, "the node's name (default: the host name)")
+    name: str = setting("", parse_name, "the node's name (default: the host name)")
     cpus: int | None = setting(None, _some(parse_milli), "CPUs to offer (default: all)")
     memory: int | None = setting(None, _some(parse_bytes), "memory to offer (default: all)")
     gpus: int | None = setting(None, _gpus, "GPUs to offer (default: those that NVML finds)")
-    site: str = setting("", _name, "the site that the node stands in")
+    site: str = setting("", parse_name, "the site that the node stands in")
     address: str = setting("", _text, "where its published ports are reached")
     labels: dict[str, str] = setting({}, _text, "a label of the node")
     engine: str = setting("auto", _engine, "its Docker engine: auto, none or unix://PATH")

@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from google.protobuf.message import DecodeError
 
 from stower.common.http.exchange import Body, Handler, Request, Response, chunks, respond
-from stower.common.rpc import Channel, Stream
+from stower.common.rpc import Stream, Uplink
 from stower.common.waiting import Pipe, first_of, forever, spawn
 from stower.proto.stower_pb2 import Frame, RequestHead, ResponseHead
 
@@ -14,9 +14,9 @@ _BULK_SIZES, _BULK_PREFIX = range(1 << 14, 1 << 21), 4  # Their varints have thr
 _END = Frame(end=True).SerializeToString()
 
 
-async def call(channel: Channel, node: str, request: Request) -> Response:
+async def call(uplink: Uplink, node: str, request: Request) -> Response:
     """Send a request to a node, through the master."""
-    stream = channel.call("Open", request.scope)
+    stream = uplink.call("Open", request.scope, bulk=True)
     head = RequestHead(
         node=node, method=request.method, target=request.target, headers=request.headers
     )
@@ -35,10 +35,10 @@ async def call(channel: Channel, node: str, request: Request) -> Response:
     return Response(answer.status, _read_body(stream), dict(answer.headers))
 
 
-async def serve(channel: Channel, token: str, handler: Handler) -> None:
+async def serve(uplink: Uplink, token: str, handler: Handler) -> None:
     """Dial the master, and answer the request that waits there under `token`."""
     with contextlib.ExitStack() as scope, contextlib.suppress(ConnectionError):
-        stream = channel.call("Serve", scope)
+        stream = uplink.call("Serve", scope, bulk=True)
         await stream.write(Frame(token=token).SerializeToString())
         head = (await read_frame(stream, "request")).request
         request = Request.parse(head.method, head.target, dict(head.headers))

@@ -14,6 +14,9 @@ from google.protobuf.message import DecodeError
 from msgspec.structs import astuple
 
 from stower.common import protocol, resources
+from stower.common.addresses import MASTER_PORT, Endpoint, endpoints, is_tcp
+from stower.common.paths import socket_path
+from stower.common.trust.identity import MASTER_NAME
 from stower.common.values import EMPTY, Message, Payload
 from stower.proto import stower_pb2
 
@@ -154,12 +157,13 @@ class Method(NamedTuple):
     down: Codec
 
 
+PATIENCE_SECONDS = 10.0
 SERVICE = "stower.v1.Master"
 FRAMEWORK = Method("Framework", Codec(stower_pb2.FrameworkCalls), Codec(stower_pb2.FrameworkEvents))
 EXECUTOR = Method("Executor", Codec(stower_pb2.ExecutorReports), Codec(stower_pb2.ExecutorOrders))
 
 
-def channel_options(silence: float = 10.0) -> list[tuple[str, int]]:
+def channel_options(silence: float = PATIENCE_SECONDS) -> list[tuple[str, int | str]]:
     """gRPC's settings for either end. A peer that is silent for `silence` seconds is cut off."""
     return [
         ("grpc.max_receive_message_length", MAX_MESSAGE),
@@ -176,5 +180,21 @@ def channel_options(silence: float = 10.0) -> list[tuple[str, int]]:
         ("grpc.enable_retries", 0),
         ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
-        ("grpc.max_reconnect_backoff_ms", 1000),
+        ("grpc.max_reconnect_backoff_ms", int(silence * 100)),
+        (
+            "grpc.min_reconnect_backoff_ms",
+            int(silence * 1000),
+        ),  # For one attempt, despite its name.
+        ("grpc.so_reuseport", 0),
+        ("grpc.dns_min_time_between_resolutions_ms", 1000),
+        ("grpc.service_config_disable_resolution", 1),
+        ("grpc.ssl_target_name_override", MASTER_NAME),
     ]
+
+
+def target_of(master: str | Endpoint) -> str:
+    return f"unix:{socket_path(master)}" if isinstance(master, str) else f"dns:///{master}"
+
+
+def masters_at(address: str, port: int = MASTER_PORT) -> list[str | Endpoint]:
+    return list(endpoints(address, port)) if is_tcp(address) else [socket_path(address)]

@@ -5,17 +5,20 @@ import secrets
 import signal
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
 from stower.common import rpc, tunnel, wire
+from stower.common.addresses import Endpoint
 from stower.common.daemon import Daemon
 from stower.common.errors import StowerError
 from stower.common.loop import Loop
 from stower.common.protocol import DOCKER, HOST, OpenStream
 from stower.common.settings import ExecutorSettings, NodeSettings
 from stower.common.step import Received, Send
-from stower.common.store import Store
+from stower.common.stores.sqlite import SqliteStore
+from stower.common.trust.bundle import Bundle
 from stower.common.waiting import spawn, within
 from stower.executor import machine
 from stower.executor.core.core import Effect, Event, ExecutorCore
@@ -27,15 +30,27 @@ from stower.executor.runtimes.docker.runtime import DockerRuntime
 from stower.executor.runtimes.host.runtime import HostRuntime
 from stower.executor.streams import Streams
 
+if TYPE_CHECKING:
+    from stower.executor.membership import Membership
+
 log = logging.getLogger(__name__)
 
 _STOP_SECONDS = 15
 
 
 @dataclass(frozen=True, slots=True)
+class Join:
+    """With neither, the node goes by what it kept from the last time."""
+
+    masters: list[Endpoint]
+    token: Bundle | None
+    only: bool = False  # Exit then.
+
+
+@dataclass(frozen=True, slots=True)
 class Options:
     folder: Path
-    master: str
+    master: rpc.Uplink | Join
     node: NodeSettings
     settings: ExecutorSettings
     shares_engine: bool  # Another node counts the containers started directly on the engine.
@@ -43,7 +58,11 @@ class Options:
 
 
 async def serve(daemon: Daemon, options: Options) -> None:
-    store = Store(daemon.reactor, options.folder / "executor.db")
+    if isinstance(options.master, Join) and options.master.only:
+        daemon.end_with(_establish(daemon, options, options.master))
+        await daemon.ended
+        return
+    store = SqliteStore(daemon.reactor, options.folder / "executor.db")
     saved = Saved.load(store)
     has_containers = any(record.runtime == DOCKER for record in saved.containers.values())
     engine = await machine.find_engine(daemon.reactor, options.node.engine, has_containers)
@@ -55,9 +74,17 @@ async def serve(daemon: Daemon, options: Options) -> None:
         store.close()
 
 
+async def _establish(daemon: Daemon, options: Options, join: Join) -> "Membership":
+    from stower.executor.membership import Membership  # It brings `cryptography` with it.
+
+    membership = Membership(daemon.reactor, options.folder, options.node.name, join.masters)
+    await membership.establish(join.token)
+    return membership
+
+
 class _Executor:
     def __init__(
-        self, daemon: Daemon, options: Options, store: Store, saved: Saved, engine: str | None
+        self, daemon: Daemon, options: Options, store: SqliteStore, saved: Saved, engine: str | None
     ) -> None:
         self._daemon = daemon
         self._options = options
@@ -82,8 +109,6 @@ class _Executor:
         self._orders = Orders(reactor, self._runtimes, report)
         self._streams = Streams(self._core, self._runtimes, report)
         self._links = rpc.Links(reactor, self._deliver, self.loop.congestion)
-        # Bulk data has a connection of its own, so that it never delays control.
-        self._data = rpc.Channel(options.master)
         log.info("node %s offers %s; engine: %s", node.name, node.capacity, engine or "none")
 
     async def run(self) -> None:
@@ -95,8 +120,18 @@ class _Executor:
         if self._options.stop_tasks:
             daemon.end_with(self._stop_tasks())
         else:
-            daemon.end_with(self._links.dial(rpc.Channel(self._options.master), wire.EXECUTOR))
+            daemon.end_with(self._connect())
         await daemon.ended
+
+    async def _connect(self) -> None:
+        options = self._options
+        if isinstance(options.master, Join):
+            membership = await _establish(self._daemon, options, options.master)
+            self._daemon.end_with(membership.keep_fresh())
+            self._uplink = membership.uplink
+        else:
+            self._uplink = options.master
+        await self._links.dial(self._uplink, wire.EXECUTOR)
 
     async def _stop_tasks(self) -> None:
         async def all_ended() -> None:
@@ -113,7 +148,7 @@ class _Executor:
     def _deliver(self, *events: Event) -> None:
         for event in events:
             if isinstance(event, Received) and isinstance(event.message, OpenStream):
-                spawn(tunnel.serve(self._data, event.message.token, self._streams.handle))
+                spawn(tunnel.serve(self._uplink, event.message.token, self._streams.handle))
             else:
                 self.loop.submit(event)
 

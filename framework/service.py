@@ -3,16 +3,26 @@
 import logging
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+from stower.common import rpc
+from stower.common.addresses import Endpoint
+from stower.common.audit import Audit
 from stower.common.daemon import Daemon
+from stower.common.home import Home
+from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.server import Server
 from stower.common.loop import Loop
 from stower.common.settings import FrameworkSettings
-from stower.common.store import Store
+from stower.common.stores import Store
+from stower.common.stores.opening import leading
+from stower.common.trust.identity import Role
 from stower.framework.core.core import FrameworkCore, Saved
 from stower.framework.core.events import Answer, Effect, Notice, Refreshed
 from stower.framework.core.policy import Policy
 from stower.framework.docker_api import routes
+from stower.framework.docker_api.callers import Callers
+from stower.framework.docker_api.door import Door
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.drivers.native import NativeDriver
 from stower.framework.recording import Recorder
@@ -22,18 +32,39 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, slots=True)
 class Options:
-    folder: Path
-    master: str
+    home: Home
+    masters: list[str | Endpoint]
     listen: str
     record: Path | None
     settings: FrameworkSettings
 
 
 async def serve(daemon: Daemon, options: Options) -> None:
+    """A standby says so on its socket, and does not listen on TCP, so that clients try the next."""
+    state, name = "starting", f"framework/{options.settings.name}"
+
+    async def stand_by(_: Request) -> Response:
+        raise HttpError(503, state)
+
+    def waiting(reason: str) -> None:
+        nonlocal state
+        state = reason
+        if not ports:
+            ports.append(server.listen(options.listen))
+
+    server, ports = Server(daemon.reactor, stand_by, routes.HEADERS), list[Any]()
+    async with leading(daemon, options.home, name, waiting) as store:
+        for port in ports:
+            await port.stopListening()
+        server.cut(lambda _: True)
+        await _lead(daemon, options, store)
+
+
+async def _lead(daemon: Daemon, options: Options, store: Store) -> None:
     reactor, now = daemon.reactor, daemon.reactor.seconds()
-    store = Store(reactor, options.folder / "framework.db")
+    home, settings = options.home, options.settings
     saved = Saved.load(store)
-    policy = Policy.of(options.settings)
+    policy = Policy.of(settings)
     core = FrameworkCore(now, saved, policy)
 
     def perform(effect: Effect) -> None:
@@ -43,24 +74,35 @@ async def serve(daemon: Daemon, options: Options) -> None:
             driver.send(effect)
 
     recorder = Recorder(options.record, now, saved, policy) if options.record else None
-    loop = Loop(reactor, core, store, perform, recorder.observe if recorder else None)
+    loop = Loop(reactor, core, store, perform, recorder.observe if recorder else None, store.fence)
     del saved  # This function's variables live as long as the process.
-    driver = NativeDriver(
-        reactor, options.master, options.settings.name, core.epoch, loop.submit, loop.congestion
-    )
-    gateway = Gateway(reactor, core, driver, options.settings, loop.submit, store.trouble)
-    port = Server(reactor, routes.handler(gateway), routes.HEADERS).listen(options.listen)
-    log.info("framework serving the Docker API on %s", options.listen)
+    hosts = dict.fromkeys((*home.settings.addresses, "localhost", "127.0.0.1"))
+    credentials = home.credentials(Role.FRAMEWORK, settings.name, *hosts) if home.secured else None
+    uplink = rpc.Uplink(options.masters, credentials, home.patience)
+    driver = NativeDriver(reactor, uplink, settings.name, core.epoch, loop.submit, loop.congestion)
+    gateway = Gateway(reactor, core, driver, settings, loop.submit, store.trouble, home)
+    callers = Callers(home, settings.operators, core.revoked, reactor.seconds)
+    door = Door(gateway, callers, Audit(home.folder), store.fence)
+    server = Server(reactor, door, routes.HEADERS, callers.party)
+    gateway.cut_revoked = lambda: server.cut(callers.is_revoked)
     daemon.end_with(loop.failed)
 
     async def connect() -> None:
         await loop.settled()  # The master must not learn of an epoch that a crash could lose.
         await driver.run()
 
+    ports = {options.listen: server.listen(options.listen)}
+    if settings.public_socket:
+        ports[settings.public_socket] = server.listen(settings.public_socket, 0o666)
+    for interface in home.interfaces():
+        assert credentials is not None
+        endpoint = Endpoint(interface, home.settings.port)
+        ports[str(endpoint)] = server.listen_securely(endpoint, credentials)
+    log.info("framework serving the Docker API on %s", ", ".join(ports))
     daemon.end_with(connect())
     try:
         await daemon.ended
     finally:
         loop.stop()
-        store.close()
-        await port.stopListening()
+        for port in ports.values():
+            await port.stopListening()

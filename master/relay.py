@@ -6,6 +6,7 @@ from collections.abc import Callable
 from twisted.internet.defer import Deferred
 
 from stower.common.rpc import Stream
+from stower.common.trust.identity import Identity
 from stower.common.tunnel import read_frame
 from stower.common.waiting import Reactor, Signal, first_of, forever, within
 
@@ -17,14 +18,14 @@ class Relay:
         """`invite(node, token)` asks a node to dial back, and says whether it is reachable."""
         self._reactor = reactor
         self._invite = invite
-        self._expected: dict[str, tuple[Deferred[Stream], Signal]] = {}
+        self._expected: dict[str, tuple[str, Deferred[Stream], Signal]] = {}
 
-    async def open(self, caller: Stream) -> None:
+    async def open(self, caller: Stream, _: Identity | None) -> None:
         first = await read_frame(caller, "request")
         token, name = secrets.token_hex(16), first.request.node
         arrived: Deferred[Stream] = Deferred()
         done = Signal()
-        self._expected[token] = (arrived, done)
+        self._expected[token] = (name, arrived, done)
         try:
             if not self._invite(name, token):
                 raise ConnectionError(f"node {name} is unreachable")
@@ -38,11 +39,11 @@ class Relay:
             self._expected.pop(token, None)
             done.wake()
 
-    async def serve(self, node: Stream) -> None:
+    async def serve(self, node: Stream, caller: Identity | None) -> None:
         token = (await read_frame(node, "token")).token
-        if token not in self._expected:
+        if token not in self._expected or (caller and caller.name != self._expected[token][0]):
             raise ConnectionError("nobody waits for this stream")
-        arrived, done = self._expected.pop(token)
+        _, arrived, done = self._expected.pop(token)
         await first_of(done.wait(), _hand_over(node, arrived))
 
 

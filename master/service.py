@@ -1,33 +1,47 @@
 """The master's shell: gRPC on one side, the core and its store on the other."""
 
+import functools
 import logging
-from pathlib import Path
 
 from stower.common import rpc, wire
+from stower.common.addresses import Endpoint
 from stower.common.daemon import Daemon
+from stower.common.home import Home
 from stower.common.loop import Loop
-from stower.common.protocol import OpenStream
+from stower.common.protocol import OpenStream, Revoke
 from stower.common.settings import MasterSettings
 from stower.common.step import Send
-from stower.common.store import Store
+from stower.common.stores import Store
+from stower.common.stores.opening import leading
+from stower.common.trust.identity import MASTER_NAME, Identity, Role
 from stower.master.core.core import MasterCore, Saved
+from stower.master.gate import Gate, Method, check_message
 from stower.master.relay import Relay
 
 log = logging.getLogger(__name__)
 
 
-async def serve(daemon: Daemon, folder: Path, listen: str, settings: MasterSettings) -> None:
+async def serve(daemon: Daemon, home: Home, listen: str, settings: MasterSettings) -> None:
+    async with leading(daemon, home, "master") as store:
+        await _lead(daemon, home, listen, settings, store)
+
+
+async def _lead(
+    daemon: Daemon, home: Home, listen: str, settings: MasterSettings, store: Store
+) -> None:
     reactor = daemon.reactor
-    store = Store(reactor, folder / "master.db")
     core = MasterCore(
         reactor.seconds(), Saved.load(store), settings.offer_timeout, settings.weights
     )
 
     def perform(send: Send) -> None:
         links.send(send)
+        if type(send.message) is Revoke:
+            gate.cut_revoked()
 
-    loop = Loop(reactor, core, store, perform)
+    loop = Loop(reactor, core, store, perform, fence=store.fence)
     links = rpc.Links(reactor, loop.submit, loop.congestion)
+    gate = Gate(reactor, home, core.admission, loop)
     daemon.end_with(loop.failed)
 
     def invite(node: str, token: str) -> bool:
@@ -37,21 +51,28 @@ async def serve(daemon: Daemon, folder: Path, listen: str, settings: MasterSetti
         links.send(Send(member.link, OpenStream(token)))
         return True
 
-    def control(method: wire.Method) -> rpc.Handler:
-        return lambda stream: links.run(stream, method.up, method.down)
+    async def control(method: wire.Method, stream: rpc.Stream, caller: Identity | None) -> None:
+        check = functools.partial(check_message, caller) if caller else None
+        await links.run(stream, method.up, method.down, check)
 
     relay = Relay(reactor, invite)
-    handlers = {
-        wire.FRAMEWORK.name: control(wire.FRAMEWORK),
-        wire.EXECUTOR.name: control(wire.EXECUTOR),
+    methods: dict[str, Method] = {
+        wire.FRAMEWORK.name: functools.partial(control, wire.FRAMEWORK),
+        wire.EXECUTOR.name: functools.partial(control, wire.EXECUTOR),
         "Open": relay.open,
         "Serve": relay.serve,
+        "Certify": gate.certify,
     }
-    stop = await rpc.listen(listen, handlers, settings.node_timeout)
-    log.info("master listening on %s", listen)
+    handlers = {name: gate.guarding(name, method) for name, method in methods.items()}
+    listener = rpc.Listener(handlers, settings.node_timeout)
+    listener.add_socket(listen)
+    ports = [Endpoint(each, home.settings.master_port) for each in home.interfaces()]
+    for port in ports:
+        listener.add_port(port, home.credentials(Role.MASTER, "master", MASTER_NAME))
+    await listener.start()
+    log.info("master listening on %s", ", ".join(map(str, [listen, *ports])))
     try:
         await daemon.ended
     finally:
-        await stop()
         loop.stop()
-        store.close()
+        await listener.stop()

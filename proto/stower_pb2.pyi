@@ -98,6 +98,97 @@ FAULT_UNKNOWN: Fault.ValueType  # 3
 Global___Fault: _TypeAlias = Fault  # noqa: Y015
 
 @_typing.final
+class CertifyRequest(_message.Message):
+    """On TCP every connection has mutual TLS, and the master's certificate is for the name
+    "master.stower.internal". Framework and Open take a framework's certificate, Executor and Serve
+    a node's, each under its own name only. A call that is not allowed ends with PERMISSION_DENIED.
+    Whoever can open the master's Unix socket may do anything.
+
+    Both fields are for a token's holder. Others get their own name and key again.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    PUBLIC_KEY_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    public_key: _builtins.bytes
+    """P-256, as a DER SubjectPublicKeyInfo."""
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        public_key: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "public_key", b"public_key"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___CertifyRequest: _TypeAlias = CertifyRequest  # noqa: Y015
+
+@_typing.final
+class Certificate(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PEM_FIELD_NUMBER: _builtins.int
+    MASTERS_FIELD_NUMBER: _builtins.int
+    PATIENCE_SECONDS_FIELD_NUMBER: _builtins.int
+    pem: _builtins.bytes
+    patience_seconds: _builtins.float
+    """Look for another master when one has been silent for this long."""
+    @_builtins.property
+    def masters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """HOST:PORT of each master that may lead."""
+
+    def __init__(
+        self,
+        *,
+        pem: _builtins.bytes = ...,
+        masters: _abc.Iterable[_builtins.str] | None = ...,
+        patience_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["masters", b"masters", "patience_seconds", b"patience_seconds", "pem", b"pem"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Certificate: _TypeAlias = Certificate  # noqa: Y015
+
+@_typing.final
+class Revoke(_message.Message):
+    """On an operator's word: refuse the certificates of this name that were granted up to that time.
+    The master sends it back once it is stored. Like Drain and Forget, it is taken on TCP only from
+    the cluster's own framework.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KIND_FIELD_NUMBER: _builtins.int
+    NAME_FIELD_NUMBER: _builtins.int
+    AT_FIELD_NUMBER: _builtins.int
+    kind: _builtins.str
+    """"node", "framework", or "token" with the name "*"."""
+    name: _builtins.str
+    at: _builtins.float
+    def __init__(
+        self,
+        *,
+        kind: _builtins.str = ...,
+        name: _builtins.str = ...,
+        at: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "kind", b"kind", "name", b"name"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Revoke: _TypeAlias = Revoke  # noqa: Y015
+
+@_typing.final
 class Resources(_message.Message):
     """---- Room ----------------------------------------------------------------------------------"""
 
@@ -552,6 +643,7 @@ class FrameworkCall(_message.Message):
     FORGET_FIELD_NUMBER: _builtins.int
     DRAIN_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
+    REVOKE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_framework(self) -> Global___RegisterFramework: ...
     @_builtins.property
@@ -580,6 +672,8 @@ class FrameworkCall(_message.Message):
     def drain(self) -> Global___Drain: ...
     @_builtins.property
     def proceed(self) -> Global___Proceed: ...
+    @_builtins.property
+    def revoke(self) -> Global___Revoke: ...
     def __init__(
         self,
         *,
@@ -597,12 +691,13 @@ class FrameworkCall(_message.Message):
         forget: Global___Forget | None = ...,
         drain: Global___Drain | None = ...,
         proceed: Global___Proceed | None = ...,
+        revoke: Global___Revoke | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync", "revoke", b"revoke"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync", "revoke", b"revoke"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget", "drain", "proceed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget", "drain", "proceed", "revoke"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1096,6 +1191,7 @@ class FrameworkEvent(_message.Message):
     HOLDING_CHANGED_FIELD_NUMBER: _builtins.int
     RESERVED_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
+    REVOKE_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def registered(self) -> Global___Registered: ...
     @_builtins.property
@@ -1120,6 +1216,8 @@ class FrameworkEvent(_message.Message):
     def reserved(self) -> Global___Reserved: ...
     @_builtins.property
     def refresh(self) -> Global___Refresh: ...
+    @_builtins.property
+    def revoke(self) -> Global___Revoke: ...
     def __init__(
         self,
         *,
@@ -1135,12 +1233,13 @@ class FrameworkEvent(_message.Message):
         holding_changed: Global___HoldingChanged | None = ...,
         reserved: Global___Reserved | None = ...,
         refresh: Global___Refresh | None = ...,
+        revoke: Global___Revoke | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "synced", "offer", "rescind", "update", "removed", "node_changed", "claim_changed", "holding_changed", "reserved", "refresh"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "synced", "offer", "rescind", "update", "removed", "node_changed", "claim_changed", "holding_changed", "reserved", "refresh", "revoke"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -54,6 +54,11 @@ class MasterStub:
                 request_serializer=stower_dot_proto_dot_stower__pb2.Frame.SerializeToString,
                 response_deserializer=stower_dot_proto_dot_stower__pb2.Frame.FromString,
                 _registered_method=True)
+        self.Certify = channel.unary_unary(
+                '/stower.v1.Master/Certify',
+                request_serializer=stower_dot_proto_dot_stower__pb2.CertifyRequest.SerializeToString,
+                response_deserializer=stower_dot_proto_dot_stower__pb2.Certificate.FromString,
+                _registered_method=True)
 
 
 class MasterServicer:
@@ -87,6 +92,13 @@ class MasterServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Certify(self, request, context):
+        """Exchanges a token for a node's certificate, or renews a node's or framework's.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_MasterServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -109,6 +121,11 @@ def add_MasterServicer_to_server(servicer, server):
                     servicer.Serve,
                     request_deserializer=stower_dot_proto_dot_stower__pb2.Frame.FromString,
                     response_serializer=stower_dot_proto_dot_stower__pb2.Frame.SerializeToString,
+            ),
+            'Certify': grpc.unary_unary_rpc_method_handler(
+                    servicer.Certify,
+                    request_deserializer=stower_dot_proto_dot_stower__pb2.CertifyRequest.FromString,
+                    response_serializer=stower_dot_proto_dot_stower__pb2.Certificate.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -219,6 +236,33 @@ class Master:
             '/stower.v1.Master/Serve',
             stower_dot_proto_dot_stower__pb2.Frame.SerializeToString,
             stower_dot_proto_dot_stower__pb2.Frame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Certify(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/stower.v1.Master/Certify',
+            stower_dot_proto_dot_stower__pb2.CertifyRequest.SerializeToString,
+            stower_dot_proto_dot_stower__pb2.Certificate.FromString,
             options,
             channel_credentials,
             insecure,

@@ -48,6 +48,8 @@ class MasterStub:
     """A data stream: one request to a node and its response. See Frame."""
     Serve: _grpc.StreamStreamMultiCallable[_stower_pb2.Frame, _stower_pb2.Frame]
     """The other half of a data stream, which an executor dials when it is sent OpenStream."""
+    Certify: _grpc.UnaryUnaryMultiCallable[_stower_pb2.CertifyRequest, _stower_pb2.Certificate]
+    """Exchanges a token for a node's certificate, or renews a node's or framework's."""
 
 @_typing.type_check_only
 class MasterAsyncStub(MasterStub):
@@ -60,6 +62,8 @@ class MasterAsyncStub(MasterStub):
     """A data stream: one request to a node and its response. See Frame."""
     Serve: _aio.StreamStreamMultiCallable[_stower_pb2.Frame, _stower_pb2.Frame]  # type: ignore[assignment]
     """The other half of a data stream, which an executor dials when it is sent OpenStream."""
+    Certify: _aio.UnaryUnaryMultiCallable[_stower_pb2.CertifyRequest, _stower_pb2.Certificate]  # type: ignore[assignment]
+    """Exchanges a token for a node's certificate, or renews a node's or framework's."""
 
 class MasterServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -93,5 +97,13 @@ class MasterServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_abc.Iterator[_stower_pb2.Frame], _abc.AsyncIterator[_stower_pb2.Frame]]:
         """The other half of a data stream, which an executor dials when it is sent OpenStream."""
+
+    @_abc_1.abstractmethod
+    def Certify(
+        self,
+        request: _stower_pb2.CertifyRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_stower_pb2.Certificate, _abc.Awaitable[_stower_pb2.Certificate]]:
+        """Exchanges a token for a node's certificate, or renews a node's or framework's."""
 
 def add_MasterServicer_to_server(servicer: MasterServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

@@ -1,7 +1,6 @@
 """A socket that is read and written by coroutines, with flow control both ways."""
 
 import fcntl
-import functools
 import os
 import select
 import socket
@@ -18,6 +17,7 @@ from twisted.internet.protocol import Protocol, connectionDone
 from twisted.python.failure import Failure
 from zope.interface import implementer
 
+from stower.common.http.exchange import Peer
 from stower.common.waiting import Reactor, Signal, sleep
 
 CHUNK = 1 << 20  # Bulk data costs by the piece, so pieces may grow this large.
@@ -41,8 +41,8 @@ class Connection(Protocol):
         self.lost = False
         self.on_hang_up: Callable[[], object] = lambda: None  # Called when either of those is set.
 
-    @functools.cached_property
-    def peer_uid(self) -> int | None:
+    @property
+    def peer(self) -> Peer:
         if (sock := getattr(self.transport, "socket", None)) is None:
             return None
         credentials = struct.Struct("iII")
@@ -87,7 +87,10 @@ class Connection(Protocol):
             await self._writable.wait()
 
     async def until_read(self) -> None:
-        """Return when the peer has read all that was written, or after about a second."""
+        """Return when the peer has read all that was written, or after about a second.
+
+        On TCP it is enough that it has arrived: TLS keeps what was written apart.
+        """
         for _ in range(1000 if hasattr(self.transport, "socket") else 0):
             await sleep(self.transport.reactor, 0.001)
             if self.lost or not any(
@@ -95,7 +98,7 @@ class Connection(Protocol):
             ):
                 return
 
-    def abandoned(self) -> bool:
+    def abandoned(self, upgraded: bool) -> bool:
         """Whether the peer has closed both ways, and we have read all that it sent."""
         if self.lost:
             return True
@@ -122,7 +125,7 @@ class Connection(Protocol):
     def connectionMade(self) -> None:
         self.transport.bufferSize = CHUNK // 4
         self.transport.SEND_LIMIT = CHUNK
-        if hasattr(self.transport, "socket"):
+        if hasattr(self.transport, "socket") and self.transport.socket.family == socket.AF_UNIX:
             self.transport.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)
         self.transport.registerProducer(self, True)
         if self._on_connect is not None:

@@ -22,6 +22,7 @@ log = logging.getLogger(__name__)
 
 Body = bytes | AsyncIterator[bytes]
 Version = tuple[int, int]
+Peer = int | bytes | None  # A user id on a Unix socket; a verified certificate on TCP.
 MAX_JSON = 1 << 20
 _VERSION_PREFIX = re.compile(r"/v([0-9]{1,3})\.([0-9]{1,3})(?=/)")
 
@@ -42,7 +43,7 @@ class Request:
     headers: dict[str, str] = field(default_factory=dict)  # Names in lower case.
     body: Body = b""
     version: Version | None = None  # The API version that the caller speaks.
-    peer: int | None = None  # The user id of the process that sent it, on a Unix socket.
+    peer: Peer = None
     # What the caller sends after an upgrade. If this is set, the body is bytes.
     upgraded: AsyncIterator[bytes] | None = None
     # Closed when the exchange is over, however it ends. Hand it whatever the response needs.

@@ -16,14 +16,19 @@ class Router:
 
     def __init__(self, routes: Mapping[str, Route], otherwise: Route) -> None:
         self._otherwise = otherwise
-        self._routes: dict[str, list[tuple[re.Pattern[str], Route]]] = {}
+        self._routes: dict[str, list[tuple[re.Pattern[str], str, Route]]] = {}
         for route, serve in routes.items():
             method, path = route.split()
             pattern = re.compile("(.+)".join(map(re.escape, path.split("{}"))), re.DOTALL)
-            self._routes.setdefault(method, []).append((pattern, serve))
+            self._routes.setdefault(method, []).append((pattern, route, serve))
+
+    def find(self, request: Request) -> tuple[str, Route, tuple[str, ...]]:
+        """The route as it was written, its function, and the arguments."""
+        for pattern, route, serve in self._routes.get(request.method, ()):
+            if match := pattern.fullmatch(request.path):
+                return route, serve, match.groups()
+        return "", self._otherwise, ()
 
     async def __call__(self, request: Request) -> Response:
-        for pattern, serve in self._routes.get(request.method, ()):
-            if match := pattern.fullmatch(request.path):
-                return await serve(request, *match.groups())
-        return await self._otherwise(request)
+        _, serve, arguments = self.find(request)
+        return await serve(request, *arguments)

@@ -6,19 +6,22 @@ so this drives the parser directly.
 
 import contextlib
 import http
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from twisted.internet.error import CannotListenError
 from twisted.internet.protocol import Factory
 
+from stower.common.addresses import Endpoint
 from stower.common.errors import StowerError
 from stower.common.http.connection import Connection
+from stower.common.http.crowd import MAX_CONNECTIONS, Crowd
 from stower.common.http.exchange import (
     MAX_JSON,
     Body,
     Handler,
     HttpError,
+    Peer,
     Request,
     Response,
     chunks,
@@ -27,30 +30,61 @@ from stower.common.http.exchange import (
 )
 from stower.common.http.messages import Head, Reader, head_bytes, write_body
 from stower.common.paths import vacant_socket
+from stower.common.trust.bundle import Bundle
 from stower.common.waiting import Reactor, spawn, within
 
-MAX_CONNECTIONS = 4096
 _LINGER_SECONDS = 2
 _LOOK_SECONDS = 5
 _REASONS = {status.value: status.phrase for status in http.HTTPStatus} | {101: "UPGRADED"}
 
 
-class Server(Factory):
-    def __init__(self, reactor: Reactor, handler: Handler, headers: dict[str, str]) -> None:
-        """`headers` go out with every response."""
+class Server:
+    def __init__(
+        self,
+        reactor: Reactor,
+        handler: Handler,
+        headers: dict[str, str],
+        party: Callable[[Peer], str | None] = lambda _: None,
+    ) -> None:
+        """`headers` go out with every response. Peers of one `party` share their limits."""
         self.reactor = reactor
         self.handler = handler
         self.headers = headers
-        self.connections: set[Connection] = set()
+        self.party = party
+        self.crowd = Crowd(reactor)
 
-    def listen(self, address: str) -> Any:
+    def listen(self, address: str, mode: int = 0o600) -> Any:
+        factory = Factory.forProtocol(self.connection)
         try:
-            return self.reactor.listenUNIX(vacant_socket(address), self, MAX_CONNECTIONS, 0o600)
+            return self.reactor.listenUNIX(vacant_socket(address), factory, MAX_CONNECTIONS, mode)
         except CannotListenError as error:
             raise StowerError(f"cannot listen on {address}: {error.socketError}") from None
 
-    def buildProtocol(self, addr: object) -> Connection:
-        return Connection(lambda connection: _Conversation(self, connection))
+    def listen_securely(self, endpoint: Endpoint, credentials: Callable[[], Bundle]) -> Any:
+        from stower.common.http.secure import SecureConnection  # `ssl` takes memory.
+
+        def connection() -> Connection:
+            made = SecureConnection(credentials(), self._converse)
+            self.crowd.expect(made)
+            return made
+
+        factory = Factory.forProtocol(connection)
+        try:
+            return self.reactor.listenTCP(endpoint.port, factory, MAX_CONNECTIONS, endpoint.host)
+        except CannotListenError as error:
+            cause = getattr(error.socketError, "strerror", error)
+            raise StowerError(f"cannot listen on {endpoint}: {cause}") from None
+
+    def cut(self, chosen: Callable[[Peer], bool]) -> None:
+        for connection in list(self.crowd.connections):
+            if not connection.lost and chosen(connection.peer):
+                connection.abort()
+
+    def connection(self) -> Connection:
+        return Connection(self._converse)
+
+    def _converse(self, connection: Connection) -> None:
+        _Conversation(self, connection)
 
 
 class _Conversation:
@@ -61,9 +95,9 @@ class _Conversation:
         self._connection = connection
         self._reader = Reader(connection, requests=True)
         self._upgraded = False
-        self._one_too_many = len(server.connections) >= MAX_CONNECTIONS
-        if not self._one_too_many:
-            server.connections.add(connection)
+        self._peer = connection.peer
+        self._party = server.party(self._peer)
+        self._refusal = server.crowd.admit(connection, self._party)
         self._work = spawn(self._run())
         connection.on_hang_up = self._on_hang_up
 
@@ -73,9 +107,9 @@ class _Conversation:
 
     def _look_for_peer(self, patient: bool = False) -> None:
         """Closing its sending half is how a client ends its input. No event tells of the other."""
-        if not patient and self._connection.abandoned():
+        if not patient and self._connection.abandoned(self._upgraded):
             self._work.cancel()
-        elif not self._connection.lost:
+        elif not self._connection.lost and not self._work.called:
             self._server.reactor.callLater(_LOOK_SECONDS, self._look_for_peer)
 
     async def _run(self) -> None:
@@ -87,7 +121,7 @@ class _Conversation:
         except ConnectionError:
             pass
         finally:
-            self._server.connections.discard(self._connection)
+            self._server.crowd.leave(self._connection)
             self._connection.close()
 
     async def _linger(self) -> None:
@@ -105,10 +139,11 @@ class _Conversation:
         """Serve one request. Return whether another may follow."""
         reader = self._reader
         try:
-            if self._one_too_many:
-                raise HttpError(503, f"busy: the limit of {MAX_CONNECTIONS} connections is reached")
+            if self._refusal:
+                raise HttpError(503, self._refusal)
             if (head := await reader.head()) is None:
                 return False
+            await self._server.crowd.turn(self._party)
             request = await self._request(head)
         except HttpError as error:
             await self._respond(Response.error(error), None)
@@ -120,7 +155,7 @@ class _Conversation:
 
     async def _request(self, head: Head) -> Request:
         request = Request.parse(head.method, head.target, end_to_end(head.headers))
-        request.peer = self._connection.peer_uid
+        request.peer = self._peer
         if head.upgrade:
             self._upgraded = True
             request.body, request.upgraded = await self._reader.upgrade(head, MAX_JSON)

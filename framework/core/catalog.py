@@ -1,5 +1,6 @@
 """Images, networks and volumes: those that users made through us, and what each node holds."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
@@ -8,7 +9,7 @@ from stower.common.images import full_name, split_name
 from stower.common.protocol import IMAGE, NETWORK, Holding, HoldingChanged, NodeChanged, Shared
 from stower.common.step import Context
 from stower.framework.core.container import Container, SharedRecord, Spec, Tag
-from stower.framework.core.events import Effect, Outcome, Refusal
+from stower.framework.core.events import Effect, Outcome, Refusal, TagImage
 from stower.framework.core.ledger import Account, Ledger
 
 Key = tuple[str, str]  # A kind, and an id or name.
@@ -25,6 +26,7 @@ class Catalog:
         self._context = context
         self._ledger = ledger
         self.shared = {record.key: record for record in shared.values()}
+        self.owned = Counter(record.owner for record in self.shared.values())
         self.holders: dict[Key, dict[Account, Holding]] = {}
         self.named: dict[str, dict[Account, str]] = {}  # By an image's name: its id on each node.
         self._tags = dict(tags)
@@ -82,9 +84,7 @@ class Catalog:
         """What a name or an id's beginning stands for. Nodes may have different images by it."""
         name = full_name(reference)
         if name in self.named:
-            return sorted(
-                set(self.named[name].values()) - {*self._tags.get(name, Tag(())).outdated}
-            )
+            return sorted(set(self.named[name].values()) - {*self._tags.get(name, Tag()).outdated})
         prefix = "sha256:" + reference.removeprefix("sha256:")
         found = [id for kind, id in self.holders if kind == IMAGE and id.startswith(prefix)]
         return found if len(found) == 1 and prefix != "sha256:" else []
@@ -122,14 +122,24 @@ class Catalog:
         current = "@" not in name and not set(spec.image_ids).isdisjoint(self.image_ids(name))
         return spec.image_digest or spec.image, name if current else ""
 
-    def tag(self, name: str, ids: tuple[str, ...]) -> None:
+    def giver(self, name: str) -> Tag:
+        """Who gave a name that is in use. Nobody, if it has since been changed on an engine."""
+        tag = self._tags.get(name, Tag())
+        return tag if set(self.image_ids(name)) <= set(tag.ids) else Tag()
+
+    def tag(self, command: TagImage) -> None:
+        name, ids = command.name, command.ids
         known = {*self.named.get(name, {}).values()}
         if not self._ledger.complete or any(not each.ready for _, each in self._ledger.nodes()):
             known.update(
-                self._tags.get(name, Tag(())).outdated
+                self._tags.get(name, Tag()).outdated
             )  # They may be on a node that is away.
-        self._tags[name] = Tag(tuple(sorted(known - {*ids})))
-        if not self._tags[name].outdated:
+        owner = command.owner if ids else ""
+        outdated = tuple(sorted(known - {*ids}))
+        self._tags[name] = Tag(
+            outdated, owner, ids if owner else (), command.pulled and bool(owner)
+        )
+        if self._tags[name] == Tag():
             del self._tags[name]
         self._context.write("tags", name, self._tags.get(name))
 
@@ -138,7 +148,13 @@ class Catalog:
     def exists(self, key: Key) -> bool:
         return key in self.shared or key in self.holders
 
-    def create(self, record: SharedRecord) -> None:
+    def check_owner(self, key: Key, user: str) -> None:
+        if (record := self.shared.get(key)) and record.owner != user:
+            raise Refusal(Outcome.CONFLICT, f"the {key[0]} name {key[1]} is in use by another user")
+
+    def create(self, record: SharedRecord, confined: bool) -> None:
+        if confined:
+            self.check_owner(record.key, record.owner)
         if not self.exists(record.key):
             self.add(record)
         elif record.kind == NETWORK:
@@ -147,12 +163,14 @@ class Catalog:
             raise Refusal(Outcome.UNCHANGED)
 
     def add(self, record: SharedRecord) -> None:
+        self.owned[record.owner] += record.key not in self.shared
         self.shared[record.key] = record
         self._context.write("shared", "/".join(record.key), record)
         self.changed = True
 
     def remove(self, kind: str, name: str) -> None:
-        if self.shared.pop((kind, name), None):
+        if record := self.shared.pop((kind, name), None):
+            self.owned[record.owner] -= 1
             self._context.write("shared", f"{kind}/{name}", None)
             self.changed = True
 
@@ -167,7 +185,11 @@ class Catalog:
         return tuple(Shared(each.kind, each.name, each.config) for each in records)
 
     def missing_network(self, spec: Spec) -> str | None:
-        missing = (
-            name for kind, name in spec.uses if kind == NETWORK and not self.exists((kind, name))
-        )
-        return next(missing, None) if self._ledger.complete else None
+        """One of its user's that was removed, and whose name another has taken, is missing too."""
+        for key in (key for key in spec.uses if key[0] == NETWORK):
+            record = self.shared.get(key)
+            if spec.confined and not (record and record.owner == spec.user):
+                return key[1]
+            if self._ledger.complete and not self.exists(key):
+                return key[1]
+        return None

@@ -47,7 +47,7 @@ class Changes:
         self._ties = ties
 
     def run(self, command: InstallContainer | ReserveRoom | ChangeContainer) -> None:
-        container = self._registry.find(command.id)
+        container = self._registry.get(command.id)
         if container.status.removal is not Removal.NONE:
             raise Refusal(Outcome.CONFLICT, f"container {container.id} is marked for removal")
         match command:

@@ -79,10 +79,12 @@ class Commands:
 
     def draft(self, command: CreateContainer) -> Container:
         key = f"{command.name[:100]}.{command.id[:12]}"
-        self._registry.check_name(command.spec.array)
-        self._registry.check_name(command.name)
+        self._registry.check_name(command.spec.array, command.spec)
+        self._registry.check_name(command.name, command.spec)
         if self._registry.has_id_like(command.id) or key in self._registry.by_key:
             raise Refusal(Outcome.CONFLICT, f"another id begins with {command.id[:12]}")
+        for volume in command.volumes if command.spec.confined else ():
+            self._catalog.check_owner(volume.key, command.spec.user)
         if not command.spec.resources:
             raise Refusal(Outcome.INVALID, "a container must reserve some room")
         definition = Definition(command.id, command.name, key, self._context.now, command.spec)
@@ -100,7 +102,7 @@ class Commands:
         self,
         command: StartContainer | StopContainer | KillContainer | RemoveContainer | RenameContainer,
     ) -> None:
-        container = self._registry.find(command.id)
+        container = self._registry.get(command.id)
         again = isinstance(command, StopContainer) and command.start_again
         if container.status.removal is not Removal.NONE and (
             again or isinstance(command, StartContainer)
@@ -253,7 +255,7 @@ class Commands:
         if command.name == container.name:
             message = "Renaming a container with the same name as its current name"
             raise Refusal(Outcome.INVALID, message)
-        self._registry.check_name(command.name)
+        self._registry.check_name(command.name, container.spec)
         old = container.name
         self._registry.redefine(container, name=command.name)
         self._registry.notify(container, "rename", oldName=f"/{old}")

@@ -25,6 +25,8 @@ CONTAINER = "container"  # A kind of thing that a container uses, beside network
 
 BYTES_OF_ONE = 8 << 10
 
+ANOTHERS = "another user's container"
+
 
 class Restart(Enum):
     NO = "no"
@@ -60,7 +62,8 @@ class Spec(Value, frozen=True):
     image_digest: str = ""  # By which other nodes can pull that very image, if a registry has it.
     registry_auth: Payload = EMPTY
     uses: tuple[tuple[str, str], ...] = ()  # Networks, volumes and containers, by kind and name.
-    user: str = ""  # Whose share it counts toward.
+    user: str = ""  # Its owner, toward whose share it counts.
+    confined: bool = False  # An ordinary user made it, so it may use and name only what is theirs.
     constraints: tuple[Rule, ...] = ()
     affinities: tuple[Rule, ...] = ()
     strategy: str = ""  # The operator's if empty.
@@ -88,6 +91,9 @@ class Spec(Value, frozen=True):
     def weight(self) -> int:
         """For how many ordinary containers it counts, in the memory that it takes."""
         return 1 + len(self.config.data) // BYTES_OF_ONE
+
+    def knows(self, other: "Spec") -> bool:
+        return not self.confined or other.user == self.user
 
     @property
     def image_is_local(self) -> bool:
@@ -182,6 +188,7 @@ class SharedRecord(Value, frozen=True):
     config: Payload = EMPTY
     node: str = ""
     instance: str = ""
+    owner: str = ""
 
     @property
     def key(self) -> tuple[str, str]:
@@ -189,9 +196,12 @@ class SharedRecord(Value, frozen=True):
 
 
 class Tag(Value, frozen=True):
-    """Stored in "tags": images that nodes still know by a name that has been taken from them."""
+    """Stored in "tags": what is known of an image's name beyond what nodes report."""
 
-    outdated: tuple[str, ...]
+    outdated: tuple[str, ...] = ()  # Nodes still know these by the name, which was taken from them.
+    owner: str = ""  # The ordinary user who gave the name, if one did.
+    ids: tuple[str, ...] = ()  # To these images.
+    pulled: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -238,3 +248,7 @@ class Container:
     def movable(self) -> bool:
         """It is to be replaced when its node goes."""
         return self.wanted and self.spec.reschedule_after is not None
+
+    def name_of(self, other: "Container") -> str:
+        """What this one's user may be told of another."""
+        return other.name if self.spec.knows(other.spec) else ANOTHERS

@@ -32,6 +32,7 @@ from stower.framework.core.policy import Policy
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
+from stower.framework.core.revoked import Revoked
 from stower.framework.core.roster import Roster
 from stower.framework.core.ties import Ties
 
@@ -46,6 +47,7 @@ class Saved(Value, frozen=True):
     shared: dict[str, SharedRecord] = msgspec.field(default_factory=dict)
     tags: dict[str, Tag] = msgspec.field(default_factory=dict)
     epoch: int = 0
+    revocations: dict[str, protocol.Revoke] = msgspec.field(default_factory=dict)
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -55,6 +57,7 @@ class Saved(Value, frozen=True):
             tables.load("shared", SharedRecord),
             tables.load("tags", Tag),
             tables.load("framework", EpochRecord).get("epoch", EpochRecord()).epoch,
+            tables.load("revocations", protocol.Revoke),
         )
 
 
@@ -68,6 +71,7 @@ class FrameworkCore(Core[Event, Effect]):
         self.registry = Registry(context, saved.containers, saved.statuses)
         self.ledger = Ledger(self.registry.residents)
         self.catalog = Catalog(context, self.ledger, saved.shared, saved.tags)
+        self.revoked = Revoked(context, saved.revocations)
         self.ties = Ties(self.registry, self.catalog)
         self.planner = Planner(context, self.registry, self.ledger, self.catalog, self.ties, policy)
         # A database that was restored from a backup counts attempts again that were already made.
@@ -141,6 +145,9 @@ class FrameworkCore(Core[Event, Effect]):
             case protocol.Synced():
                 self.ledger.set_connection(connected=True, complete=True)
                 self._roster.synced()
+                self.revoked.tell_master()
+            case protocol.Revoke():
+                self.revoked.confirmed.add(event)
             case events.ClusterConnected() | events.ClusterLost():
                 self.ledger.set_connection(isinstance(event, events.ClusterConnected), False)
                 self.offers.in_hand.clear()
@@ -167,6 +174,8 @@ class FrameworkCore(Core[Event, Effect]):
                     self._changes.run(command)
                 case events.CreateShared() | events.RemoveShared() | events.TagImage():
                     self._change_catalog(command)
+                case events.RevokeCertificates():
+                    self.revoked.revoke(command)
                 case events.ForgetNode() | events.DrainNode():
                     self._roster.command(command)
                 case _:
@@ -178,12 +187,12 @@ class FrameworkCore(Core[Event, Effect]):
         self, command: events.CreateShared | events.RemoveShared | events.TagImage
     ) -> None:
         if isinstance(command, events.CreateShared):
-            self.catalog.create(command.record)
+            self.catalog.create(command.record, command.confined)
         elif isinstance(command, events.RemoveShared):
             self.ties.check_unused(command.kind, command.name)
             self.catalog.remove(command.kind, command.name)
         else:
-            self.catalog.tag(command.name, command.ids)
+            self.catalog.tag(command)
         self.context.emit(Answer(command.request))
 
     def _decide(self) -> None:

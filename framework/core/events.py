@@ -84,6 +84,7 @@ class ChangeContainer(Command, frozen=True):
 
 class CreateShared(Command, frozen=True):
     record: SharedRecord
+    confined: bool = False
 
 
 class RemoveShared(Command, frozen=True):
@@ -96,6 +97,13 @@ class TagImage(Command, frozen=True):
 
     name: str
     ids: tuple[str, ...]
+    owner: str = ""  # If an ordinary user asks.
+    pulled: bool = False
+
+
+class RevokeCertificates(Command, frozen=True):
+    kind: str
+    name: str
 
 
 class ForgetNode(Command, frozen=True):
@@ -133,6 +141,7 @@ AnyCommand = (
     | TagImage
     | ForgetNode
     | DrainNode
+    | RevokeCertificates
 )
 DriverEvent = ClusterConnected | ClusterLost | ClusterEvent
 Event = DriverEvent | AnyCommand | ClientsChanged

@@ -85,7 +85,7 @@ class Explainer:
         if self._reasons[0] != self._ledger.revision:
             self._reasons = (self._ledger.revision, {})
         # A hold may bar some of a line and not others.
-        traits = (container.spec.longest, *container.spec.labels.items())
+        traits = (container.spec.longest, container.spec.confined, *container.spec.labels.items())
         key, known = (line, traits if planner.holds.on_node else ()), self._reasons[1]
         if key not in known:
             known[key] = self._reason(line, container, planner.over_quota.get(line))
@@ -141,11 +141,9 @@ class Explainer:
                 hold = self._planner.holds.barring(line, container, need, account)
                 if hold is None:
                     return ""
-                return (
-                    f"gang {hold.line.gang.name}"
-                    if hold.line.gang
-                    else hold.line.containers[0].name
-                )
+                first = hold.line.containers[0]
+                known_gang = container.spec.knows(first.spec) and hold.line.gang
+                return f"gang {known_gang.name}" if known_gang else container.name_of(first)
 
             return Survey(need, self._ledger, held_for), len(seats)
 
@@ -249,13 +247,13 @@ class Explainer:
             ruled_out=tuple(
                 Cause(c.obstacle.value, len(c.accounts), c.text, c.details) for c in causes
             ),
-            notes=(*self._story(container), *self._hold_notes(line, real)),
+            notes=(*self._story(container), *self._hold_notes(line, container, real)),
             help=tuple(
                 advice(line, container, survey, over, bool(ahead), planner, self._context.now)
             ),
         )
 
-    def _hold_notes(self, line: Line, real: bool) -> Iterator[str]:
+    def _hold_notes(self, line: Line, container: Container, real: bool) -> Iterator[str]:
         holds = self._planner.holds
         if own := holds.of_line.get(line):
             nodes = some(sorted({hold.account.name for hold in own}), MOST_NAMED)
@@ -268,7 +266,9 @@ class Explainer:
             )
             yield f"Room is held on {nodes} for {who}, and will be free {when}."
         if not real and not line.missing:
-            victims = [each.name for _, way in self._planner.evictions(line) for each in way]
+            victims = [
+                container.name_of(each) for _, way in self._planner.evictions(line) for each in way
+            ]
             if victims:
                 yield f"It would preempt {some(victims, MOST_NAMED)}."
 
@@ -279,4 +279,6 @@ def _ahead(other: Container, container: Container) -> Ahead:
         because = "higher priority"
     else:
         because = "earlier" if other.status.turn < container.status.turn else "smaller share"
-    return Ahead(other.name, spec.user, spec.priority, because)
+    return Ahead(
+        container.name_of(other), spec.user * container.spec.knows(spec), spec.priority, because
+    )

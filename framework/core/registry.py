@@ -1,7 +1,8 @@
 """Every container, by each thing that it is looked up by. All changes to one go through here."""
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
 from sortedcontainers import SortedList
@@ -31,7 +32,8 @@ class Registry:
         self.by_key: dict[str, Container] = {}  # With those whose removal is unconfirmed.
         self.by_task: dict[str, Container] = {}
         self.phases: Counter[tuple[Phase, bool]] = Counter()  # Of those seen, and whether paused.
-        self.weight = 0  # Of all, by `Spec.weight`.
+        self.weights: Counter[str | None] = Counter()  # By user, and under None of all.
+        self._users: Groups = {}
         self.arrays: Groups = {}
         self.gangs: Groups = {}
         self._by_node: dict[str, dict[Container, None]] = {}
@@ -58,18 +60,31 @@ class Registry:
     def nodes(self) -> list[str]:
         return [name for name, containers in self._by_node.items() if containers]
 
-    def find(self, reference: str) -> Container:
-        """By id, name or the unique beginning of an id, in Docker's order."""
-        found = self.by_id.get(reference) or self.by_name.get(reference.removeprefix("/"))
-        if found is not None:
-            return found
-        at = self._ids.bisect_left(reference)
-        matches = [each for each in self._ids[at : at + 2] if each.startswith(reference)]
-        if len(matches) > 1 and reference:
+    def of_user(self, user: str | None) -> Collection[Container]:
+        """Oldest first. None stands for everyone."""
+        return self.by_id.values() if user is None else self._users.get(user, {})
+
+    def get(self, container_id: str) -> Container:
+        if (found := self.by_id.get(container_id)) is None:
+            raise Refusal(Outcome.NOT_FOUND, f"No such container: {container_id}")
+        return found
+
+    def find(self, reference: str, user: str | None = None) -> Container:
+        """By id, name or the unique beginning of an id, in Docker's order, among a user's."""
+
+        def is_seen(each: Container) -> bool:
+            return user is None or each.spec.user == user
+
+        for found in (self.by_id.get(reference), self.by_name.get(reference.removeprefix("/"))):
+            if found is not None and is_seen(found):
+                return found
+        ids = self._ids.irange(reference, reference + "\uffff") if reference else ()
+        matches = list(itertools.islice(filter(is_seen, map(self.by_id.__getitem__, ids)), 2))
+        if len(matches) > 1:
             raise Refusal(Outcome.INVALID, f"multiple IDs found with provided prefix: {reference}")
-        if not matches or not reference:
+        if not matches:
             raise Refusal(Outcome.NOT_FOUND, f"No such container: {reference}")
-        return self.by_id[matches[0]]
+        return matches[0]
 
     def has_id_like(self, other: str) -> bool:
         """Tasks and names on nodes are made from the start of an id, so that must be unique."""
@@ -77,10 +92,15 @@ class Registry:
             each[:12] == other[:12] for each in self._ids.irange(other[:12], other[:12] + "\uffff")
         )
 
-    def check_name(self, name: str) -> None:
+    def check_name(self, name: str, spec: Spec) -> None:
+        """For a container with this spec."""
         if name in self.arrays:
             raise Refusal(Outcome.CONFLICT, f'Conflict. The name "{name}" is that of an array.')
-        if holder := self.by_name.get(name):
+        if (holder := self.by_name.get(name)) and not spec.knows(holder.spec):
+            raise Refusal(
+                Outcome.CONFLICT, f'Conflict. The name "{name}" is in use by another user.'
+            )
+        if holder:
             raise Refusal(
                 Outcome.CONFLICT,
                 f'Conflict. The container name "/{name}" is already in use by container '
@@ -96,9 +116,10 @@ class Registry:
         return container
 
     def redefine(self, container: Container, **changes: object) -> None:
-        old_name, old_weight = container.name, container.spec.weight
+        old_name = container.name
+        self._weigh(container, -1)
         container.definition = replace(container.definition, **changes)
-        self.weight += container.spec.weight - old_weight
+        self._weigh(container, 1)
         if container.name != old_name:
             self.by_name[container.name] = self.by_name.pop(old_name)
         self._context.write("containers", container.id, container.definition)
@@ -177,7 +198,7 @@ class Registry:
         self.hide(container)
         self._relink(container, container.status, _NOWHERE)
         del self.by_key[container.definition.key]
-        self.weight -= container.spec.weight
+        self._weigh(container, -1)
         self._context.write("containers", container.id, None)
         self._context.write("statuses", container.id, None)
 
@@ -193,7 +214,7 @@ class Registry:
 
     def _index(self, container: Container) -> None:
         self.by_key[container.definition.key] = container
-        self.weight += container.spec.weight
+        self._weigh(container, 1)
         self._relink(container, _NOWHERE, container.status)
         if container.status.removal is not Removal.UNCONFIRMED:
             self.by_id[container.id] = self.by_name[container.name] = container
@@ -201,7 +222,13 @@ class Registry:
             for groups, name in self._groups_of(container):
                 groups.setdefault(name, {})[container] = None
 
+    def _weigh(self, container: Container, sign: int) -> None:
+        weight = sign * container.spec.weight
+        self.weights[None] += weight
+        self.weights[container.spec.user] += weight
+
     def _groups_of(self, container: Container) -> Iterator[tuple[Groups, str]]:
+        yield self._users, container.spec.user
         if container.spec.array:
             yield self.arrays, container.spec.array
         if container.spec.gang:

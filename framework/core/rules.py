@@ -21,6 +21,7 @@ class Rule(Value, frozen=True):
     pattern: str  # A glob, or a regular expression between slashes.
     negated: bool = False
     soft: bool = False
+    user: str = ""  # If set, an affinity is about this user's containers alone.
 
     def __str__(self) -> str:
         return f"{self.key}{'!=' if self.negated else '=='}{'~' * self.soft}{self.pattern}"

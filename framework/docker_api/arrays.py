@@ -64,10 +64,15 @@ async def preview(gateway: Gateway, request: Request) -> Response:
         raise http_error(refusal) from None
 
 
+def members_of(gateway: Gateway, name: str) -> list[Container]:
+    members = gateway.core.registry.arrays.get(name, {})
+    return list(members) if members and gateway.sees(next(iter(members)).spec.user) else []
+
+
 def find(gateway: Gateway, name: str) -> list[Container]:
-    if name not in gateway.core.registry.arrays:
+    if not (members := members_of(gateway, name)):
         raise HttpError(404, f"No such container or array: {name[:300]}")
-    return list(gateway.core.registry.arrays[name])
+    return members
 
 
 def _member(definition: Definition, status: Status) -> Json:
@@ -85,12 +90,12 @@ def _member(definition: Definition, status: Status) -> Json:
 
 async def list_arrays(gateway: Gateway, request: Request) -> Response:
     rows = []
-    for name, members in gateway.core.registry.arrays.items():
+    for name in gateway.core.registry.arrays:
+        if not (members := members_of(gateway, name)):
+            continue
         counts = Counter(map(_tally, members))
         states = {word: counts[word] for word in ("waiting", "running", "succeeded", "failed")}
-        rows.append(
-            {"name": name, "user": next(iter(members)).spec.user, "count": len(members), **states}
-        )
+        rows.append({"name": name, "user": members[0].spec.user, "count": len(members), **states})
     return Response.of(rows)
 
 

@@ -38,6 +38,8 @@ async def nodes(gateway: Gateway, request: Request) -> Response:
     rows = []
     for node, account in sorted(core.ledger.nodes(), key=lambda pair: pair[0].name):
         state, note = node_state(node, account)
+        if gateway.user is not None:  # The cause of a failure may be about another's container.
+            note = note.partition(":")[0]
         rows.append(
             {
                 "name": node.name,
@@ -59,16 +61,16 @@ async def nodes(gateway: Gateway, request: Request) -> Response:
 async def forget(gateway: Gateway, request: Request, name: str) -> Response:
     await gateway.ask(ForgetNode(name))
     account, registry = gateway.core.ledger.account(name), gateway.core.registry
-    return await _once(gateway, lambda: account.node is None and not registry.on_node(name))
+    return await once(gateway, lambda: account.node is None and not registry.on_node(name))
 
 
 async def drain(gateway: Gateway, request: Request, name: str) -> Response:
     draining = request.method == "PUT"
     await gateway.ask(DrainNode(name, undo=not draining))
-    return await _once(gateway, lambda: gateway.core.ledger.accounts[name].draining == draining)
+    return await once(gateway, lambda: gateway.core.ledger.accounts[name].draining == draining)
 
 
-async def _once(gateway: Gateway, confirmed: Callable[[], bool]) -> Response:
+async def once(gateway: Gateway, confirmed: Callable[[], bool]) -> Response:
     """The master stores such a change before it announces it, so that is when it is done."""
     for _ in range(1000):
         if confirmed():
@@ -109,6 +111,7 @@ async def queue(gateway: Gateway, request: Request) -> Response:
                 "reason": core.reason(container),
             }
             for position, container in enumerate(core.planner.shares.forecast(waiting), 1)
+            if gateway.sees(container.spec.user)
         ]
     )
 
@@ -118,7 +121,7 @@ async def shares(gateway: Gateway, request: Request) -> Response:
     for line in planner.queue:
         waiting[line.user] += len(line.containers)
     rows = []
-    for user in sorted({*waiting, *planner.shares.users()}):
+    for user in sorted(filter(gateway.sees, {*waiting, *planner.shares.users()})):
         quota, used = (
             planner.policy.quota(user) or Resources(*[UNLIMITED] * 3),
             planner.shares.used(user),
@@ -139,9 +142,7 @@ async def shares(gateway: Gateway, request: Request) -> Response:
 
 async def why(gateway: Gateway, request: Request, reference: str) -> Response:
     """Of an array: about its first member that waits."""
-    registry = gateway.core.registry
-    if reference in registry.arrays and reference not in registry.by_name:
-        members = arrays.find(gateway, reference)
+    if members := arrays.members_of(gateway, reference):
         container = next(
             (each for each in members if each.status.phase is Phase.QUEUED), members[0]
         )

@@ -61,7 +61,20 @@ class Limits(Struct):
     RestartPolicy: RestartPolicyForm | None = None
 
 
+class LogConfigForm(Struct):
+    Type: str | None = None
+
+
+class Ulimit(Struct):
+    Name: str | None = None
+
+
 class HostConfigForm(Limits):
+    LogConfig: LogConfigForm | None = None
+    Ulimits: list[Ulimit] | None = None
+    Runtime: str | None = None
+    OomScoreAdj: int | None = None
+    OomKillDisable: bool | None = None
     AutoRemove: bool | None = None
     PortBindings: dict[str, list[PortBinding] | None] | None = None
     DeviceRequests: list[DeviceRequest] | None = None

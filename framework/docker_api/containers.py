@@ -1,9 +1,7 @@
 """The routes that create, start, stop, remove and describe containers."""
 
 import contextlib
-import functools
 import logging
-import pwd
 import secrets
 from collections.abc import AsyncIterator
 
@@ -25,7 +23,8 @@ from stower.common.values import Payload
 from stower.common.waiting import to_the_end, within
 from stower.framework.core import events
 from stower.framework.core.container import Container, SharedRecord, Spec, Status
-from stower.framework.docker_api import create, images, views
+from stower.framework.docker_api import config as forms
+from stower.framework.docker_api import create, image_names, images, ownership, policy, views
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import INSPECT_SECONDS, Gateway
 from stower.framework.docker_api.names import random_name
@@ -38,26 +37,21 @@ log = logging.getLogger(__name__)
 COPY_SECONDS = 20  # How long a start waits for its image to be copied, before it queues.
 
 
-@functools.lru_cache(1024)
-def _user_name(uid: int | None) -> str:
-    try:
-        return "" if uid is None else pwd.getpwuid(uid).pw_name
-    except KeyError:
-        return str(uid)
-
-
 async def read_spec(
     gateway: Gateway, request: Request, container_id: str, dry: bool = False
 ) -> tuple[Spec, tuple[SharedRecord, ...], list[str]]:
     """What a create request asks for, the volumes that it needs, and warnings."""
     body = await request.json()
-    spec, warnings = create.translate(
-        body, container_id, gateway.settings, _user_name(request.peer)
-    )
+    spec, warnings = create.translate(body, container_id, gateway.settings, gateway.caller.name)
+    spec = ownership.owned(gateway, spec)
     volumes: tuple[SharedRecord, ...] = ()
     if spec.image != HOST:
+        if spec.confined:
+            ownership.check_options(body)
+        policy.check_powers(forms.read(body, forms.Config), gateway.allowed, spec.confined)
         spec, referred = with_image(gateway, spec, must_exist=not dry), References(gateway, body)
         spec, volumes = replace(spec, uses=referred.uses), tuple(referred.volumes)
+        warnings += image_names.warnings(gateway, spec.image)
         for other in map(gateway.find, referred.volumes_from):
             if not other.active and not dry:  # One that is there only for its volumes never runs.
                 await require_files(gateway, other)
@@ -83,6 +77,7 @@ async def create_container(gateway: Gateway, request: Request) -> Response:
             if given or error.status != 409:  # Two creates may draw the same name at once.
                 raise
         else:
+            gateway.subjects[f"{name}.{container_id[:12]}"] = None
             return Response.of({"Id": container_id, "Warnings": warnings}, 201)
 
 
@@ -180,7 +175,7 @@ async def on_engine(
 async def prune(gateway: Gateway, request: Request) -> Response:
     filters = Filters(request, ("label", "label!", "until"))
     until, deleted, reclaimed = filters.until(gateway.reactor.seconds()), [], 0
-    for container in list(gateway.core.registry):
+    for container in gateway.containers():
         labels = views.labels_of(container, views.details_of(container))
         if (
             not container.active

@@ -48,14 +48,8 @@ def translate(
     warnings = normalize_limits(body["HostConfig"])
     if config.Image == HOST:
         policy.check_host_runtime(body)
-    else:
-        if config.Image and config.Image.startswith("moby/buildkit") and host.Privileged:
-            policy.require(
-                "privileged", f"{policy.NO_BUILDKIT}. A builder of your own", settings.allow
-            )
-        policy.check_powers(host, settings.allow)
-        if container_id and not config.Hostname and not _shares_host_name(host):
-            body["Hostname"] = container_id[:12]
+    elif container_id and not config.Hostname and not _shares_host_name(host):
+        body["Hostname"] = container_id[:12]
     declared = declared_resources(body["HostConfig"])
     restart, restart_limit = restart_policy(host.RestartPolicy, bool(host.AutoRemove))
     options = scheduling.read_options(config.Labels or {}, config.Env or ())

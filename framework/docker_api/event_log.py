@@ -21,40 +21,48 @@ Event = dict[str, Any]
 
 class EventLog:
     def __init__(self) -> None:
-        self._history: deque[Event | Notice] = deque(maxlen=HISTORY)
-        self._readers: dict[Pipe[Event], Filters] = {}
+        self._history: deque[tuple[str, Event | Notice]] = deque(maxlen=HISTORY)
+        self._readers: dict[Pipe[Event], tuple[str | None, Filters]] = {}
 
     def add_notice(self, notice: Notice) -> None:
         if notice.action not in (STARTING, DROPPED, START_FAILED):
-            self._add(notice)
+            self._add(notice.definition.spec.user, notice)
 
     def add(
-        self, kind: str, action: str, actor: str, attributes: Mapping[str, str], at: float
+        self,
+        owner: str,
+        kind: str,
+        action: str,
+        actor: str,
+        attributes: Mapping[str, str],
+        at: float,
     ) -> None:
-        self._add(_event(kind, action, actor, attributes, at))
+        self._add(owner, _event(kind, action, actor, attributes, at))
 
-    def _add(self, entry: Event | Notice) -> None:
+    def _add(self, owner: str, entry: Event | Notice) -> None:
         """A notice is made an event only if somebody reads it."""
-        self._history.append(entry)
+        self._history.append((owner, entry))
         if not self._readers:
             return
         event = _as_event(entry)
-        for reader, filters in list(self._readers.items()):
+        for reader, (user, filters) in list(self._readers.items()):
             if len(reader) > MOST_UNREAD:
                 reader.end(ConnectionError("the reader is too far behind"))
-            elif _matches(event, filters):
+            elif user in (None, owner) and _matches(event, filters):
                 reader.put(event)
 
-    def stream(self, reactor: Reactor, request: Request) -> Response:
+    def stream(self, reactor: Reactor, request: Request, user: str | None) -> Response:
+        """Of one user's things, or with None of everyone's."""
         filters = Filters(request, _FILTERS)
         since = read_timestamp("since", request.text("since"))
         until = read_timestamp("until", request.text("until"))
         reader: Pipe[Event] = Pipe()
-        for event in map(_as_event, self._history) if since or until else ():
+        seen = (entry for owner, entry in self._history if user in (None, owner))
+        for event in map(_as_event, seen) if since or until else ():
             at = event["timeNano"] / 1e9
             if since <= at <= (until or at) and _matches(event, filters):
                 reader.put(event)
-        self._readers[reader] = filters
+        self._readers[reader] = (user, filters)
         request.scope.callback(self._readers.pop, reader)
         if until:
             timer = reactor.callLater(max(until - reactor.seconds(), 0), reader.end)

@@ -13,7 +13,7 @@ import msgspec
 from stower.common.http.exchange import HttpError, Request, Response, chunks, fetch, read_all
 from stower.framework.core.container import Container
 from stower.framework.docker_api import config as forms
-from stower.framework.docker_api import policy
+from stower.framework.docker_api import ownership, policy
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import require_running, to_container
 from stower.framework.docker_api.views import Json, exec_id
@@ -29,8 +29,10 @@ class _ExecForm(msgspec.Struct):
 async def create(gateway: Gateway, request: Request, reference: str) -> Response:
     container, body = gateway.find(reference), await request.json()
     options = forms.read(body, _ExecForm)
+    if gateway.user is not None:
+        ownership.check_known(body, ownership.EXEC)
     if options.Privileged:
-        policy.require("privileged", "exec --privileged", gateway.settings.allow)
+        policy.require("privileged", "exec --privileged", gateway.allowed)
     require_running(container)
     if container.status.paused:
         raise HttpError(409, f"Container {reference} is paused, unpause the container before exec")

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable, Iterator
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -10,9 +11,11 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 from twisted.internet.defer import Deferred, DeferredLock
 
+from stower.common.home import Home
 from stower.common.http.exchange import HttpError, Request, Response, fetch
 from stower.common.protocol import Refresh
 from stower.common.settings import FrameworkSettings
+from stower.common.stores import Trouble
 from stower.common.values import Payload
 from stower.common.waiting import Pipe, Reactor, each_of, within
 from stower.framework.core.container import Container, Spec
@@ -29,6 +32,7 @@ from stower.framework.core.events import (
     StartContainer,
     SubmitArray,
 )
+from stower.framework.docker_api.callers import Caller
 from stower.framework.docker_api.event_log import EventLog
 from stower.framework.docker_api.views import without_keys
 from stower.framework.drivers import Driver
@@ -61,34 +65,62 @@ class Gateway:
         driver: Driver,
         settings: FrameworkSettings,
         submit: Callable[..., object],
-        disk_trouble: Callable[[], str],
+        trouble: Callable[[], Trouble | None],
+        home: Home,
     ) -> None:
         self.reactor = reactor
         self.core = core  # To read. It is changed only by what is submitted.
         self.driver = driver
         self.settings = settings
         self.submit = submit
-        self._disk_trouble = disk_trouble
+        self._trouble = trouble
+        self.home = home
+        self.caller = Caller("")
+        self.user: str | None = ""  # Whose things alone are seen. None for an operator.
+        self.subjects: dict[str, None] = {}  # The containers that its request has named.
+        self.cut_revoked: Callable[[], object] = lambda: None
+        self.naming: dict[str, list[str]] = {}  # The users who are about to give an image's name.
         self.events = EventLog()
-        self.credentials: dict[str, Payload] = {}  # For registries, by repository.
+        self.credentials: dict[tuple[str, str], Payload] = {}  # By user and repository.
         self.sizes: dict[Container, dict[str, int]] = {}  # Of terminals that have yet to start.
         self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
         # From the epoch, so that an echo meant for an earlier framework matches nothing.
         self._requests = itertools.count(core.epoch << 20)
-        self._arriving = 0
+        self._arriving: Counter[str | None] = Counter()
         self._asked: dict[int, Deferred[Answer]] = {}
         self._watchers: dict[str, list[Pipe[Notice]]] = {}
 
+    def acting_for(self, caller: Caller) -> "Gateway":
+        """The same gateway, for one request."""
+        scoped = object.__new__(Gateway)
+        vars(scoped).update(vars(self))
+        scoped.caller, scoped.subjects = caller, {}
+        scoped.user = None if caller.operator else caller.name
+        return scoped
+
+    def sees(self, owner: str) -> bool:
+        return self.user is None or self.user == owner
+
+    @property
+    def allowed(self) -> frozenset[str]:
+        return self.settings.allow | self.settings.user_allow.get(self.caller.name, frozenset())
+
+    def containers(self) -> list[Container]:
+        """Oldest first."""
+        return list(self.core.registry.of_user(self.user))
+
     def find(self, reference: str) -> Container:
         try:
-            return self.core.registry.find(reference)
+            found = self.core.registry.find(reference, self.user)
         except Refusal as refusal:
             raise http_error(refusal) from None
+        self.subjects[found.definition.key] = None
+        return found
 
     async def ask(self, command: Command) -> Response:
         """Return when the command is stored and answered. A refusal is raised."""
-        if isinstance(command, _NEW_WORK) and (trouble := self._disk_trouble()):
-            raise HttpError(507, f"{trouble}; no new work is taken until there is room again")
+        if isinstance(command, _NEW_WORK) and (trouble := self._trouble()):
+            raise HttpError(*trouble)
         answer = await self._answer_to(lambda number: self.submit(replace(command, request=number)))
         if (status := _STATUSES[answer.outcome]) >= 400:
             raise HttpError(status, without_keys(answer.message))
@@ -97,18 +129,23 @@ class Gateway:
     @contextlib.contextmanager
     def admitting(self, spec: Spec, count: int = 1) -> Iterator[None]:
         """Count these containers from before they are made, or say that we are busy."""
-        weight, limit = spec.weight * count, self.settings.max_containers
-        if self.core.registry.weight + self._arriving + weight > limit:
-            raise HttpError(
-                503,
-                f"busy: the limit of {limit} containers is reached; remove some that have ended, "
-                "try again later, or raise max_containers",
-            )
-        self._arriving += weight
+        limits: dict[str | None, int] = {None: self.settings.max_containers}
+        if self.user is not None:
+            limits[self.user] = self.settings.max_user_containers
+        weights = dict.fromkeys(limits, spec.weight * count)
+        for who, limit in limits.items():
+            if self.core.registry.weights[who] + self._arriving[who] + weights[who] > limit:
+                whose, setting = (f" for {who}", "max_user") if who else ("", "max")
+                raise HttpError(
+                    503,
+                    f"busy: the limit of {limit} containers{whose} is reached; "
+                    f"remove some that have ended, or raise {setting}_containers",
+                )
+        self._arriving.update(weights)
         try:
             yield
         finally:
-            self._arriving -= weight
+            self._arriving.subtract(weights)
 
     async def _answer_to(self, send: Callable[[int], object]) -> Answer:
         number = next(self._requests)

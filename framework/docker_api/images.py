@@ -8,6 +8,7 @@ from stower.common.http.exchange import HttpError, Request, Response, json_lines
 from stower.common.images import full_name, split_name
 from stower.common.protocol import IMAGE
 from stower.framework.core.events import TagImage
+from stower.framework.docker_api import image_names
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import Gateway
 
@@ -38,14 +39,22 @@ def nodes_with(gateway: Gateway, name: str) -> list[str]:
 
 
 def publish(gateway: Gateway, action: str, actor: str, name: str) -> None:
-    gateway.events.add(IMAGE, action, actor, {"name": name}, gateway.reactor.seconds())
+    gateway.events.add(
+        gateway.caller.name, IMAGE, action, actor, {"name": name}, gateway.reactor.seconds()
+    )
 
 
-async def note_name(gateway: Gateway, name: str, nodes: Iterable[str]) -> list[str]:
-    """From now on `name` stands for what it does on these nodes, not for older ones elsewhere."""
+async def note_name(
+    gateway: Gateway, name: str, nodes: Iterable[str], former: str | None = None
+) -> list[str]:
+    """From now on `name` stands for what it does on these nodes, not for older ones elsewhere.
+
+    After a pull it stays with its `former` owner.
+    """
+    owner = (gateway.user or "") if former is None else former
     named, nodes = gateway.core.catalog.named.get(name, {}), set(nodes)
     ids = sorted({id for account, id in named.items() if account.name in nodes})
-    await gateway.ask(TagImage(name, tuple(ids)))
+    await gateway.ask(TagImage(name, tuple(ids), owner, pulled=former is not None))
     return ids
 
 
@@ -106,6 +115,7 @@ def _with_all_names(gateway: Gateway, image: Json) -> Json:
 
 async def tag(gateway: Gateway, request: Request, reference: str) -> Response:
     nodes, name = holders(gateway, reference), full_name(request.text("repo"), request.text("tag"))
+    image_names.claim(gateway, request, name)
     await gateway.call_each(nodes, request, all_must=True)
     await gateway.refresh_each(nodes)
     for image_id in (await note_name(gateway, name, nodes))[:1]:
@@ -114,8 +124,8 @@ async def tag(gateway: Gateway, request: Request, reference: str) -> Response:
 
 
 async def remove(gateway: Gateway, request: Request, reference: str) -> Response:
-    _catalog, name = gateway.core.catalog, full_name(reference)
-    nodes = holders(gateway, reference)
+    name, nodes = full_name(reference), holders(gateway, reference)
+    image_names.check_removal(gateway, reference)
     if not request.flag("force"):
         _check_unused(gateway, reference)
     # Nodes on which the name stands for an older image lose it too.

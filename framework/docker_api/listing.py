@@ -70,7 +70,7 @@ def _check(filters: Filters) -> None:
 
 def _between(gateway: Gateway, filters: Filters) -> list[Container]:
     """Newest first, between the containers that `before` and `since` name."""
-    found = list(reversed(gateway.core.registry.by_id.values()))
+    found = gateway.containers()[::-1]
     first = [found.index(gateway.find(each)) + 1 for each in filters["before"]]
     last = [found.index(gateway.find(each)) for each in filters["since"]]
     return found[max(first, default=0) : min(last, default=len(found))]

@@ -2,6 +2,7 @@
 
 import contextlib
 import ipaddress
+import re
 
 import msgspec
 from msgspec.structs import replace
@@ -16,11 +17,16 @@ from stower.framework.core.container import Container
 from stower.framework.core.events import ChangeContainer
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import create as checks
-from stower.framework.docker_api import policy, shared, views
+from stower.framework.docker_api import ownership, policy, shared, views
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import INSPECT_SECONDS, Gateway
 from stower.framework.docker_api.relay import refuse_host
 from stower.framework.docker_api.shared import Found, Json
+
+_HARMLESS_OPTIONS = {
+    f"com.docker.network.{name}"
+    for name in ("driver.mtu", "bridge.enable_icc", "bridge.enable_ip_masquerade")
+}
 
 
 class _Pool(msgspec.Struct):
@@ -28,6 +34,7 @@ class _Pool(msgspec.Struct):
 
 
 class _Ipam(msgspec.Struct):
+    Driver: str | None = None
     Config: list[_Pool] | None = None
 
 
@@ -36,6 +43,7 @@ class _NetworkForm(msgspec.Struct):
     Driver: str | None = None
     Labels: dict[str, str] | None = None
     IPAM: _Ipam | None = None
+    Options: dict[str, str] | None = None
 
 
 class _JoinForm(msgspec.Struct):
@@ -52,7 +60,9 @@ async def create(gateway: Gateway, request: Request) -> Response:
     if form.Driver == "overlay":
         raise HttpError(501, "Stower does not support overlay networks: a network is on one node")
     if form.Driver not in (None, "", "bridge"):
-        policy.require("host-namespaces", f"the driver {form.Driver[:80]}", gateway.settings.allow)
+        policy.require("host-namespaces", f"the driver {form.Driver[:80]}", gateway.allowed)
+    if gateway.user is not None:
+        _check_confined(gateway, body, form)
     for pool in (form.IPAM and form.IPAM.Config) or ():
         try:
             ipaddress.ip_network(pool.Subnet or "0.0.0.0/0", strict=False)
@@ -60,6 +70,16 @@ async def create(gateway: Gateway, request: Request) -> Response:
             raise StowerError(f"invalid subnet {pool.Subnet!r:.80}") from None
     found = await shared.create(gateway, NETWORK, form.Name, body)
     return Response.of({"Id": found.id, "Warning": ""}, 201)
+
+
+def _check_confined(gateway: Gateway, body: Json, form: _NetworkForm) -> None:
+    ownership.check_known(body, ownership.NETWORK)
+    if re.fullmatch("[0-9a-f]{64}", form.Name):  # An engine looks for an id before a name.
+        raise StowerError("a network's name may not look like an id")
+    if form.IPAM and (form.IPAM.Config or form.IPAM.Driver not in (None, "", "default")):
+        policy.require("subnets", "choosing a network's addresses", gateway.allowed)
+    for option in sorted(set(form.Options or ()) - _HARMLESS_OPTIONS):
+        policy.require("host-namespaces", f"the network option {option[:80]}", gateway.allowed)
 
 
 async def list_networks(gateway: Gateway, request: Request) -> Response:
@@ -91,7 +111,8 @@ async def inspect(gateway: Gateway, request: Request, reference: str) -> Respons
             for member in (await gateway.call(node, question, INSPECT_SECONDS))[
                 "Containers"
             ].values():
-                if container := gateway.core.registry.by_key.get(member["Name"]):
+                container = gateway.core.registry.by_key.get(member["Name"])
+                if container and gateway.sees(container.spec.user):
                     members[container.id] = member | {"Name": container.name}
     return Response.of(_view(found) | {"Containers": members})
 
@@ -194,6 +215,8 @@ async def _set_endpoint(
         endpoints[name] = endpoint
         uses += ((NETWORK, name),) * is_user_network(name)
     if views.first_network(config) not in endpoints:
+        if is_user_network(views.first_network(config)):  # There they were only names in DNS.
+            config["HostConfig"].pop("Links", None)
         config["HostConfig"]["NetworkMode"] = next(iter(endpoints), "none")
     config["NetworkingConfig"] = {"EndpointsConfig": endpoints}
     spec = replace(container.spec, uses=uses, config=Payload(msgspec.json.encode(config)))

@@ -14,7 +14,7 @@ from stower.common.http.exchange import HttpError, Request, Response, json_line,
 from stower.common.images import full_name, split_name
 from stower.common.protocol import HOST
 from stower.common.values import Payload
-from stower.framework.docker_api import build_context, images, policy
+from stower.framework.docker_api import image_names, images, ownership, policy, uploads
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import refuse_host, require_files
 
@@ -45,10 +45,10 @@ async def _with_progress(
 
 
 def _remember_credentials(gateway: Gateway, request: Request, name: str) -> None:
-    """They worked, so a node that needs the image later may pull it with them. Only in memory."""
-    known, repository = gateway.credentials, split_name(name)[0]
-    known.pop(repository, None)
-    known[repository] = Payload(request.headers.get("x-registry-auth", "").encode("latin-1"))
+    """They worked, so a node may pull with them for this user's containers. Only in memory."""
+    known, key = gateway.credentials, (gateway.caller.name, split_name(name)[0])
+    known.pop(key, None)
+    known[key] = Payload(request.headers.get("x-registry-auth", "").encode("latin-1"))
     if len(known) > MOST_CREDENTIALS:
         del known[next(iter(known))]
 
@@ -62,13 +62,17 @@ async def _pull(gateway: Gateway, request: Request) -> Response:
     name = full_name(request.text("fromImage"), request.text("tag"))
     if name == full_name(HOST):
         raise StowerError("the image 'host' stands for a plain process, and cannot be pulled")
+    catalog = gateway.core.catalog
+    every_tag = not (request.text("tag") or split_name(request.text("fromImage"))[1])
+    image_names.check_pull(gateway, name, every_tag)
+    owner = catalog.giver(name).owner if name in catalog.named else gateway.user or ""
     # By its name, so that simultaneous pulls meet on one node and are done once.
     nodes = images.nodes_with(gateway, name) or gateway.engines() or [gateway.any_engine()]
     node = nodes[zlib.crc32(name.encode()) % len(nodes)]
 
     async def finish(_: list[str]) -> None:
         _remember_credentials(gateway, request, name)
-        await images.note_name(gateway, name, [node])
+        await images.note_name(gateway, name, [node], former=owner)
         images.publish(gateway, "pull", name, split_name(name)[0])
 
     return await _with_progress(gateway, node, request, finish)
@@ -76,6 +80,10 @@ async def _pull(gateway: Gateway, request: Request) -> Response:
 
 async def _import(gateway: Gateway, request: Request) -> Response:
     name = request.text("repo") and full_name(request.text("repo"), request.text("tag"))
+    if gateway.user is not None and request.text("fromSrc") != "-":
+        policy.require("host-namespaces", "having a node fetch a URL", gateway.allowed)
+    if name:
+        image_names.claim(gateway, request, name)
     node = [*images.nodes_with(gateway, name), gateway.any_engine()][0]
 
     async def finish(_: list[str]) -> None:
@@ -88,6 +96,9 @@ async def _import(gateway: Gateway, request: Request) -> Response:
 async def load(gateway: Gateway, request: Request) -> Response:
     """On every node that answers: this is how to spread an image without a registry."""
     first = gateway.any_engine()
+    if gateway.user is not None:
+        for name in await uploads.names_to_load(gateway.reactor, request):
+            image_names.claim(gateway, request, full_name(name))
 
     async def finish(loaded: list[str]) -> None:
         others = [node for node in gateway.engines() if node != first]
@@ -121,15 +132,15 @@ async def push(gateway: Gateway, request: Request, reference: str) -> Response:
 async def commit(gateway: Gateway, request: Request) -> Response:
     container = gateway.find(request.text("container"))
     refuse_host(container, "commit")
+    if name := request.text("repo") and full_name(request.text("repo"), request.text("tag")):
+        image_names.claim(gateway, request, name)
     await require_files(gateway, container)
     node, request.query["container"] = container.status.node, [container.definition.key]
     created = await gateway.call(node, request.again(await request.json()), 3600)
     await gateway.refresh(node, container)  # It was paused meanwhile.
     await gateway.refresh(node)
-    if request.text("repo"):
-        await images.note_name(
-            gateway, full_name(request.text("repo"), request.text("tag")), [node]
-        )
+    if name:
+        await images.note_name(gateway, name, [node])
     gateway.publish(container, "commit", imageID=created["Id"], comment=request.text("comment"))
     return Response.of(created, 201)
 
@@ -142,11 +153,17 @@ async def build(gateway: Gateway, request: Request) -> Response:
         raise HttpError(501, "Stower does not support building on a user's or container's network")
     if network == "host" or request.text("cgroupparent"):
         policy.require(
-            "host-namespaces", "build --network host or --cgroup-parent", gateway.settings.allow
+            "host-namespaces", "build --network host or --cgroup-parent", gateway.allowed
         )
     request.query |= {"rm": ["1"], "forcerm": ["1"]}  # Nobody would see what a step leaves behind.
     names = [full_name(name) for name in request.query.get("t", ()) if name]
-    bases = await build_context.spool(gateway.reactor, request)
+    if gateway.user is not None:
+        _check_confined_build(gateway, request)
+    for name in names:
+        image_names.claim(gateway, request, name)
+    bases = await uploads.bases_of_build(gateway.reactor, request)
+    for base in bases if request.flag("pull") else ():
+        image_names.check_pull(gateway, full_name(base))
     catalog = gateway.core.catalog
     # Where its base images are, or else where its cache is.
     earlier = [node for name in names for node in images.nodes_with(gateway, name)]
@@ -161,6 +178,14 @@ async def build(gateway: Gateway, request: Request) -> Response:
                 images.publish(gateway, "tag", image_id, name)
 
     return await _with_progress(gateway, node, request, finish)
+
+
+def _check_confined_build(gateway: Gateway, request: Request) -> None:
+    unset = ([""], ["null"], ["[]"], ["default"])
+    given = {name: values for name, values in request.query.items() if values not in unset}
+    ownership.check_known(given, ownership.BUILD)
+    if request.text("remote"):
+        policy.require("host-namespaces", "having a node fetch a URL", gateway.allowed)
 
 
 async def prune_build_cache(gateway: Gateway, request: Request) -> Response:

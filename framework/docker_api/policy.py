@@ -1,11 +1,12 @@
 """Options that are refused: those that need the operator's leave, and those that `host` lacks."""
 
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
-from stower.framework.docker_api.config import HostConfigForm, is_set
+from stower.framework.docker_api.config import Config, HostConfigForm, is_set
 
 NO_BUILDKIT = "Stower has no BuildKit: set DOCKER_BUILDKIT=0 to use the classic builder"
 _NAMESPACES = ("NetworkMode", "PidMode", "IpcMode", "UTSMode", "UsernsMode", "CgroupnsMode")
@@ -15,11 +16,15 @@ _HOST_SUPPORTS = frozenset(
     "CpuPeriod Memory MemoryReservation RestartPolicy AutoRemove DeviceRequests ConsoleSize "
     "ContainerIDFile".split()
 )
+_TMPFS_OPTIONS = re.compile(r"((size|uid|gid|mode|nr_inodes)=\w+(,|$))*")
 _UNSET = {"NetworkMode": ("default", "host"), "MemorySwappiness": (-1,)}
 
 
-def check_powers(host: HostConfigForm, allowed: frozenset[str]) -> None:
-    for power, option in _powers(host):
+def check_powers(config: Config, allowed: frozenset[str], confined: bool) -> None:
+    host = config.HostConfig or HostConfigForm()
+    if (config.Image or "").startswith("moby/buildkit") and host.Privileged:
+        require("privileged", f"{NO_BUILDKIT}. A builder of your own", allowed)
+    for power, option in (*_powers(host), *(_lesser_powers(host) if confined else ())):
         require(power, option, allowed)
 
 
@@ -56,6 +61,35 @@ def _powers(host: HostConfigForm) -> Iterator[tuple[str, str]]:
             yield "host-mounts", f"mounting the node's {mount.Source}"
         elif driver and mounts_host_path(driver.Options):
             yield "host-mounts", "a volume with a device"
+
+
+def _lesser_powers(host: HostConfigForm) -> Iterator[tuple[str, str]]:
+    """Those that only an ordinary user needs leave for."""
+    if host.Runtime not in (None, "", "runc", "nvidia"):
+        yield "unconfined", "--runtime"
+    if host.OomKillDisable or (host.OomScoreAdj or 0) < 0:
+        yield "unconfined", "shelter from the OOM killer"
+    if any(each.Name in ("rtprio", "nice") for each in host.Ulimits or ()):
+        yield "capabilities", "--ulimit rtprio or nice"
+    if host.LogConfig and host.LogConfig.Type not in (None, "", "json-file", "local", "none"):
+        yield "host-namespaces", "a log driver that sends from the node"
+    yield from volume_powers(host.VolumeDriver, None)
+    for mount in host.Mounts or ():
+        if mount.Type not in ("bind", "volume", "tmpfs"):
+            yield "host-mounts", f"a mount of the type {mount.Type!r:.40}"
+        if driver := mount.VolumeOptions and mount.VolumeOptions.DriverConfig:
+            yield from volume_powers(driver.Name, driver.Options)
+
+
+def volume_powers(
+    driver: str | None, options: Mapping[str, str] | None
+) -> Iterator[tuple[str, str]]:
+    if driver not in (None, "", "local"):
+        yield "host-mounts", f"the volume driver {driver!r:.80}"
+    options = options or {}
+    tmpfs = options.get("type") == "tmpfs" and _TMPFS_OPTIONS.fullmatch(options.get("o", ""))
+    if set(options) - ({"type", "device", "o"} if tmpfs else {"size"}):
+        yield "host-mounts", "a volume with driver options"
 
 
 def mounts_host_path(options: Mapping[str, str] | None) -> bool:

@@ -1,10 +1,8 @@
 """What a create request refers to: its image, networks, volumes and other containers."""
 
-import secrets
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 from msgspec.structs import replace
 
 from stower.common.errors import StowerError
@@ -12,9 +10,9 @@ from stower.common.http.exchange import HttpError
 from stower.common.images import full_name, split_name
 from stower.common.networks import is_user_network
 from stower.common.protocol import DOCKER, NETWORK, VOLUME, runtime_for
-from stower.common.values import EMPTY, Payload
+from stower.common.values import EMPTY
 from stower.framework.core.container import CONTAINER, SharedRecord, Spec
-from stower.framework.docker_api import shared
+from stower.framework.docker_api import policy, shared
 from stower.framework.docker_api.gateway import Gateway
 
 Json = dict[str, Any]
@@ -30,7 +28,9 @@ def with_image(gateway: Gateway, spec: Spec, must_exist: bool) -> Spec:
         spec,
         image_ids=tuple(ids),
         image_digest=catalog.digest_of(spec.image),
-        registry_auth=gateway.credentials.get(split_name(spec.image)[0], EMPTY),
+        registry_auth=gateway.credentials.get(
+            (gateway.caller.name, split_name(spec.image)[0]), EMPTY
+        ),
     )
 
 
@@ -47,8 +47,7 @@ class References:
         self._containers(host)
         for name, config in _named_volumes(host):
             self._uses[VOLUME, shared.checked_name(VOLUME, name)] = None
-            now, payload = gateway.reactor.seconds(), Payload(msgspec.json.encode(config))
-            self.volumes.append(SharedRecord(VOLUME, name, secrets.token_hex(32), now, payload))
+            self.volumes.append(shared.new_record(gateway, VOLUME, name, config))
 
     @property
     def uses(self) -> tuple[tuple[str, str], ...]:
@@ -60,12 +59,23 @@ class References:
         for reference in list(endpoints):
             endpoint = endpoints.pop(reference) or {}
             endpoint.pop("NetworkID", None)  # Ours means nothing to an engine.
-            name = self._network(reference) if is_user_network(reference) else reference
+            name = (
+                self._network(reference)
+                if is_user_network(reference) or reference == "host"
+                else reference
+            )
+            if name.startswith("container:") and name != host.get("NetworkMode"):
+                raise StowerError(f"network {name[:300]} not found")
             endpoints[name] = endpoint
 
     def _network(self, reference: str) -> str:
-        name = shared.network_name(self._gateway, reference) or reference
+        gateway = self._gateway
+        name = shared.network_name(gateway, reference) or reference
+        if name == "host":  # By its id, so `policy` has not seen it.
+            policy.require("host-namespaces", "NetworkMode=host", gateway.allowed)
         if is_user_network(name):
+            if gateway.user is not None and not shared.look_up(gateway, NETWORK, name):
+                raise StowerError(f"network {name[:300]} not found")
             self._uses[NETWORK, shared.checked_name(NETWORK, name)] = None
         return name
 

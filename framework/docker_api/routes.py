@@ -1,13 +1,10 @@
-"""Every route of the API, in one table."""
+"""Every route of the API, by who may use it."""
 
-import functools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from stower.common import VERSION
-from stower.common.errors import StowerError
-from stower.common.http.exchange import Handler, HttpError, Request, Response, show_version
-from stower.common.http.router import Router
+from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.units import printable
 from stower.common.waiting import to_the_end
 from stower.framework.docker_api import (
@@ -23,6 +20,7 @@ from stower.framework.docker_api import (
     policy,
     relay,
     system,
+    trust,
     update,
     volumes,
 )
@@ -38,7 +36,8 @@ def _whole(serve: Serve) -> Serve:
     return lambda *arguments: to_the_end(serve(*arguments))
 
 
-ROUTES: dict[str, Serve] = {
+# Each sees the cluster through a gateway that shows an ordinary user only what is theirs.
+FOR_USERS: dict[str, Serve] = {
     "GET /_ping": system.ping,
     "HEAD /_ping": system.ping,
     "GET /version": system.version,
@@ -72,14 +71,12 @@ ROUTES: dict[str, Serve] = {
     "GET /images/{}/json": images.inspect,
     "GET /images/{}/history": images.to_holder,
     "POST /images/{}/tag": _whole(images.tag),
-    "POST /images/prune": images.prune,
     "DELETE /images/{}": _whole(images.remove),
     "POST /images/create": new_images.create,
     "POST /images/load": new_images.load,
     "POST /images/{}/push": new_images.push,
     "POST /commit": _whole(new_images.commit),
     "POST /build": new_images.build,
-    "POST /build/prune": new_images.prune_build_cache,
     "POST /auth": images.to_any_engine,
     "GET /distribution/{}/json": images.to_any_engine,
     "GET /networks": networks.list_networks,
@@ -96,10 +93,7 @@ ROUTES: dict[str, Serve] = {
     "POST /volumes/prune": _whole(volumes.prune),
     "DELETE /volumes/{}": _whole(volumes.remove),
     "GET /stower/v1/nodes": cluster.nodes,
-    "PUT /stower/v1/nodes/{}/drain": cluster.drain,
-    "DELETE /stower/v1/nodes/{}/drain": cluster.drain,
-    "DELETE /stower/v1/nodes/{}": cluster.forget,
-    "GET /stower/v1/offers": cluster.offers,
+    "POST /stower/v1/certificate": trust.renew,
     "GET /stower/v1/queue": cluster.queue,
     "GET /stower/v1/shares": cluster.shares,
     "GET /stower/v1/why/{}": cluster.why,
@@ -112,6 +106,15 @@ ROUTES: dict[str, Serve] = {
     "POST /stower/v1/arrays/{}/kill": _whole(arrays.kill),
     "DELETE /stower/v1/arrays/{}": _whole(arrays.remove),
 }
+FOR_OPERATORS: dict[str, Serve] = {
+    "POST /images/prune": images.prune,
+    "POST /build/prune": new_images.prune_build_cache,
+    "PUT /stower/v1/nodes/{}/drain": cluster.drain,
+    "DELETE /stower/v1/nodes/{}/drain": cluster.drain,
+    "DELETE /stower/v1/nodes/{}": cluster.forget,
+    "GET /stower/v1/offers": cluster.offers,
+    "POST /stower/v1/revocations": trust.revoke,
+}
 
 # By a word in the path: the features that an engine has and we do not.
 _FEATURES = {
@@ -123,22 +126,7 @@ _FEATURES = {
 }
 
 
-def handler(gateway: Gateway) -> Handler:
-    bound = {route: functools.partial(serve, gateway) for route, serve in ROUTES.items()}
-    router = Router(bound, otherwise=_not_served)
-
-    async def handle(request: Request) -> Response:
-        if request.version and not system.OLDEST_API <= request.version <= system.NEWEST_API:
-            raise StowerError(
-                f"client version {show_version(request.version)} is not supported: Stower speaks "
-                f"API {show_version(system.OLDEST_API)} to {show_version(system.NEWEST_API)}"
-            )
-        return await router(request)
-
-    return handle
-
-
-async def _not_served(request: Request) -> Response:
+async def not_served(gateway: Gateway, request: Request) -> Response:
     words = request.path.split("/")
     if request.path in ("/session", "/grpc"):
         raise HttpError(501, policy.NO_BUILDKIT)

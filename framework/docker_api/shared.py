@@ -10,12 +10,14 @@ import msgspec
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request
-from stower.common.labels import NETWORK_ID
-from stower.common.protocol import NETWORK
+from stower.common.labels import NETWORK_ID, OWNER
+from stower.common.networks import PREDEFINED
+from stower.common.protocol import NETWORK, VOLUME
 from stower.common.values import Payload
 from stower.framework.core.container import SharedRecord
 from stower.framework.core.events import CreateShared, Refusal, RemoveShared
 from stower.framework.docker_api.gateway import Gateway, http_error
+from stower.framework.docker_api.views import volume_names
 
 Json = dict[str, Any]
 
@@ -39,7 +41,7 @@ class Found(NamedTuple):
     @property
     def labels(self) -> dict[str, str]:
         labels = (self.listed or self.config).get("Labels") or {}
-        return {key: value for key, value in labels.items() if key != NETWORK_ID}
+        return {key: value for key, value in labels.items() if key not in (NETWORK_ID, OWNER)}
 
 
 def checked_name(kind: str, name: str) -> str:
@@ -52,6 +54,24 @@ def checked_name(kind: str, name: str) -> str:
 
 
 def look_up(gateway: Gateway, kind: str, name: str) -> Found | None:
+    found = _look_up(gateway, kind, name)
+    if found is None or gateway.user is None or (kind == NETWORK and name in PREDEFINED):
+        return found
+    if found.record:
+        return found if found.record.owner == gateway.user else None
+    return found if kind == VOLUME and _is_anonymous_of(gateway, found) else None
+
+
+def _is_anonymous_of(gateway: Gateway, volume: Found) -> bool:
+    """An engine made it for one of the caller's containers."""
+    near = (each for node in volume.nodes for each in gateway.core.registry.on_node(node))
+    return any(
+        each.spec.user == gateway.user and each.spec.confined and volume.name in volume_names(each)
+        for each in near
+    )
+
+
+def _look_up(gateway: Gateway, kind: str, name: str) -> Found | None:
     catalog = gateway.core.catalog
     record, holders = catalog.shared.get((kind, name)), catalog.holders.get((kind, name), {})
     if record and record.node:  # Any other of that name is a stranger's.
@@ -73,18 +93,33 @@ def every(gateway: Gateway, kind: str) -> list[Found]:
 
 def network_name(gateway: Gateway, reference: str) -> str | None:
     """By name, or by the unique beginning of an id."""
-    if gateway.core.catalog.exists((NETWORK, reference)):
+    if look_up(gateway, NETWORK, reference):
         return reference
     matches = [each.name for each in every(gateway, NETWORK) if each.id.startswith(reference)]
     return matches[0] if len(matches) == 1 and reference else None
 
 
-async def create(gateway: Gateway, kind: str, name: str, config: Json) -> Found:
-    record_id = secrets.token_hex(32)
+def new_record(gateway: Gateway, kind: str, name: str, config: Json) -> SharedRecord:
+    """For the caller. The core refuses it if the name is another's by then."""
+    catalog, record_id, labels = gateway.core.catalog, secrets.token_hex(32), {}
     if kind == NETWORK:  # So that a node can tell it from a former network of that name.
-        config["Labels"] = {**(config.get("Labels") or {}), NETWORK_ID: record_id}
+        labels[NETWORK_ID] = record_id
+    if (user := gateway.user) is not None and not look_up(gateway, kind, name):
+        if catalog.exists((kind, name)):
+            raise HttpError(409, f"the {kind} name {name} is in use by another user")
+        if catalog.owned[user] >= (limit := gateway.settings.max_user_containers):
+            raise HttpError(503, f"busy: {user} has {limit} networks and volumes; remove some")
+        labels[OWNER] = user  # So that a node that was away gives it nobody else's.
+    if labels:
+        config["Labels"] = (config.get("Labels") or {}) | labels
     payload, now = Payload(msgspec.json.encode(config)), gateway.reactor.seconds()
-    await gateway.ask(CreateShared(SharedRecord(kind, name, record_id, now, payload)))
+    return SharedRecord(kind, name, record_id, now, payload, owner=gateway.caller.name)
+
+
+async def create(gateway: Gateway, kind: str, name: str, config: Json) -> Found:
+    await gateway.ask(
+        CreateShared(new_record(gateway, kind, name, config), gateway.user is not None)
+    )
     if (found := look_up(gateway, kind, name)) is None:
         raise HttpError(409, f"{kind} {name} was removed as soon as it was created")
     publish(gateway, kind, "create", found)
@@ -121,4 +156,5 @@ def publish(gateway: Gateway, kind: str, action: str, found: Found, **attributes
         actor, attributes = found.id, attributes | {"name": found.name, "type": driver or "bridge"}
     else:
         actor, attributes = found.name, {"driver": driver or "local"}
-    gateway.events.add(kind, action, actor, attributes, gateway.reactor.seconds())
+    owner = found.record.owner if found.record else gateway.caller.name
+    gateway.events.add(owner, kind, action, actor, attributes, gateway.reactor.seconds())

@@ -2,6 +2,7 @@
 
 import itertools
 import platform
+from collections import Counter
 
 from stower.common import VERSION
 from stower.common.http.exchange import Request, Response, Version, read_version, show_version
@@ -53,6 +54,8 @@ async def info(gateway: Gateway, request: Request) -> Response:
     core = gateway.core
     nodes = ((each.node, each) for each in core.ledger.accounts.values() if each.node)
     total, phases = core.ledger.capacity, core.registry.phases
+    if gateway.user is not None:
+        phases = Counter((each.status.phase, each.status.paused) for each in gateway.containers())
     queued, paused = phases[Phase.QUEUED, False], phases[Phase.RUNNING, True]
     running = phases[Phase.RUNNING, False]
     status = [
@@ -97,4 +100,4 @@ async def info(gateway: Gateway, request: Request) -> Response:
 
 
 async def events(gateway: Gateway, request: Request) -> Response:
-    return gateway.events.stream(gateway.reactor, request)
+    return gateway.events.stream(gateway.reactor, request, gateway.user)

@@ -14,7 +14,7 @@ from stower.common.values import Payload
 from stower.framework.core.container import Container, Spec
 from stower.framework.core.events import ChangeContainer, ReserveRoom
 from stower.framework.docker_api import config as forms
-from stower.framework.docker_api import create, policy, views
+from stower.framework.docker_api import create, ownership, policy, views
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import to_container
 from stower.framework.scheduling import check_gang
@@ -28,6 +28,8 @@ async def update(gateway: Gateway, request: Request, reference: str) -> Response
     given = forms.read(body, forms.Limits).RestartPolicy
     warnings = create.normalize_limits(body)
     changes = {name: value for name, value in body.items() if forms.is_set(value)}
+    if gateway.user is not None:
+        ownership.check_known(changes, ownership.HOST_CONFIG)
     for name in changes:
         if not name.lower().startswith(_RESOURCES):
             raise StowerError(f"{name[:80]} cannot be changed")

@@ -10,7 +10,7 @@ from stower.common.protocol import VOLUME
 from stower.common.times import show_time
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import create as checks
-from stower.framework.docker_api import policy, shared, views
+from stower.framework.docker_api import ownership, policy, shared, views
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.shared import Found, Json
@@ -28,7 +28,11 @@ async def create(gateway: Gateway, request: Request) -> Response:
     form = forms.read(body, _VolumeForm)
     checks.check_labels(form.Labels or {})
     if policy.mounts_host_path(form.DriverOpts):
-        policy.require("host-mounts", "a volume with a device", gateway.settings.allow)
+        policy.require("host-mounts", "a volume with a device", gateway.allowed)
+    if gateway.user is not None:
+        ownership.check_known(body, ownership.VOLUME)
+        for power, option in policy.volume_powers(form.Driver, form.DriverOpts):
+            policy.require(power, option, gateway.allowed)
     name = shared.checked_name(VOLUME, form.Name or secrets.token_hex(32))
     return Response.of(_view(await shared.create(gateway, VOLUME, name, body)), 201)
 
@@ -82,7 +86,7 @@ def _find(gateway: Gateway, name: str) -> Found:
 
 
 def _mounted(gateway: Gateway) -> set[str]:
-    return {name for each in gateway.core.registry for name in views.volume_names(each)}
+    return {name for each in gateway.containers() for name in views.volume_names(each)}
 
 
 def _view(found: Found) -> Json:
@@ -96,4 +100,5 @@ def _view(found: Found) -> Json:
         "Options": config.get("DriverOpts"),
         "Scope": "local",
     }
-    return (found.listed or unplaced) | {"Status": {"Node": ",".join(found.nodes)}}
+    view = (found.listed or unplaced) | {"Status": {"Node": ",".join(found.nodes)}}
+    return view | ({"Labels": found.labels} if view["Labels"] else {})

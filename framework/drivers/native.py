@@ -17,25 +17,24 @@ class NativeDriver:
     def __init__(
         self,
         reactor: Reactor,
-        master: str,
+        uplink: rpc.Uplink,
         name: str,
         epoch: int,
         deliver: Callable[..., object],
         congestion: Congestion,
     ) -> None:
-        self._control = rpc.Channel(master)
-        self._data = rpc.Channel(master)  # Of its own, so that bulk data never delays control.
+        self._uplink = uplink
         self._links = rpc.Links(reactor, self._on_events, congestion)
         self._session = Session(name, epoch, self._links.send, deliver)
 
     async def run(self) -> None:
-        await self._links.dial(self._control, wire.FRAMEWORK)
+        await self._links.dial(self._uplink, wire.FRAMEWORK)
 
     def send(self, call: FrameworkCall) -> None:
         self._session.send(call)
 
     async def request(self, node: str, request: Request) -> Response:
-        return await tunnel.call(self._data, node, request)
+        return await tunnel.call(self._uplink, node, request)
 
     def _on_events(self, *events: LinkEvent) -> None:
         self._session.on_events(*events)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from stower.common.protocol import Refused, RegisterFramework, RegisterNode
+from stower.common.protocol import Refused, RegisterFramework, RegisterNode, Revoke
 from stower.common.step import (
     Connected,
     Core,
@@ -16,6 +16,7 @@ from stower.common.step import (
     next_epoch,
 )
 from stower.common.values import Message
+from stower.master.core.admission import Admission, Enroll
 from stower.master.core.allocator import Allocator
 from stower.master.core.cluster import Cluster, NodeRecord
 from stower.master.core.frameworks import Frameworks
@@ -31,6 +32,8 @@ class Saved:
     frameworks: Mapping[str, EpochRecord] = field(default_factory=dict)
     nodes: Mapping[str, NodeRecord] = field(default_factory=dict)
     forgotten: Mapping[str, NodeRecord] = field(default_factory=dict)
+    enrolled: Mapping[str, Enroll] = field(default_factory=dict)
+    revocations: Mapping[str, Revoke] = field(default_factory=dict)
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -39,10 +42,12 @@ class Saved:
             tables.load("frameworks", EpochRecord),
             tables.load("nodes", NodeRecord),
             tables.load("forgotten", NodeRecord),
+            tables.load("enrolled", Enroll),
+            tables.load("revocations", Revoke),
         )
 
 
-class MasterCore(Core[LinkEvent, Send]):
+class MasterCore(Core[LinkEvent | Enroll, Send]):
     def __init__(
         self, now: float, saved: Saved, offer_timeout: float, weights: Mapping[str, float]
     ) -> None:
@@ -59,10 +64,13 @@ class MasterCore(Core[LinkEvent, Send]):
         self._allocator = Allocator(cluster, self.epoch, offer_timeout)
         tasks = Tasks(cluster, self._allocator)
         self._nodes = Nodes(cluster, self._allocator, tasks, self.epoch)
-        self._frameworks = Frameworks(cluster, self._allocator, tasks, self._nodes, self.epoch)
+        self.admission = Admission(cluster, saved.enrolled, saved.revocations)
+        self._frameworks = Frameworks(
+            cluster, self._allocator, tasks, self._nodes, self.admission, self.epoch
+        )
         self._strangers: set[int] = set()  # Links that have not said who they are.
 
-    def _apply(self, event: LinkEvent) -> None:
+    def _apply(self, event: LinkEvent | Enroll) -> None:
         match event:
             case Connected(link=link):
                 self._strangers.add(link)
@@ -72,6 +80,8 @@ class MasterCore(Core[LinkEvent, Send]):
                 if refused := self._receive(link, message):
                     self.context.emit(Send(link, refused))
                     self._forget(link)
+            case Enroll():
+                self.admission.enroll(event)
 
     def _decide(self) -> None:
         self._allocator.allocate()

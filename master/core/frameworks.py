@@ -21,11 +21,13 @@ from stower.common.protocol import (
     Remove,
     Reserve,
     Resync,
+    Revoke,
     Synced,
     is_name,
 )
 from stower.common.step import EpochRecord
 from stower.common.values import Message
+from stower.master.core.admission import Admission
 from stower.master.core.allocator import Allocator
 from stower.master.core.cluster import Cluster, Member, Tenant
 from stower.master.core.nodes import Nodes
@@ -38,9 +40,16 @@ MOST_IN_DEMAND = 10_000_000  # A round may grant shapes one by one, so their num
 
 class Frameworks:
     def __init__(
-        self, cluster: Cluster, allocator: Allocator, tasks: Tasks, nodes: Nodes, epoch: int
+        self,
+        cluster: Cluster,
+        allocator: Allocator,
+        tasks: Tasks,
+        nodes: Nodes,
+        admission: Admission,
+        epoch: int,
     ) -> None:
         self._nodes = nodes
+        self._admission = admission
         self._cluster = cluster
         self._allocator = allocator
         self._tasks = tasks
@@ -119,6 +128,9 @@ class Frameworks:
                 self._nodes.drain(message)
             case Forget():
                 self._nodes.forget(message)
+            case Revoke():
+                self._admission.revoke(message)
+                self._cluster.send(tenant, message)
             case Resync():
                 for node in [message.node] if message.node else self._cluster.members:
                     self._forward(node, Resync(node))

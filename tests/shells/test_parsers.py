@@ -17,7 +17,7 @@ from stower.common.frames import Unframer, frame
 from stower.common.http import server
 from stower.common.http.exchange import Response, json_lines, read_all
 from stower.executor.runtimes.host import journal, shim
-from stower.framework.docker_api.build_context import base_images
+from stower.framework.docker_api.uploads import base_images
 
 cuts = st.lists(st.integers(0, 400))
 pieces = st.lists(st.tuples(st.sampled_from([1, 2]), st.binary(min_size=1, max_size=30)))
@@ -128,12 +128,12 @@ async def echo(request):
 def converse(parts, listener=None):
     """Send the parts, hang up, and return what the server said."""
     listener, transport = listener or server.Server(Clock(), echo, {}), Transport()
-    connection = listener.buildProtocol(None)
+    connection = listener.connection()
     connection.makeConnection(transport)
     for part in parts:
         connection.dataReceived(part)
     connection.readConnectionLost()
-    assert transport.disconnecting and connection not in listener.connections
+    assert transport.disconnecting and connection not in listener.crowd.connections
     return transport.value()
 
 

@@ -9,7 +9,7 @@ from twisted.internet import reactor
 from stower.common.errors import StowerError
 from stower.common.loop import Loop
 from stower.common.protocol import Accept
-from stower.common.store import Store
+from stower.common.stores.sqlite import SqliteStore
 from stower.framework import recording
 from stower.framework.core.core import FrameworkCore, Saved
 from stower.framework.core.policy import Policy
@@ -38,11 +38,11 @@ def test_the_example():
 async def test_a_stream_through_the_real_loop_is_stored_before_it_is_sent_and_records_itself(
     tmp_path,
 ):
-    store, stored_when_sent = Store(reactor, tmp_path / "framework.db"), []
+    store, stored_when_sent = SqliteStore(reactor, tmp_path / "framework.db"), []
 
     def perform(effect):
         if isinstance(effect, Accept):
-            statuses = Saved.load(Store(reactor, tmp_path / "framework.db")).statuses.values()
+            statuses = Saved.load(SqliteStore(reactor, tmp_path / "framework.db")).statuses.values()
             stored_when_sent.extend(t.id in {s.task for s in statuses} for t in effect.tasks)
 
     recorder = recording.Recorder(tmp_path / "again.jsonl", reactor.seconds(), Saved(), Policy())

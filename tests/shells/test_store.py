@@ -8,10 +8,10 @@ import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
-from stower.common.database import back_up, open_database
 from stower.common.errors import StowerError
 from stower.common.step import EpochRecord
-from stower.common.store import Store
+from stower.common.stores.database import open_database, read_rows, write_rows
+from stower.common.stores.sqlite import SqliteStore
 from stower.executor.core import state as executor
 from stower.framework.core import core as framework
 from stower.framework.core.container import Restart
@@ -29,7 +29,7 @@ def format_1(tmp_path, role):
 
 
 def test_format_1_opens_whole(tmp_path):
-    saved = framework.Saved.load(Store(reactor, format_1(tmp_path, "framework")))
+    saved = framework.Saved.load(SqliteStore(reactor, format_1(tmp_path, "framework")))
     core = framework.FrameworkCore(0.0, saved, Policy())
     phases = {each.name: (each.status.phase.value, each.status.exit_code) for each in core.registry}
     assert phases == {
@@ -48,9 +48,9 @@ def test_format_1_opens_whole(tmp_path):
     assert core.ledger.accounts["n1"].used.milli_cpus == 1000
     assert list(core.catalog.shared) == [("volume", "vol")]
 
-    [record] = master.Saved.load(Store(reactor, format_1(tmp_path, "master"))).nodes.values()
+    [record] = master.Saved.load(SqliteStore(reactor, format_1(tmp_path, "master"))).nodes.values()
     assert (record.node.name, record.node.labels) == ("n1", {"disk": "ssd"})
-    node = executor.Saved.load(Store(reactor, format_1(tmp_path, "executor")))
+    node = executor.Saved.load(SqliteStore(reactor, format_1(tmp_path, "executor")))
     assert node.identity.instance == record.node.instance == runs.status.instance
     assert (list(node.tasks), len(node.containers)) == ([runs.status.task], 2)
 
@@ -79,7 +79,7 @@ def test_a_migration_that_fails_changes_nothing(tmp_path):
     path = format_1(tmp_path, "master")
     with pytest.raises(StowerError, match="no such column"):
         open_database(path, [fail])
-    assert list(master.Saved.load(Store(reactor, path)).nodes) == ["n1"]
+    assert list(master.Saved.load(SqliteStore(reactor, path)).nodes) == ["n1"]
 
 
 @pytest.mark.parametrize(
@@ -101,17 +101,17 @@ def test_a_damaged_database_is_named_and_never_overwritten(tmp_path, damage, com
     open_database(path).close()
     path.write_bytes(damaged := damage(path.read_bytes()))
     with pytest.raises(StowerError, match=f"cannot use {path}: .*({complaint})"):
-        framework.Saved.load(Store(reactor, path))
+        framework.Saved.load(SqliteStore(reactor, path))
     assert path.read_bytes() == damaged
 
 
 @pytest_twisted.ensureDeferred
 async def test_a_backup_has_all_that_was_committed(tmp_path):
-    store = Store(reactor, tmp_path / "live.db")
+    store = SqliteStore(reactor, tmp_path / "live.db")
     await store.write({("t", str(number)): EpochRecord(number) for number in range(100)})
     await store.write({("t", "0"): None})
-    back_up(store.path, tmp_path / "copy.db")
-    assert list(Store(reactor, tmp_path / "copy.db").load("t", EpochRecord)) == list(
+    write_rows(tmp_path / "copy.db", read_rows(store.path))
+    assert list(SqliteStore(reactor, tmp_path / "copy.db").load("t", EpochRecord)) == list(
         map(str, range(1, 100))
     )
     assert (tmp_path / "copy.db").stat().st_mode & 0o777 == 0o600
@@ -120,7 +120,7 @@ async def test_a_backup_has_all_that_was_committed(tmp_path):
 @pytest_twisted.ensureDeferred
 async def test_a_damaged_log_is_noticed_and_a_clean_stop_leaves_none(tmp_path):
     (live := tmp_path / "live").mkdir()
-    store = Store(reactor, live / "a.db")
+    store = SqliteStore(reactor, live / "a.db")
     for number in range(5):
         await store.write({("t", str(number)): EpochRecord(number)})
     crashed = shutil.copytree(live, tmp_path / "crashed")
@@ -128,9 +128,9 @@ async def test_a_damaged_log_is_noticed_and_a_clean_stop_leaves_none(tmp_path):
     log[5000] ^= 1
     (crashed / "a.db-wal").write_bytes(log)
     with pytest.raises(StowerError, match="its last changes are missing"):
-        Store(reactor, crashed / "a.db")
+        SqliteStore(reactor, crashed / "a.db")
     assert (crashed / "a.db-wal").read_bytes() == log
 
     store.close()
     assert [path.name for path in live.glob("a.db*")] == ["a.db"]
-    assert len(Store(reactor, live / "a.db").load("t", EpochRecord)) == 5
+    assert len(SqliteStore(reactor, live / "a.db").load("t", EpochRecord)) == 5

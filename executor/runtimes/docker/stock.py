@@ -7,7 +7,7 @@ import msgspec
 from twisted.internet.defer import DeferredLock
 
 from stower.common.errors import StowerError
-from stower.common.labels import NETWORK_ID
+from stower.common.labels import NETWORK_ID, OWNER
 from stower.common.protocol import IMAGE, NETWORK, VOLUME, Holding
 from stower.common.values import Payload
 from stower.common.waiting import spawn
@@ -64,16 +64,22 @@ class Stock:
             found = await self._engine.call_unless(404, "GET", f"/{kind}s/{name}")
             if found and found["Name"] != name:  # It took the name for the start of an id.
                 found = None
-            if found and kind == NETWORK and _made_for(found) not in (None, _made_for(body)):
+            if (
+                found
+                and kind == NETWORK
+                and _label(found, NETWORK_ID) not in (None, _label(body, NETWORK_ID))
+            ):
                 await self._engine.call("DELETE", f"/networks/{found['Id']}")  # A former one.
                 found = None
+            if found and _label(body, OWNER) not in (None, _label(found, OWNER)):
+                raise LaunchError(f"the {kind} name {name} is in use by another user")
             if not found:
                 await self._engine.call("POST", f"/{kind}s/create", body)
 
 
-def _made_for(network: dict[str, Any]) -> str | None:
-    made_for: str | None = (network.get("Labels") or {}).get(NETWORK_ID)
-    return made_for
+def _label(described: dict[str, Any], name: str) -> str | None:
+    value: str | None = (described.get("Labels") or {}).get(name)
+    return value
 
 
 def _names(image: dict[str, Any]) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ class Need(Value, frozen=True, cache_hash=True):
     affinities: tuple[Rule, ...] = ()
     own: tuple[Rule, ...] = ()  # Those of its affinities that name containers like itself.
     strategy: str = ""
+    confined: bool = False
 
     # What `uses` comes to at present. `Ties.resolve` fills these in, and `node`.
     tied_by: str = "its files are"
@@ -46,11 +47,14 @@ class Need(Value, frozen=True, cache_hash=True):
             affinities=spec.affinities,
             own=tuple(rule for rule in spec.affinities if names(rule, container)),
             strategy=spec.strategy,
+            confined=spec.confined,
         )
 
 
 def names(affinity: Rule, container: Container) -> bool:
     """Whether it is about this container: by name or id, or else by a label."""
+    if affinity.user and affinity.user != container.spec.user:
+        return False
     if affinity.key == "container":
         return affinity.finds((container.name, container.id, container.id[:12]))
     return affinity.key != "image" and affinity.finds(affinity.in_labels(container.spec.labels))

@@ -245,7 +245,7 @@ class Planner:
             self.holds.add([hold])
             for victim in victims:
                 self._registry.move_off(victim, preemptions=victim.status.preemptions + 1)
-                self._registry.notify(victim, "preempt", preemptor=hold.container.name)
+                self._registry.notify(victim, "preempt", preemptor=victim.name_of(hold.container))
 
     def _review_later(self) -> None:
         if "review" not in self._context.timers:

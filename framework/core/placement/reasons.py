@@ -36,7 +36,7 @@ _PHRASES = {
     Obstacle.NO_IMAGE: ("lacks the image {image}", "lack the image {image}"),
     Obstacle.NOT_HELD: ("lacks its {held}", "lack its {held}"),
     Obstacle.RUNTIME_DOWN: ("has lost its engine", "have lost their engines"),
-    Obstacle.FAILING: ("is failing launches ({failing})", "are failing launches ({failing})"),
+    Obstacle.FAILING: ("is failing launches{failing}", "are failing launches{failing}"),
     Obstacle.PORT: ("has port {port} taken", "have port {port} taken"),
     Obstacle.DEVICE: ("has the GPUs taken that it was created with",) * 2,
     Obstacle.WITHHELD: ("is offered to another framework", "are offered to other frameworks"),
@@ -110,7 +110,7 @@ class Survey:
         )
         phrase = _PHRASES[found][several].format(
             runtime=need.runtime,
-            failing=first.last_failure,
+            failing="" if need.confined else f" ({first.last_failure})",  # It may be about another.
             port=first.book.taken_port(need.ports),
             image=need.local_image,
             held=" or ".join(" ".join(key) for key in need.must_hold),

@@ -1,23 +1,22 @@
-"""A core's records: JSON values by table and key."""
+"""A store in a SQLite file."""
 
 import contextlib
 import os
 import sqlite3
 from pathlib import Path
 
-import msgspec
-
-from stower.common.database import Tally, open_database, unusable
+from stower.common.errors import StowerError
 from stower.common.loop import WriteError
+from stower.common.paths import pid_holder
 from stower.common.step import Record, Writes
-from stower.common.values import payload_from_json, payload_to_json
+from stower.common.stores import Row, Trouble, decode_all, encode
+from stower.common.stores.database import Tally, open_database, read_rows, unusable, write_rows
 from stower.common.waiting import Reactor, Worker
 
 RESERVE_BYTES = 8 << 20
-_encode = msgspec.json.Encoder(enc_hook=payload_to_json).encode
 
 
-class Store:
+class SqliteStore:
     """Keeps a file of reserved disk space, and gives it up when the disk is full.
 
     That lets the work under way go on, and exits be stored, while new work is refused.
@@ -34,15 +33,13 @@ class Store:
         self._take_reserve()
 
     def load(self, table: str, kind: type[Record]) -> dict[str, Record]:
-        decode = msgspec.json.Decoder(kind, dec_hook=payload_from_json).decode
         query = "SELECT key, value FROM records WHERE kind = ? ORDER BY rowid"
         try:
-            return {key: decode(value) for key, value in self._db.execute(query, (table,))}
+            return decode_all(kind, self._db.execute(query, (table,)))
         except (sqlite3.Error, ValueError) as error:
             raise unusable(self.path, f"its {table} are damaged ({error})") from None
 
     async def write(self, writes: Writes) -> None:
-        """Make all of the writes durable, or raise WriteError and make none. One call at a time."""
         try:
             await self._commit(writes)
         except sqlite3.OperationalError as error:
@@ -55,11 +52,16 @@ class Store:
             raise WriteError(self._failure) from None
         self._failure = ""
 
-    def trouble(self) -> str:
-        """Why no new work should be taken now, if there is a reason."""
+    def trouble(self) -> Trouble | None:
         if not self._failure and not self._reserved:
             self._take_reserve()
-        return self._failure or ("" if self._reserved else f"the disk of {self.path} is full")
+        if self._reserved and not self._failure:
+            return None
+        cause = self._failure or f"the disk of {self.path} is full"
+        return Trouble(507, f"{cause}; no new work is taken until there is room again")
+
+    def fence(self) -> None:
+        """The lock on its pid file keeps others out."""
 
     def close(self) -> None:
         """Leave all in the one file, unless a commit is under way."""
@@ -68,7 +70,7 @@ class Store:
             self._db.close()
 
     async def _commit(self, writes: Writes) -> None:
-        puts = [(*place, _encode(value)) for place, value in writes.items() if value is not None]
+        puts = [(*place, encode(value)) for place, value in writes.items() if value is not None]
         deletes = [place for place, value in writes.items() if value is None]
         self._db.execute("BEGIN")
         self._db.executemany(
@@ -91,3 +93,25 @@ class Store:
             with contextlib.suppress(OSError), self._reserve.open("ab") as file:
                 os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
                 self._reserved = True
+
+
+class SqliteShelf:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.retired = path.with_suffix(".db.moved")
+
+    def rows(self) -> list[Row]:
+        return read_rows(self.path) if self.path.exists() else []
+
+    def fill(self, rows: list[Row]) -> None:
+        write_rows(self.path, rows)
+
+    def check_unused(self) -> None:
+        if pid := pid_holder(self.path.with_suffix(".pid")):
+            raise StowerError(f"stop the {self.path.stem} in {self.path.parent} first (pid {pid})")
+
+    def retire(self) -> None:
+        if self.path.exists():
+            write_rows(self.retired, self.rows())
+            for suffix in ("", "-wal", "-shm", "-tally"):
+                Path(f"{self.path}{suffix}").unlink(missing_ok=True)

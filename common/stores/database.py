@@ -3,17 +3,18 @@
 import contextlib
 import os
 import sqlite3
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from stower.common.errors import StowerError
+from stower.common.paths import publish
+from stower.common.stores import Row
 
 Migration = Callable[[sqlite3.Connection], object]
 
 _APPLICATION_ID = int.from_bytes(b"Stow")
 _SCHEMA = f"""
 PRAGMA application_id = {_APPLICATION_ID};
-PRAGMA user_version = 1;
 CREATE TABLE records (
     kind TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (kind, key)
 );
@@ -21,6 +22,7 @@ CREATE TABLE records (
 # The first takes format 1 to 2, and so on. Any change to a stored value needs one, even if it does
 # nothing: the new number is what keeps an older Stower from misreading the file.
 MIGRATIONS: Sequence[Migration] = ()
+FORMAT = len(MIGRATIONS) + 1  # Of the values, in PostgreSQL too.
 
 
 def unusable(path: Path, cause: object) -> StowerError:
@@ -46,18 +48,21 @@ def open_database(path: Path, migrations: Sequence[Migration] = MIGRATIONS) -> s
     return database
 
 
-def _create(path: Path) -> None:
+def _create(path: Path, rows: Iterable[Row] = (), version: int = 1) -> None:
     """It gets its name only when it is whole, so an empty file under that name is damage."""
     if (journal := path.with_name(f"{path.name}-wal")).exists() and journal.stat().st_size:
         raise unusable(journal, f"{path.name} is missing beside it")
     _tally_file(path).unlink(missing_ok=True)
     draft = _fresh(path.with_suffix(".draft"))
     with contextlib.closing(sqlite3.connect(draft)) as database:
-        database.executescript(_SCHEMA)
-    _publish(draft, path)
+        database.executescript(f"{_SCHEMA} PRAGMA user_version = {version};")
+        database.executemany("INSERT INTO records VALUES (?, ?, ?)", rows)
+        database.commit()
+    publish(draft, path)
 
 
 def _checked_version(path: Path, newest: int) -> int:
+    tally = _read_tally(path)  # First, since it may be growing.
     with contextlib.closing(_read_only(path)) as database:
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise unusable(path, "it is empty, or is not a Stower database")
@@ -66,7 +71,7 @@ def _checked_version(path: Path, newest: int) -> int:
             raise unusable(path, f"it has format {version} and this Stower reads up to {newest}")
         if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise unusable(path, f"it is damaged ({' '.join(verdict.split())})")
-        if _commits(database) < _read_tally(path):
+        if _commits(database) < tally:
             raise unusable(
                 path,
                 f"its last changes are missing, so {path.name}-wal is damaged or the file was "
@@ -124,20 +129,23 @@ def _commits(database: sqlite3.Connection) -> int:
     return int((database.execute(query).fetchone() or (0,))[0])
 
 
-def back_up(path: Path, target: Path) -> None:
-    """Copy a database as of one moment, while another process may be writing to it."""
+def read_rows(path: Path) -> list[Row]:
+    """As of one moment, while another process may be writing."""
+    query = "SELECT kind, key, value FROM records WHERE kind != 'store' ORDER BY rowid"
     try:
-        draft = _fresh(target.with_suffix(".draft"))
-        with (
-            contextlib.closing(_read_only(path)) as source,
-            contextlib.closing(sqlite3.connect(draft)) as copy,
-        ):
-            source.backup(copy)
-            copy.execute("PRAGMA journal_mode = DELETE")
-        _checked_version(draft, newest=len(MIGRATIONS) + 1)
-        _publish(draft, target)
+        if _checked_version(path, newest=FORMAT) < FORMAT:
+            raise unusable(path, "its format is an older one; start its daemon once")
+        with contextlib.closing(_read_only(path)) as database:
+            return database.execute(query).fetchall()
     except (OSError, sqlite3.Error) as error:
-        raise StowerError(f"cannot copy {path} to {target}: {error}") from None
+        raise unusable(path, error) from None
+
+
+def write_rows(path: Path, rows: Iterable[Row]) -> None:
+    try:
+        _create(path, rows, FORMAT)
+    except (OSError, sqlite3.Error) as error:
+        raise StowerError(f"cannot write {path}: {error}") from None
 
 
 def _read_only(path: Path) -> sqlite3.Connection:
@@ -147,12 +155,3 @@ def _read_only(path: Path) -> sqlite3.Connection:
 def _fresh(path: Path) -> Path:
     os.close(os.open(path, os.O_CREAT | os.O_TRUNC | os.O_WRONLY, 0o600))
     return path
-
-
-def _publish(draft: Path, path: Path) -> None:
-    draft.replace(path)
-    folder = os.open(path.parent, os.O_RDONLY)
-    try:
-        os.fsync(folder)
-    finally:
-        os.close(folder)

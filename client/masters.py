@@ -1,0 +1,55 @@
+"""A blocking connection to whichever master leads."""
+
+import contextlib
+import time
+from pathlib import Path
+
+import grpc
+
+from stower.common import wire
+from stower.common.addresses import Endpoint
+from stower.common.errors import StowerError
+from stower.common.paths import write_private
+from stower.common.trust.bundle import Bundle, chosen_bundle_dir
+from stower.proto.stower_pb2 import CertifyRequest
+from stower.proto.stower_pb2_grpc import MasterStub
+
+_TRY_SECONDS = 1.0
+
+
+class Masters:
+    def __init__(self, address: str, certificates: Path | None) -> None:
+        self._address = address
+        self._masters = wire.masters_at(address)
+        secured = isinstance(self._masters[0], Endpoint)
+        self._folder = (certificates or chosen_bundle_dir()) if secured else None
+
+    def connect(self, seconds: float) -> grpc.Channel:
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            for master in self._masters:
+                channel = self._channel(master)
+                try:
+                    grpc.channel_ready_future(channel).result(_TRY_SECONDS)
+                except grpc.FutureTimeoutError:
+                    channel.close()
+                else:
+                    self._renew(channel)
+                    return channel
+        why = f", or takes the certificate in {self._folder}" if self._folder else ""
+        raise StowerError(f"no master answers at {self._address}{why}")
+
+    def _channel(self, master: str | Endpoint) -> grpc.Channel:
+        target, options = wire.target_of(master), wire.channel_options()
+        if self._folder is None:
+            return grpc.insecure_channel(target, options)
+        credentials = grpc.ssl_channel_credentials(*Bundle.read(self._folder))
+        return grpc.secure_channel(target, credentials, options)
+
+    def _renew(self, channel: grpc.Channel) -> None:
+        if self._folder is not None:
+            with contextlib.suppress(
+                grpc.RpcError, StowerError
+            ):  # The old one serves until its end.
+                if pem := MasterStub(channel).Certify(CertifyRequest(), timeout=_TRY_SECONDS).pem:
+                    write_private(self._folder / "cert.pem", pem)

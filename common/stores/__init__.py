@@ -1,0 +1,52 @@
+"""Where a core's records are kept: JSON values, by table and key."""
+
+from collections.abc import Iterable
+from typing import NamedTuple, Protocol
+
+import msgspec
+
+from stower.common.step import Record, Tables, Writes
+from stower.common.values import payload_from_json, payload_to_json
+
+Row = tuple[str, str, bytes]  # A table, a key and a value.
+encode = msgspec.json.Encoder(enc_hook=payload_to_json).encode
+
+
+class Trouble(NamedTuple):
+    status: int  # For HTTP.
+    message: str
+
+
+class Store(Tables, Protocol):
+    async def write(self, writes: Writes) -> None:
+        """Make all of them durable or none, one call at a time.
+
+        After a WriteError it may be either, and the next call must be for the same writes.
+        """
+
+    def trouble(self) -> Trouble | None:
+        """Why no new work should be taken now, if there is a reason."""
+
+    def fence(self) -> None:
+        """Raise if another process may have taken this one's place."""
+
+    def close(self) -> None: ...
+
+
+class Shelf(Protocol):
+    """One daemon's records as a whole, for copying them. Methods raise StowerError."""
+
+    def rows(self) -> list[Row]:
+        """As of one moment, and in the order in which they were first written."""
+
+    def fill(self, rows: list[Row]) -> None: ...
+
+    def check_unused(self) -> None: ...
+
+    def retire(self) -> None:
+        """Keep them, but let no daemon start on them."""
+
+
+def decode_all(kind: type[Record], rows: Iterable[tuple[str, bytes]]) -> dict[str, Record]:
+    decode = msgspec.json.Decoder(kind, dec_hook=payload_from_json).decode
+    return {key: decode(value) for key, value in rows}

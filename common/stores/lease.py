@@ -1,0 +1,100 @@
+"""The right to lead, for a time. The database's clock ends it; ours only makes us stop sooner."""
+
+import contextlib
+import logging
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+import psycopg
+
+from stower.common.daemon import StartAfresh
+from stower.common.errors import StowerError
+from stower.common.stores import schema
+
+log = logging.getLogger(__name__)
+
+_TRUSTED_PART = 0.9  # The rest allows for clocks that run at different rates.
+_TAKE = """
+UPDATE stower_leases
+SET epoch = epoch + 1, host = %(host)s, holder = %(holder)s,
+    expires = clock_timestamp() + %(seconds)s * interval '1 second'
+WHERE name = %(name)s AND NOT moved AND (expires < clock_timestamp() OR holder = %(holder)s)
+RETURNING epoch, commits
+"""
+_RENEW = """
+UPDATE stower_leases SET expires = clock_timestamp() + %s * interval '1 second'
+WHERE name = %s AND epoch = %s RETURNING true
+"""
+
+
+class Lease:
+    """All but `fence` wait for the database, and may raise psycopg's errors."""
+
+    def __init__(
+        self, url: str, name: str, seconds: float, folder: Path, clock: Callable[[], float]
+    ) -> None:
+        self.url, self.name, self.seconds = url, name, seconds
+        self.epoch = self.commits = 0
+        self.good_until = 0.0
+        self._clock = clock
+        self._connection: schema.Connection | None = None
+        self._released = threading.Event()
+        # A folder has one such process at a time, so an earlier holder of this name is dead.
+        boot, found = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), folder.stat()
+        self._holder = f"{boot}/{found.st_dev}/{found.st_ino}"
+
+    def take(self) -> str | None:
+        """Return the host of the leader, if that is another."""
+        connection = self._connect()
+        connection.execute(
+            "INSERT INTO stower_leases (name) VALUES (%s) ON CONFLICT DO NOTHING", [self.name]
+        )
+        began = self._clock()
+        values = {"name": self.name, "seconds": self.seconds, "holder": self._holder}
+        if taken := connection.execute(_TAKE, values | {"host": socket.gethostname()}).fetchone():
+            self.epoch, self.commits = taken
+            self.good_until = began + _TRUSTED_PART * self.seconds
+            return None
+        query = "SELECT host FROM stower_leases WHERE name = %s AND NOT moved"
+        if (host := schema.one(connection, query, self.name)) is None:
+            raise StowerError(
+                f"the state in {schema.describe(self.url)} was moved by `stower migrate`"
+            )
+        return str(host)
+
+    def keep(self, alive: Callable[[], bool]) -> None:
+        """Renew it until it is released or lost. This is for a thread of its own."""
+        failing = False
+        while not self._released.wait(self.seconds / 10) and alive():
+            began = self._clock()
+            try:
+                if not schema.one(self._connect(), _RENEW, self.seconds, self.name, self.epoch):
+                    self.good_until = 0.0
+                    return
+                self.good_until, failing = began + _TRUSTED_PART * self.seconds, False
+            except (psycopg.Error, StowerError) as error:
+                if not failing:
+                    log.warning("cannot renew the lease: %s", schema.cause(error))
+                failing = True
+        if self._released.is_set():
+            self._give_back()
+
+    def release(self) -> None:
+        """Have `keep` give it back, so that a standby need not wait."""
+        self.good_until = 0.0
+        self._released.set()
+
+    def fence(self) -> None:
+        if self._clock() >= self.good_until:
+            raise StartAfresh("the lease has run out")
+
+    def _give_back(self) -> None:
+        with contextlib.suppress(psycopg.Error, StowerError), self._connect() as connection:
+            schema.one(connection, _RENEW, -1, self.name, self.epoch)
+
+    def _connect(self) -> schema.Connection:
+        if self._connection is None or self._connection.closed:
+            self._connection = schema.connect(self.url, self.seconds / 2)
+        return self._connection

@@ -1,0 +1,53 @@
+"""Chooses between SQLite and PostgreSQL, by the setting `store`."""
+
+import contextlib
+import importlib.util
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
+
+from stower.common.daemon import Daemon
+from stower.common.errors import StowerError
+from stower.common.home import Home
+from stower.common.settings import SQLITE
+from stower.common.stores import Shelf, Store
+from stower.common.stores.sqlite import SqliteShelf, SqliteStore
+
+
+def file_of(folder: Path, name: str) -> Path:
+    """`name` is "master", or "framework/" and the framework's."""
+    return folder / f"{name.partition('/')[0]}.db"
+
+
+@contextlib.asynccontextmanager
+async def leading(
+    daemon: Daemon, home: Home, name: str, waiting: Callable[[str], object] = lambda _: None
+) -> AsyncIterator[Store]:
+    """Enter once the state is this process's. Until then, `waiting` is told why it is not."""
+    local = SqliteShelf(file_of(home.folder, name))
+    if not home.has_standbys:
+        if local.retired.exists() and not local.path.exists():
+            raise StowerError(f"{local.path} was moved by `stower migrate`; set `store` to match")
+        with contextlib.closing(SqliteStore(daemon.reactor, local.path)) as sqlite:
+            yield sqlite
+        return
+    if local.path.exists():
+        raise StowerError(f"the state is still in {local.path}; move it with `stower migrate`")
+    _require_driver()
+    from stower.common.stores.election import elected
+
+    async with elected(daemon, home, name, waiting) as store:
+        yield store
+
+
+def shelf(store: str, folder: Path, name: str) -> Shelf:
+    if store == SQLITE:
+        return SqliteShelf(file_of(folder, name))
+    _require_driver()
+    from stower.common.stores.postgres import PostgresShelf
+
+    return PostgresShelf(store, name)
+
+
+def _require_driver() -> None:
+    if importlib.util.find_spec("psycopg") is None:
+        raise StowerError("a store in PostgreSQL needs the extra: pip install 'stower[postgresql]'")

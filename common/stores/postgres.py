@@ -1,0 +1,121 @@
+"""A store in PostgreSQL, for the holder of a lease."""
+
+import contextlib
+from collections.abc import Iterator
+
+import psycopg
+
+from stower.common.daemon import StartAfresh
+from stower.common.errors import StowerError
+from stower.common.loop import WriteError
+from stower.common.step import Record, Writes
+from stower.common.stores import Row, Trouble, decode_all, encode, schema
+from stower.common.stores.lease import Lease
+from stower.common.waiting import Reactor, Worker
+
+_WRITE = "SELECT stower_write(%s, %s, %s, %b::text[], %b::bytea[], %b::bytea[])"
+_PATIENCE_SECONDS = 10
+
+
+class PostgresStore:
+    def __init__(self, reactor: Reactor, lease: Lease) -> None:
+        self._lease = lease
+        self._worker = Worker(reactor)
+        self._connection: schema.Connection | None = None
+        self._commits = lease.commits
+        self._failure = ""
+        self.fence = lease.fence
+
+    def load(self, table: str, kind: type[Record]) -> dict[str, Record]:
+        query = (
+            "SELECT key, value FROM stower_records WHERE name = %s AND kind = %s ORDER BY serial"
+        )
+        try:
+            rows = self._connect().execute(query, [self._lease.name, table], binary=True)
+            return decode_all(kind, ((key.decode(), value) for key, value in rows.fetchall()))
+        except psycopg.Error as error:
+            raise StartAfresh(f"cannot read the store: {schema.cause(error)}") from None
+        except ValueError as error:
+            place = schema.describe(self._lease.url)
+            raise StowerError(f"cannot use {place}: its {table} are damaged ({error})") from None
+
+    async def write(self, writes: Writes) -> None:
+        lease = self._lease
+        columns = (
+            [table for table, _ in writes],
+            [key.encode() for _, key in writes],
+            [None if value is None else encode(value) for value in writes.values()],
+        )
+        values = (lease.name, lease.epoch, self._commits + 1, *columns)
+        try:
+            await self._worker.run(lambda: self._connect().execute(_WRITE, values, prepare=True))
+        except psycopg.Error as error:
+            if error.sqlstate == schema.FENCED:
+                raise StartAfresh("another has taken the lease") from None
+            self._failure = f"cannot write to {schema.describe(lease.url)}: {schema.cause(error)}"
+            raise WriteError(self._failure) from None
+        self._commits += 1
+        self._failure = ""
+
+    def trouble(self) -> Trouble | None:
+        return Trouble(503, f"{self._failure}; try again shortly") if self._failure else None
+
+    def close(self) -> None:
+        self._lease.release()
+        if self._connection is not None:
+            self._worker.run(self._connection.close)
+
+    def _connect(self) -> schema.Connection:
+        if self._connection is None or self._connection.closed:
+            self._connection = schema.connect(self._lease.url, self._lease.seconds)
+        return self._connection
+
+
+class PostgresShelf:
+    def __init__(self, url: str, name: str) -> None:
+        self._url, self._name = url, name
+
+    def rows(self) -> list[Row]:
+        query = """
+            SELECT kind, key, value FROM stower_records JOIN stower_leases USING (name)
+            WHERE name = %s AND NOT moved ORDER BY serial
+        """
+        with self._connected() as connection:
+            found = connection.execute(query, [self._name], binary=True)
+            return [(kind, key.decode(), value) for kind, key, value in found]
+
+    def fill(self, rows: list[Row]) -> None:
+        with self._connected() as connection, connection.transaction():
+            self._set_moved(connection, False)
+            connection.execute("DELETE FROM stower_records WHERE name = %s", [self._name])
+            statement = "COPY stower_records (name, kind, key, value) FROM STDIN"
+            with connection.cursor().copy(statement) as copy:
+                for kind, key, value in rows:
+                    copy.write_row((self._name, kind, key.encode(), value))
+
+    def check_unused(self) -> None:
+        query = "SELECT host FROM stower_leases WHERE name = %s AND expires > clock_timestamp()"
+        with self._connected() as connection:
+            if (host := schema.one(connection, query, self._name)) is not None:
+                role = self._name.partition("/")[0]
+                raise StowerError(f"stop the {role} on {host} first, and every standby")
+
+    def retire(self) -> None:
+        with self._connected() as connection:
+            self._set_moved(connection, True)
+
+    def _set_moved(self, connection: schema.Connection, moved: bool) -> None:
+        statement = """
+            INSERT INTO stower_leases (name, moved) VALUES (%s, %s) ON CONFLICT (name)
+            DO UPDATE SET moved = excluded.moved, epoch = stower_leases.epoch + 1
+        """
+        connection.execute(statement, [self._name, moved])
+
+    @contextlib.contextmanager
+    def _connected(self) -> Iterator[schema.Connection]:
+        try:
+            with schema.connect(self._url, _PATIENCE_SECONDS) as connection:
+                yield connection
+        except psycopg.Error as error:
+            place = schema.describe(self._url)
+            raise StowerError(f"cannot use {place}: {schema.cause(error)}") from None

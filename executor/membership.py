@@ -1,0 +1,161 @@
+"""A node's certificate: got once with a token, and renewed from then on."""
+
+import contextlib
+import logging
+from pathlib import Path
+
+import msgspec
+
+from stower.common import rpc, wire
+from stower.common.addresses import MASTER_PORT, Endpoint, endpoints
+from stower.common.errors import StowerError
+from stower.common.paths import write_private
+from stower.common.times import show_time
+from stower.common.trust import certificates
+from stower.common.trust.bundle import Bundle, read_pem
+from stower.common.trust.identity import Role
+from stower.common.values import Value
+from stower.common.waiting import Reactor, sleep, within
+from stower.proto.stower_pb2 import Certificate, CertifyRequest
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+FILE = "cluster.json"
+_ANSWER_SECONDS = 10
+_STRANGER = "it is not a master of this cluster, or one of the two clocks is wrong"
+_LONGEST_PAUSE = 3600  # So that a change of masters or of the lease is learned.
+
+
+class _Known(Value, frozen=True, omit_defaults=False):
+    """Stored in FILE, beside the node's bundle."""
+
+    format: int = FORMAT
+    given: tuple[str, ...] = ()  # To --join, the last time.
+    masters: tuple[str, ...] = ()  # By the master's word.
+    patience: float = wire.PATIENCE_SECONDS
+
+
+class Membership:
+    def __init__(self, reactor: Reactor, folder: Path, name: str, join: list[Endpoint]) -> None:
+        self._reactor = reactor
+        self._folder = folder
+        self._name = name
+        self._known = _read(folder / FILE)
+        self._given = tuple(map(str, join)) or self._known.given
+        self._bundle = Bundle.read(folder) if (folder / "cert.pem").exists() else None
+        self.uplink = rpc.Uplink(self._masters(), self._current, self._known.patience)
+
+    async def establish(self, token: Bundle | None) -> None:
+        """Return at once if the node has joined before and no token is given."""
+        if token is None:
+            self._check(self._current())
+        elif (
+            self._bundle
+            and len({certificates.public_key_of(b.authority) for b in (self._bundle, token)}) > 1
+        ):
+            raise StowerError(f"{self._folder} belongs to another cluster than the token does")
+        elif self._bundle is None or not await self._is_still_good(self._bundle):
+            await self._join(token)
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await self._certify(self._current(), self._current().key)
+            due = certificates.identity_in(self._current().certificate).renewal_due
+            await sleep(self._reactor, min(max(due - self._reactor.seconds(), 0.5), _LONGEST_PAUSE))
+
+    async def _is_still_good(self, bundle: Bundle) -> bool:
+        try:
+            await self._certify(bundle, bundle.key)
+        except StowerError as error:
+            log.info("joining again, since %s", error)
+            return False
+        log.info("the token is not needed: this node has joined before")
+        return True
+
+    async def _join(self, token: Bundle) -> None:
+        if not (path := self._folder / "key.pem").exists():  # First, so that a retry has the same.
+            write_private(path, certificates.new_key())
+        await self._certify(token, read_pem(path))
+        log.info("joined the cluster as %s", self._name)
+
+    async def _certify(self, bundle: Bundle, key: bytes) -> None:
+        """Try each master in turn until one answers."""
+        request = CertifyRequest(node=self._name, public_key=certificates.public_key_of(key))
+        said: dict[Endpoint, str] = {}
+        while True:
+            for master in self._masters():
+                self._check(bundle)
+                try:
+                    answer = await within(
+                        self._reactor, _ANSWER_SECONDS, _ask(master, bundle, request)
+                    )
+                except rpc.DeniedError as error:
+                    raise StowerError(f"the master refused: {error}") from None
+                except (ConnectionError, TimeoutError) as error:
+                    said[master] = self._note(master, str(error), said.get(master))
+                else:
+                    self._keep(Bundle(bundle.authority, key, answer.pem), answer)
+                    return
+            if self._bundle is None and set(said.values()) == {_STRANGER}:
+                raise StowerError(f"cannot join {self.uplink}: {_STRANGER}")
+            await sleep(self._reactor, 1)
+
+    def _note(self, master: Endpoint, details: str, before: str | None) -> str:
+        stranger = "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details
+        cause = _STRANGER if stranger else details.rpartition(": ")[2]
+        if cause != before and (stranger or self._bundle is None):
+            log.warning("no master answers at %s: %s", master, cause)
+        return cause
+
+    def _keep(self, bundle: Bundle, answer: Certificate) -> None:
+        self._bundle = bundle
+        self._known = _Known(FORMAT, self._given, tuple(answer.masters), answer.patience_seconds)
+        self.uplink.masters, self.uplink.patience = list(self._masters()), answer.patience_seconds
+        try:
+            write_private(self._folder / FILE, msgspec.json.encode(self._known))
+            bundle.write(self._folder)
+        except StowerError as error:  # A full disk is no reason to stop; the next renewal writes.
+            log.error("%s", error)
+
+    def _current(self) -> Bundle:
+        if self._bundle is None:
+            raise StowerError("this node has not joined yet: give --token, from `stower token`")
+        return self._bundle
+
+    def _masters(self) -> list[Endpoint]:
+        return endpoints(",".join([*self._given, *self._known.masters]), MASTER_PORT)
+
+    def _check(self, bundle: Bundle) -> None:
+        identity = certificates.identity_in(bundle.certificate)
+        if identity.expires <= self._reactor.seconds():
+            what = "token" if identity.role is Role.TOKEN else "node's certificate"
+            raise StowerError(
+                f"the {what} expired at {show_time(identity.expires)[:19]}Z; "
+                "join with a new one from `stower token`"
+            )
+
+
+async def _ask(master: Endpoint, bundle: Bundle, request: CertifyRequest) -> Certificate:
+    uplink = rpc.Uplink([master], lambda: bundle)
+    try:
+        with contextlib.ExitStack() as scope:
+            stream = uplink.call("Certify", scope)
+            await stream.write(request.SerializeToString())
+            if (data := await stream.read()) is None:
+                raise ConnectionError("it gave no answer")
+            return Certificate.FromString(data)
+    finally:
+        await uplink.close()
+
+
+def _read(path: Path) -> _Known:
+    try:
+        known = msgspec.json.decode(path.read_bytes(), type=_Known)
+    except FileNotFoundError:
+        return _Known()
+    except (OSError, ValueError) as error:
+        raise StowerError(f"cannot use {path}: {error}") from None
+    if known.format != FORMAT:
+        raise StowerError(f"{path} has format {known.format} and this Stower reads {FORMAT}")
+    return known

@@ -1,0 +1,96 @@
+"""Every request passes here: who asks, whether they may, and the record of it."""
+
+from collections.abc import Callable
+
+from stower.common.api import RENEW_HEADER
+from stower.common.audit import Audit
+from stower.common.daemon import StartAfresh
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError, Request, Response, respond, show_version
+from stower.common.http.router import Router
+from stower.framework.docker_api import routes, system
+from stower.framework.docker_api.callers import Caller, Callers
+from stower.framework.docker_api.gateway import Gateway
+
+# Other arguments are not recorded, since some hold secrets, such as those of a build.
+_RECORDED = "name kind count container repo tag t fromImage signal force path names".split()
+_READS_DATA = ("/logs", "/archive", "/export", "/get")
+# An engine would take the fields of such a body before those of the query, which we have checked.
+_FORMS = ("application/x-www-form-urlencoded", "multipart/")
+
+
+class Door:
+    def __init__(
+        self, gateway: Gateway, callers: Callers, audit: Audit, fence: Callable[[], object]
+    ) -> None:
+        self._gateway = gateway
+        self._callers = callers
+        self._audit = audit
+        self._fence = fence
+        self._router = Router(routes.FOR_USERS | routes.FOR_OPERATORS, routes.not_served)
+
+    async def __call__(self, request: Request) -> Response:
+        caller = self._callers.identify(request.peer)
+        gateway, status = self._gateway.acting_for(caller), None
+        asked = {name: request.text(name)[:200] for name in _RECORDED if name in request.query}
+        try:
+            response = await respond(lambda _: self._serve(gateway, request), request)
+            status = response.status
+        finally:  # A change may be made though its client has hung up.
+            changes = request.method not in ("GET", "HEAD")
+            if changes or status == 403 or request.path.endswith(_READS_DATA):
+                self._record(caller, request, status, asked, gateway.subjects)
+        identity = caller.identity
+        if (
+            identity
+            and identity.renewable
+            and self._gateway.reactor.seconds() > identity.renewal_due
+        ):
+            response.headers[RENEW_HEADER] = "due"
+        return response
+
+    async def _serve(self, gateway: Gateway, request: Request) -> Response:
+        try:
+            self._fence()
+        except StartAfresh as reason:
+            raise HttpError(503, f"this framework no longer leads: {reason}") from None
+        self._callers.check(gateway.caller)
+        if request.version and not system.OLDEST_API <= request.version <= system.NEWEST_API:
+            raise StowerError(
+                f"client version {show_version(request.version)} is not supported: Stower speaks "
+                f"API {show_version(system.OLDEST_API)} to {show_version(system.NEWEST_API)}"
+            )
+        if "/../" in request.path:
+            raise StowerError("a path may not hold '..'")
+        if any(form in request.headers.get("content-type", "").lower() for form in _FORMS):
+            request.headers["content-type"] = "application/json"
+        route, serve, arguments = self._router.find(request)
+        if route in routes.FOR_OPERATORS and not gateway.caller.operator:
+            raise HttpError(403, f"only an operator may do that, and {gateway.caller.name} is none")
+        return await serve(gateway, request, *arguments)
+
+    def _record(
+        self,
+        caller: Caller,
+        request: Request,
+        status: int | None,
+        asked: dict[str, str],
+        subjects: dict[str, None],
+    ) -> None:
+        role = (
+            caller.identity.role.value
+            if caller.identity
+            else "operator"
+            if caller.operator
+            else "user"
+        )
+        self._audit.record(
+            self._gateway.reactor.seconds(),
+            caller.name,
+            role,
+            f"{request.method} {request.path[:300]}",
+            via="tls" if caller.identity else "socket",
+            query=asked,
+            subjects=list(subjects)[:20],
+            status=status,
+        )

@@ -1,0 +1,70 @@
+"""Everyone may use any image. A name may be moved or removed only by the user who gave it."""
+
+from stower.common.http.exchange import HttpError, Request
+from stower.common.images import full_name, split_name
+from stower.framework.docker_api.gateway import Gateway
+
+
+def claim(gateway: Gateway, request: Request, name: str) -> None:
+    """Refuse, unless the caller may have this name stand for a new image."""
+    if (user := gateway.user) is None:
+        return
+    _check_own(gateway, name)
+    _check_unshared(gateway, name, {name}, set())
+    if set(claimants := gateway.naming.setdefault(name, [])) - {user}:
+        raise HttpError(409, f"another user is making an image named {name}")
+    claimants.append(user)
+
+    def release() -> None:
+        claimants.remove(user)
+        if not claimants:
+            del gateway.naming[name]
+
+    request.scope.callback(release)
+
+
+def check_pull(gateway: Gateway, name: str, every_tag: bool = False) -> None:
+    """What came from a registry, anyone may bring up to date. Its containers keep their image."""
+    catalog, repository = gateway.core.catalog, split_name(name)[0]
+    names = [n for n in catalog.named if split_name(n)[0] == repository] if every_tag else [name]
+    for each in names if gateway.user is not None else ():
+        if "@" not in each and each in catalog.named and not catalog.digest_of(each):
+            _check_own(gateway, each)
+            _check_unshared(gateway, each, {each}, set())
+
+
+def check_removal(gateway: Gateway, reference: str) -> None:
+    if gateway.user is None:
+        return
+    catalog = gateway.core.catalog
+    ids = set(catalog.image_ids(reference))
+    tags = {name for name in catalog.image_names(ids) if "@" not in name}
+    going = {full_name(reference)} & tags or tags
+    if not going:
+        raise HttpError(403, f"{reference} has no name, so only an operator may remove it")
+    for name in sorted(going):
+        _check_own(gateway, name)
+    _check_unshared(gateway, reference, going, ids if going == tags else set())
+
+
+def warnings(gateway: Gateway, image: str) -> list[str]:
+    tag = gateway.core.catalog.giver(name := full_name(image))
+    foreign = tag.owner not in ("", gateway.caller.name) and not tag.pulled
+    return [f"the image {name} was made by the user {tag.owner}"] if foreign else []
+
+
+def _check_own(gateway: Gateway, name: str) -> None:
+    catalog, ledger = gateway.core.catalog, gateway.core.ledger
+    if not ledger.complete:
+        raise HttpError(503, "the master is unreachable, so the names of images are not known")
+    owner, all_here = catalog.giver(name).owner, ledger.ready == ledger.api_versions.total()
+    taken = name in catalog.named or (owner and not all_here)
+    if taken and owner != gateway.user:
+        raise HttpError(403, f"the image {name} is not yours to replace or remove")
+
+
+def _check_unshared(gateway: Gateway, reference: str, names: set[str], ids: set[str]) -> None:
+    registry = gateway.core.registry
+    used = {(c.spec.image, c.spec.image_ids) for c in registry if c.spec.user != gateway.user}
+    if any(full_name(image) in names or not ids.isdisjoint(held) for image, held in used):
+        raise HttpError(403, f"another user's container relies on the image {reference}")

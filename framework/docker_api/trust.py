@@ -1,0 +1,37 @@
+"""The routes that renew and revoke certificates."""
+
+import contextlib
+
+from stower.common.errors import StowerError, unknown
+from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.settings import parse_name
+from stower.common.trust.identity import ANY_NODE, REVOCABLE
+from stower.framework.core.events import RevokeCertificates
+from stower.framework.docker_api.cluster import once
+from stower.framework.docker_api.gateway import Gateway
+
+
+async def renew(gateway: Gateway, request: Request) -> Response:
+    if not isinstance(request.peer, bytes):
+        raise StowerError("there is no certificate to renew on a Unix socket")
+    pem = gateway.home.authority.renew(request.peer, gateway.reactor.seconds())
+    return Response.of({"pem": pem.decode()})
+
+
+async def revoke(gateway: Gateway, request: Request) -> Response:
+    kind, name = request.text("kind"), request.text("name")
+    if not gateway.home.secured:
+        raise StowerError("this cluster has no certificates: it was not made by `stower init`")
+    if kind not in REVOCABLE:
+        raise unknown("kind", kind, REVOCABLE)
+    if kind == "token" and name:
+        raise StowerError("tokens are revoked all together, so give no name")
+    if (kind, name) == ("framework", gateway.settings.name):
+        raise StowerError(f"{name} is the cluster's own framework")
+    await gateway.ask(RevokeCertificates(kind, ANY_NODE if kind == "token" else parse_name(name)))
+    gateway.reactor.callLater(0.1, gateway.cut_revoked)  # Our caller's answer goes out first.
+    revoked = gateway.core.revoked
+    if kind != "user" and gateway.core.ledger.complete:
+        with contextlib.suppress(HttpError):
+            await once(gateway, lambda: not revoked.is_pending())
+    return Response.of({"in_force": kind == "user" or not revoked.is_pending()})

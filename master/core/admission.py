@@ -1,0 +1,40 @@
+"""Which key holds each node's name, and who has been shut out."""
+
+from collections.abc import Mapping
+
+from stower.common.protocol import Revoke
+from stower.common.revocations import Revocations
+from stower.common.values import Value
+from stower.master.core.cluster import Cluster
+
+
+class Enroll(Value, frozen=True):
+    """A token's holder asks for a name. Stored in "enrolled", if it is granted."""
+
+    node: str
+    key: str  # A digest of the public key.
+
+
+class Admission:
+    def __init__(
+        self, cluster: Cluster, enrolled: Mapping[str, Enroll], revoked: Mapping[str, Revoke]
+    ) -> None:
+        self._cluster = cluster
+        self._context = cluster.context
+        self.enrolled = dict(enrolled)
+        self.revocations = Revocations(self._context, revoked)
+
+    def enroll(self, asked: Enroll) -> None:
+        """A token must not be a way to become a node that exists."""
+        member = self._cluster.members.get(asked.node)
+        given_up = member is None or (
+            member.link is None and self.revocations.time_of("node", asked.node)
+        )
+        if asked.node not in self.enrolled and given_up:
+            self.enrolled[asked.node] = asked
+            self._context.write("enrolled", asked.node, asked)
+
+    def revoke(self, order: Revoke) -> None:
+        if self.revocations.add(order) and order.kind == "node":
+            self.enrolled.pop(order.name, None)
+            self._context.write("enrolled", order.name, None)

@@ -1,0 +1,130 @@
+"""Who may call what on the master, and the issuing of nodes' certificates."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from google.protobuf.message import DecodeError
+from twisted.internet.defer import Deferred
+
+from stower.common.audit import Audit
+from stower.common.errors import StowerError
+from stower.common.home import Home
+from stower.common.loop import Loop
+from stower.common.protocol import Drain, Forget, RegisterFramework, RegisterNode, Revoke
+from stower.common.rpc import DeniedError, Handler, Stream
+from stower.common.settings import parse_name
+from stower.common.trust.identity import ANY_NODE, Identity, Role
+from stower.common.values import Message
+from stower.common.waiting import Reactor, first_of
+from stower.master.core.admission import Admission, Enroll
+from stower.proto.stower_pb2 import Certificate, CertifyRequest
+
+log = logging.getLogger(__name__)
+
+ROLES = {
+    "Framework": (Role.FRAMEWORK,),
+    "Open": (Role.FRAMEWORK,),
+    "Executor": (Role.NODE,),
+    "Serve": (Role.NODE,),
+    "Certify": (Role.TOKEN, Role.NODE, Role.FRAMEWORK),
+}
+# A call, with its caller. That is None on the Unix socket.
+Method = Callable[[Stream, Identity | None], Coroutine[Any, Any, None]]
+
+
+class Gate:
+    def __init__(
+        self, reactor: Reactor, home: Home, admission: Admission, loop: Loop[Any, Any]
+    ) -> None:
+        self._reactor = reactor
+        self._home = home
+        self._admission = admission
+        self._loop = loop
+        self._calls: dict[Deferred[None], Identity] = {}  # Each is failed to end its call.
+
+    def guarding(self, name: str, method: Method) -> Handler:
+        roles = ROLES[name]
+
+        async def serve(stream: Stream) -> None:
+            if stream.certificate is None:
+                await method(stream, None)
+                return
+            try:
+                caller = self._home.identify(stream.certificate)
+                if objection := caller.objection(self._reactor.seconds(), self._revoked_at(caller)):
+                    raise StowerError(objection)
+                if caller.role not in roles:
+                    raise StowerError(f"{caller} may not call {name}")
+                await first_of(self._until_revoked(caller), method(stream, caller))
+            except StowerError as error:
+                log.warning("refused a call of %s: %s", name, error)
+                raise DeniedError(str(error)) from None
+
+        return serve
+
+    async def _until_revoked(self, caller: Identity) -> None:
+        cut: Deferred[None] = Deferred()
+        self._calls[cut] = caller
+        try:
+            await cut
+        finally:
+            del self._calls[cut]
+
+    def cut_revoked(self) -> None:
+        for cut, caller in list(self._calls.items()):
+            if caller.since <= self._revoked_at(caller) and not cut.called:
+                cut.errback(StowerError(f"{caller} has been revoked"))
+
+    def _revoked_at(self, caller: Identity) -> float:
+        return self._admission.revocations.time_of(*caller.revocable_as)
+
+    async def certify(self, stream: Stream, caller: Identity | None) -> None:
+        if caller is None or stream.certificate is None or caller.serves:
+            raise DeniedError("there is no certificate to renew")
+        try:
+            request = CertifyRequest.FromString(await stream.read() or b"")
+        except DecodeError:
+            raise StowerError("not a valid CertifyRequest") from None
+        if caller.role is Role.TOKEN:
+            pem = await self._enroll(caller, parse_name(request.node), request.public_key)
+        elif caller.renewable:
+            pem = self._home.authority.renew(stream.certificate, self._reactor.seconds())
+        else:
+            pem = b""
+        home = self._home
+        answer = Certificate(
+            pem=pem, masters=map(str, home.masters), patience_seconds=home.patience
+        )
+        await stream.write(answer.SerializeToString())
+
+    async def _enroll(self, token: Identity, name: str, public_key: bytes) -> bytes:
+        now = self._reactor.seconds()
+        # It dates from its token, so that a revoked node cannot come back by the same token.
+        node = Identity(
+            Role.NODE, name, token.since, now, now + self._home.settings.certificate_life
+        )
+        if token.name not in (ANY_NODE, name):
+            raise StowerError(f"the token is for the node {token.name}, not {name}")
+        if node.since <= self._revoked_at(node):
+            raise StowerError(f"{node} has been revoked since this token was made")
+        pem = self._home.authority.certify(node, public_key)
+        self._loop.submit(asked := Enroll(name, hashlib.sha256(public_key).hexdigest()))
+        await self._loop.settled()
+        if self._admission.enrolled.get(name) != asked:
+            raise StowerError(
+                f"the name {name} is another node's; choose one with --name, or replace that node "
+                f"with `stower revoke node {name}` and a new token"
+            )
+        Audit(self._home.folder).record(now, name, "node", "join")
+        return pem
+
+
+def check_message(caller: Identity, message: Message) -> None:
+    if isinstance(message, RegisterNode | RegisterFramework):
+        name = message.node.name if isinstance(message, RegisterNode) else message.name
+        if name != caller.name:
+            raise StowerError(f"{caller} may not register as {name[:80]!r}")
+    elif isinstance(message, Drain | Forget | Revoke) and not caller.serves:
+        raise StowerError(f"{type(message).__name__} is for operators, not for {caller}")
