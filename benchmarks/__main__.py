@@ -5,7 +5,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import overhead, packing, recovery, scale, speed, streams, waits
+from benchmarks import failover, overhead, packing, recovery, scale, speed, streams, waits
 from benchmarks.plot import draw
 from stower.cli.output import print_table
 from tests.support.tools import ROOT
@@ -15,6 +15,7 @@ BENCHMARKS = {
     "streams": streams.run,
     "recovery": recovery.run,
     "kills": recovery.kills,
+    "failover": failover.run,
     "speed": speed.run,
     "scale": scale.run,
     "waits": waits.run,

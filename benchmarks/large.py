@@ -25,7 +25,8 @@ def run_one(client, name, cpus=1):
 
 
 class LargeCluster:
-    def __init__(self, nodes, cpus):
+    def __init__(self, nodes, cpus, store="sqlite"):
+        self._env = environment(STOWER_CLUSTER_STORE=store)
         self.folder = Path(tempfile.mkdtemp(prefix="large-"))
         self.api = Api(f"unix://{self.folder}/docker.sock")
         self.processes = {}
@@ -92,5 +93,5 @@ class LargeCluster:
         with (self.folder / f"{name}.log").open("ab") as log:
             command = [sys.executable, "-m", module, *map(str, arguments)]
             self.processes[name] = psutil.Popen(
-                command, env=environment(), cwd=ROOT, stdin=subprocess.DEVNULL, stderr=log
+                command, env=self._env, cwd=ROOT, stdin=subprocess.DEVNULL, stderr=log
             )

@@ -1,3 +1,4 @@
+import compileall
 import contextlib
 import logging
 
@@ -6,10 +7,19 @@ from hypothesis import settings
 
 from tests.support.cluster import Cluster
 from tests.support.engine import Engine
+from tests.support.postgres import Postgres
 from tests.support.registry import Registry
+from tests.support.tools import ROOT
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def compiled():
+    """As installing does. Where Python may not cache, each process would compile all again."""
+    for package in ("cli", "client", "common", "executor", "framework", "master", "proto"):
+        compileall.compile_dir(ROOT / package, quiet=1)
 
 
 @pytest.fixture(autouse=True)
@@ -35,6 +45,12 @@ def registries(both_engines):
     """A public one and a private one."""
     with Registry(both_engines, 5000) as public, Registry(both_engines, 5001, True) as private:
         yield public, private
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    with Postgres() as server:
+        yield server
 
 
 @pytest.fixture

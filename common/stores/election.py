@@ -6,6 +6,7 @@ import threading
 from collections.abc import AsyncIterator, Callable
 
 import psycopg
+from twisted.internet.defer import Deferred
 
 from stower.common.daemon import Daemon, Ended
 from stower.common.errors import StowerError
@@ -43,7 +44,7 @@ async def elected(
 
     keeper = threading.Thread(target=lease.keep, args=(alive,), daemon=True)
     keeper.start()
-    daemon.end_with(watch())
+    daemon.end_with(watching := Deferred.fromCoroutine(watch()))
     store = PostgresStore(reactor, lease)
     try:
         yield store
@@ -51,6 +52,7 @@ async def elected(
         lease.fence()  # To be refused as stale is then no reason to give up for good.
         raise
     finally:
+        watching.cancel()
         store.close()
         keeper.join(lease.seconds / 20)  # It gives the lease back, if the database answers.
 

@@ -64,10 +64,11 @@ class Registry:
         """Oldest first. None stands for everyone."""
         return self.by_id.values() if user is None else self._users.get(user, {})
 
-    def get(self, container_id: str) -> Container:
-        if (found := self.by_id.get(container_id)) is None:
-            raise Refusal(Outcome.NOT_FOUND, f"No such container: {container_id}")
-        return found
+    def get(self, reference: str) -> Container:
+        """For a command. A whole id never stands for a name, which anyone might have taken."""
+        if len(reference) == 64 and reference not in self.by_id:
+            raise Refusal(Outcome.NOT_FOUND, f"No such container: {reference}")
+        return self.find(reference)
 
     def find(self, reference: str, user: str | None = None) -> Container:
         """By id, name or the unique beginning of an id, in Docker's order, among a user's."""

@@ -149,7 +149,7 @@ def test_no_cluster_is_up(tmp_path, command, status):
         (("master", "--offer-timeot=1"), "'--offer-timeot'; did you mean '--offer-timeout'?"),
         (("up", "--node", "cpu=2"), "'cpu'; did you mean 'cpus'?"),
         (("executor", "--engine=none"), "could run nothing"),
-        (("framework", "--master", "example:5050"), "is not a Unix socket"),
+        (("framework", "--master", "example:5050"), "a master on TCP needs certificates"),
         (("nodse",), "did you mean 'nodes'?"),
     ],
 )

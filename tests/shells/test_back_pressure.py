@@ -1,10 +1,15 @@
-"""A peer that sends faster than we can commit is made to wait."""
+"""A peer that sends too fast is made to wait."""
 
 import pytest_twisted
 from twisted.internet import reactor
 from twisted.internet.defer import Deferred
+from twisted.internet.task import Clock
+from twisted.internet.testing import StringTransport
 
 from stower.common import rpc, wire
+from stower.common.http.crowd import REQUESTS_IN_A_TURN
+from stower.common.http.exchange import Response
+from stower.common.http.server import Server
 from stower.common.loop import Loop
 from stower.common.protocol import Resync
 from stower.common.step import Core, EpochRecord, Received
@@ -61,3 +66,20 @@ async def test_reading_stops_while_the_disk_is_stuck_and_nothing_is_lost():
     await link
     await loop.settled()
     assert core.heard == list(range(BATCHES * EACH))
+
+
+def test_requests_that_one_party_sends_at_once_take_turns_with_anothers():
+    served, clock = [], Clock()
+
+    async def note(request):
+        served.append(request.path)
+        return Response(204)
+
+    parties = iter(["bob", "ann"])
+    server = Server(clock, note, {}, lambda _: next(parties))
+    for path, count in ((b"/flood", 500), (b"/one", 1)):
+        connection = server.connection()
+        connection.makeConnection(StringTransport())
+        connection.dataReceived(b"GET %b HTTP/1.1\r\n\r\n" % path * count)
+    clock.advance(0)
+    assert len(served) == 501 and served.index("/one") == REQUESTS_IN_A_TURN

@@ -14,7 +14,7 @@ from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
 from stower.common.frames import Unframer, frame
-from stower.common.http import server
+from stower.common.http import crowd, server
 from stower.common.http.exchange import Response, json_lines, read_all
 from stower.executor.runtimes.host import journal, shim
 from stower.framework.docker_api.uploads import base_images
@@ -191,9 +191,9 @@ def test_garbage_gets_an_answer_or_a_closed_connection_and_never_an_internal_err
 
 
 def test_a_connection_past_the_limit_is_refused_before_it_says_anything(monkeypatch):
-    monkeypatch.setattr(server, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(crowd, "MAX_CONNECTIONS", 1)
     listener = server.Server(Clock(), echo, {})
-    first = listener.buildProtocol(None)
+    first = listener.connection()
     first.makeConnection(Transport())
     assert b"the limit of 1 connections" in converse([], listener)
     first.connectionLost()

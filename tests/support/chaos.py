@@ -1,6 +1,7 @@
 """Jobs through a cluster that is being broken. They write to a file, which is their judge."""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -23,8 +24,9 @@ def patiently(call):
     def attempt():
         try:
             return [call()]
-        except ApiError:
-            raise
+        except ApiError as error:
+            if error.status != 503:
+                raise
         except StowerError:
             return None
 
@@ -43,9 +45,30 @@ class Jobs:
     def run(self):
         """Return each job's exit status."""
         with ThreadPoolExecutor(24) as pool:
-            return list(pool.map(self._run_one, range(self.count)))
+            return list(pool.map(self.run_one, range(self.count)))
 
-    def _run_one(self, number):
+    @contextlib.contextmanager
+    def flowing(self, width):
+        """Run jobs for as long as the block lasts, and then check them all."""
+        numbers, over, statuses = itertools.count(), threading.Event(), {}
+
+        def work():
+            while not over.is_set():
+                number = next(numbers)
+                statuses[number] = self.run_one(number)
+
+        with ThreadPoolExecutor(width) as pool:
+            workers = [pool.submit(work) for _ in range(width)]
+            try:
+                yield
+            finally:
+                over.set()
+            for worker in workers:
+                worker.result()
+        self.count = len(statuses)
+        self.check_runs([statuses[number] for number in range(self.count)])
+
+    def run_one(self, number):
         """As a careful client would: only a request that got no answer is in doubt."""
         api, path = self._api, f"/containers/job{number}"
         script = f"echo {number} >> {self._ledger}; sleep 0.{number % 4}; exit {number % 7}"
@@ -67,9 +90,12 @@ class Jobs:
         patiently(start)
         return patiently(lambda: api.call("POST", f"{path}/wait"))["StatusCode"]
 
-    def check(self, statuses):
+    def check_runs(self, statuses):
         assert self.started() == Counter(range(self.count))
         assert statuses == [number % 7 for number in range(self.count)]
+
+    def check(self, statuses):
+        self.check_runs(statuses)
         until(lambda: patiently(self._cluster.used) == 0)
         assert len(patiently(self._cluster.names)) == self.count
 

@@ -1,0 +1,276 @@
+"""What one user can reach of another's through a request of their own, with a real engine."""
+
+import contextlib
+import io
+import json
+import os
+import resource
+import stat
+import tarfile
+import tempfile
+
+import pytest
+
+from stower.common.api import ApiError
+from stower.common.http.crowd import MAX_CONNECTIONS
+from tests.support.secured import Secured
+from tests.support.tools import run, until
+
+SECRET = "planted-0f3a9c"
+NOBODY = 65534
+
+
+@pytest.fixture(scope="module")
+def cluster(both_engines):
+    with tempfile.TemporaryDirectory() as public:
+        os.chmod(public, 0o755)
+        options = [
+            f"--record={public}/recording",
+            f"--public-socket={public}/docker.sock",
+            "--user-allow=carl=capabilities",
+            "--max-priority=carl=5",
+            "--cpu-quota=carl=1",
+            "--max-user-containers=20",
+        ]
+        with Secured(f"cpus=4,engine={both_engines[0].address}", options=options) as cluster:
+            cluster.public = public
+            cluster.ann, cluster.bob, cluster.carl = map(cluster.add_user, ("ann", "bob", "carl"))
+            cluster.ann.docker("network", "create", "hers")
+            mounts = ["-v", "data:/data", "-v", "/anonymous"]
+            cluster.ann.docker(
+                "run", "-d", "--name=db", "-e", f"KEY={SECRET}", *mounts, "busybox", "sleep", "999"
+            )
+            both_engines[0].docker("volume", "create", "direct")
+            until(lambda: "direct" in cluster.docker("volume", "ls").stdout)
+            yield cluster
+            cluster.clear()
+    both_engines[0].clear()
+
+
+def refusal(person, path, body=None, **query):
+    with pytest.raises(ApiError) as refused:
+        person.api.call("POST", path, body, **query)
+    return str(refused.value)
+
+
+@pytest.mark.parametrize(
+    ("options", "complaint"),
+    [
+        ("--volumes-from db", "No such container: db"),
+        ("--link db", "No such container: db"),
+        ("--network container:db", "No such container: db"),
+        ("--pid container:{id}", "No such container"),
+        ("--ipc container:db", "No such container: db"),
+        ("--network hers", "network hers not found"),
+        ("--network {host_network}", "NetworkMode=host needs the operator's leave"),
+        ("-v data:/x", "volume name data is in use by another user"),
+        ("--mount src=direct,dst=/x", "volume name direct is in use by another user"),
+        ("-v {anonymous}:/x", "is in use by another user"),
+        (
+            "--mount src=new,dst=/x,volume-opt=type=none,volume-opt=device=/,volume-opt=o=bind",
+            "--allow host-mounts",
+        ),
+        ("--volume-driver other -v new:/x", "--allow host-mounts"),
+        ("--cap-add NET_ADMIN", "--allow capabilities"),
+        ("--log-driver syslog", "--allow host-namespaces"),
+        ("--oom-score-adj -100", "--allow unconfined"),
+        ("--cpu-rt-runtime 1000", "CpuRealtimeRuntime is for operators only"),
+        ("-l stower.user=ann", "only an operator may act for another user"),
+        ("-l stower.priority=1", "the highest for bob is 0"),
+        ("--name db", 'The name "db" is in use by another user'),
+    ],
+)
+def test_a_create_that_reaches_past_its_user_is_refused(cluster, options, complaint):
+    db = cluster.inspect("db")
+    known = {
+        "id": db["Id"],
+        "anonymous": next(each["Name"] for each in db["Mounts"] if each["Name"] != "data"),
+        "host_network": cluster.api.call("GET", "/networks/host")["Id"][:12],
+    }
+    before = cluster.names(), cluster.api.call("GET", "/volumes")
+    said = cluster.bob.docker(
+        "create", *options.format(**known).split(), "busybox", status=1
+    ).stderr
+    assert complaint in said
+    assert (cluster.names(), cluster.api.call("GET", "/volumes")) == before
+
+
+def test_the_same_references_work_within_one_user(cluster):
+    options = "--rm --volumes-from db --link db -v data:/x --shm-size 1m --ulimit nofile=99".split()
+    assert SECRET in cluster.ann.docker("run", *options, "busybox", "env").stdout
+    cluster.ann.docker("run", "--rm", "--network=hers", "busybox", "true")
+    assert len(cluster.ann.docker("volume", "ls", "-q").stdout.split()) == 2
+
+
+def test_a_host_option_that_is_unknown_is_for_operators(cluster):
+    body = {"Image": "busybox", "HostConfig": {"FromTheFuture": {"on": True}}}
+    assert "FromTheFuture is for operators only" in refusal(cluster.bob, "/containers/create", body)
+    cluster.stower("rm", cluster.api.call("POST", "/containers/create", body)["Id"])
+
+
+def test_leave_priority_and_quota_go_by_the_certificate(cluster):
+    carl = cluster.carl
+    carl.docker("create", "--cap-add=NET_ADMIN", "-l", "stower.priority=5", "busybox")
+    assert "quota of carl" in carl.docker("create", "--cpus=2", "busybox", status=1).stderr
+    said = carl.stower("run", "-d", "--count=20", "busybox", status=125).stderr
+    assert "the limit of 20 containers for carl" in said
+    cluster.bob.docker("run", "--rm", "--cpus=2", "busybox", "true")
+
+
+@pytest.mark.parametrize(
+    ("words", "complaint"),
+    [
+        ("network create -o com.docker.network.bridge.name=docker0 x", "--allow host-namespaces"),
+        ("network create --subnet 10.9.0.0/24 x", "--allow subnets"),
+        ("network create --config-from hers x", "ConfigFrom is for operators only"),
+        ("volume create -o type=tmpfs -o device=tmpfs -o o=remount x", "--allow host-mounts"),
+        ("import http://localhost:1/x", "--allow host-namespaces"),
+    ],
+)
+def test_other_ways_into_a_node_are_refused(cluster, words, complaint):
+    assert complaint in cluster.bob.docker(*words.split(), status=1).stderr
+
+
+def test_a_networks_name_that_another_has_taken_since_is_not_joined(cluster):
+    bob = cluster.bob
+    bob.docker("network", "create", "later")
+    bob.docker("create", "--name=lurker", "--network=later", "busybox")
+    bob.docker("network", "rm", "later")
+    cluster.ann.docker("network", "create", "later")
+    assert "network later not found" in bob.docker("start", "lurker", status=1).stderr
+
+
+def test_an_affinity_does_not_find_anothers_container(cluster):
+    ask = ("run", "--dry-run", "--affinity=container==db", "busybox")
+    assert "would start" in cluster.ann.stower(*ask).stdout
+    assert "would wait" in cluster.bob.stower(*ask).stdout
+
+
+def archive(**files):
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as made:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            made.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def test_an_image_is_its_makers_to_change_until_another_relies_on_it(cluster):
+    ann, bob = cluster.ann, cluster.bob
+
+    def build(person, name, status=0):
+        return person.docker(
+            "build", "-t", name, "-", input=f"FROM busybox\nENV BY={id(person)}", status=status
+        )
+
+    build(ann, "app")
+    build(ann, "app")
+    ann.docker("load", input=ann.docker("save", "app", text=False).stdout, text=False)
+    bob.docker("create", "--name=mine", "busybox")
+    for name in ("app", "docker.io/library/busybox"):
+        for words in (["tag", "busybox", name], ["rmi", "-f", name], ["commit", "mine", name]):
+            assert "is not yours" in bob.docker(*words, status=1).stderr
+        assert "is not yours" in build(bob, name, status=1).stderr
+    listed = json.dumps([{"repotags": ["busybox:latest"]}]).encode()
+    said = bob.docker("load", input=archive(**{"a/../manifest.json": listed}), text=False, status=1)
+    assert b"is not yours" in said.stderr
+    assert "made by the user ann" in bob.docker("create", "--name=relies", "app").stderr
+    assert "relies on" in ann.docker("rmi", "-f", "app", status=1).stderr
+    assert "relies on" in build(ann, "app", status=1).stderr
+    bob.docker("rm", "relies")
+    ann.docker("rmi", "app")
+
+
+def test_on_a_unix_socket_the_user_is_the_peers(cluster):
+    def as_nobody(*words, **options):
+        command = [
+            "setpriv",
+            f"--reuid={NOBODY}",
+            f"--regid={NOBODY}",
+            "--clear-groups",
+            "/usr/bin/docker",
+        ]
+        env = {
+            "PATH": "/usr/bin",
+            "DOCKER_HOST": f"unix://{cluster.public}/docker.sock",
+            "HOME": "/nonexistent",
+        }
+        return run(*command, *words, env=env, **options)
+
+    as_nobody("create", "--name=local", "busybox")
+    assert as_nobody("ps", "-a", "--format={{.Names}}").stdout == "local\n"
+    assert cluster.inspect("local")["Stower"]["User"] == "nobody"
+    assert "only an operator" in as_nobody("image", "prune", "-f", status=1).stderr
+
+
+def test_one_users_flood_does_not_lock_out_another(cluster):
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    with contextlib.ExitStack() as held:
+
+        def hold(api, count):
+            for _ in range(count):
+                held.callback(api.open("GET", "/events").connection.close)
+
+        hold(cluster.api, MAX_CONNECTIONS - 200)  # Quicker than TLS.
+        with pytest.raises(ApiError, match="busy: bob has 100 connections open"):
+            hold(cluster.bob.api, 200)
+        assert "db" in cluster.ann.docker("ps").stdout
+    until(lambda: cluster.bob.docker("ps", status=None).returncode == 0)
+
+
+def test_a_secret_shows_nowhere_but_to_its_owner(cluster, registries):
+    ann, bob = cluster.ann, cluster.bob
+    secret = ["-e", f"KEY={SECRET}"]
+    errors = [
+        ann.docker("run", *secret, "busybox", "no-such-command", status=127),
+        ann.docker("run", *secret, "--cpus=99", "busybox", status=125),
+        ann.docker("exec", *secret, "db", "no-such-command", status=None),
+        ann.docker(
+            "login", "-u", "ann", "--password-stdin", "localhost:5001", input=SECRET, status=1
+        ),
+        ann.docker(
+            "build", "--build-arg", f"KEY={SECRET}", "-", input="FROM busybox\nNONSENSE", status=1
+        ),
+    ]
+    ann.stower("run", "-d", "--name=waits", "--cpus=4", *secret, "busybox")
+    assert SECRET in ann.docker("inspect", "db").stdout
+    shown = [
+        *errors,
+        cluster.docker("events", "--since=1", "--until=0s"),
+        *(cluster.stower(command, "--format=json") for command in ("nodes", "queue", "offers")),
+        cluster.stower("why", "waits"),
+        bob.docker("ps", "-a", "--no-trunc"),
+        bob.docker("inspect", "db", status=1),
+    ]
+    files = [
+        *cluster.folder.glob("logs/*"),
+        cluster.folder / "audit.log",
+        f"{cluster.public}/recording",
+    ]
+    texts = [
+        *(each.stdout + each.stderr for each in shown),
+        *(run("cat", path).stdout for path in files),
+    ]
+    assert [text[:200] for text in texts if SECRET in text] == []
+    ann.docker("rm", "-f", "waits")
+
+
+def test_the_audit_log_says_who_did_what(cluster):
+    cluster.bob.docker("rm", "-f", "db", status=None)
+    made = cluster.bob.docker("create", "--name=audited", "busybox").stdout
+    entries = list(map(json.loads, (cluster.folder / "audit.log").read_text().splitlines()))
+    assert [(e["user"], e["action"], e["status"], e["subjects"]) for e in entries[-2:]] == [
+        ("bob", "DELETE /containers/db", 404, []),
+        ("bob", "POST /containers/create", 201, [f"audited.{made[:12]}"]),
+    ]
+    assert [e["name"] for e in entries if e["action"] == "grant user"] == ["ann", "bob", "carl"]
+
+
+def test_keys_and_state_are_for_their_owner_alone(cluster):
+    kept = [cluster.folder, cluster.ann.folder, *cluster.ann.folder.glob("*.pem")]
+    for pattern in ("authority", "authority/*", "**/*.db*", "audit.log", "stower.toml", "*.sock"):
+        kept += (found := list(cluster.folder.glob(pattern)))
+        assert found
+    assert [path.name for path in kept if stat.S_IMODE(path.stat().st_mode) & 0o077] == []

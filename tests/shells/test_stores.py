@@ -1,0 +1,167 @@
+"""One contract for both stores, and what PostgreSQL's adds to it."""
+
+import contextlib
+
+import psycopg
+import pytest
+import pytest_twisted
+from twisted.internet import reactor
+
+from stower.common.daemon import Daemon, StartAfresh
+from stower.common.errors import StowerError
+from stower.common.home import Home
+from stower.common.loop import WriteError
+from stower.common.protocol import Shared
+from stower.common.settings import ClusterSettings
+from stower.common.step import EpochRecord
+from stower.common.stores.lease import Lease
+from stower.common.stores.opening import leading, shelf
+from stower.common.stores.postgres import PostgresStore
+from stower.common.values import Payload
+from tests.support.postgres import PASSWORD
+
+ONE, TWO = EpochRecord(1), EpochRecord(2)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def home(request, tmp_path):
+    on_disk = request.param == "sqlite"
+    store = "sqlite" if on_disk else request.getfixturevalue("postgres").new_database()
+    return Home(tmp_path, ClusterSettings(store=store))
+
+
+@contextlib.asynccontextmanager
+async def opened(home, name="master"):
+    daemon = Daemon(reactor)
+    daemon.ended.addErrback(lambda _: None)
+    async with leading(daemon, home, name) as store:
+        yield store
+
+
+@pytest_twisted.ensureDeferred
+async def test_records_come_back_in_the_order_of_their_first_writing(home):
+    async with opened(home) as store:
+        assert store.load("t", EpochRecord) == {}
+        await store.write({("t", "z"): ONE, ("t", "a"): ONE, ("t", "gone"): ONE, ("u", "a"): TWO})
+        await store.write(
+            {("t", "m"): ONE, ("t", "z"): TWO, ("t", "gone"): None, ("t", "never"): None}
+        )
+        assert store.trouble() is None
+    async with opened(home) as store:
+        assert list(store.load("t", EpochRecord).items()) == [("z", TWO), ("a", ONE), ("m", ONE)]
+        assert store.load("u", EpochRecord) == {"a": TWO}
+
+
+@pytest_twisted.ensureDeferred
+async def test_any_key_and_any_bytes_are_kept(home):
+    records = {
+        key: Shared("", key, Payload(bytes(range(256)))) for key in ("'; --", "é\\", "\0", "%s")
+    }
+    async with opened(home) as store:
+        await store.write({("t", key): value for key, value in records.items()})
+        assert store.load("t", Shared) == records
+
+
+@pytest_twisted.ensureDeferred
+async def test_master_and_framework_keep_apart(home):
+    async with opened(home) as master, opened(home, "framework/a") as framework:
+        await master.write({("t", "k"): ONE})
+        assert framework.load("t", EpochRecord) == {}
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_record_that_cannot_be_read_is_named(home):
+    async with opened(home) as store:
+        await store.write({("things", "k"): ONE})
+        with pytest.raises(StowerError, match="its things are damaged"):
+            store.load("things", Shared)
+
+
+@pytest_twisted.ensureDeferred
+async def test_what_is_put_on_a_shelf_opens_whole_until_it_is_retired(home):
+    rows = [("t", str(number), b'{"epoch":%d}' % number) for number in (3, 1, 2)]
+    (kept := shelf(home.settings.store, home.folder, "master")).fill(rows)
+    async with opened(home) as store:
+        await store.write({("t", "1"): None})
+    assert kept.rows() == [rows[0], rows[2]]
+    kept.retire()
+    with pytest.raises(StowerError, match="was moved by `stower migrate`"):
+        async with opened(home):
+            pass
+
+
+@pytest.fixture
+def leases(postgres, tmp_path):
+    url, made = postgres.new_database(), []
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        made.append(Lease(url, "master", 600, tmp_path / name, reactor.seconds))
+    assert made[0].take() is None
+    return made
+
+
+def expire(lease):
+    with psycopg.connect(lease.url) as connection:
+        connection.execute("UPDATE stower_leases SET expires = now()")
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_leader_that_does_not_know_that_it_was_replaced_writes_nothing(leases):
+    first, second = leases
+    old = PostgresStore(reactor, first)
+    await old.write({("t", "k"): ONE})
+    assert second.take() is not None
+    expire(first)
+    assert second.take() is None
+    with pytest.raises(StartAfresh):
+        await old.write({("t", "k"): TWO, ("t", "new"): TWO})
+    assert PostgresStore(reactor, second).load("t", EpochRecord) == {"k": ONE}
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_write_may_be_repeated_but_never_overtakes_a_later_one(leases):
+    store, repeat, late = (PostgresStore(reactor, leases[0]) for _ in range(3))
+    for each in (store, repeat):
+        await each.write({("t", "k"): ONE})
+    await store.write({("t", "k"): TWO})
+    with pytest.raises(StartAfresh):
+        await late.write({("t", "k"): ONE})
+    assert store.load("t", EpochRecord) == {"k": TWO}
+
+
+@pytest_twisted.ensureDeferred
+async def test_writing_goes_on_after_the_database_has_restarted(leases, postgres):
+    store = PostgresStore(reactor, leases[0])
+    await store.write({("t", "a"): ONE})
+    postgres.control("restart", "--mode=immediate")
+    with pytest.raises(WriteError):
+        await store.write({("t", "b"): TWO})
+    assert store.trouble().status == 503
+    await store.write({("t", "b"): TWO})
+    assert (store.trouble(), store.load("t", EpochRecord)) == (None, {"a": ONE, "b": TWO})
+
+
+@pytest.mark.parametrize(
+    ("spoil", "complaint"),
+    [
+        (lambda url: url.replace(PASSWORD, f"{PASSWORD}x"), "password authentication failed"),
+        (lambda url: url.replace("@/", "@/no"), "does not exist"),
+        (lambda url: url.replace(PASSWORD, f"{PASSWORD}%zz"), "not a valid postgresql:// URL"),
+    ],
+    ids=["a wrong password", "no such database", "a malformed URL"],
+)
+@pytest_twisted.ensureDeferred
+async def test_a_wrong_store_is_refused_without_showing_its_password(
+    postgres, tmp_path, spoil, complaint
+):
+    with pytest.raises(StowerError, match=complaint) as refusal:
+        async with opened(Home(tmp_path, ClusterSettings(store=spoil(postgres.new_database())))):
+            pass
+    assert PASSWORD not in str(refusal.value)
+
+
+def test_a_later_format_is_refused(leases):
+    with psycopg.connect(leases[0].url) as connection:
+        connection.execute("UPDATE stower_format SET version = 2")
+    with pytest.raises(StowerError, match="has format 2 and this Stower reads 1"):
+        leases[1].take()
