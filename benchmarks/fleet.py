@@ -1,7 +1,8 @@
 """python -m benchmarks.fleet DIR NAME COUNT CPUS: emulated nodes, many to a process.
 
 Each is the production executor core on a gRPC stream of its own, with no disk and with a runtime
-in which a container starts at once and runs until it is signalled.
+in which a container starts at once and runs until it is signalled. It logs how long it takes
+from a removal until it is told to start the next.
 """
 
 import secrets
@@ -26,6 +27,7 @@ class EmulatedNode:
     def __init__(self, reactor, node):
         self._reactor = reactor
         self._containers = {}
+        self._freed_at = None
         core = ExecutorCore(reactor.seconds(), node, Saved(), ExecutorSettings())
         self.loop = Loop(reactor, core, self, self._perform)
         self.links = rpc.Links(reactor, self.loop.submit, self.loop.congestion)
@@ -46,11 +48,20 @@ class EmulatedNode:
                 report(events.Prepared(effect.task.id))
             case events.Start(container=name):
                 report(events.Started(effect.task))
+                if self._freed_at is not None:
+                    print(
+                        "refilled",
+                        self._reactor.seconds() - self._freed_at,
+                        file=sys.stderr,
+                        flush=True,
+                    )
+                    self._freed_at = None
                 self._change(name, running=True, started_at=self._reactor.seconds())
             case events.SendSignal(container=name):
                 self._change(name, running=False, finished_at=self._reactor.seconds())
             case events.Delete(container=name):
                 containers.pop(name, None)
+                self._freed_at = self._reactor.seconds()
                 report(events.Vanished(name))
 
     def _change(self, name, **changes):

@@ -120,17 +120,23 @@ class Loop(Generic[Event, Effect]):
         try:
             while (self._pending.writes or self._pending.effects) and not self._stopped:
                 step, self._pending = self._pending, Step()
+                if all(map(self._core.is_tentative, step.effects)):  # These need not wait.
+                    self._carry_out(step.effects)
+                    step.effects = []
                 if step.writes:
                     await self._commit(step.writes)
-                self._fence()
-                for effect in step.effects:
-                    self._perform(effect)
+                self._carry_out(step.effects)
                 _wake(self._held_back)
         except Exception:
             self._fail()
         self._committing = False
         if self._turn is None:
             _wake(self._waiters)
+
+    def _carry_out(self, effects: list[Effect]) -> None:
+        self._fence()
+        for effect in effects:
+            self._perform(effect)
 
     async def _commit(self, writes: Writes) -> None:
         for failures in itertools.count(1):

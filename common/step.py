@@ -90,6 +90,10 @@ class Core(ABC, Generic[Event, Effect]):
         step.wake = context.timers.next_due()
         return step
 
+    def is_tentative(self, effect: Effect) -> bool:
+        """Whether it would do no harm if its step's writes were then lost."""
+        return False
+
     @abstractmethod
     def _apply(self, event: Event) -> None: ...
 

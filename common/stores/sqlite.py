@@ -78,7 +78,8 @@ class SqliteStore:
             " ON CONFLICT (kind, key) DO UPDATE SET value = excluded.value",
             puts,
         )
-        self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deletes)
+        if deletes:
+            self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deletes)
         self._tally.count()
         # Only the wait for the disk goes to a thread. Were the statements run there too, each
         # row would queue for the interpreter's lock behind a busy reactor.

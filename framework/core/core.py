@@ -109,6 +109,9 @@ class FrameworkCore(Core[Event, Effect]):
         for container in self.registry.by_key.values():
             self._lifecycle.restore(container)
 
+    def is_tentative(self, effect: Effect) -> bool:
+        return isinstance(effect, protocol.Demand)  # It ends with the stream.
+
     def reason(self, container: Container) -> str:
         return self.explainer.reason(container)
 

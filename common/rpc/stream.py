@@ -1,0 +1,75 @@
+"""One gRPC call, as a Twisted coroutine sees it."""
+
+import asyncio
+from collections.abc import Awaitable
+from typing import Any, TypeVar
+
+import grpc
+from twisted.internet.defer import Deferred
+
+T = TypeVar("T")
+_BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
+
+
+async def cross(work: Awaitable[T]) -> T:
+    """Await asyncio's work from a Twisted coroutine. Cancelling the one cancels the other."""
+    future = asyncio.ensure_future(work)
+
+    def cancel(_: object) -> None:
+        future.cancel()
+
+    result: Deferred[T] = Deferred(cancel)
+
+    def deliver(_: object) -> None:
+        error = ConnectionError("the stream ended") if future.cancelled() else future.exception()
+        if result.called:
+            return
+        if error is None:
+            result.callback(future.result())
+        else:
+            result.errback(error)
+
+    future.add_done_callback(deliver)
+    return await result
+
+
+class DeniedError(ConnectionError):
+    """The master will not take this call from this caller, now or later."""
+
+
+class Stream:
+    """One gRPC call from either side, as bytes. Failures of any kind are ConnectionErrors."""
+
+    def __init__(self, call: Any, certificate: bytes | None = None) -> None:
+        self.call = call
+        self.certificate = certificate  # The caller's, for a server on TCP.
+
+    async def read(self) -> bytes | None:
+        """The next message, or None when the peer has sent its last."""
+        data = await self.guarded(self.call.read())
+        return data if isinstance(data, bytes) else None
+
+    async def write(self, data: bytes) -> None:
+        """Returns when the peer has room for it."""
+        await self.guarded(self.call.write(data))
+
+    async def guarded(self, work: Awaitable[object]) -> object:
+        try:
+            return await cross(work)
+        except grpc.aio.AioRpcError as error:
+            raise _broken(error.code(), error.details()) from None
+        except _BROKEN:
+            if (
+                isinstance(self.call, grpc.aio.Call) and self.call.done()
+            ):  # A write does not say why.
+                raise _broken(*await cross(_status(self.call))) from None
+            raise ConnectionError("the stream ended") from None
+
+
+async def _status(call: Any) -> tuple[grpc.StatusCode, str]:
+    return await call.code(), await call.details()
+
+
+def _broken(code: grpc.StatusCode, details: str | None) -> ConnectionError:
+    kind = DeniedError if code is grpc.StatusCode.PERMISSION_DENIED else ConnectionError
+    return kind(details or "the stream ended")
