@@ -5,7 +5,7 @@ import random
 import threading
 import time
 
-from benchmarks.large import LargeCluster
+from benchmarks.large import LargeCluster, config
 from benchmarks.result import compare, under
 from stower.cli.simulation.cluster import Simulation
 from stower.cli.simulation.trace import Task, Trace
@@ -104,9 +104,17 @@ def run():
             1000,
             "MB",
         )
+        client = cluster.connect()
+        for number in range(20):  # Each line of the queue has its reason worked out.
+            waiting = config(20) | {
+                "Labels": {"stower.affinity": "container==none", "stower.priority": str(number)}
+            }
+            client.call("POST", "/stower/v1/arrays?count=50", waiting)
         with longest_wait(cluster) as waits:
-            cluster.connect().call("GET", "/containers/json?all=1")
-        yield under("longest wait of a request during `ps -a` of those", max(waits), 100, "ms")
+            client.call("GET", "/containers/json?all=1")
+        yield under(
+            "longest wait of a request during `ps -a`, with 1,000 queued", max(waits), 100, "ms"
+        )
         with longest_wait(cluster) as waits:
             cluster.restart_master()
         yield under("longest wait of a request while those nodes reconnect", max(waits), 100, "ms")

@@ -22,7 +22,7 @@ from stower.common.settings import (
 )
 from stower.common.text import open_text
 from stower.common.trust.bundle import Bundle
-from stower.common.trust.identity import Role
+from stower.common.trust.identity import ANY_NODE, Role
 
 
 class _Parsed(NamedTuple):
@@ -104,16 +104,18 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
     from stower.executor.machine import host_name
     from stower.executor.service import Join, Options, serve
 
+    token = _token(args.token or os.environ.pop("STOWER_TOKEN", ""))
     joined = [path.parent.name for path in home.folder.glob("nodes/*/cluster.json")]
     name = joined[0] if len(joined) == 1 and not (args.master or home.secured) else host_name()
+    if token and (meant := home.identify(token.certificate).name) != ANY_NODE:
+        name = meant
     node = config.build(NodeSettings, {"name": name} | given)
     folder = private_dir(private_dir(home.folder / "nodes") / node.name)
-    token = args.token or os.environ.pop("STOWER_TOKEN", None)
     if args.join and args.master:
         raise UsageError("give either --join or --master")
     if args.join or (node.name in joined and not args.master):
         masters = endpoints(args.join, MASTER_PORT) if args.join else []
-        way: Join | rpc.Uplink = Join(masters, _token(token) if token else None, args.join_only)
+        way: Join | rpc.Uplink = Join(masters, token, args.join_only)
     elif token or args.join_only:
         raise UsageError("--token and --join-only go with --join ADDRESS")
     else:
@@ -130,7 +132,9 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
     daemon.run(home.folder / f"{node.name}.pid", f"node {node.name}", lambda d: serve(d, options))
 
 
-def _token(text: str) -> Bundle:
+def _token(text: str) -> Bundle | None:
+    if not text:
+        return None
     if text == "-":
         with open_text(Path("/dev/stdin")) as file:
             text = file.read(1 << 16)

@@ -1,6 +1,8 @@
 """`stower backup` and `stower migrate`. Executors' databases are no part of either."""
 
 import argparse
+import contextlib
+import itertools
 import os
 import shutil
 from pathlib import Path
@@ -12,6 +14,7 @@ from stower.cli.where import chosen_api
 from stower.common.errors import StowerError
 from stower.common.paths import AUTHORITY, CONFIG_FILE, private_dir
 from stower.common.settings import SQLITE, ClusterSettings, FrameworkSettings, parse_store
+from stower.common.stores import Shelf
 from stower.common.stores.opening import file_of, shelf
 
 
@@ -65,24 +68,30 @@ def migrate(parser: Parser, argv: list[str]) -> None:
         if store == SQLITE or not any(file_of(folder, name).exists() for name in names):
             raise StowerError("the state is there already")
         store = SQLITE
-    moves = []
-    for name in names:
-        source, target = shelf(store, folder, name), shelf(args.to, folder, name)
-        for each in (shelf(SQLITE, folder, name), source, target):
-            each.check_unused()
-        rows, there = source.rows(), target.rows()
-        if rows and there and rows != there:
-            raise StowerError(f"the new store holds another {name.partition('/')[0]}'s state")
-        if rows or there:
-            moves.append((source, target, rows if not there else None))
-    if not moves:
-        raise StowerError(f"{folder} has no state to move; set `store` in its {CONFIG_FILE}")
-    for _, target, missing in moves:
-        if missing:
-            target.fill(missing)
-    for source, _, _ in moves:
-        source.retire()
+    pairs = [(shelf(store, folder, name), shelf(args.to, folder, name)) for name in names]
+    if pairs[0][0].identity() == pairs[0][1].identity():
+        config.set_in_file(folder / CONFIG_FILE, {"store": args.to})
+        print(f"It is the same database, so only `store` in {folder / CONFIG_FILE} was changed.")
+        return
+    with contextlib.ExitStack() as locks:
+        for each in itertools.chain(*pairs):
+            locks.enter_context(each.locked())
+        _move(pairs)
     config.set_in_file(folder / CONFIG_FILE, {"store": args.to})
     print(f"Moved the state, and set `store` in {folder / CONFIG_FILE}.")
     if args.config or os.environ.keys() & {"STOWER_CONFIG", "STOWER_CLUSTER_STORE"}:
         print("Your own file or variable ranks higher: change `store` there too.")
+
+
+def _move(pairs: list[tuple[Shelf, Shelf]]) -> None:
+    """Nothing is retired until all has arrived."""
+    found = [(source.rows(), target.rows()) for source, target in pairs]
+    if any(rows and there and rows != there for rows, there in found):
+        raise StowerError("the new store holds another cluster's state")
+    if not any(map(any, found)):
+        raise StowerError(f"there is no state to move; set `store` in {CONFIG_FILE}")
+    for (_, target), (rows, there) in zip(pairs, found, strict=True):
+        if rows and not there:
+            target.fill(rows)
+    for source, _ in pairs:
+        source.retire()

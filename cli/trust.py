@@ -16,10 +16,11 @@ from stower.common.api import chosen_dir
 from stower.common.audit import Audit
 from stower.common.errors import StowerError
 from stower.common.paths import AUTHORITY, CONFIG_FILE, login_name, private_dir
-from stower.common.settings import ClusterSettings, parse_life, parse_name
+from stower.common.settings import ClusterSettings, FrameworkSettings, parse_life, parse_name
 from stower.common.trust.authority import YEAR, Authority
 from stower.common.trust.bundle import FILES, Bundle
 from stower.common.trust.identity import ANY_NODE, REVOCABLE, Role
+from stower.common.units import plural
 
 TOKEN_SECONDS = 3600.0
 
@@ -43,6 +44,8 @@ def init(parser: Parser, argv: list[str]) -> None:
     cluster = config.build(ClusterSettings, given)
     if os.path.exists(folder / AUTHORITY):
         raise StowerError(f"{folder} has a certificate authority already; it was left as it is")
+    if cluster.port == cluster.master_port:
+        raise UsageError("--port and --master-port must differ")
     if wildcard := {"0.0.0.0", "::"} & set(cluster.addresses):
         raise UsageError(f"--address: others cannot reach this host at {wildcard.pop()}")
     folder = private_dir(folder)
@@ -68,10 +71,7 @@ def token(parser: Parser, argv: list[str]) -> None:
     ports = [Endpoint(host, cluster.master_port) for host in cluster.addresses]
     masters = ",".join(str(each).removesuffix(f":{MASTER_PORT}") for each in ports)
     if sys.stdout.isatty():
-        named = f" --name {args.node}" if args.node else ""
-        print(
-            f"On the node: stower executor --join {masters}{named} --token TOKEN", file=sys.stderr
-        )
+        print(f"On the node: stower executor --join {masters} --token TOKEN", file=sys.stderr)
 
 
 def user(parser: Parser, argv: list[str]) -> None:
@@ -90,6 +90,14 @@ def user(parser: Parser, argv: list[str]) -> None:
     Authority(folder)  # Before any folder is made.
     if existing := next((name for name in FILES if os.path.lexists(args.out / name)), None):
         raise StowerError(f"{args.out / existing} exists; it was left as it is")
+    operators = config.build(
+        FrameworkSettings, config.Config(args, folder).given("framework")
+    ).operators
+    if args.role == "user" and args.name in {"root", login_name(folder.stat().st_uid), *operators}:
+        raise StowerError(
+            f"{args.name} is an operator here, whose containers this would open; choose another "
+            "name, or give --role operator"
+        )
     out = args.out if os.path.isdir(args.out) else private_dir(args.out)
     role = Role(args.role)
     _grant(folder, role, args.name, args.expires or YEAR, renewable=not args.expires).write(out)
@@ -121,8 +129,10 @@ def revoke(parser: Parser, argv: list[str]) -> None:
     if args.kind != "token" and not args.name:
         raise UsageError(f"name the {args.kind} to revoke")
     answer = chosen_api(args).call("POST", "/stower/v1/revocations", kind=args.kind, name=args.name)
-    if not answer["in_force"]:
-        complain("warning: the master is unreachable; this holds from the moment that it is back")
+    if answer["warning"]:
+        complain(f"warning: {answer['warning']}")
+    has = f", with {plural(answer['containers'], 'container')}" * (args.kind in ("user", "node"))
+    print(f"Revoked {f'{args.kind} {args.name}' if args.name else 'all tokens'}{has}.")
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, ClusterSettings]:

@@ -22,11 +22,28 @@ from twisted.python.failure import Failure
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
+R = TypeVar("R")
+_PAGE_SECONDS = 0.005
 Reactor: TypeAlias = Any  # A reactor is a dozen zope interfaces, which mypy cannot follow.
 
 
 async def sleep(reactor: Reactor, seconds: float) -> None:
     await deferLater(reactor, seconds)
+
+
+async def paced(
+    reactor: Reactor, items: Iterable[T], make: Callable[[T], R | None]
+) -> AsyncIterator[list[R]]:
+    """What is made of the items, a page to each turn of the reactor. None is left out."""
+    page, began = list[R](), reactor.seconds()
+    for item in items:
+        if (made := make(item)) is not None:
+            page.append(made)
+        if reactor.seconds() > began + _PAGE_SECONDS:
+            yield page
+            await sleep(reactor, 0)
+            page, began = [], reactor.seconds()
+    yield page
 
 
 async def in_thread(reactor: Reactor, work: Callable[..., T], *arguments: object) -> T:

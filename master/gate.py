@@ -15,6 +15,7 @@ from stower.common.loop import Loop
 from stower.common.protocol import Drain, Forget, RegisterFramework, RegisterNode, Revoke
 from stower.common.rpc import DeniedError, Handler, Stream
 from stower.common.settings import parse_name
+from stower.common.times import show_time
 from stower.common.trust.identity import ANY_NODE, Identity, Role
 from stower.common.values import Message
 from stower.common.waiting import Reactor, first_of
@@ -88,7 +89,7 @@ class Gate:
         except DecodeError:
             raise StowerError("not a valid CertifyRequest") from None
         if caller.role is Role.TOKEN:
-            pem = await self._enroll(caller, parse_name(request.node), request.public_key)
+            pem = await self._join(stream, caller, request)
         elif caller.renewable:
             pem = self._home.authority.renew(stream.certificate, self._reactor.seconds())
         else:
@@ -98,6 +99,17 @@ class Gate:
             pem=pem, masters=map(str, home.masters), patience_seconds=home.patience
         )
         await stream.write(answer.SerializeToString())
+
+    async def _join(self, stream: Stream, token: Identity, request: CertifyRequest) -> bytes:
+        noted = {"peer": stream.call.peer(), "token": show_time(token.since)}
+        try:
+            return await self._enroll(token, parse_name(request.node), request.public_key)
+        except StowerError as error:
+            noted["refusal"] = str(error)[:300]
+            raise
+        finally:
+            now = self._reactor.seconds()
+            Audit(self._home.folder).record(now, request.node[:80], "node", "join", **noted)
 
     async def _enroll(self, token: Identity, name: str, public_key: bytes) -> bytes:
         now = self._reactor.seconds()
@@ -117,7 +129,6 @@ class Gate:
                 f"the name {name} is another node's; choose one with --name, or replace that node "
                 f"with `stower revoke node {name}` and a new token"
             )
-        Audit(self._home.folder).record(now, name, "node", "join")
         return pem
 
 

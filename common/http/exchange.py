@@ -161,6 +161,16 @@ def json_line(value: object) -> bytes:
     return msgspec.json.encode(value) + b"\n"
 
 
+async def json_list(pages: AsyncIterator[list[Any]]) -> AsyncIterator[bytes]:
+    """One list, as a stream."""
+    opening = b"["
+    async for page in pages:
+        if page:
+            yield opening + msgspec.json.encode(page)[1:-1]
+            opening = b","
+    yield b"[]\n" if opening == b"[" else b"]\n"
+
+
 async def chunks(body: Body) -> AsyncIterator[bytes]:
     if not isinstance(body, bytes):
         async for chunk in body:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import httptools
 
 from stower.common.http.connection import Connection
-from stower.common.http.exchange import Body, HttpError, chunks
+from stower.common.http.exchange import Body, HttpError, chunks, read_all
 
 MAX_HEAD = 64 << 10
 _FRAMING = ("content-length", "transfer-encoding")
@@ -109,8 +109,13 @@ class Reader:
 
     async def upgrade(self, head: Head, limit: int) -> tuple[bytes, AsyncIterator[bytes]]:
         """The body of a message that upgrades, which llhttp skips, and the raw stream after it."""
+        if self._raw is None:  # An engine needs no "Connection: Upgrade". llhttp does.
+            whole = await read_all(self.body(), limit)
+            if self._parts or self._undelivered:
+                raise _malformed()
+            return whole, self._connection.rest()
         self.arrived()
-        data, body = self._raw or b"", bytearray()
+        data, body = self._raw, bytearray()
         framing = {k: head.headers[k] for k in _FRAMING if k in head.headers and self._requests}
         reader = Reader(self._connection, requests=True)
         reader._feed(head_bytes("POST / HTTP/1.1", framing))
@@ -163,7 +168,7 @@ class Reader:
             0 if self._requests else parser.get_status_code(),
             headers,
             parser.should_keep_alive(),
-            parser.should_upgrade(),
+            parser.should_upgrade() or headers.get("upgrade") == "tcp",
             parser.get_http_version(),
         )
         self._deliver(head if size <= MAX_HEAD else _head_too_large())

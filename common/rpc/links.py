@@ -55,6 +55,7 @@ class Links:
                 outbox.filled.set()
             elif len(outbox.messages) > _MOST_UNSENT:
                 outbox.messages[:] = [Refused("too far behind in reading", retry=True)]
+                del self._outboxes[send.link]  # Nothing may follow the gap.
 
     async def run(
         self, stream: Stream, incoming: wire.Codec, outgoing: wire.Codec, check: Check | None = None
@@ -71,7 +72,7 @@ class Links:
                 )
             )
         finally:
-            del self._outboxes[link]
+            self._outboxes.pop(link, None)
             self._deliver(Disconnected(link))
 
     async def _read(self, link: int, call: Any, codec: wire.Codec, check: Check | None) -> None:

@@ -1,6 +1,7 @@
 """Where a core's records are kept: JSON values, by table and key."""
 
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 import msgspec
@@ -41,7 +42,11 @@ class Shelf(Protocol):
 
     def fill(self, rows: list[Row]) -> None: ...
 
-    def check_unused(self) -> None: ...
+    def identity(self) -> str:
+        """The same however the store is named."""
+
+    def locked(self) -> AbstractContextManager[object]:
+        """Keep daemons from starting on them meanwhile. Refused if one has them now."""
 
     def retire(self) -> None:
         """Keep them, but let no daemon start on them."""

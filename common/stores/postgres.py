@@ -93,12 +93,29 @@ class PostgresShelf:
                 for kind, key, value in rows:
                     copy.write_row((self._name, kind, key.encode(), value))
 
-    def check_unused(self) -> None:
-        query = "SELECT host FROM stower_leases WHERE name = %s AND expires > clock_timestamp()"
+    def identity(self) -> str:
         with self._connected() as connection:
-            if (host := schema.one(connection, query, self._name)) is not None:
+            return str(schema.one(connection, "SELECT id FROM stower_format"))
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        take = """
+            INSERT INTO stower_leases AS held (name, holder, host, expires)
+            VALUES (%s, 'migrate', '`stower migrate`', 'infinity') ON CONFLICT (name) DO UPDATE
+            SET epoch = held.epoch + 1, holder = excluded.holder, host = excluded.host,
+                expires = excluded.expires
+            WHERE held.expires < clock_timestamp() OR held.holder = 'migrate' RETURNING true
+        """
+        with self._connected() as connection:
+            if not schema.one(connection, take, self._name):
                 role = self._name.partition("/")[0]
-                raise StowerError(f"stop the {role} on {host} first, and every standby")
+                raise StowerError(f"a {role} has the lease; stop every one first")
+        try:
+            yield
+        finally:
+            with self._connected() as connection:
+                release = "UPDATE stower_leases SET expires = '-infinity' WHERE name = %s"
+                connection.execute(release, [self._name])
 
     def retire(self) -> None:
         with self._connected() as connection:
@@ -106,8 +123,8 @@ class PostgresShelf:
 
     def _set_moved(self, connection: schema.Connection, moved: bool) -> None:
         statement = """
-            INSERT INTO stower_leases (name, moved) VALUES (%s, %s) ON CONFLICT (name)
-            DO UPDATE SET moved = excluded.moved, epoch = stower_leases.epoch + 1
+            INSERT INTO stower_leases (name, moved) VALUES (%s, %s)
+            ON CONFLICT (name) DO UPDATE SET moved = excluded.moved
         """
         connection.execute(statement, [self._name, moved])
 

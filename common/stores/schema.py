@@ -18,7 +18,7 @@ FENCED = "ST001"  # The SQLSTATE of a write by a process that no longer leads.
 # A write is one statement, so that a leader that is paused holds no lock. Writes are numbered, so
 # that one whose answer was lost can be made again, and one that was held up overtakes no later one.
 _SCHEMA = f"""
-CREATE TABLE stower_format (version integer NOT NULL);
+CREATE TABLE stower_format (version integer NOT NULL, id uuid NOT NULL DEFAULT gen_random_uuid());
 INSERT INTO stower_format VALUES ({FORMAT});
 CREATE TABLE stower_leases (
     name text PRIMARY KEY,

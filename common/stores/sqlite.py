@@ -3,11 +3,12 @@
 import contextlib
 import os
 import sqlite3
+from collections.abc import Iterator
 from pathlib import Path
 
 from stower.common.errors import StowerError
 from stower.common.loop import WriteError
-from stower.common.paths import pid_holder
+from stower.common.paths import hold_pid_file
 from stower.common.step import Record, Writes
 from stower.common.stores import Row, Trouble, decode_all, encode
 from stower.common.stores.database import Tally, open_database, read_rows, unusable, write_rows
@@ -107,9 +108,19 @@ class SqliteShelf:
     def fill(self, rows: list[Row]) -> None:
         write_rows(self.path, rows)
 
-    def check_unused(self) -> None:
-        if pid := pid_holder(self.path.with_suffix(".pid")):
-            raise StowerError(f"stop the {self.path.stem} in {self.path.parent} first (pid {pid})")
+    def identity(self) -> str:
+        return str(self.path)
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            lock = hold_pid_file(self.path.with_suffix(".pid"), f"a {self.path.stem}")
+        except StowerError as error:
+            raise StowerError(f"{error}; stop it first") from None
+        try:
+            yield
+        finally:
+            os.close(lock)
 
     def retire(self) -> None:
         if self.path.exists():

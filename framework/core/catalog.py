@@ -127,6 +127,12 @@ class Catalog:
         tag = self._tags.get(name, Tag())
         return tag if set(self.image_ids(name)) <= set(tag.ids) else Tag()
 
+    def note_use(self, spec: Spec) -> None:
+        """A name that one user has pulled and another uses is no longer the first's to change."""
+        tag = self._tags.get(name := full_name(spec.image)) if self._tags else None
+        if tag and tag.pulled and tag.owner != spec.user:
+            self.tag(TagImage(name, tag.ids))
+
     def tag(self, command: TagImage) -> None:
         name, ids = command.name, command.ids
         known = {*self.named.get(name, {}).values()}
@@ -155,7 +161,7 @@ class Catalog:
     def create(self, record: SharedRecord, confined: bool) -> None:
         if confined:
             self.check_owner(record.key, record.owner)
-        if not self.exists(record.key):
+        if not self.exists(record.key) or (record.node and record.key not in self.shared):
             self.add(record)
         elif record.kind == NETWORK:
             raise Refusal(Outcome.CONFLICT, f"network with name {record.name} already exists")

@@ -94,6 +94,7 @@ class Commands:
         for volume in command.volumes:
             if volume.key not in self._catalog.shared:
                 self._catalog.add(volume)
+        self._catalog.note_use(command.spec)
         container = self._registry.add(draft.definition)
         self._registry.notify(container, "create")
         return container

@@ -23,7 +23,7 @@ from stower.framework.core.rules import Rule
 
 CONTAINER = "container"  # A kind of thing that a container uses, beside networks and volumes.
 
-BYTES_OF_ONE = 8 << 10
+_BYTES_OF_ONE, _LABEL_BYTES = 4 << 10, 200
 
 ANOTHERS = "another user's container"
 
@@ -90,7 +90,7 @@ class Spec(Value, frozen=True):
     @property
     def weight(self) -> int:
         """For how many ordinary containers it counts, in the memory that it takes."""
-        return 1 + len(self.config.data) // BYTES_OF_ONE
+        return 1 + (len(self.config.data) + _LABEL_BYTES * len(self.labels)) // _BYTES_OF_ONE
 
     def knows(self, other: "Spec") -> bool:
         return not self.confined or other.user == self.user

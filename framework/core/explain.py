@@ -29,6 +29,8 @@ _GROUNDS = {
     "preemption": "the node on which others were preempted for it",
 }
 
+Reasons = dict[Hashable, str]
+
 
 class Ahead(Value, frozen=True):
     name: str
@@ -69,10 +71,13 @@ class Explainer:
         self._context = context
         self._ledger = ledger
         self._planner = planner
-        self._reasons: tuple[int, dict[Hashable, str]] = (0, {})
+        self._reasons: tuple[int, Reasons] = (0, {})
 
-    def reason(self, container: Container) -> str:
-        """In one line: why a container that has been started does not run yet."""
+    def reason(self, container: Container, earlier: Reasons | None = None) -> str:
+        """In one line: why a container that has been started does not run yet.
+
+        A listing keeps `earlier`, so that it looks at the nodes once for each line of the queue.
+        """
         status, planner = container.status, self._planner
         if status.phase is Phase.LAUNCHING:
             if not self._ledger.account(status.node).ready:
@@ -87,9 +92,13 @@ class Explainer:
         # A hold may bar some of a line and not others.
         traits = (container.spec.longest, container.spec.confined, *container.spec.labels.items())
         key, known = (line, traits if planner.holds.on_node else ()), self._reasons[1]
+        if earlier is not None and key in earlier:
+            return earlier[key]
         if key not in known:
             known[key] = self._reason(line, container, planner.over_quota.get(line))
             self._reasons = (self._ledger.revision, known)  # A gang's trial counts as a change.
+        if earlier is not None:
+            earlier[key] = known[key]
         return known[key]
 
     def _reason(self, line: Line, container: Container, over: OverQuota | None) -> str:
@@ -233,7 +242,9 @@ class Explainer:
     def _waiting(self, line: Line, container: Container, over: OverQuota | None) -> Explanation:
         planner = self._planner
         real = container in planner.queue
-        order = planner.shares.forecast([*planner.queue.line_of, *[container] * (not real)])
+        order = planner.shares.forecast(
+            [*(each.containers for each in planner.queue), [container] * (not real)]
+        )
         ahead = list(itertools.takewhile(lambda each: each is not container, order))
         survey, _ = self._survey(line, container)
         causes = () if why_no_node(survey.need, self._ledger) else survey.causes

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
 from msgspec.structs import replace
+from twisted.internet.defer import Deferred, FirstError, gatherResults
 
 from stower.common.errors import StowerError
-from stower.common.http.exchange import HttpError, Request, Response, json_line
+from stower.common.http.exchange import HttpError, Request, Response, json_line, json_list
 from stower.common.protocol import SIGKILL
-from stower.common.waiting import Pipe, each_of
+from stower.common.waiting import Pipe, paced, sleep
 from stower.framework.core import events
 from stower.framework.core.container import Container, Definition, Phase, Status
 from stower.framework.docker_api import create
@@ -20,6 +21,7 @@ from stower.framework.docker_api.views import Json
 
 LARGEST_ARRAY = 100_000
 MOST_BYTES = 256 << 20  # Of a request's body, times the count.
+_AT_A_TIME = 200  # Members that are stopped or removed in one step.
 LABEL = "stower.array"
 
 
@@ -39,7 +41,7 @@ async def _members(
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
     if spec.gang and count > spec.gang.size and count % spec.gang.size:
         raise StowerError(f"count: {count} is not a multiple of the gang's size, {spec.gang.size}")
-    request.scope.enter_context(gateway.admitting(spec, count))
+    gateway.check_room(spec, count)
     spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
     members = (
         events.CreateContainer(
@@ -106,7 +108,8 @@ def _tally(container: Container) -> str:
 
 
 async def inspect(gateway: Gateway, request: Request, name: str) -> Response:
-    return Response.of([_member(each.definition, each.status) for each in find(gateway, name)])
+    pages = paced(gateway.reactor, find(gateway, name), lambda c: _member(c.definition, c.status))
+    return Response(200, json_list(pages), {"content-type": "application/json"})
 
 
 async def wait(gateway: Gateway, request: Request, name: str) -> Response:
@@ -153,7 +156,7 @@ async def remove(gateway: Gateway, request: Request, name: str) -> Response:
 async def _ask_each(
     gateway: Gateway, members: list[Container], command: Callable[[str], events.Command]
 ) -> Response:
-    """All in one step, so that none starts in the room that another has just left."""
+    """From the back of the queue forward, so that none starts in room that another has left."""
 
     async def ask(member: Container) -> None:
         try:
@@ -162,5 +165,14 @@ async def _ask_each(
             if error.status not in (404, 409):  # It has gone, or has ended already.
                 raise
 
-    await each_of(ask, members, len(members))
+    queued = gateway.core.planner.queue
+    ordered, asked = sorted(members, key=lambda each: each not in queued), []
+    for number, member in enumerate(ordered, 1):
+        asked.append(Deferred.fromCoroutine(ask(member)))
+        if number % _AT_A_TIME == 0:
+            await sleep(gateway.reactor, 0)
+    try:
+        await gatherResults(asked, consumeErrors=True)
+    except FirstError as error:
+        error.subFailure.raiseException()
     return Response(204)

@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Callable
 
-from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.http.exchange import HttpError, Request, Response, json_list
 from stower.common.protocol import Node
 from stower.common.resources import Resources
 from stower.common.times import show_time
-from stower.common.waiting import sleep
-from stower.framework.core.container import Phase
+from stower.common.waiting import paced, sleep
+from stower.framework.core.container import Container, Phase
 from stower.framework.core.events import DrainNode, ForgetNode
+from stower.framework.core.explain import Reasons
 from stower.framework.core.ledger import Account
 from stower.framework.core.policy import UNLIMITED
 from stower.framework.docker_api import arrays
 from stower.framework.docker_api.gateway import Gateway
-from stower.framework.docker_api.views import room
+from stower.framework.docker_api.views import Json, room
 
 
 def node_state(node: Node, account: Account) -> tuple[str, str]:
@@ -70,9 +71,9 @@ async def drain(gateway: Gateway, request: Request, name: str) -> Response:
     return await once(gateway, lambda: gateway.core.ledger.accounts[name].draining == draining)
 
 
-async def once(gateway: Gateway, confirmed: Callable[[], bool]) -> Response:
+async def once(gateway: Gateway, confirmed: Callable[[], bool], seconds: int = 10) -> Response:
     """The master stores such a change before it announces it, so that is when it is done."""
-    for _ in range(1000):
+    for _ in range(100 * seconds):
         if confirmed():
             return Response(204)
         await sleep(gateway.reactor, 0.01)
@@ -96,24 +97,29 @@ async def offers(gateway: Gateway, request: Request) -> Response:
 
 
 async def queue(gateway: Gateway, request: Request) -> Response:
-    core = gateway.core
-    waiting = (each for each in core.registry if each.status.phase is Phase.QUEUED)
-    return Response.of(
-        [
-            {
-                "position": position,
-                "id": container.id,
-                "name": container.name,
-                "user": container.spec.user,
-                "priority": container.spec.priority,
-                "needs": room(container.spec.resources),
-                "waited": round(gateway.reactor.seconds() - container.status.queued_at, 3),
-                "reason": core.reason(container),
-            }
-            for position, container in enumerate(core.planner.shares.forecast(waiting), 1)
-            if gateway.sees(container.spec.user)
-        ]
-    )
+    planner, reasons = gateway.core.planner, Reasons()
+    lines = [
+        *(list(line.containers) for line in planner.queue),
+        *([c] for c in planner.plans.seats),
+    ]
+
+    def entry(numbered: tuple[int, Container]) -> Json | None:
+        position, container = numbered
+        if container.status.phase is not Phase.QUEUED or not gateway.sees(container.spec.user):
+            return None
+        return {
+            "position": position,
+            "id": container.id,
+            "name": container.name,
+            "user": container.spec.user,
+            "priority": container.spec.priority,
+            "needs": room(container.spec.resources),
+            "waited": round(gateway.reactor.seconds() - container.status.queued_at, 3),
+            "reason": gateway.core.explainer.reason(container, reasons),
+        }
+
+    pages = paced(gateway.reactor, enumerate(planner.shares.forecast(lines), 1), entry)
+    return Response(200, json_list(pages), {"content-type": "application/json"})
 
 
 async def shares(gateway: Gateway, request: Request) -> Response:

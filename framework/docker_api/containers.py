@@ -43,12 +43,15 @@ async def read_spec(
     """What a create request asks for, the volumes that it needs, and warnings."""
     body = await request.json()
     spec, warnings = create.translate(body, container_id, gateway.settings, gateway.caller.name)
+    gateway.noted["image"] = spec.image
     spec = ownership.owned(gateway, spec)
     volumes: tuple[SharedRecord, ...] = ()
     if spec.image != HOST:
         if spec.confined:
             ownership.check_options(body)
-        policy.check_powers(forms.read(body, forms.Config), gateway.allowed, spec.confined)
+        config = forms.read(body, forms.Config)
+        if powers := policy.check_powers(config, gateway.allowed, spec.confined):
+            gateway.noted["permitted"] = powers[:20]
         spec, referred = with_image(gateway, spec, must_exist=not dry), References(gateway, body)
         spec, volumes = replace(spec, uses=referred.uses), tuple(referred.volumes)
         warnings += image_names.warnings(gateway, spec.image)
@@ -71,8 +74,7 @@ async def create_container(gateway: Gateway, request: Request) -> Response:
     while True:
         name = given or random_name(gateway.core.registry.by_name, container_id)
         try:
-            with gateway.admitting(spec):
-                await gateway.ask(events.CreateContainer(container_id, name, spec, volumes))
+            await gateway.ask(events.CreateContainer(container_id, name, spec, volumes))
         except HttpError as error:
             if given or error.status != 409:  # Two creates may draw the same name at once.
                 raise

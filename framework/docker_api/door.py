@@ -9,7 +9,7 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response, respond, show_version
 from stower.common.http.router import Router
 from stower.framework.docker_api import routes, system
-from stower.framework.docker_api.callers import Caller, Callers
+from stower.framework.docker_api.callers import Callers
 from stower.framework.docker_api.gateway import Gateway
 
 # Other arguments are not recorded, since some hold secrets, such as those of a build.
@@ -34,12 +34,12 @@ class Door:
         gateway, status = self._gateway.acting_for(caller), None
         asked = {name: request.text(name)[:200] for name in _RECORDED if name in request.query}
         try:
-            response = await respond(lambda _: self._serve(gateway, request), request)
+            response = await respond(lambda _: self._noting_refusal(gateway, request), request)
             status = response.status
         finally:  # A change may be made though its client has hung up.
             changes = request.method not in ("GET", "HEAD")
             if changes or status == 403 or request.path.endswith(_READS_DATA):
-                self._record(caller, request, status, asked, gateway.subjects)
+                self._record(gateway, request, status, asked)
         identity = caller.identity
         if (
             identity
@@ -48,6 +48,14 @@ class Door:
         ):
             response.headers[RENEW_HEADER] = "due"
         return response
+
+    async def _noting_refusal(self, gateway: Gateway, request: Request) -> Response:
+        try:
+            return await self._serve(gateway, request)
+        except HttpError as error:
+            if error.status == 403:
+                gateway.noted["refusal"] = str(error)[:300]
+            raise
 
     async def _serve(self, gateway: Gateway, request: Request) -> Response:
         try:
@@ -66,17 +74,17 @@ class Door:
             request.headers["content-type"] = "application/json"
         route, serve, arguments = self._router.find(request)
         if route in routes.FOR_OPERATORS and not gateway.caller.operator:
-            raise HttpError(403, f"only an operator may do that, and {gateway.caller.name} is none")
+            raise HttpError(403, f"only an operator may {route}, and {gateway.caller.name} is none")
         return await serve(gateway, request, *arguments)
 
     def _record(
         self,
-        caller: Caller,
+        gateway: Gateway,
         request: Request,
         status: int | None,
         asked: dict[str, str],
-        subjects: dict[str, None],
     ) -> None:
+        caller = gateway.caller
         role = (
             caller.identity.role.value
             if caller.identity
@@ -91,6 +99,7 @@ class Door:
             f"{request.method} {request.path[:300]}",
             via="tls" if caller.identity else "socket",
             query=asked,
-            subjects=list(subjects)[:20],
+            subjects=list(gateway.subjects)[:20],
             status=status,
+            **gateway.noted,
         )

@@ -33,6 +33,7 @@ async def create(gateway: Gateway, request: Request, reference: str) -> Response
         ownership.check_known(body, ownership.EXEC)
     if options.Privileged:
         policy.require("privileged", "exec --privileged", gateway.allowed)
+        gateway.noted["permitted"] = ["--privileged"]
     require_running(container)
     if container.status.paused:
         raise HttpError(409, f"Container {reference} is paused, unpause the container before exec")

@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable
 from contextlib import ExitStack
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -13,12 +13,12 @@ from twisted.internet.defer import Deferred, DeferredLock
 
 from stower.common.home import Home
 from stower.common.http.exchange import HttpError, Request, Response, fetch
-from stower.common.protocol import Refresh
+from stower.common.protocol import VOLUME, Refresh
 from stower.common.settings import FrameworkSettings
 from stower.common.stores import Trouble
 from stower.common.values import Payload
 from stower.common.waiting import Pipe, Reactor, each_of, within
-from stower.framework.core.container import Container, Spec
+from stower.framework.core.container import Container, SharedRecord, Spec
 from stower.framework.core.core import FrameworkCore
 from stower.framework.core.events import (
     Answer,
@@ -34,7 +34,7 @@ from stower.framework.core.events import (
 )
 from stower.framework.docker_api.callers import Caller
 from stower.framework.docker_api.event_log import EventLog
-from stower.framework.docker_api.views import without_keys
+from stower.framework.docker_api.views import volume_names, without_keys
 from stower.framework.drivers import Driver
 
 T = TypeVar("T")
@@ -78,6 +78,7 @@ class Gateway:
         self.caller = Caller("")
         self.user: str | None = ""  # Whose things alone are seen. None for an operator.
         self.subjects: dict[str, None] = {}  # The containers that its request has named.
+        self.noted: dict[str, object] = {}  # More for the audit log.
         self.cut_revoked: Callable[[], object] = lambda: None
         self.naming: dict[str, list[str]] = {}  # The users who are about to give an image's name.
         self.events = EventLog()
@@ -94,7 +95,7 @@ class Gateway:
         """The same gateway, for one request."""
         scoped = object.__new__(Gateway)
         vars(scoped).update(vars(self))
-        scoped.caller, scoped.subjects = caller, {}
+        scoped.caller, scoped.subjects, scoped.noted = caller, {}, {}
         scoped.user = None if caller.operator else caller.name
         return scoped
 
@@ -121,14 +122,13 @@ class Gateway:
         """Return when the command is stored and answered. A refusal is raised."""
         if isinstance(command, _NEW_WORK) and (trouble := self._trouble()):
             raise HttpError(*trouble)
-        answer = await self._answer_to(lambda number: self.submit(replace(command, request=number)))
+        answer = await self._answer_to(lambda number: self._submit_numbered(command, number))
         if (status := _STATUSES[answer.outcome]) >= 400:
             raise HttpError(status, without_keys(answer.message))
         return Response(status)
 
-    @contextlib.contextmanager
-    def admitting(self, spec: Spec, count: int = 1) -> Iterator[None]:
-        """Count these containers from before they are made, or say that we are busy."""
+    def check_room(self, spec: Spec, count: int) -> dict[str | None, int]:
+        """Say that we are busy, or return what these containers would add, by limit."""
         limits: dict[str | None, int] = {None: self.settings.max_containers}
         if self.user is not None:
             limits[self.user] = self.settings.max_user_containers
@@ -141,18 +141,24 @@ class Gateway:
                     f"busy: the limit of {limit} containers{whose} is reached; "
                     f"remove some that have ended, or raise {setting}_containers",
                 )
-        self._arriving.update(weights)
-        try:
-            yield
-        finally:
-            self._arriving.subtract(weights)
+        return weights
+
+    def _submit_numbered(self, command: Command, number: int) -> None:
+        new = command.members if isinstance(command, SubmitArray) else (command,)
+        weights = (
+            self.check_room(new[0].spec, len(new)) if isinstance(new[0], CreateContainer) else {}
+        )
+        self.submit(replace(command, request=number))
+        if weights:  # They count as arriving until the core has taken its turn.
+            self._arriving.update(weights)
+            self.reactor.callLater(0, self._arriving.subtract, weights)
 
     async def _answer_to(self, send: Callable[[int], object]) -> Answer:
         number = next(self._requests)
         answered: Deferred[Answer] = Deferred()
         self._asked[number] = answered
-        send(number)
         try:
+            send(number)
             return await answered
         finally:
             del self._asked[number]
@@ -196,6 +202,8 @@ class Gateway:
                 answered.callback(effect)
             return
         self.events.add_notice(effect)
+        if effect.action == "destroy" and effect.definition.spec.confined:
+            self._bequeath_volumes(effect)
         if array := effect.definition.spec.array:
             for notices in list(self._watchers.get(f"array {array}", ())):
                 notices.put(effect)
@@ -203,6 +211,17 @@ class Gateway:
             notices.put(effect)
             if effect.action == "destroy":
                 notices.end()
+
+    def _bequeath_volumes(self, removal: Notice) -> None:
+        """Its anonymous volumes were its user's by way of the container, and now need records."""
+        status, catalog = removal.status, self.core.catalog
+        for name in (
+            () if status.remove_volumes else volume_names(Container(removal.definition, status))
+        ):
+            if (VOLUME, name) in catalog.holders and (VOLUME, name) not in catalog.shared:
+                place, owner = (status.node, status.instance), removal.definition.spec.user
+                record = SharedRecord(VOLUME, name, name, removal.at, Payload(b"{}"), *place, owner)
+                self.submit(CreateShared(record))
 
     async def relay(self, node: str, request: Request) -> Response:
         """Pass a request to a node and its response back. Both are streamed."""

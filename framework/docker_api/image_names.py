@@ -2,6 +2,9 @@
 
 from stower.common.http.exchange import HttpError, Request
 from stower.common.images import full_name, split_name
+from stower.common.protocol import IMAGE
+from stower.framework.core.container import Tag
+from stower.framework.core.events import TagImage
 from stower.framework.docker_api.gateway import Gateway
 
 
@@ -24,13 +27,22 @@ def claim(gateway: Gateway, request: Request, name: str) -> None:
 
 
 def check_pull(gateway: Gateway, name: str, every_tag: bool = False) -> None:
-    """What came from a registry, anyone may bring up to date. Its containers keep their image."""
+    """Anyone may bring a name back to what its registry has, unless that takes an image away."""
     catalog, repository = gateway.core.catalog, split_name(name)[0]
     names = [n for n in catalog.named if split_name(n)[0] == repository] if every_tag else [name]
     for each in names if gateway.user is not None else ():
         if "@" not in each and each in catalog.named and not catalog.digest_of(each):
-            _check_own(gateway, each)
+            if not catalog.giver(each).owner:  # An operator made it.
+                _check_own(gateway, each)
             _check_unshared(gateway, each, {each}, set())
+
+
+def after_pull(gateway: Gateway, name: str, before: Tag | None, ids: list[str]) -> TagImage:
+    """`before` is None for a new name. One that two users have pulled is neither's."""
+    if before and before.owner and not before.pulled and set(ids) <= set(before.ids):
+        return TagImage(name, tuple(ids), before.owner)  # It is what its maker has pushed.
+    alone = before is None or before.owner == gateway.user
+    return TagImage(name, tuple(ids), (gateway.user or "") if alone else "", pulled=True)
 
 
 def check_removal(gateway: Gateway, reference: str) -> None:
@@ -40,11 +52,19 @@ def check_removal(gateway: Gateway, reference: str) -> None:
     ids = set(catalog.image_ids(reference))
     tags = {name for name in catalog.image_names(ids) if "@" not in name}
     going = {full_name(reference)} & tags or tags
-    if not going:
-        raise HttpError(403, f"{reference} has no name, so only an operator may remove it")
+    if not going and any(catalog.giver(each).owner != gateway.user for each in ids):
+        raise HttpError(403, f"the image {reference} is not yours to remove")
     for name in sorted(going):
         _check_own(gateway, name)
     _check_unshared(gateway, reference, going, ids if going == tags else set())
+
+
+def unnamed(gateway: Gateway, and_named: bool) -> list[str]:
+    """What the caller's prune may take: the images that they made, if those have no name."""
+    catalog = gateway.core.catalog
+    ids = [id for kind, id in catalog.holders if kind == IMAGE and not catalog.image_names([id])]
+    references = [*(catalog.named if and_named else ()), *ids]
+    return [each for each in references if catalog.giver(each).owner == gateway.user]
 
 
 def warnings(gateway: Gateway, image: str) -> list[str]:
@@ -67,4 +87,8 @@ def _check_unshared(gateway: Gateway, reference: str, names: set[str], ids: set[
     registry = gateway.core.registry
     used = {(c.spec.image, c.spec.image_ids) for c in registry if c.spec.user != gateway.user}
     if any(full_name(image) in names or not ids.isdisjoint(held) for image, held in used):
-        raise HttpError(403, f"another user's container relies on the image {reference}")
+        raise HttpError(
+            403,
+            f"another user's container relies on the image {reference}; use another tag, or ask "
+            "an operator",
+        )

@@ -1,7 +1,7 @@
 """Images, as one list across the nodes. The routes that make or move them are in `new_images`."""
 
 import contextlib
-from collections.abc import Iterable
+from collections.abc import Collection
 from typing import Any
 
 from stower.common.http.exchange import HttpError, Request, Response, json_lines
@@ -44,17 +44,15 @@ def publish(gateway: Gateway, action: str, actor: str, name: str) -> None:
     )
 
 
-async def note_name(
-    gateway: Gateway, name: str, nodes: Iterable[str], former: str | None = None
-) -> list[str]:
-    """From now on `name` stands for what it does on these nodes, not for older ones elsewhere.
+def ids_on(gateway: Gateway, name: str, nodes: Collection[str]) -> list[str]:
+    named = gateway.core.catalog.named.get(name, {})
+    return sorted({id for account, id in named.items() if account.name in nodes})
 
-    After a pull it stays with its `former` owner.
-    """
-    owner = (gateway.user or "") if former is None else former
-    named, nodes = gateway.core.catalog.named.get(name, {}), set(nodes)
-    ids = sorted({id for account, id in named.items() if account.name in nodes})
-    await gateway.ask(TagImage(name, tuple(ids), owner, pulled=former is not None))
+
+async def note_name(gateway: Gateway, name: str, nodes: Collection[str]) -> list[str]:
+    """From now on `name` stands for what it does on these nodes, not for older ones elsewhere."""
+    ids = ids_on(gateway, name, nodes)
+    await gateway.ask(TagImage(name, tuple(ids), gateway.user or ""))
     return ids
 
 
@@ -124,6 +122,10 @@ async def tag(gateway: Gateway, request: Request, reference: str) -> Response:
 
 
 async def remove(gateway: Gateway, request: Request, reference: str) -> Response:
+    return Response.of(await _remove(gateway, request, reference))
+
+
+async def _remove(gateway: Gateway, request: Request, reference: str) -> list[Json]:
     name, nodes = full_name(reference), holders(gateway, reference)
     image_names.check_removal(gateway, reference)
     if not request.flag("force"):
@@ -138,9 +140,10 @@ async def remove(gateway: Gateway, request: Request, reference: str) -> Response
     entries = list(
         dict.fromkeys(item for answer in answers for each in answer for item in each.items())
     )
+    await _forget_makers(gateway, entries)
     for what, subject in entries:
         publish(gateway, "untag" if what == "Untagged" else "delete", subject, subject)
-    return Response.of([{what: subject} for what, subject in entries])
+    return [{what: subject} for what, subject in entries]
 
 
 def _check_unused(gateway: Gateway, reference: str) -> None:
@@ -159,7 +162,25 @@ def _check_unused(gateway: Gateway, reference: str) -> None:
             )
 
 
+async def _forget_makers(gateway: Gateway, entries: list[tuple[str, str]]) -> None:
+    for what, subject in entries:
+        if what == "Deleted" and gateway.core.catalog.giver(subject).owner:
+            await gateway.ask(TagImage(subject, ()))
+
+
+async def _prune_own(gateway: Gateway, request: Request) -> Response:
+    everything, deleted = Filters(request, ("dangling",)).flag("dangling") is False, []
+    for reference in image_names.unnamed(gateway, and_named=everything):
+        with contextlib.suppress(HttpError):  # It is in use.
+            deleted += await _remove(
+                gateway, Request.of("DELETE", f"/images/{reference}"), reference
+            )
+    return Response.of({"ImagesDeleted": deleted or None, "SpaceReclaimed": 0})
+
+
 async def prune(gateway: Gateway, request: Request) -> Response:
+    if gateway.user is not None:
+        return await _prune_own(gateway, request)
     catalog, all_unused = (
         gateway.core.catalog,
         Filters(request, _PRUNE_FILTERS).flag("dangling") is False,
@@ -187,7 +208,8 @@ async def prune(gateway: Gateway, request: Request) -> Response:
         for each in answer["ImagesDeleted"] or ()
         for item in each.items()
     )
-    deleted = [{what: subject} for what, subject in dict.fromkeys(entries)]
+    await _forget_makers(gateway, gone := list(dict.fromkeys(entries)))
+    deleted = [{what: subject} for what, subject in gone]
     reclaimed = sum(answer["SpaceReclaimed"] for answer in answers)
     return Response.of({"ImagesDeleted": deleted or None, "SpaceReclaimed": reclaimed})
 

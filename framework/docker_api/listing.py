@@ -3,12 +3,11 @@
 import re
 from collections.abc import AsyncIterator, Iterator
 
-import msgspec
-
 from stower.common.errors import StowerError
-from stower.common.http.exchange import Request, Response
-from stower.common.waiting import sleep
+from stower.common.http.exchange import Request, Response, json_list
+from stower.common.waiting import paced
 from stower.framework.core.container import Container, Phase
+from stower.framework.core.explain import Reasons
 from stower.framework.docker_api import views
 from stower.framework.docker_api.containers import on_engine
 from stower.framework.docker_api.filters import Filters
@@ -20,7 +19,6 @@ _FILTERS = (
     "since status volume"
 ).split()
 _STATES = "created restarting running removing paused exited dead queued".split()
-_PAGE = 200  # Containers looked at in one turn of the reactor.
 
 
 async def list_containers(gateway: Gateway, request: Request) -> Response:
@@ -30,31 +28,25 @@ async def list_containers(gateway: Gateway, request: Request) -> Response:
     everything = request.flag("all") or bool(limit or filters["status"])
     candidates = _between(gateway, filters)
 
-    async def body() -> AsyncIterator[bytes]:
-        opening, left = b"[", limit or len(candidates)
-        for start in range(0, len(candidates), _PAGE):
-            if start:
-                await sleep(gateway.reactor, 0)
-            now = gateway.reactor.seconds()
-            page = [
-                views.summary(gateway.core, each, now)
-                for each in candidates[start : start + _PAGE]
-                if (everything or each.active) and _matches(gateway, each, filters)
-            ][:left]
-            for entry in page if request.flag("size") else ():
-                if container := gateway.core.registry.by_id.get(entry["Id"]):
-                    found = await on_engine(gateway, container, size=True) or {}
-                    entry |= {
-                        name: found[name] for name in ("SizeRw", "SizeRootFs") if found.get(name)
-                    }
-            if page:
-                yield opening + msgspec.json.encode(page)[1:-1]
-                opening, left = b",", left - len(page)
-            if not left:
-                break
-        yield b"[]\n" if opening == b"[" else b"]\n"
+    reasons: Reasons = {}
 
-    return Response(200, body(), {"content-type": "application/json"})
+    def entry(container: Container) -> views.Json | None:
+        chosen = (everything or container.active) and _matches(gateway, container, filters)
+        now = gateway.reactor.seconds()
+        return views.summary(gateway.core, container, now, reasons) if chosen else None
+
+    async def pages() -> AsyncIterator[list[views.Json]]:
+        left = limit or len(candidates)
+        async for page in paced(gateway.reactor, candidates, entry):
+            for each in page[:left] if request.flag("size") else ():
+                if container := gateway.core.registry.by_id.get(each["Id"]):
+                    found = await on_engine(gateway, container, size=True) or {}
+                    each.update((n, found[n]) for n in ("SizeRw", "SizeRootFs") if found.get(n))
+            yield page[:left]
+            if (left := left - len(page)) <= 0:
+                return
+
+    return Response(200, json_list(pages()), {"content-type": "application/json"})
 
 
 def _check(filters: Filters) -> None:

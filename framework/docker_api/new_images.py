@@ -6,14 +6,15 @@ on to use the image.
 
 import re
 import zlib
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response, json_line, json_lines
 from stower.common.images import full_name, split_name
-from stower.common.protocol import HOST
+from stower.common.protocol import HOST, IMAGE
 from stower.common.values import Payload
+from stower.framework.core.events import TagImage
 from stower.framework.docker_api import image_names, images, ownership, policy, uploads
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import refuse_host, require_files
@@ -23,25 +24,41 @@ MOST_CREDENTIALS = 10_000
 
 
 async def _with_progress(
-    gateway: Gateway, node: str, request: Request, finish: Callable[[list[str]], Awaitable[None]]
+    gateway: Gateway,
+    node: str,
+    request: Request,
+    finish: Callable[[list[str]], Awaitable[None]],
+    warnings: Iterable[str] = (),
 ) -> Response:
     """`finish` is called if all went well, with the images that the engine says it has loaded."""
+    known = set(gateway.core.catalog.holders)
     response = await (await gateway.relay(node, request)).checked()
 
     async def body() -> AsyncIterator[bytes]:
-        failed, loaded = False, []
+        failed, loaded, made = False, [], ""
+        for warning in warnings:
+            yield json_line({"stream": f"Warning: {warning}\n"})
         try:
             async for message in json_lines(response.body):
                 failed |= "error" in message
                 loaded += re.findall(r"^Loaded image(?: ID)?: (\S+)", message.get("stream", ""))
+                made = (message.get("aux") or {}).get("ID") or made
                 yield json_line(message)[:-1] + b"\r\n"
             await gateway.refresh(node)
             if not failed:
+                if made and (IMAGE, made) not in known:
+                    await _note_maker(gateway, made)
                 await finish(loaded)
         except (StowerError, ConnectionError) as error:
             yield json_line({"error": str(error), "errorDetail": {"message": str(error)}})
 
     return Response(200, body(), {"content-type": "application/json"})
+
+
+async def _note_maker(gateway: Gateway, image_id: str) -> None:
+    """So that they can remove it when it has no name."""
+    if gateway.user is not None:
+        await gateway.ask(TagImage(image_id, (image_id,), gateway.user))
 
 
 def _remember_credentials(gateway: Gateway, request: Request, name: str) -> None:
@@ -65,14 +82,15 @@ async def _pull(gateway: Gateway, request: Request) -> Response:
     catalog = gateway.core.catalog
     every_tag = not (request.text("tag") or split_name(request.text("fromImage"))[1])
     image_names.check_pull(gateway, name, every_tag)
-    owner = catalog.giver(name).owner if name in catalog.named else gateway.user or ""
+    before = catalog.giver(name) if name in catalog.named else None
     # By its name, so that simultaneous pulls meet on one node and are done once.
     nodes = images.nodes_with(gateway, name) or gateway.engines() or [gateway.any_engine()]
     node = nodes[zlib.crc32(name.encode()) % len(nodes)]
 
     async def finish(_: list[str]) -> None:
         _remember_credentials(gateway, request, name)
-        await images.note_name(gateway, name, [node], former=owner)
+        ids = images.ids_on(gateway, name, [node])
+        await gateway.ask(image_names.after_pull(gateway, name, before, ids))
         images.publish(gateway, "pull", name, split_name(name)[0])
 
     return await _with_progress(gateway, node, request, finish)
@@ -141,6 +159,7 @@ async def commit(gateway: Gateway, request: Request) -> Response:
     await gateway.refresh(node)
     if name:
         await images.note_name(gateway, name, [node])
+    await _note_maker(gateway, created["Id"])
     gateway.publish(container, "commit", imageID=created["Id"], comment=request.text("comment"))
     return Response.of(created, 201)
 
@@ -177,7 +196,8 @@ async def build(gateway: Gateway, request: Request) -> Response:
             for image_id in await images.note_name(gateway, name, [node]):
                 images.publish(gateway, "tag", image_id, name)
 
-    return await _with_progress(gateway, node, request, finish)
+    warnings = [each for base in bases for each in image_names.warnings(gateway, base)]
+    return await _with_progress(gateway, node, request, finish, warnings)
 
 
 def _check_confined_build(gateway: Gateway, request: Request) -> None:
@@ -189,7 +209,8 @@ def _check_confined_build(gateway: Gateway, request: Request) -> None:
 
 
 async def prune_build_cache(gateway: Gateway, request: Request) -> Response:
-    answers = await gateway.call_each(gateway.engines(), request, seconds=600, all_must=True)
+    nodes = gateway.engines() if gateway.user is None else []  # It is BuildKit's, so no user's.
+    answers = await gateway.call_each(nodes, request, seconds=600, all_must=True)
     deleted = [each for answer in answers for each in answer["CachesDeleted"] or ()]
     reclaimed = sum(answer["SpaceReclaimed"] for answer in answers)
     return Response.of({"CachesDeleted": deleted or None, "SpaceReclaimed": reclaimed})

@@ -20,20 +20,23 @@ _TMPFS_OPTIONS = re.compile(r"((size|uid|gid|mode|nr_inodes)=\w+(,|$))*")
 _UNSET = {"NetworkMode": ("default", "host"), "MemorySwappiness": (-1,)}
 
 
-def check_powers(config: Config, allowed: frozenset[str], confined: bool) -> None:
+def check_powers(config: Config, allowed: frozenset[str], confined: bool) -> list[str]:
+    """Return the options that needed leave."""
     host = config.HostConfig or HostConfigForm()
     if (config.Image or "").startswith("moby/buildkit") and host.Privileged:
         require("privileged", f"{NO_BUILDKIT}. A builder of your own", allowed)
-    for power, option in (*_powers(host), *(_lesser_powers(host) if confined else ())):
+    needed = [*_powers(host), *(_lesser_powers(host) if confined else ())]
+    for power, option in needed:
         require(power, option, allowed)
+    return [option[:200] for _, option in needed]
 
 
 def require(power: str, option: str, allowed: frozenset[str]) -> None:
     if power not in allowed:
         raise HttpError(
             403,
-            f"{option} needs the operator's leave: start Stower with --allow {power}, "
-            "or list that under `allow` in the [framework] table",
+            f"{option} needs the operator's leave: --allow {power} gives it to all, and "
+            f"--user-allow NAME={power} to one, as do those settings in the [framework] table",
         )
 
 

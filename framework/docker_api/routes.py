@@ -71,12 +71,14 @@ FOR_USERS: dict[str, Serve] = {
     "GET /images/{}/json": images.inspect,
     "GET /images/{}/history": images.to_holder,
     "POST /images/{}/tag": _whole(images.tag),
+    "POST /images/prune": images.prune,
     "DELETE /images/{}": _whole(images.remove),
     "POST /images/create": new_images.create,
     "POST /images/load": new_images.load,
     "POST /images/{}/push": new_images.push,
     "POST /commit": _whole(new_images.commit),
     "POST /build": new_images.build,
+    "POST /build/prune": new_images.prune_build_cache,
     "POST /auth": images.to_any_engine,
     "GET /distribution/{}/json": images.to_any_engine,
     "GET /networks": networks.list_networks,
@@ -107,8 +109,6 @@ FOR_USERS: dict[str, Serve] = {
     "DELETE /stower/v1/arrays/{}": _whole(arrays.remove),
 }
 FOR_OPERATORS: dict[str, Serve] = {
-    "POST /images/prune": images.prune,
-    "POST /build/prune": new_images.prune_build_cache,
     "PUT /stower/v1/nodes/{}/drain": cluster.drain,
     "DELETE /stower/v1/nodes/{}/drain": cluster.drain,
     "DELETE /stower/v1/nodes/{}": cluster.forget,

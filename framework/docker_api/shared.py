@@ -59,11 +59,13 @@ def look_up(gateway: Gateway, kind: str, name: str) -> Found | None:
         return found
     if found.record:
         return found if found.record.owner == gateway.user else None
-    return found if kind == VOLUME and _is_anonymous_of(gateway, found) else None
+    return found if kind == VOLUME and _is_callers(gateway, found) else None
 
 
-def _is_anonymous_of(gateway: Gateway, volume: Found) -> bool:
-    """An engine made it for one of the caller's containers."""
+def _is_callers(gateway: Gateway, volume: Found) -> bool:
+    """It is for one of the caller's containers, or was theirs before a backup was restored."""
+    if len(volume.nodes) == 1 and (volume.listed.get("Labels") or {}).get(OWNER) == gateway.user:
+        return True
     near = (each for node in volume.nodes for each in gateway.core.registry.on_node(node))
     return any(
         each.spec.user == gateway.user and each.spec.confined and volume.name in volume_names(each)
@@ -106,7 +108,8 @@ def new_record(gateway: Gateway, kind: str, name: str, config: Json) -> SharedRe
         labels[NETWORK_ID] = record_id
     if (user := gateway.user) is not None and not look_up(gateway, kind, name):
         if catalog.exists((kind, name)):
-            raise HttpError(409, f"the {kind} name {name} is in use by another user")
+            # Not 409, which Compose takes to mean that it is there to be used.
+            raise HttpError(403, f"the {kind} name {name} is in use by another user")
         if catalog.owned[user] >= (limit := gateway.settings.max_user_containers):
             raise HttpError(503, f"busy: {user} has {limit} networks and volumes; remove some")
         labels[OWNER] = user  # So that a node that was away gives it nobody else's.
@@ -117,6 +120,7 @@ def new_record(gateway: Gateway, kind: str, name: str, config: Json) -> SharedRe
 
 
 async def create(gateway: Gateway, kind: str, name: str, config: Json) -> Found:
+    gateway.noted["name"] = name
     await gateway.ask(
         CreateShared(new_record(gateway, kind, name, config), gateway.user is not None)
     )

@@ -30,8 +30,24 @@ async def revoke(gateway: Gateway, request: Request) -> Response:
         raise StowerError(f"{name} is the cluster's own framework")
     await gateway.ask(RevokeCertificates(kind, ANY_NODE if kind == "token" else parse_name(name)))
     gateway.reactor.callLater(0.1, gateway.cut_revoked)  # Our caller's answer goes out first.
-    revoked = gateway.core.revoked
-    if kind != "user" and gateway.core.ledger.complete:
-        with contextlib.suppress(HttpError):
-            await once(gateway, lambda: not revoked.is_pending())
-    return Response.of({"in_force": kind == "user" or not revoked.is_pending()})
+    core = gateway.core
+    if kind == "user":
+        return Response.of({"containers": len(core.registry.of_user(name)), "warning": ""})
+    account = core.ledger.accounts.get(name) if kind == "node" else None
+    with contextlib.suppress(HttpError):
+        await once(
+            gateway,
+            lambda: (
+                not core.ledger.complete
+                or not (core.revoked.is_pending() or (account and account.ready))
+            ),
+            seconds=3,
+        )
+    warning = ""
+    if core.revoked.is_pending():
+        warning = "the master is unreachable; this holds from the moment that it is back"
+    elif kind == "node" and not (account and account.node):
+        warning = f"no node named {name} has been seen"
+    elif account and account.ready:
+        warning = f"{name} is still connected: it needs no certificate, or can make its own"
+    return Response.of({"containers": len(account.residents) if account else 0, "warning": warning})

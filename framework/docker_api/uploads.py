@@ -2,8 +2,6 @@
 
 import json
 import posixpath
-import re
-import string
 import tarfile
 import tempfile
 from collections.abc import AsyncIterator, Callable
@@ -13,6 +11,7 @@ from stower.common.errors import StowerError
 from stower.common.http.connection import CHUNK
 from stower.common.http.exchange import HttpError, Request, chunks
 from stower.common.waiting import Reactor, in_thread
+from stower.framework.docker_api.dockerfile import base_images
 
 T = TypeVar("T")
 _LARGEST_TEXT = 1 << 20
@@ -104,20 +103,3 @@ def _dockerfile(file: IO[bytes], name: str) -> str:
     except (tarfile.TarError, EOFError):
         pass
     return ""
-
-
-def base_images(dockerfile: str, arguments: dict[str, str]) -> list[str]:
-    """What FROM and COPY --from name. Earlier stages are among them, and are no images."""
-    values: dict[str, str] = {}
-    bases = []
-    for line in re.sub(r"\\[ \t\r]*\n", " ", dockerfile).splitlines():
-        word, *rest = line.split() or [""]
-        if word.upper() == "ARG" and rest:
-            name, _, default = rest[0].partition("=")
-            values[name] = str(arguments.get(name, default.strip("\"'")))
-        elif word.upper() == "FROM":
-            bases += [each for each in rest if not each.startswith("--")][:1]
-        elif word.upper() == "COPY":
-            bases += [each.removeprefix("--from=") for each in rest if each.startswith("--from=")]
-    named = (string.Template(base).safe_substitute(values) for base in bases)
-    return list(dict.fromkeys(base for base in named if not base.isdecimal()))

@@ -11,6 +11,7 @@ from stower.common.times import show_time
 from stower.common.units import harmless, printable, show_age
 from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.core.core import FrameworkCore
+from stower.framework.core.explain import Reasons
 from stower.framework.docker_api.config import words
 
 Json = dict[str, Any]
@@ -117,7 +118,7 @@ def state_word(container: Container) -> str:
     return "restarting" if container.active and status.started_at else "created"
 
 
-def status_text(core: FrameworkCore, container: Container, now: float) -> str:
+def status_text(core: FrameworkCore, container: Container, now: float, reasons: Reasons) -> str:
     status = container.status
     if status.phase is Phase.RUNNING:
         health = "health: starting" if status.health == "starting" else status.health
@@ -128,7 +129,7 @@ def status_text(core: FrameworkCore, container: Container, now: float) -> str:
     if status.removal is not Removal.NONE:
         return "Removal In Progress"
     if status.phase in (Phase.QUEUED, Phase.LAUNCHING):
-        return f"Queued: {printable(core.reason(container))}"
+        return f"Queued: {printable(core.explainer.reason(container, reasons))}"
     if status.phase is Phase.CREATED:
         return "Created"
     word = "Exited" if status.phase is Phase.EXITED else "Restarting"
@@ -169,7 +170,7 @@ def _command(config: Json, details: Json) -> list[str]:
     return [*words(config.get("Entrypoint")), *words(config.get("Cmd"))] or [""]
 
 
-def summary(core: FrameworkCore, container: Container, now: float) -> Json:
+def summary(core: FrameworkCore, container: Container, now: float, reasons: Reasons) -> Json:
     config, details = config_of(container), details_of(container)
     path, *arguments = _command(config, details)
     quoted = (f"'{word}'" if " " in word else word for word in arguments)
@@ -183,7 +184,7 @@ def summary(core: FrameworkCore, container: Container, now: float) -> Json:
         "Ports": listed_ports(core, container, details),
         "Labels": labels_of(container, details),
         "State": state_word(container),
-        "Status": status_text(core, container, now),
+        "Status": status_text(core, container, now, reasons),
         "HostConfig": {"NetworkMode": config.get("HostConfig", {}).get("NetworkMode") or "default"},
         "NetworkSettings": {"Networks": _endpoints(core, container, details.get("Networks"))},
         "Mounts": details.get("Mounts", []),

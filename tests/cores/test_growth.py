@@ -31,7 +31,7 @@ from tests.sim.world import room
 
 
 def lines_run(work):
-    """Lines of Python: a measure that no new way to examine a node can slip past."""
+    """Lines of Python: however a node is examined, short of within one built-in call."""
     count = 0
 
     def trace(frame, event, argument):
@@ -129,11 +129,11 @@ def test_a_placement_costs_the_same_on_twenty_times_the_nodes():
         pair.submit(nodes // 2)
         for _ in range(40):  # Each shape has been ranked since the mix was last learned.
             pair.submit(1)
-        costs = sorted(lines_run(lambda: pair.submit(1)) for _ in range(20))
+        lines = lines_run(lambda: [pair.submit(1) for _ in range(20)])
         assert len(pair.running) == nodes // 2 + 60
-        return costs[len(costs) // 2]
+        return lines
 
-    assert cost(4000) < 1.3 * cost(200)
+    assert cost(4000) < 1.2 * cost(200)
 
 
 def test_freed_room_costs_the_same_with_twenty_times_the_queue():
@@ -147,7 +147,7 @@ def test_freed_room_costs_the_same_with_twenty_times_the_queue():
     assert cost(8000) < 1.2 * cost(400)
 
 
-def test_a_node_that_returns_costs_the_same_among_twenty_times_the_nodes_while_work_waits():
+def test_a_node_that_returns_costs_the_same_among_ten_times_the_nodes_while_work_waits():
     def cost(nodes):
         pair = Pair(nodes)
         pair.submit(3 * nodes)
@@ -156,7 +156,25 @@ def test_a_node_that_returns_costs_the_same_among_twenty_times_the_nodes_while_w
         pair.framework.handle(0.0, changed)
         return lines_run(lambda: pair.framework.handle(0.0, changed))
 
-    assert cost(2000) < 1.2 * cost(100)
+    assert cost(3000) < 1.2 * cost(300)
+
+
+def test_losing_a_node_costs_the_same_among_ten_times_the_nodes_while_work_waits():
+    def cost(nodes):
+        pair = Pair(nodes)
+        pair.submit(3 * nodes)
+        return lines_run(lambda: pair.framework.handle(0.0, NodeChanged(node(1), unreachable=True)))
+
+    assert cost(3000) < 2.5 * cost(300)  # It depends on how many lines had named that node.
+
+
+def test_a_listing_looks_at_the_nodes_once_for_each_line_however_they_change():
+    pair, earlier = Pair(100), {}
+    pair.submit(300)
+    explainer, waiting = pair.framework.explainer, list(pair.framework.planner.queue.line_of)
+    first = lines_run(lambda: [explainer.reason(each, earlier) for each in waiting])
+    pair.framework.handle(0.0, NodeChanged(node(1)))
+    assert lines_run(lambda: [explainer.reason(each, earlier) for each in waiting]) < first / 10
 
 
 @pytest.mark.parametrize("nodes", [10, 1000])

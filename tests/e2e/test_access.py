@@ -35,6 +35,8 @@ RULES = {
     "GET /containers/json": (SEEN, "all=1"),
     "POST /containers/create": (TAKEN, f"name={BOX}", {"Image": "busybox"}),
     "POST /containers/prune": (SEEN,),
+    "POST /images/prune": (SEEN, 'filters={{"dangling":["false"]}}'),
+    "POST /build/prune": (SEEN,),
     "DELETE /containers/{}": (HIDDEN, "force=1"),
     **{
         route.replace(" ", " /containers/{}/"): (HIDDEN, "stdout=1&name=x&path=/&h=1&w=1", {})
@@ -73,8 +75,8 @@ RULES = {
         ["GET /networks/{}", "DELETE /networks/{}", "GET /volumes/{}", "DELETE /volumes/{}"],
         (HIDDEN,),
     ),
-    "POST /networks/create": (TAKEN, "", {"Name": NETWORK}),
-    "POST /volumes/create": (TAKEN, "", {"Name": VOLUME}),
+    "POST /networks/create": (DENIED, "", {"Name": NETWORK}),
+    "POST /volumes/create": (DENIED, "", {"Name": VOLUME}),
     "POST /networks/{}/connect": (HIDDEN, "", {"Container": "bobs"}),
     "POST /networks/{}/disconnect": (HIDDEN, "", JOIN),
     **{f"GET /stower/v1/{name}": (SEEN,) for name in ("nodes", "queue", "shares", "arrays")},
@@ -92,8 +94,6 @@ RULES = {
     },
     **dict.fromkeys(
         [
-            "POST /images/prune",
-            "POST /build/prune",
             "PUT /stower/v1/nodes/{}/drain",
             "DELETE /stower/v1/nodes/{}/drain",
             "DELETE /stower/v1/nodes/{}",

@@ -17,9 +17,9 @@ FAULTS[12:12] = [("database outage", "master")]
 
 
 @pytest.mark.timeout(600)
-def test_nothing_is_lost_or_run_twice_through_twenty_faults_under_load():
-    with Standbys(lease=2) as cluster:
-        cluster.run_one("service", "sleep", "999")
+def test_nothing_is_lost_or_run_twice_through_twenty_faults_under_load(engines):
+    with Standbys(lease=2, engine=engines[0].address) as cluster:
+        cluster.run_one("service", "sleep", "999", image="busybox")
         before = patiently(lambda: cluster.inspect("service"))["State"]
         jobs = Jobs(cluster, 0)
         with jobs.flowing(width=4):

@@ -100,9 +100,7 @@ def test_output_is_held_back_until_the_client_has_read_the_head(start_cluster):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(str(cluster.folder / "docker.sock"))
         target = b"/containers/a/attach?logs=1&stdout=1"
-        connection.sendall(
-            b"POST %b HTTP/1.1\r\nConnection: Upgrade\r\nUpgrade: tcp\r\n\r\n" % target
-        )
+        connection.sendall(b"POST %b HTTP/1.1\r\nUpgrade: tcp\r\n\r\n" % target)
         connection.recv(1, socket.MSG_PEEK)
         cluster.api.call("GET", "/version")
         assert connection.recv(4096).endswith(b"\r\n\r\n")

@@ -63,6 +63,11 @@ def test_a_revoked_node_is_cut_off_and_only_a_later_token_gives_its_name_away(cl
     join(cluster, "twin", cluster.token(), folder="second")
 
 
+def test_a_revocation_that_may_not_do_what_was_meant_says_so(cluster):
+    assert "no node named typo" in cluster.stower("revoke", "node", "typo").stderr
+    assert "local is still connected" in cluster.stower("revoke", "node", "local").stderr
+
+
 def test_certificates_renew_by_themselves(cluster):
     ann, node = cluster.add_user("ann"), join(cluster, "renews", cluster.token())
     kept = cluster.folder / "elsewhere/renews/nodes/renews"
@@ -122,6 +127,7 @@ def test_the_python_clients_take_a_list_of_addresses_and_a_bundle(cluster):
         ("token --dir {new}", "not a folder that `stower init` has made"),
         ("user add ../x --dir {dir} --out {new}", "is not a name"),
         ("user add x --dir {dir} --out {dir}/authority", "ca.pem exists"),
+        ("user add root --dir {dir} --out {new}", "root is an operator here"),
         ("revoke framework stower", "the cluster's own framework"),
         ("ps -H tcp://127.0.0.1:1", "needs a certificate"),
         ("master --dir {new} --port 1", "`port` is for a cluster on TCP"),
@@ -150,6 +156,7 @@ def test_the_state_moves_to_postgresql_and_back(start_cluster, postgres):
     cluster.stower("run", "--name=first", "host", "echo", "kept")
     move(url, then="second")
     assert PASSWORD not in str([each.cmdline() for each in processes_in(cluster.folder)])
+    cluster.stower("migrate", *where, "--to", f"{url}&sslmode=disable")  # Only a new name for it.
     move("sqlite", then="third")
     cluster.stower("down", *where)
     said = cluster.stower("up", "-d", *where, f"--store={url}", status=1).stderr

@@ -9,12 +9,13 @@ import stat
 import tarfile
 import tempfile
 
+import docker
 import pytest
 
 from stower.common.api import ApiError
 from stower.common.http.crowd import MAX_CONNECTIONS
 from tests.support.secured import Secured
-from tests.support.tools import run, until
+from tests.support.tools import run, tool, until
 
 SECRET = "planted-0f3a9c"
 NOBODY = 65534
@@ -182,6 +183,49 @@ def test_an_image_is_its_makers_to_change_until_another_relies_on_it(cluster):
     ann.docker("rmi", "app")
 
 
+def test_a_pulled_name_is_nobodys_once_a_second_user_has_used_it(cluster, registries):
+    ann, bob, name = cluster.ann, cluster.bob, "localhost:5000/base"
+    cluster.docker("tag", "busybox", name)
+    cluster.docker("push", name)
+    cluster.docker("rmi", name)
+    ann.docker("pull", name)
+    ann.docker("build", "-t", name, "-", input="FROM busybox\nENV BY=ann")
+    assert "made by the user ann" in bob.docker("build", "-", input=f"FROM {name}").stdout
+    bob.docker("pull", name)
+    assert "BY=ann" not in bob.docker("run", "--rm", name, "env").stdout
+    assert "is not yours" in ann.docker("tag", "busybox", name, status=1).stderr
+    cluster.docker("rmi", name)
+    ann.docker("pull", name)
+    bob.docker("run", "--rm", name, "true")
+    assert "is not yours" in ann.docker("tag", "busybox", name, status=1).stderr
+
+
+def test_a_user_can_clear_away_what_they_have_left(cluster):
+    dora = cluster.add_user("dora")
+    before = cluster.docker("images", "-q").stdout, cluster.docker("volume", "ls").stdout
+    for number in range(2):
+        dora.docker("build", "-t", "doras", "-", input=f"FROM busybox\nENV DORA={number}")
+    dora.docker("run", "--name=left", "-v", "/anonymous", "doras", "true")
+    dora.docker("rm", "left")
+    until(lambda: dora.docker("volume", "ls", "-q").stdout)
+    dora.docker("system", "prune", "--all", "--volumes", "--force")
+    assert (cluster.docker("images", "-q").stdout, cluster.docker("volume", "ls").stdout) == before
+
+
+def test_compose_and_docker_py_work_for_an_ordinary_user(cluster, tmp_path, monkeypatch):
+    service = {"image": "busybox", "command": "echo composed", "volumes": ["data:/data"]}
+    project = {"services": {"one": service}, "volumes": {"data": None}}
+    (tmp_path / "compose.yaml").write_text(json.dumps(project))
+    compose = [tool("docker-compose"), "--project-directory", tmp_path, "-p", "app"]
+    assert "composed" in run(*compose, "up", env=cluster.ann.env).stdout
+    assert "in use by another user" in run(*compose, "up", env=cluster.bob.env, status=1).stderr
+    run(*compose, "down", "-v", env=cluster.ann.env)
+    for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        monkeypatch.delenv(name, raising=False)
+    with contextlib.closing(docker.from_env(environment=cluster.ann.env)) as client:
+        assert client.containers.get("db").exec_run("echo hi").output == b"hi\n"
+
+
 def test_on_a_unix_socket_the_user_is_the_peers(cluster):
     def as_nobody(*words, **options):
         command = [
@@ -201,7 +245,7 @@ def test_on_a_unix_socket_the_user_is_the_peers(cluster):
     as_nobody("create", "--name=local", "busybox")
     assert as_nobody("ps", "-a", "--format={{.Names}}").stdout == "local\n"
     assert cluster.inspect("local")["Stower"]["User"] == "nobody"
-    assert "only an operator" in as_nobody("image", "prune", "-f", status=1).stderr
+    assert "is not yours" in as_nobody("rmi", "busybox", status=1).stderr
 
 
 def test_one_users_flood_does_not_lock_out_another(cluster):
@@ -231,7 +275,12 @@ def test_a_secret_shows_nowhere_but_to_its_owner(cluster, registries):
             "login", "-u", "ann", "--password-stdin", "localhost:5001", input=SECRET, status=1
         ),
         ann.docker(
-            "build", "--build-arg", f"KEY={SECRET}", "-", input="FROM busybox\nNONSENSE", status=1
+            "build",
+            "--build-arg",
+            f"KEY={SECRET}",
+            "-",
+            input="FROM busybox\nARG KEY\nRUN false",
+            status=1,
         ),
     ]
     ann.stower("run", "-d", "--name=waits", "--cpus=4", *secret, "busybox")
@@ -265,7 +314,12 @@ def test_the_audit_log_says_who_did_what(cluster):
         ("bob", "DELETE /containers/db", 404, []),
         ("bob", "POST /containers/create", 201, [f"audited.{made[:12]}"]),
     ]
-    assert [e["name"] for e in entries if e["action"] == "grant user"] == ["ann", "bob", "carl"]
+    assert [e["name"] for e in entries if e["action"] == "grant user"][:3] == ["ann", "bob", "carl"]
+    cluster.carl.docker("create", "--cap-add=NET_ADMIN", "busybox")
+    cluster.bob.docker("create", "--cap-add=NET_ADMIN", "busybox", status=1)
+    granted, refused = map(json.loads, (cluster.folder / "audit.log").read_text().splitlines()[-2:])
+    assert (granted["image"], granted["permitted"]) == ("busybox", ["--cap-add"])
+    assert "--cap-add needs the operator's leave" in refused["refusal"]
 
 
 def test_keys_and_state_are_for_their_owner_alone(cluster):

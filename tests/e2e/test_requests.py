@@ -1,7 +1,9 @@
 """Requests that are refused. Each must name its cause and leave the cluster as it was."""
 
+import contextlib
 import json
 import socket
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -96,7 +98,7 @@ def test_the_command_line_says_it_in_one_line(cluster, arguments, status, compla
 def test_past_the_limit_of_containers_the_answer_is_busy_and_nothing_is_made(start_cluster):
     cluster = start_cluster("cpus=1", options=["--max-containers=5"])
     cluster.stower("run", "-d", "--name=sweep", "--count=4", "host", "true")
-    for too_much in (["--count=2"], ["-e", "LARGE=" + "x" * 9000]):
+    for too_much in (["--count=2"], ["-e", "LARGE=" + "x" * 5000]):
         refused = cluster.stower("run", "-d", *too_much, "host", "true", status=125)
         assert "busy: the limit of 5 containers" in refused.stderr
     cluster.stower("create", "host", "true")
@@ -104,3 +106,15 @@ def test_past_the_limit_of_containers_the_answer_is_busy_and_nothing_is_made(sta
     assert len(cluster.names()) == 5
     cluster.stower("rm", "-f", "sweep")
     cluster.stower("run", "-d", "--count=4", "host", "true")
+
+
+def test_creates_at_the_same_time_fill_the_limit_exactly(start_cluster):
+    cluster = start_cluster("cpus=1", options=["--max-containers=40"])
+
+    def create(_):
+        with contextlib.suppress(ApiError):
+            return cluster.api.call("POST", "/containers/create", {"Image": "host", "Cmd": ["x"]})
+
+    with ThreadPoolExecutor(40) as pool:
+        assert all(pool.map(create, range(38)))
+        assert sum(map(bool, pool.map(create, range(38)))) == 2

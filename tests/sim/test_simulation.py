@@ -50,9 +50,8 @@ def test_a_seed_gives_the_same_trace_under_any_hash_seed():
 
 
 def act_before_commit(patch):
-    async def commit_later(self, step):
-        self._reactor.callLater(0, lambda: Deferred.fromCoroutine(commit(self, step)))
-        return True
+    async def commit_later(self, writes):
+        self._reactor.callLater(0, lambda: Deferred.fromCoroutine(commit(self, writes)))
 
     commit = loop.Loop._commit
     patch.setattr(loop.Loop, "_commit", commit_later)
@@ -69,7 +68,8 @@ def no_epoch_check(patch):
 
 def double_release(patch):
     def release_again(self, key, claim):
-        old = self.claims.get(key)
+        if old := self.claims.get(key):  # Or the book's own check would speak before the judge.
+            self.used = self.used.at_least(old.resources)
         freed = original(self, key, claim)
         if old and claim is None:
             self.used = self.used.beyond(old.resources)

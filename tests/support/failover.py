@@ -24,7 +24,8 @@ class Standbys:
 
     used, nodes, names, inspect = Cluster.used, Cluster.nodes, Cluster.names, Cluster.inspect
 
-    def __init__(self, lease):
+    def __init__(self, lease, engine="none"):
+        self._engines = {"n1": engine, "n2": "none"}
         self.lease = lease
         self.folder = Path(tempfile.mkdtemp(prefix="standbys-"))
         self.processes = {}
@@ -54,8 +55,8 @@ class Standbys:
             for role in PORTS:
                 self.start(host, role)
         token = run("stower", "token", "--dir", first).stdout.strip()
-        for name in ("n1", "n2"):
-            node = [f"--name={name}", "--cpus=2", "--engine=none", "--allow-host"]
+        for name, engine in self._engines.items():
+            node = [f"--name={name}", "--cpus=2", f"--engine={engine}", "--allow-host"]
             self._spawn(
                 name,
                 [],
@@ -96,9 +97,9 @@ class Standbys:
 
         return until(lambda: len(found := list(filter(listens, self.hosts))) == 1 and found[0])
 
-    def run_one(self, name, *command):
+    def run_one(self, name, *command, image="host"):
         """Return once it has started, through any failover."""
-        config = {"Image": "host", "Cmd": command, "HostConfig": {"NanoCpus": 10**7}}
+        config = {"Image": image, "Cmd": command, "HostConfig": {"NanoCpus": 10**7}}
         with contextlib.suppress(ApiError):  # The conflict with our own first attempt.
             patiently(lambda: self.api.call("POST", "/containers/create", config, name=name))
 

@@ -1,5 +1,6 @@
 """What to ask the master for."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
@@ -11,6 +12,7 @@ from stower.framework.core.placement.planner import Planner
 from stower.framework.core.placement.queue import Line
 
 MOST_NAMED_NODES = 32
+MOST_LINES = 64  # Of the queue, the oldest. The others are asked for once they have plans.
 _MOST_REMEMBERED = 4096
 
 
@@ -33,7 +35,7 @@ class Demands:
         shapes = [Shape(resources, count, (node,)) for (resources, node), count in planned.items()]
         held_names = {account.name for account in planner.holds.on_node}
         self._catch_up()
-        for line in planner.queue:
+        for line in itertools.islice(planner.queue, MOST_LINES):
             if line.blocked and (nodes := self._wanted_on(line, held_names)) is not None:
                 shapes.append(Shape(line.need.resources, len(line.containers), nodes))
                 if not nodes and (own := planner.holds.of_line.get(line)):  # Held room is by name.
@@ -64,7 +66,7 @@ class Demands:
     def _catch_up(self) -> None:
         restated, self._ledger.restated = self._ledger.restated, {}
         if restated or len(self._suited) > _MOST_REMEMBERED:
-            waiting = {line.need for line in self._planner.queue}
+            waiting = {line.need for line in itertools.islice(self._planner.queue, MOST_LINES)}
             self._suited = {need: each for need, each in self._suited.items() if need in waiting}
             for each in self._suited.values():
                 each.update(restated)
@@ -76,24 +78,28 @@ class _Suited:
     def __init__(self, need: Need, ledger: Ledger) -> None:
         self._need = need
         self._ledger = ledger
+        self._some: dict[Account, None] = {}
+        self._other: Account | None = None
         self._search()
 
     def update(self, changed: Mapping[Account, None]) -> None:
-        lost = any(self._suits(each) is not True for each in self._some if each in changed)
-        if lost or (self._other is not None and self._suits(self._other) is not False):
+        had_enough = len(self._some) == MOST_NAMED_NODES
+        self._some = {a: None for a in self._some if a not in changed or self._suits(a)}
+        if self._other is not None and self._suits(self._other) is not False:
             self._search()
-        else:
-            self._consider(changed)
+            return
+        self._consider(changed)
+        if had_enough:  # There may be more, and any that does not suit has been seen.
+            self._consider(self._ledger.accounts.values(), only_to_fill=True)
 
     def _search(self) -> None:
-        self._some: dict[Account, None] = {}
-        self._other: Account | None = None
+        self._some, self._other = {}, None
         self._consider(self._ledger.accounts.values())
 
-    def _consider(self, accounts: Iterable[Account]) -> None:
+    def _consider(self, accounts: Iterable[Account], only_to_fill: bool = False) -> None:
         for account in accounts if self._ledger.ready else ():
             enough = len(self._some) == MOST_NAMED_NODES
-            if enough and self._other is not None:
+            if enough and (only_to_fill or self._other is not None):
                 break
             if (suits := self._suits(account)) is False:
                 self._other = account

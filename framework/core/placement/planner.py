@@ -149,7 +149,11 @@ class Planner:
         quotas, self.over_quota = Quotas(self.shares), {}
         self._ledger.revision += 1
         passed: list[Line] = []
-        for line in self.shares.in_order(self.queue):
+        whole = review or self.policy.quota("") is not None  # Then each line has a verdict due.
+        hopeful = {line for line in self.queue if whole or line in grown or _may_fit(line, opened)}
+        for line in self.shares.in_order(self.queue) if hopeful else ():
+            if not hopeful:
+                break
             if len(self.plans.seats) >= MOST_PLANS:
                 self.is_behind, self._grown, self._review = True, grown, review
                 self._ledger.opened |= dict.fromkeys(opened)
@@ -163,6 +167,9 @@ class Planner:
                 if self.preemption.exposed and (review or line in grown):
                     self._preempt(line)
                 passed.append(line)
+                hopeful.discard(line)
+            elif line.blocked and not whole and not self._seekers:  # The room that opened shrinks.
+                hopeful = {each for each in hopeful if each in grown or _may_fit(each, opened)}
         self._seekers = any(line.need.affinities or line.gang for line in self.queue)
         if review:
             for line in passed:
@@ -190,12 +197,7 @@ class Planner:
         return bool(seats)
 
     def _seats(self, line: Line, opened: list[Account]) -> list[Seat]:
-        seeks_its_like = line.need.own and any(not rule.negated for rule in line.need.own)
-        if (
-            not line.blocked
-            or len(opened) > MOST_SORTED
-            or (opened and (line.gang or seeks_its_like))
-        ):
+        if _needs_all_nodes(line, opened):
             return self.chooser.seats(line)
         fitting = [each for each in opened if each.book.fits(line.need.resources)]
         return self.chooser.seats(line, fitting) if fitting else []
@@ -256,3 +258,16 @@ class Planner:
             self._ledger.wake(self._ledger.account(container.status.node))
         if container.spec.preemptible and self.queue:
             self._review_later()
+
+
+def _needs_all_nodes(line: Line, opened: list[Account]) -> bool:
+    """Otherwise only those that have opened up can take it."""
+    if not line.blocked or len(opened) > MOST_SORTED:
+        return True
+    own = line.need.own
+    return bool(opened and (line.gang or (own and any(not rule.negated for rule in own))))
+
+
+def _may_fit(line: Line, opened: list[Account]) -> bool:
+    asked = line.need.resources
+    return _needs_all_nodes(line, opened) or any(each.book.free.covers(asked) for each in opened)

@@ -6,7 +6,7 @@ weight, and then whoever has waited longest.
 
 import heapq
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from stower.common.resources import NOTHING, Resources
@@ -81,24 +81,23 @@ class Shares:
             if heads[user]:
                 heapq.heappush(users, standing(user))
 
-    def forecast(self, waiting: Iterable[Container]) -> Iterator[Container]:
-        """The order in which they would start, were there room for all and did nothing end."""
-        queues: defaultdict[str, list[Container]] = defaultdict(list)
-        for container in sorted(waiting, key=lambda each: each.rank, reverse=True):
-            queues[container.spec.user].append(container)
-        used = {user: self.used(user) for user in queues}
+    def forecast(self, lines: Iterable[Sequence[Container]]) -> Iterator[Container]:
+        """The order in which they would start, were there room for all and did nothing end.
 
-        def standing(user: str) -> tuple[int, float, int, str]:
-            rank, turn = queues[user][-1].rank
-            return (rank, self.share(user, used[user]) if len(queues) > 1 else 0, turn, user)
+        Each line is one user's, and is in order.
+        """
+        by_user: defaultdict[str, list[Sequence[Container]]] = defaultdict(list)
+        for line in filter(None, lines):
+            by_user[line[0].spec.user].append(line)
 
-        users = sorted(map(standing, queues))
-        while users:
-            user = heapq.heappop(users)[-1]
-            yield (container := queues[user].pop())
-            if queues[user]:
-                used[user] += container.spec.resources
-                heapq.heappush(users, standing(user))
+        def standings(user: str) -> Iterator[tuple[int, float, int, str, Container]]:
+            used = self.used(user)
+            for each in heapq.merge(*by_user[user], key=lambda each: each.rank):
+                rank, turn = each.rank
+                yield (rank, self.share(user, used) if len(by_user) > 1 else 0, turn, user, each)
+                used += each.spec.resources
+
+        return (standing[-1] for standing in heapq.merge(*map(standings, by_user)))
 
 
 def _put(amounts: dict[Any, Resources], key: object, amount: Resources) -> None:
