@@ -133,8 +133,14 @@ class Api:
             return cls(host or os.environ["STOWER_HOST"], certificates=certificates)
         docker_host = os.environ.get("DOCKER_HOST", "")
         open_choice = not folder and "STOWER_DIR" not in os.environ
-        if open_choice and docker_host.startswith("tcp://") and os.environ.get("DOCKER_TLS_VERIFY"):
-            return cls(docker_host, certificates=certificates)
+        secured = docker_host.startswith("tcp://") and os.environ.get("DOCKER_TLS_VERIFY")
+        if open_choice and secured:
+            remote = cls(docker_host, certificates=certificates)
+            if (
+                not (default_dir() / "docker.sock").exists()
+                or cls(docker_host, 2, certificates)._is_stower()
+            ):
+                return remote
         # DOCKER_HOST may as well name a plain engine.
         if open_choice and docker_host.startswith("unix://") and cls(docker_host, 2)._is_stower():
             return cls(docker_host)
@@ -149,8 +155,8 @@ class Api:
         return Path(self._path).resolve().parent
 
     def _is_stower(self) -> bool:
-        if Path(self._path).with_name("framework.db").exists():  # Even if it is down now.
-            return True
+        if not self._remote and Path(self._path).with_name("framework.db").exists():
+            return True  # Even if it is down now.
         with contextlib.suppress(StowerError):
             return bool(b"".join(self.open("GET", "/_ping")))
         return False

@@ -91,7 +91,8 @@ class Gate:
         if caller.role is Role.TOKEN:
             pem = await self._join(stream, caller, request)
         elif caller.renewable:
-            pem = self._home.authority.renew(stream.certificate, self._reactor.seconds())
+            life = self._home.settings.certificate_life if caller.role is Role.NODE else None
+            pem = self._home.authority.renew(stream.certificate, self._reactor.seconds(), life)
         else:
             pem = b""
         home = self._home

@@ -45,12 +45,12 @@ class Authority:
     def certify(self, identity: Identity, public_key: bytes, hosts: Sequence[str] = ()) -> bytes:
         return certificates.sign(self.certificate, self._key, identity, public_key, hosts)
 
-    def renew(self, certificate: bytes, now: float) -> bytes:
-        """The same for as long again. The key stays, and so never travels."""
+    def renew(self, certificate: bytes, now: float, life: float | None = None) -> bytes:
+        """The same, by default for as long again. The key stays, and so never travels."""
         old = certificates.identity_in(certificate)
         if not old.renewable:
             raise StowerError(f"the certificate of {old} was given a fixed end")
-        new = old._replace(issued=now, expires=now + old.expires - old.issued)
+        new = old._replace(issued=now, expires=now + (life or old.expires - old.issued))
         return self.certify(new, certificates.public_key_of(certificate))
 
     def grant(

@@ -41,7 +41,7 @@ async def _members(
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
     if spec.gang and count > spec.gang.size and count % spec.gang.size:
         raise StowerError(f"count: {count} is not a multiple of the gang's size, {spec.gang.size}")
-    gateway.check_room(spec, count)
+    gateway.intake.check(spec, count, gateway.user)  # Before the members take memory.
     spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
     members = (
         events.CreateContainer(

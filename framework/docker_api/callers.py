@@ -18,6 +18,12 @@ class Caller(NamedTuple):
     operator: bool = False
     identity: Identity | None = None  # On TCP.
 
+    @property
+    def role(self) -> Role:
+        if self.identity is not None:
+            return self.identity.role
+        return Role.OPERATOR if self.operator else Role.USER
+
 
 class Callers:
     def __init__(

@@ -85,17 +85,10 @@ class Door:
         asked: dict[str, str],
     ) -> None:
         caller = gateway.caller
-        role = (
-            caller.identity.role.value
-            if caller.identity
-            else "operator"
-            if caller.operator
-            else "user"
-        )
         self._audit.record(
             self._gateway.reactor.seconds(),
             caller.name,
-            role,
+            caller.role.value,
             f"{request.method} {request.path[:300]}",
             via="tls" if caller.identity else "socket",
             query=asked,

@@ -2,7 +2,6 @@
 
 import contextlib
 import itertools
-from collections import Counter
 from collections.abc import Callable, Coroutine, Iterable
 from contextlib import ExitStack
 from typing import Any, TypeVar
@@ -13,12 +12,12 @@ from twisted.internet.defer import Deferred, DeferredLock
 
 from stower.common.home import Home
 from stower.common.http.exchange import HttpError, Request, Response, fetch
-from stower.common.protocol import VOLUME, Refresh
+from stower.common.protocol import Refresh
 from stower.common.settings import FrameworkSettings
 from stower.common.stores import Trouble
 from stower.common.values import Payload
 from stower.common.waiting import Pipe, Reactor, each_of, within
-from stower.framework.core.container import Container, SharedRecord, Spec
+from stower.framework.core.container import Container
 from stower.framework.core.core import FrameworkCore
 from stower.framework.core.events import (
     Answer,
@@ -32,9 +31,11 @@ from stower.framework.core.events import (
     StartContainer,
     SubmitArray,
 )
+from stower.framework.docker_api.anonymous import left_behind
 from stower.framework.docker_api.callers import Caller
 from stower.framework.docker_api.event_log import EventLog
-from stower.framework.docker_api.views import volume_names, without_keys
+from stower.framework.docker_api.intake import Intake
+from stower.framework.docker_api.views import without_keys
 from stower.framework.drivers import Driver
 
 T = TypeVar("T")
@@ -87,7 +88,7 @@ class Gateway:
         self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
         # From the epoch, so that an echo meant for an earlier framework matches nothing.
         self._requests = itertools.count(core.epoch << 20)
-        self._arriving: Counter[str | None] = Counter()
+        self.intake = Intake(reactor, core.registry, settings)
         self._asked: dict[int, Deferred[Answer]] = {}
         self._watchers: dict[str, list[Pipe[Notice]]] = {}
 
@@ -127,31 +128,9 @@ class Gateway:
             raise HttpError(status, without_keys(answer.message))
         return Response(status)
 
-    def check_room(self, spec: Spec, count: int) -> dict[str | None, int]:
-        """Say that we are busy, or return what these containers would add, by limit."""
-        limits: dict[str | None, int] = {None: self.settings.max_containers}
-        if self.user is not None:
-            limits[self.user] = self.settings.max_user_containers
-        weights = dict.fromkeys(limits, spec.weight * count)
-        for who, limit in limits.items():
-            if self.core.registry.weights[who] + self._arriving[who] + weights[who] > limit:
-                whose, setting = (f" for {who}", "max_user") if who else ("", "max")
-                raise HttpError(
-                    503,
-                    f"busy: the limit of {limit} containers{whose} is reached; "
-                    f"remove some that have ended, or raise {setting}_containers",
-                )
-        return weights
-
     def _submit_numbered(self, command: Command, number: int) -> None:
-        new = command.members if isinstance(command, SubmitArray) else (command,)
-        weights = (
-            self.check_room(new[0].spec, len(new)) if isinstance(new[0], CreateContainer) else {}
-        )
-        self.submit(replace(command, request=number))
-        if weights:  # They count as arriving until the core has taken its turn.
-            self._arriving.update(weights)
-            self.reactor.callLater(0, self._arriving.subtract, weights)
+        with self.intake.arriving(command, self.user):
+            self.submit(replace(command, request=number))
 
     async def _answer_to(self, send: Callable[[int], object]) -> Answer:
         number = next(self._requests)
@@ -202,8 +181,8 @@ class Gateway:
                 answered.callback(effect)
             return
         self.events.add_notice(effect)
-        if effect.action == "destroy" and effect.definition.spec.confined:
-            self._bequeath_volumes(effect)
+        for record in left_behind(self.core.catalog, effect) if effect.action == "destroy" else ():
+            self.submit(CreateShared(record))
         if array := effect.definition.spec.array:
             for notices in list(self._watchers.get(f"array {array}", ())):
                 notices.put(effect)
@@ -211,17 +190,6 @@ class Gateway:
             notices.put(effect)
             if effect.action == "destroy":
                 notices.end()
-
-    def _bequeath_volumes(self, removal: Notice) -> None:
-        """Its anonymous volumes were its user's by way of the container, and now need records."""
-        status, catalog = removal.status, self.core.catalog
-        for name in (
-            () if status.remove_volumes else volume_names(Container(removal.definition, status))
-        ):
-            if (VOLUME, name) in catalog.holders and (VOLUME, name) not in catalog.shared:
-                place, owner = (status.node, status.instance), removal.definition.spec.user
-                record = SharedRecord(VOLUME, name, name, removal.at, Payload(b"{}"), *place, owner)
-                self.submit(CreateShared(record))
 
     async def relay(self, node: str, request: Request) -> Response:
         """Pass a request to a node and its response back. Both are streamed."""

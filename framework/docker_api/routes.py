@@ -113,7 +113,7 @@ FOR_OPERATORS: dict[str, Serve] = {
     "DELETE /stower/v1/nodes/{}/drain": cluster.drain,
     "DELETE /stower/v1/nodes/{}": cluster.forget,
     "GET /stower/v1/offers": cluster.offers,
-    "POST /stower/v1/revocations": trust.revoke,
+    "POST /stower/v1/revocations": _whole(trust.revoke),
 }
 
 # By a word in the path: the features that an engine has and we do not.
