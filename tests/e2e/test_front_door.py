@@ -281,7 +281,7 @@ def test_a_container_that_needs_two_nodes_is_refused(cluster):
     ],
 )
 def test_dangerous_options_need_leave(cluster, option, permission):
-    assert f"--allow {permission}," in cluster.docker("create", option, "busybox", status=1).stderr
+    assert f"--allow {permission} " in cluster.docker("create", option, "busybox", status=1).stderr
     assert cluster.names() == []
 
 
