@@ -146,6 +146,7 @@ class Accept(Message, frozen=True):
     offers: tuple[str, ...]
     tasks: tuple[Task, ...]
     refuse_seconds: float = 0.0
+    instance: str = ""
 
 
 class Decline(Message, frozen=True):

@@ -108,10 +108,10 @@ class Orders:
         try:
             await runtime.start(order.container)
             self._report(events.Started(order.task))
-            await runtime.look(order.container)
-        except ConnectionError as error:
-            # It may have started. The next sighting tells, or else the launch times out.
+        except ConnectionError as error:  # It may have started all the same.
             log.warning("no answer to the start of %s: %s", order.container, error)
+        with contextlib.suppress(ConnectionError):  # A survey follows the engine's return.
+            await runtime.look(order.container)
 
     async def _stop(self, order: events.SendSignal | events.Delete) -> None:
         self._waiting.discard(order)

@@ -839,9 +839,12 @@ class Accept(_message.Message):
     OFFERS_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     REFUSE_SECONDS_FIELD_NUMBER: _builtins.int
+    INSTANCE_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     refuse_seconds: _builtins.float
     """A filter on the remainder, as in Decline."""
+    instance: _builtins.str
+    """If set, the tasks are DROPPED unless the node is this instance. It matters without an offer."""
     @_builtins.property
     def offers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
     @_builtins.property
@@ -853,10 +856,11 @@ class Accept(_message.Message):
         offers: _abc.Iterable[_builtins.str] | None = ...,
         tasks: _abc.Iterable[Global___Task] | None = ...,
         refuse_seconds: _builtins.float = ...,
+        instance: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["node", b"node", "offers", b"offers", "refuse_seconds", b"refuse_seconds", "tasks", b"tasks"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "node", b"node", "offers", b"offers", "refuse_seconds", b"refuse_seconds", "tasks", b"tasks"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -84,7 +84,7 @@ class Changes:
                 ),
             )
             task = self._lifecycle.assign(container, home, NO_CLAIM)
-            self._context.emit(Accept(home.name, (), (task,)))
+            self._context.emit(Accept(home.name, (), (task,), instance=container.status.instance))
         self._lifecycle.promises.make(container, Until.INSTALLED, request, None)
 
     def _prospects(self, account: Account) -> int:

@@ -21,6 +21,8 @@ def check_accept(accept: Accept, member: Member | None, loans: list[Loan]) -> Re
         return Rejection(TaskState.FAILED, f"not all of the offers are for node {accept.node}")
     if member is None or member.link is None:
         return Rejection(TaskState.DROPPED, f"node {accept.node[:80]} is unreachable")
+    if accept.instance not in ("", member.node.instance):
+        return Rejection(TaskState.DROPPED, f"{member.name} came back without its data")
     offered = sum((loan.resources for loan in loans), NOTHING)
     together = Book()
     for task in accept.tasks:

@@ -5,7 +5,8 @@ import copy
 import pytest
 
 from stower.common import protocol
-from stower.common.protocol import VOLUME
+from stower.common.protocol import VOLUME, Accept, Task, TaskState, Update
+from stower.common.resources import NO_CLAIM
 from stower.framework.core.container import SharedRecord
 from stower.framework.core.events import (
     CreateShared,
@@ -365,3 +366,24 @@ def test_a_clock_that_is_set_back_does_not_stretch_time_limits_or_time_outs(worl
     world.framework.restart()
     world.run(21)
     assert (world.phase("runs"), world.phase("waits"), len(world.runs)) == ("exited", "exited", 1)
+
+
+def test_a_start_whose_answer_and_event_are_both_lost_is_found_running(world):
+    engine = world.add_node("n1", 1).engine
+    world.submit("a")
+    world.run(ROUND)
+    world.answer(StopContainer("a"))
+    engine.loses_replies = engine.drops_events = True
+    world.ask(StartContainer("a"))
+    world.run(ROUND)
+    assert world.phase("a") == "running"
+
+
+def test_files_are_not_put_on_a_node_that_lost_its_disk_while_the_order_was_on_its_way(world):
+    node, peer = world.add_node("n1", 1), world.add_peer("late")
+    task = Task("t", NO_CLAIM, "job", container="box", create_only=True)
+    peer.say(Accept("n1", (), (task,), instance="an earlier one"))
+    world.run(ROUND)
+    assert [each.state for each in peer.got(Update)] == [
+        TaskState.DROPPED
+    ] and not node.engine.boxes
