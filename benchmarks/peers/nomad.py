@@ -92,7 +92,8 @@ def main():
         folder = Path(name)
         (folder / "nomad.json").write_text(json.dumps(CONFIG | {"data_dir": f"{folder}/data"}))
         server = start(stack, folder, "nomad", "agent", "-config=nomad.json")
-        answers(lambda: b"4647" in connect().call("GET", "/v1/status/leader"))
+        # It has a key some time after it has become the leader, and takes no node before that.
+        answers(lambda: b"active" in connect().call("GET", "/v1/operator/keyring/keys"))
         print(json.dumps(measure(server)), flush=True)
 
 
