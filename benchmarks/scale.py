@@ -96,6 +96,10 @@ def run():
     yield compare(
         "CPU time for a placement, 100,000 waiting", many, few, "µs", "1,000", at_most=1.5
     )
+    yield from largest()
+
+
+def largest():
     with LargeCluster(NODES, cpus=20) as cluster:
         cluster.run_arrays(CONTAINERS)
         yield under(
@@ -104,17 +108,20 @@ def run():
             1000,
             "MB",
         )
-        client = cluster.connect()
-        for number in range(20):  # Each line of the queue has its reason worked out.
-            waiting = config(20) | {
-                "Labels": {"stower.affinity": "container==none", "stower.priority": str(number)}
-            }
-            client.call("POST", "/stower/v1/arrays?count=50", waiting)
-        with longest_wait(cluster) as waits:
-            client.call("GET", "/containers/json?all=1")
-        yield under(
-            "longest wait of a request during `ps -a`, with 1,000 queued", max(waits), 100, "ms"
-        )
+        yield listing(cluster, "for room", "stower.constraint", "node==node-0")
         with longest_wait(cluster) as waits:
             cluster.restart_master()
         yield under("longest wait of a request while those nodes reconnect", max(waits), 100, "ms")
+        yield listing(cluster, "for an affinity", "stower.affinity", "container==none")
+
+
+def listing(cluster, cause, label, rule):
+    client = cluster.connect()
+    for number in range(20):  # Each line of the queue has its reason worked out.
+        waiting = config(20) | {"Labels": {label: rule, "stower.priority": str(number)}}
+        client.call("POST", "/stower/v1/arrays?count=50", waiting)
+    with longest_wait(cluster) as waits:
+        client.call("GET", "/containers/json?all=1")
+    return under(
+        f"longest wait during `ps -a`, with 20 lines queued {cause}", max(waits), 100, "ms"
+    )
