@@ -108,11 +108,19 @@ def largest():
             1000,
             "MB",
         )
-        yield listing(cluster, "for room", "stower.constraint", "node==node-0")
         with longest_wait(cluster) as waits:
-            cluster.restart_master()
-        yield under("longest wait of a request while those nodes reconnect", max(waits), 100, "ms")
+            cluster.connect().call("GET", "/containers/json?all=1")
+        yield under("longest wait of a request during `ps -a` of those", max(waits), 100, "ms")
+        yield reconnection(cluster, "")
+        yield listing(cluster, "for room", "stower.constraint", "node==node-0")
+        yield reconnection(cluster, ", with those queued")
         yield listing(cluster, "for an affinity", "stower.affinity", "container==none")
+
+
+def reconnection(cluster, state):
+    with longest_wait(cluster) as waits:
+        cluster.restart_master()
+    return under(f"longest wait while all nodes reconnect{state}", max(waits), 100, "ms")
 
 
 def listing(cluster, cause, label, rule):
