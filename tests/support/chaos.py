@@ -84,15 +84,22 @@ class Jobs:
                 raise
 
         def start():
-            if api.call("GET", f"{path}/json")["Stower"]["Phase"] == "created":
+            """To be seen queued is no answer: that may not be stored yet."""
+            if (phase := api.call("GET", f"{path}/json")["Stower"]["Phase"]) == "created":
                 api.call("POST", f"{path}/start")
+            return phase not in ("queued", "launching")
 
-        patiently(start)
+        until(lambda: patiently(start), seconds=120, pause=0.1)
         return patiently(lambda: api.call("POST", f"{path}/wait"))["StatusCode"]
 
     def check_runs(self, statuses):
-        assert self.started() == Counter(range(self.count))
-        assert statuses == [number % 7 for number in range(self.count)]
+        runs = self.started()
+        wrong = {
+            f"job{number}": (runs[number], status, self._cluster.inspect(f"job{number}")["State"])
+            for number, status in enumerate(statuses)
+            if (runs[number], status) != (1, number % 7)
+        }
+        assert not wrong and runs.total() == len(statuses) == self.count, wrong
 
     def check(self, statuses):
         self.check_runs(statuses)
