@@ -5,6 +5,7 @@ from typing import Any
 
 from stower.common.protocol import Revoke
 from stower.common.step import Context
+from stower.common.trust.identity import Identity
 
 
 class Revocations:
@@ -17,6 +18,9 @@ class Revocations:
 
     def time_of(self, kind: str, name: str) -> float:
         return found.at if (found := self._latest.get((kind, name))) else 0.0
+
+    def covers(self, identity: Identity) -> bool:
+        return identity.since <= self.time_of(*identity.revocable_as)
 
     def add(self, revoke: Revoke) -> bool:
         """Return whether it is news."""

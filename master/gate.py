@@ -42,6 +42,7 @@ class Gate:
         self._reactor = reactor
         self._home = home
         self._admission = admission
+        self._is_revoked = admission.revocations.covers
         self._loop = loop
         self._calls: dict[Deferred[None], Identity] = {}  # Each is failed to end its call.
 
@@ -54,7 +55,7 @@ class Gate:
                 return
             try:
                 caller = self._home.identify(stream.certificate)
-                if objection := caller.objection(self._reactor.seconds(), self._revoked_at(caller)):
+                if objection := caller.objection(self._reactor.seconds(), self._is_revoked(caller)):
                     raise StowerError(objection)
                 if caller.role not in roles:
                     raise StowerError(f"{caller} may not call {name}")
@@ -75,11 +76,8 @@ class Gate:
 
     def cut_revoked(self) -> None:
         for cut, caller in list(self._calls.items()):
-            if caller.since <= self._revoked_at(caller) and not cut.called:
+            if self._is_revoked(caller) and not cut.called:
                 cut.errback(StowerError(f"{caller} has been revoked"))
-
-    def _revoked_at(self, caller: Identity) -> float:
-        return self._admission.revocations.time_of(*caller.revocable_as)
 
     async def certify(self, stream: Stream, caller: Identity | None) -> None:
         if caller is None or stream.certificate is None or caller.serves:
@@ -120,7 +118,7 @@ class Gate:
         )
         if token.name not in (ANY_NODE, name):
             raise StowerError(f"the token is for the node {token.name}, not {name}")
-        if node.since <= self._revoked_at(node):
+        if self._is_revoked(node):
             raise StowerError(f"{node} has been revoked since this token was made")
         pem = self._home.authority.certify(node, public_key)
         self._loop.submit(asked := Enroll(name, hashlib.sha256(public_key).hexdigest()))

@@ -156,7 +156,7 @@ async def remove(gateway: Gateway, request: Request, name: str) -> Response:
 async def _ask_each(
     gateway: Gateway, members: list[Container], command: Callable[[str], events.Command]
 ) -> Response:
-    """From the back of the queue forward, so that none starts in room that another has left."""
+    """Those that wait go first, so that none starts in room that another has just left."""
 
     async def ask(member: Container) -> None:
         try:

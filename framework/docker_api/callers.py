@@ -52,8 +52,7 @@ class Callers:
             return
         if identity.role not in (Role.USER, Role.OPERATOR):
             raise HttpError(403, f"the Docker API is for users and operators, not for {identity}")
-        revoked_at = self._revocations.time_of(*identity.revocable_as)
-        if objection := identity.objection(self._clock(), revoked_at):
+        if objection := identity.objection(self._clock(), self._revocations.covers(identity)):
             raise HttpError(403, objection)
 
     def party(self, peer: Peer) -> str | None:
@@ -66,5 +65,5 @@ class Callers:
     def is_revoked(self, peer: Peer) -> bool:
         with contextlib.suppress(StowerError):
             if identity := self.identify(peer).identity:
-                return identity.since <= self._revocations.time_of(*identity.revocable_as)
+                return self._revocations.covers(identity)
         return False
