@@ -5,7 +5,7 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import failover, overhead, packing, recovery, scale, speed, streams, waits
+from benchmarks import failover, overhead, packing, recovery, scale, speed, storage, streams, waits
 from benchmarks.plot import draw
 from stower.cli.output import print_table
 from tests.support.tools import ROOT
@@ -18,6 +18,7 @@ BENCHMARKS = {
     "failover": failover.run,
     "speed": speed.run,
     "scale": scale.run,
+    "storage": storage.run,
     "waits": waits.run,
     "packing": lambda: packing.run(args.traces),
 }

@@ -2,6 +2,7 @@
 
 import argparse
 import time
+from collections.abc import Callable
 from urllib.parse import quote
 
 from stower.cli.main import Parser
@@ -59,6 +60,29 @@ def _print_nodes(args: argparse.Namespace, rows: list[Row]) -> None:
 def _notes(node: Row) -> str:
     labels = [f"{key}={value}" for key, value in sorted(node["labels"].items())]
     return ", ".join(filter(None, [node["note"], node["site"] and f"site={node['site']}", *labels]))
+
+
+def sites(parser: Parser, argv: list[str]) -> None:
+    args, api = _parse(parser, argv)
+    rows = api.call("GET", "/stower/v1/sites")
+
+    def count_of(flavor: str) -> Callable[[Row], object]:
+        return lambda site: site["flavors"][flavor]
+
+    print_rows(
+        args,
+        rows,
+        {
+            "SITE": lambda site: site["name"] or "(none)",
+            "REGION": lambda site: site["region"],
+            "ZONE": lambda site: site["zone"],
+            "NODES": lambda site: f"{site['usable']} / {site['nodes']}",
+            "FREE": lambda site: show_room(site["free"]),
+            "DISK FREE": lambda site: show_bytes(site["free"]["disk"]),
+            **{f"[{name}]": count_of(name) for row in rows[:1] for name in row["flavors"]},
+            "LABELS": lambda site: ", ".join(map("=".join, sorted(site["labels"].items()))),
+        },
+    )
 
 
 def drain(parser: Parser, argv: list[str]) -> None:

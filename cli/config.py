@@ -17,6 +17,7 @@ from stower.common.settings import (
     FrameworkSettings,
     MasterSettings,
     NodeSettings,
+    parse_name,
 )
 from stower.common.text import open_text
 from stower.common.units import parse_int
@@ -65,19 +66,44 @@ def _check(
             raise StowerError("it takes one value" if entry else "it takes names with values")
         if not entry.isprintable() or "=" in entry:
             raise StowerError("a name holds '=' or a control character")
-        fields[name].metadata["parse"](text)
+        if kind := fields[name].metadata.get("kind"):
+            owner, inner = _split_named(kind, entry)
+            entry = f"{parse_name(owner)}.{_check((kind,), inner, text, '')[0]}"
+        else:
+            fields[name].metadata["parse"](text)
     except StowerError as error:
-        raise StowerError(f"{place}: {key.strip()}: {error}") from None
+        raise StowerError(f"{place}: {key.strip()}: {error}" if place else str(error)) from None
     return f"{name}{dot}{entry}", text
+
+
+def _split_named(kind: type, entry: str) -> tuple[str, str]:
+    """Into a name, which may have dots as "m5.large" does, and one of its settings."""
+    parts, fields = entry.split("."), _fields(kind)
+    for at in range(1, len(parts)):
+        word = parts[at].lower().replace("-", "_")
+        if word in fields or (f"{word}s" in fields and at + 1 < len(parts)):
+            return ".".join(parts[:at]), ".".join(parts[at:])
+    if len(parts) == 1:
+        raise StowerError(f"it takes a table of {', '.join(fields)}")
+    raise unknown("setting", parts[-1], fields)
 
 
 def build(kind: type[Settings], given: Given) -> Settings:
     fields, values = _fields(kind), dict[str, Any]()
+    tables: dict[tuple[str, str], Given] = {}
     for key, text in given.items():
         name, _, entry = key.partition(".")
-        if name in fields:
+        if name in fields and "kind" in fields[name].metadata:
+            owner, inner = _split_named(fields[name].metadata["kind"], entry)
+            tables.setdefault((name, owner), {})[inner] = text
+        elif name in fields:
             value = fields[name].metadata["parse"](text)
             values[name] = {**values.get(name, {}), entry: value} if entry else value
+    for (name, owner), table in tables.items():
+        try:
+            values.setdefault(name, {})[owner] = build(fields[name].metadata["kind"], table)
+        except StowerError as error:
+            raise StowerError(f"{name}.{owner}: {error}") from None
     return kind(**values)
 
 

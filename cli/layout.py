@@ -10,6 +10,7 @@ from stower.cli import config
 from stower.cli.supervisor import Child
 from stower.common.errors import StowerError
 from stower.common.paths import usual_engines
+from stower.common.settings import FrameworkSettings
 
 FORMAT = 1
 _TAKEN_NAMES = ("master", "framework", "up")  # Their pid files lie beside those of the nodes.
@@ -21,6 +22,7 @@ class Layout:
     def __init__(self, args: argparse.Namespace, folder: Path | None) -> None:
         settings = config.Config(args, folder)
         self._given = {section: settings.given(section) for section in config.SECTIONS}
+        config.build(FrameworkSettings, self._given["framework"])
         self._record = [f"--record={args.record.absolute()}"] if args.record else []
         specs = [node for spec in args.node for node in config.parse_spec(spec)]
         self._nodes = _named(specs or settings.nodes)

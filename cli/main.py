@@ -36,6 +36,8 @@ COMMANDS = {
     },
     "The cluster's side": {
         "nodes": ("cluster", "list nodes and what is used of them"),
+        "sites": ("cluster", "list sites, and how many of each flavor each can still take"),
+        "volumes": ("volumes", "list volumes and their claims; create, release or remove one"),
         "queue": ("cluster", "list the containers that wait, and why"),
         "why": ("why", "say why a container waits, or why it runs where it does"),
         "shares": ("cluster", "list users, with what they have and may have"),
@@ -70,8 +72,10 @@ class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
-    def parse(self, argv: list[str]) -> argparse.Namespace:
-        args, rest = self.parse_known_args(argv)
+    def parse(self, argv: list[str], intermixed: bool = False) -> argparse.Namespace:
+        args, rest = (self.parse_known_intermixed_args if intermixed else self.parse_known_args)(
+            argv
+        )
         if rest and rest[0].startswith("--"):
             raise UsageError(
                 str(unknown("option", rest[0].partition("=")[0], self._option_string_actions))

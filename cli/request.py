@@ -21,8 +21,16 @@ _SCHEDULING = {
     "strategy": ("NAME", "how its node is chosen: pack, spread or best-fit"),
     "gpu-share": ("PART", "a part of one GPU, such as 0.25"),
     "gang": ("NAME:SIZE", "SIZE containers start together; with --count, SIZE may be left out"),
+    "flavor": ("NAME,...", "a named size, or several by preference; see `stower sites`"),
+    "site": ("NAME,...", "only at one of these sites"),
+    "split": ("HOW", "how a group is divided among sites: fill, spread or one-region"),
+    "group": ("NAME", "for --sticky and --split (default: its array's, gang's or own name)"),
+    "sticky": ("VOLUME,...", "each of the group claims its own, and its replacement takes it over"),
+    "volume-size": ("SIZE", "of each volume that it brings into being"),
     "reschedule": ("on-node-failure", "replace it if its node fails or is drained"),
 }
+
+_LISTS = {f"stower.{name}" for name in ("constraint", "affinity", "flavor", "site", "sticky")}
 
 
 def process_config(args: argparse.Namespace) -> dict[str, Any]:
@@ -107,7 +115,7 @@ def _labels(args: argparse.Namespace) -> dict[str, str]:
         given += ((f"stower.{name}", text) for text in getattr(args, name.replace("-", "_")))
     labels = {"stower.preemptible": "true"} if args.preemptible else {}
     for key, text in given:
-        adds_up = key in labels and key in ("stower.constraint", "stower.affinity")
+        adds_up = key in labels and key in _LISTS
         labels[key] = f"{labels[key]},{text}" if adds_up else text
     if getattr(args, "count", None) and ":" not in labels.get("stower.gang", ":"):
         labels["stower.gang"] += f":{args.count}"

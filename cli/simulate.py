@@ -34,7 +34,7 @@ def simulate(parser: Parser, argv: list[str]) -> None:
     add("--plot", type=Path, metavar="FILE", help=f"draw a picture: {', '.join(_PICTURES)}")
     add("--ignore-times", action="store_true", help="as if the tasks had no time columns")
     add_format_option(parser)
-    config.add_options(parser, FrameworkSettings, only=Policy.__struct_fields__)
+    config.add_options(parser, FrameworkSettings, only=(*Policy.__struct_fields__, "flavors"))
     args = parser.parse(argv)
     settings = config.build(FrameworkSettings, config.Config(args).given("framework"))
     _check_outputs([args.nodes, args.tasks], args.placements, args.plot)

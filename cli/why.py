@@ -45,6 +45,9 @@ def print_explanation(args: argparse.Namespace, found: Row) -> None:
         if cause["count"] > 1 or not cause["text"].endswith(tuple(cause["nodes"].values())):
             print_table(("   ", *pair) for pair in cause["nodes"].items())
         _print_rest(cause["count"] - len(cause["nodes"]), indent=6)
+    if found["sites"]:
+        print("\nBy site:")
+        print_table(("", site or "(none)", text) for site, text in found["sites"].items())
     if found["help"]:
         print("\nWhat would help:", *(f"   {printable(text)}" for text in found["help"]), sep="\n")
 

@@ -39,12 +39,15 @@ class Node(Value, frozen=True):
     api_version: str = ""
     trouble: str = ""
     gpu_ids: tuple[str, ...] = ()
+    disk: int = 0
+    report_seconds: float = 0.0
 
 
 class Shared(Value, frozen=True):
     kind: str
     name: str
     config: Payload
+    alias: str = ""
 
 
 class Task(Value, frozen=True):
@@ -65,6 +68,7 @@ class Task(Value, frozen=True):
     first_run: bool = False
     env: tuple[str, ...] = ()
     gated: bool = False
+    limited: bool = False
 
 
 class TaskState(Enum):

@@ -33,6 +33,11 @@ def setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
     return field(default=default, metadata=metadata)
 
 
+def named(kind: type, meaning: str) -> Any:
+    """A table with, under each name, settings of this kind."""
+    return field(default_factory=dict, metadata={"kind": kind, "meaning": meaning})
+
+
 def _time_limit(text: str) -> float:
     if not 0.1 <= (seconds := parse_seconds(text)) <= 86400:
         raise StowerError(f"{text!r} is not a time from 0.1s to 24h")
@@ -46,6 +51,12 @@ def _some(parse: Callable[[str], int]) -> Callable[[str], int]:
         return amount
 
     return parse_some
+
+
+def _memory(text: str) -> int:
+    if (size := parse_bytes(text)) < 6 * MIB:  # An engine's own minimum.
+        raise StowerError(f"{text!r} is less than 6m; give a unit, as in 512m or 8g")
+    return size
 
 
 def _weight(text: str) -> float:
@@ -161,6 +172,28 @@ class MasterSettings:
 
 
 @dataclass(frozen=True, slots=True)
+class SiteSettings:
+    region: str = setting("", parse_name, "the region that it is in")
+    zone: str = setting("", parse_name, "its zone")
+    labels: dict[str, str] = setting({}, _text, "a label of all its nodes")
+
+
+def _gpu_part(text: str) -> int:
+    return milli if (milli := parse_milli(text)) < 1000 else _gpus(text)
+
+
+@dataclass(frozen=True, slots=True)
+class FlavorSettings:
+    cpus: int = setting(0, _some(parse_milli), "its CPUs")
+    memory: int = setting(0, _memory, "its memory")
+    gpus: int = setting(0, _gpu_part, "whole GPUs, or a part of one")
+
+    def __post_init__(self) -> None:
+        if not (self.cpus and self.memory):
+            raise StowerError("it needs both cpus and memory")
+
+
+@dataclass(frozen=True, slots=True)
 class FrameworkSettings:
     name: str = setting("stower", parse_name, "the name under which the framework registers")
     default_cpus: int = setting(100, _some(parse_milli), "CPUs reserved if none are asked for")
@@ -182,6 +215,8 @@ class FrameworkSettings:
     cpu_quotas: dict[str, int] = setting({}, parse_milli, "the most CPUs that a user may have")
     memory_quotas: dict[str, int] = setting({}, parse_bytes, "the most memory that a user may have")
     gpu_quotas: dict[str, int] = setting({}, parse_milli, "the most GPUs that a user may have")
+    sites: dict[str, SiteSettings] = named(SiteSettings, "of a site, as in east.region=us")
+    flavors: dict[str, FlavorSettings] = named(FlavorSettings, "of a flavor, as in small.cpus=2")
     allow: frozenset[str] = setting(
         frozenset(), _powers, f"let containers have these, or 'all': {', '.join(POWERS)}"
     )
@@ -221,6 +256,10 @@ class NodeSettings:
     cpus: int | None = setting(None, _some(parse_milli), "CPUs to offer (default: all)")
     memory: int | None = setting(None, _some(parse_bytes), "memory to offer (default: all)")
     gpus: int | None = setting(None, _gpus, "GPUs to offer (default: those that NVML finds)")
+    disk: int | None = setting(None, parse_bytes, "room for volumes (default: DIR's file system)")
+    report_interval: float = setting(
+        0.0, _time_limit, "follow no events, and report what has ended this often"
+    )
     site: str = setting("", parse_name, "the site that the node stands in")
     address: str = setting("", _text, "where its published ports are reached")
     labels: dict[str, str] = setting({}, _text, "a label of the node")

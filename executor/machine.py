@@ -23,7 +23,9 @@ def host_name() -> str:
     return re.sub(r"[^a-zA-Z0-9_.-]", "-", socket.gethostname()).lstrip("_.-")[:63] or "node"
 
 
-def describe(settings: NodeSettings, instance: str, engine: str | None, allow_host: bool) -> Node:
+def describe(
+    settings: NodeSettings, folder: Path, instance: str, engine: str | None, allow_host: bool
+) -> Node:
     name = settings.name
     runtimes = (DOCKER,) * (engine is not None) + (HOST,) * allow_host
     if not runtimes:
@@ -43,6 +45,8 @@ def describe(settings: NodeSettings, instance: str, engine: str | None, allow_ho
         site=settings.site,
         labels=gpus.labels(found) | settings.labels,
         gpu_ids=tuple(gpu.id for gpu in found),
+        disk=psutil.disk_usage(str(folder)).total if settings.disk is None else settings.disk,
+        report_seconds=settings.report_interval,
     )
 
 

@@ -10,13 +10,14 @@ from twisted.internet.defer import Deferred, DeferredLock
 from stower.common.errors import StowerError
 from stower.common.failures import start_exit_code
 from stower.common.protocol import Fault
-from stower.common.waiting import Reactor, spawn, within
+from stower.common.waiting import Reactor, sleep, spawn, within
 from stower.executor.core import events
 from stower.executor.runtimes import LaunchError, Report, Runtime
 
 log = logging.getLogger(__name__)
 
 _CALL_SECONDS = 30  # Frees a container's turn. The core repeats the orders that matter.
+_DYING_SECONDS = 0.2
 
 
 class Orders:
@@ -25,7 +26,14 @@ class Orders:
     Orders for different containers never wait for each other.
     """
 
-    def __init__(self, reactor: Reactor, runtimes: Mapping[str, Runtime], report: Report) -> None:
+    def __init__(
+        self,
+        reactor: Reactor,
+        runtimes: Mapping[str, Runtime],
+        report: Report,
+        no_events: bool = False,
+    ) -> None:
+        self._no_events = no_events
         self._reactor = reactor
         self._runtimes = runtimes
         self._report = report
@@ -122,5 +130,8 @@ class Orders:
             work = runtime.delete(order.container, order.volumes)
         try:
             await within(self._reactor, _CALL_SECONDS, work)
+            if self._no_events and isinstance(order, events.SendSignal):
+                await sleep(self._reactor, _DYING_SECONDS)
+                await within(self._reactor, _CALL_SECONDS, runtime.look(order.container))
         except (OSError, StowerError) as error:
             log.warning("cannot stop %s: %s", order.container, error)

@@ -89,7 +89,9 @@ class _Executor:
         self._daemon = daemon
         self._options = options
         reactor, settings = daemon.reactor, options.settings
-        node = machine.describe(options.node, secrets.token_hex(8), engine, settings.allow_host)
+        node = machine.describe(
+            options.node, options.folder, secrets.token_hex(8), engine, settings.allow_host
+        )
         self._core = ExecutorCore(reactor.seconds(), node, saved, settings)
         node = replace(self._core.node, instance=self._core.identity.disk)  # As runtimes know it.
         self.loop = Loop(reactor, self._core, store, self._perform, self._observe)
@@ -105,8 +107,8 @@ class _Executor:
                 stall_seconds=settings.launch_timeout,
             )
         if settings.allow_host:
-            self._runtimes[HOST] = HostRuntime(reactor, options.folder / "host", node, report)
-        self._orders = Orders(reactor, self._runtimes, report)
+            self._runtimes[HOST] = HostRuntime(reactor, options.folder, node, report)
+        self._orders = Orders(reactor, self._runtimes, report, bool(node.report_seconds))
         self._streams = Streams(self._core, self._runtimes, report)
         self._links = rpc.Links(reactor, self._deliver, self.loop.congestion)
         log.info("node %s offers %s; engine: %s", node.name, node.capacity, engine or "none")

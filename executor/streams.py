@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 
 from stower.common.http.exchange import HttpError, Request, Response
-from stower.common.protocol import DOCKER
+from stower.common.protocol import DOCKER, HOST, VOLUME
 from stower.common.waiting import Signal
 from stower.executor.core.core import ExecutorCore
 from stower.executor.core.events import Attached
@@ -24,7 +24,9 @@ class Streams:
     async def handle(self, request: Request) -> Response:
         match = _CONTAINER_PATH.fullmatch(request.path)
         if match is None:
-            return await self._runtime(DOCKER).serve(request)
+            folders = self._state.stock.get((HOST, VOLUME), {})
+            is_folder = request.path.removeprefix("/volumes/") in folders
+            return await self._runtime(HOST if is_folder else DOCKER).serve(request)
         container, action = match.groups()
         while (attempt := self._state.attempts.get(container)) and not attempt.prepared:
             await self.state_changed.wait()

@@ -1,8 +1,10 @@
 """Reads the labels, and classic Swarm's variables, that say how a container is to be scheduled."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from enum import Enum
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 from msgspec.structs import replace
@@ -10,13 +12,16 @@ from msgspec.structs import replace
 from stower.common.errors import StowerError, unknown
 from stower.common.labels import ON_CONTAINERS
 from stower.common.protocol import is_name
-from stower.common.resources import WHOLE
-from stower.common.settings import parse_strategy
-from stower.common.units import parse_bool, parse_int, parse_milli, parse_seconds
-from stower.framework.core.container import Gang, Restart, Spec
+from stower.common.resources import WHOLE, Resources
+from stower.common.settings import FrameworkSettings, parse_name, parse_strategy
+from stower.common.units import MIB, parse_bool, parse_bytes, parse_int, parse_milli, parse_seconds
+from stower.framework.core.container import Flavor, Gang, Restart, Spec, Split
 from stower.framework.core.rules import MOST_RULES, Rule, parse_rule, parse_rules
 
 LARGEST_GANG = 4096  # Every member's environment lists them all.
+MOST_NAMES, _LONGEST_LIST = 8, 299  # Of flavors, sites or sticky volumes.
+
+Choice = TypeVar("Choice", bound=Enum)
 
 
 def _wants_rescheduling(text: str) -> bool:
@@ -63,6 +68,30 @@ def _swarm_list(text: str) -> tuple[Rule, ...]:
         raise StowerError('it is not a JSON list, such as ["disk==ssd"]') from None
 
 
+def parse_choice(what: str, kind: type[Choice], text: str) -> Choice:
+    try:
+        return kind(text.strip().lower().replace("_", "-"))
+    except ValueError:
+        raise unknown(what, text, (each.value for each in kind), listed=True) from None
+
+
+def parse_size(text: str) -> int:
+    if (size := parse_bytes(text)) < MIB:
+        raise StowerError(f"{text!r} is less than 1m; give a unit, as in 512m or 10g")
+    return size
+
+
+def parse_names(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(re.findall(r"[^\s,;|]+", text)))
+    if not 0 < len(names) <= MOST_NAMES or len(text) > _LONGEST_LIST:
+        raise StowerError(f"give from 1 to {MOST_NAMES} names, with commas between them")
+    return names
+
+
+def _sites(text: str) -> tuple[Rule, ...]:
+    return (Rule("site", "|".join(map(parse_name, parse_names(text)))),)
+
+
 Parse = Callable[[str], Any]
 LABELS: dict[str, tuple[str, Parse]] = {
     "stower.priority": ("priority", lambda text: parse_int(text, -1_000_000)),
@@ -76,6 +105,12 @@ LABELS: dict[str, tuple[str, Parse]] = {
     "stower.gpu-share": ("gpu_share", _gpu_share),
     "stower.gang": ("gang", _gang),
     "stower.user": ("user", _user),
+    "stower.flavor": ("flavors", parse_names),
+    "stower.site": ("constraints", _sites),
+    "stower.split": ("split", lambda text: parse_choice("split", Split, text)),
+    "stower.group": ("group", parse_name),
+    "stower.sticky": ("sticky", parse_names),
+    "stower.volume-size": ("volume_size", parse_size),
 }
 _SWARM_LABELS: dict[str, tuple[str, Parse]] = {
     "com.docker.swarm.constraints": ("constraints", _swarm_list),
@@ -115,14 +150,39 @@ def read_options(labels: Mapping[str, str], env: Iterable[str] = ()) -> dict[str
     return options
 
 
-def with_options(spec: Spec, options: Mapping[str, Any], reschedule_after: float) -> Spec:
-    fields = dict(options)
+class VolumeOptions(NamedTuple):
+    sticky: tuple[str, ...]
+    size: int
+
+
+def volume_options(labels: Mapping[str, str]) -> VolumeOptions:
+    """Of labels that have been read before. `with_options` leaves these to who knows the mounts."""
+    sticky, size = labels.get("stower.sticky"), labels.get("stower.volume-size")
+    return VolumeOptions(parse_names(sticky) if sticky else (), parse_size(size) if size else 0)
+
+
+def flavor(settings: FrameworkSettings, name: str) -> Flavor:
+    for known, size in settings.flavors.items():
+        if name == known or (name not in settings.flavors and name.lower() == known.lower()):
+            return Flavor(known, Resources(size.cpus, size.memory, size.gpus))
+    raise StowerError(f"label stower.flavor: {unknown('flavor', name, settings.flavors, True)}")
+
+
+def with_options(spec: Spec, options: Mapping[str, Any], settings: FrameworkSettings) -> Spec:
+    fields = {name: each for name, each in options.items() if name not in ("sticky", "volume_size")}
+    if "group" in options and not ("sticky" in options or "split" in options):
+        raise StowerError("label stower.group: it goes with stower.sticky or stower.split")
+    if names := fields.pop("flavors", ()):
+        if "gpu_share" in options:
+            raise StowerError("label stower.flavor: it gives the size; leave out stower.gpu-share")
+        spec = replace(spec, flavors=tuple(flavor(settings, name) for name in names))
+        fields["resources"] = spec.least
     if share := fields.pop("gpu_share", 0):
         if spec.resources.milli_gpus > WHOLE:
             raise StowerError("label stower.gpu-share: it is a part of one GPU; leave --gpus out")
         fields["resources"] = replace(spec.resources, milli_gpus=share)
     if fields.pop("reschedule", False):
-        fields["reschedule_after"] = reschedule_after
+        fields["reschedule_after"] = settings.reschedule_after
     check_gang(spec := replace(spec, **fields))
     return spec
 

@@ -313,6 +313,8 @@ class Node(_message.Message):
     API_VERSION_FIELD_NUMBER: _builtins.int
     TROUBLE_FIELD_NUMBER: _builtins.int
     GPU_IDS_FIELD_NUMBER: _builtins.int
+    DISK_FIELD_NUMBER: _builtins.int
+    REPORT_SECONDS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the cluster."""
     instance: _builtins.str
@@ -324,6 +326,10 @@ class Node(_message.Message):
     """The newest Engine API version that its engine speaks, such as "1.41"."""
     trouble: _builtins.str
     """Why a runtime is down."""
+    disk: _builtins.int
+    """Bytes for volumes. Frameworks count against it; the master does not."""
+    report_seconds: _builtins.float
+    """If set, it follows no events: it tells of ends this often, or when it is sent Resync."""
     @_builtins.property
     def capacity(self) -> Global___Resources: ...
     @_builtins.property
@@ -354,10 +360,12 @@ class Node(_message.Message):
         api_version: _builtins.str = ...,
         trouble: _builtins.str = ...,
         gpu_ids: _abc.Iterable[_builtins.str] | None = ...,
+        disk: _builtins.int = ...,
+        report_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "capacity", b"capacity", "gpu_ids", b"gpu_ids", "instance", b"instance", "labels", b"labels", "name", b"name", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "capacity", b"capacity", "disk", b"disk", "gpu_ids", b"gpu_ids", "instance", b"instance", "labels", b"labels", "name", b"name", "report_seconds", b"report_seconds", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -389,6 +397,7 @@ class Task(_message.Message):
     FIRST_RUN_FIELD_NUMBER: _builtins.int
     ENV_FIELD_NUMBER: _builtins.int
     GATED_FIELD_NUMBER: _builtins.int
+    LIMITED_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework, unique in the cluster, never used again. Like `container`, it is up
     to 200 letters, digits, "_", "." and "-", and starts with a letter or digit.
@@ -428,6 +437,8 @@ class Task(_message.Message):
     """Prepare the container, say so in an Update, and start it only when the framework says Proceed.
     That is how tasks on several nodes start together or not at all.
     """
+    limited: _builtins.bool
+    """The claim's CPUs and memory are its limits, whatever `config` says."""
     @_builtins.property
     def claim(self) -> Global___Claim: ...
     @_builtins.property
@@ -458,10 +469,11 @@ class Task(_message.Message):
         first_run: _builtins.bool = ...,
         env: _abc.Iterable[_builtins.str] | None = ...,
         gated: _builtins.bool = ...,
+        limited: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "env", b"env", "first_run", b"first_run", "gated", b"gated", "id", b"id", "image", b"image", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "env", b"env", "first_run", b"first_run", "gated", b"gated", "id", b"id", "image", b"image", "limited", b"limited", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -476,21 +488,25 @@ class Shared(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
+    ALIAS_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """"network" or "volume"."""
     name: _builtins.str
     config: _builtins.bytes
     """JSON, as the body of the Engine API's request to create it."""
+    alias: _builtins.str
+    """The name that the task's `config` has for this volume, if that is another."""
     def __init__(
         self,
         *,
         kind: _builtins.str = ...,
         name: _builtins.str = ...,
         config: _builtins.bytes = ...,
+        alias: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["config", b"config", "kind", b"kind", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "config", b"config", "kind", b"kind", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1443,7 +1459,9 @@ Global___ClaimChanged: _TypeAlias = ClaimChanged  # noqa: Y015
 
 @_typing.final
 class HoldingChanged(_message.Message):
-    """A cluster event: an image, network or volume came to a node's engine, changed, or left it."""
+    """A cluster event: an image, network or volume came to a node, changed, or left it. A volume that
+    was made for a task is told of before that task's end.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 

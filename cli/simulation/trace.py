@@ -164,10 +164,12 @@ def _task(row: Row, settings: FrameworkSettings) -> Task:
         raise row.error("affinity", "here it can be only about tasks' labels, as in app!=web")
     name = row.cells.get("name", f"line-{row.line}")
     spec = Spec("image", room, stop_timeout=0, labels=row.get("labels", _labels, {}))
+    if "sticky" in options or "volume_size" in options:
+        raise row.error("labels", "a simulated task has no volumes")
     try:
-        spec = scheduling.with_options(spec, options, 0)
+        spec = scheduling.with_options(spec, options, settings)
     except StowerError as error:
-        raise row.error("gang", str(error)) from None
+        raise row.error("gang" if "gang" in row.cells else "labels", str(error)) from None
     if row.is_blank("submit"):
         raise row.error("submit", "it is empty; give seconds or a date")
     submit = row.number("submit", _moment, 0.0)

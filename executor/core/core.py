@@ -3,7 +3,9 @@
 from msgspec.structs import replace
 
 from stower.common.protocol import (
-    DOCKER,
+    IMAGE,
+    NETWORK,
+    VOLUME,
     Acknowledge,
     ClaimChanged,
     HoldingChanged,
@@ -44,7 +46,7 @@ class ExecutorCore(Core[Event, Effect]):
         self._become(replace(last, epoch=next_epoch(now, last.epoch)))
         self.state = State(self.context, node.name, saved)
         self._tasks = Tasks(self.state, settings.launch_timeout)
-        self._resync_interval = settings.resync_interval
+        self._resync_interval = node.report_seconds or settings.resync_interval
         self._master_epoch = 0
         self._link: int | None = None
         self._unheard = set(node.runtimes)  # We register once each was surveyed or is down.
@@ -95,8 +97,8 @@ class ExecutorCore(Core[Event, Effect]):
             state.tell(removed)
         for name, claim in state.outside.items():
             state.tell(ClaimChanged(state.node, name, claim))
-        for kind, holdings in state.holdings.items():
-            for name, holding in holdings.items():
+        for kind in (IMAGE, NETWORK, VOLUME):
+            for name, holding in state.holdings(kind).items():
                 state.tell(HoldingChanged(state.node, kind, name, holding))
         state.tell(Synced())
 
@@ -123,7 +125,8 @@ class ExecutorCore(Core[Event, Effect]):
                 tasks.acknowledge(order)
             case Refresh():
                 record = self.state.containers.get(order.container)
-                self.context.emit(runtime.Look(record.runtime if record else DOCKER, order))
+                name = record.runtime if record else self.node.runtimes[0]  # The engine, if any.
+                self.context.emit(runtime.Look(name, order))
             case Resync():
                 for name, last in self._surveyed_at.items():
                     self._survey_at(name, last + SHORTEST_RESYNC_SECONDS)
@@ -181,10 +184,11 @@ class ExecutorCore(Core[Event, Effect]):
                 tasks.failed(attempt, event)
 
     def _stock(self, event: runtime.Stocked) -> None:
-        before = self.state.holdings.get(event.kind, {})
-        self.state.holdings[event.kind] = event.holdings
-        for name in before | event.holdings:
-            if (holding := event.holdings.get(name)) != before.get(name):
+        before = self.state.holdings(event.kind)
+        self.state.stock[event.runtime, event.kind] = event.holdings
+        after = self.state.holdings(event.kind)
+        for name in before | after:
+            if (holding := after.get(name)) != before.get(name):
                 self.state.tell(HoldingChanged(self.node.name, event.kind, name, holding))
 
     def _survey(self, name: str) -> None:

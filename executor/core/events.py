@@ -37,8 +37,9 @@ class SeenOutside(Value, frozen=True):
 
 
 class Stocked(Value, frozen=True):
-    """All the images, networks or volumes that the engine has, by id."""
+    """All the images, networks or volumes that a runtime has, by id."""
 
+    runtime: str
     kind: str
     holdings: dict[str, Holding]
 

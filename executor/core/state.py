@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from stower.common.protocol import ExecutorReport, Holding, Kill, Removed, Update
+from stower.common.protocol import DOCKER, HOST, ExecutorReport, Holding, Kill, Removed, Update
 from stower.common.resources import Claim
 from stower.common.step import Context, Send, Tables
 from stower.common.values import Value
-from stower.executor.core.events import Order
+from stower.executor.core.events import Order, Prepare
 
 
 class Identity(Value, frozen=True):
@@ -69,6 +69,7 @@ class Attempt:
     confirmed: bool = True
     attachments_missing: int = 0
 
+    put_off: Prepare | None = None  # Until it is confirmed.
     pulling: bool = False
     create_only: bool = False
     gated: bool = False
@@ -87,12 +88,15 @@ class State:
         self.updates = dict(saved.tasks)
         self.removals = dict(saved.removals)
         self.outside: dict[str, Claim] = {}
-        self.holdings: dict[str, dict[str, Holding]] = {}  # By kind and id.
+        self.stock: dict[tuple[str, str], dict[str, Holding]] = {}  # By runtime and kind, and id.
         self.attempts: dict[str, Attempt] = {  # By container.
             update.container: Attempt(update.task, update.container)
             for update in saved.tasks.values()
             if not update.state.final
         }
+
+    def holdings(self, kind: str) -> dict[str, Holding]:
+        return self.stock.get((HOST, kind), {}) | self.stock.get((DOCKER, kind), {})
 
     def attempt(self, task: str) -> Attempt | None:
         update = self.updates.get(task)

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from stower.common.protocol import (
     SIGKILL,
+    VOLUME,
     Acknowledge,
     Fault,
     Kill,
@@ -99,7 +100,12 @@ class Tasks:
         state.containers[name] = ContainerRecord(
             name, order.framework, runtime, task.claim, ephemeral=not task.container
         )
-        self._context.emit(Prepare(runtime, name, order.framework, task))
+        prepare = Prepare(runtime, name, order.framework, task)
+        # The master may give up an unconfirmed launch unheard, and it must leave no volume here.
+        if not task.gated and any(each.kind == VOLUME for each in task.shared):
+            attempt.put_off = prepare
+        else:
+            self._context.emit(prepare)
         self.progressed(attempt)
 
     def progressed(self, attempt: Attempt) -> None:
@@ -112,6 +118,9 @@ class Tasks:
 
     def confirmed(self, attempt: Attempt) -> None:
         attempt.confirmed = True
+        if attempt.put_off is not None:
+            self._context.emit(attempt.put_off)
+            attempt.put_off = None
         self._start_if_ready(attempt)
 
     def attached(self, attempt: Attempt) -> None:

@@ -7,6 +7,7 @@ import msgspec
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response
+from stower.common.mounts import with_volumes_renamed
 from stower.common.protocol import Fault, Node, Task
 from stower.executor.core.events import Prepare, RuntimeEvent
 
@@ -34,13 +35,30 @@ class _Config(msgspec.Struct):
     NetworkingConfig: dict[str, dict[str, dict[str, Any] | None] | None] | None = None
 
 
+class _Mount(msgspec.Struct):
+    Source: str | None = None
+    Target: str | None = None
+
+
+class _HostConfig(msgspec.Struct):
+    Binds: list[str] | None = None
+    Mounts: list[_Mount] | None = None
+
+
 def read_config(task: Task) -> dict[str, Any]:
     """Any framework may have written it, so it is checked."""
     try:
         config = msgspec.json.decode(task.config.data or b"{}", type=dict[str, Any])
         msgspec.convert(config, _Config)
+        msgspec.convert(config.get("HostConfig") or {}, _HostConfig)
     except ValueError as error:
         raise LaunchError(f"the task's config is malformed: {error}") from None
+    if names := {each.alias: each.name for each in task.shared if each.alias}:
+        config["HostConfig"] = with_volumes_renamed(config.get("HostConfig") or {}, names)
+    if task.limited:
+        room = task.claim.resources
+        limits = {"NanoCpus": room.milli_cpus * 1_000_000, "Memory": room.memory}
+        config["HostConfig"] = (config.get("HostConfig") or {}) | limits
     return with_env(config, *task.env)
 
 

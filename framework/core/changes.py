@@ -69,9 +69,12 @@ class Changes:
             raise Refusal(Outcome.CONFLICT, "a container with GPUs has no files until it starts")
         if container.spec.gang:  # And the environment.
             raise Refusal(Outcome.CONFLICT, "a member of a gang has no files until it starts")
+        if container.spec.flavors or container.spec.sticky:
+            message = "a container with a flavor or a sticky volume has no files until it starts"
+            raise Refusal(Outcome.CONFLICT, message)
         if not container.status.task:
             need = self._planner.need(container)
-            if not (homes := self._planner.chooser.homes_for(need)):
+            if not (homes := list(self._planner.needs.homes_for(need))):
                 raise Refusal(
                     Outcome.FAILED, f"no node can take it: {why_waiting(need, self._ledger)}"
                 )
@@ -113,6 +116,9 @@ class Changes:
 
     def _check_room(self, container: Container, command: ReserveRoom) -> None:
         status, wanted = container.status, command.resources
+        if container.spec.flavors and not status.on_node:
+            message = f"container {container.name} gets the size of a flavor when it is placed"
+            raise Refusal(Outcome.CONFLICT, message)
         need = replace(self._planner.need(container), resources=wanted)
         if reason := why_never(need, self._ledger):
             raise Refusal(Outcome.INVALID, reason)

@@ -29,6 +29,8 @@ from stower.framework.core.policy import show_quota
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 from stower.framework.core.ties import Ties
+from stower.framework.core.volumes.claims import Claims
+from stower.framework.core.volumes.storage import Storage
 
 START_SECONDS = 30.0  # Under the 60 s after which docker-py gives up on a call.
 KILL_SECONDS = 3.0
@@ -44,11 +46,15 @@ class Commands:
         lifecycle: Lifecycle,
         catalog: Catalog,
         ties: Ties,
+        storage: Storage,
+        claims: Claims,
         planner: Planner,
     ) -> None:
         self._planner = planner
         self._catalog = catalog
         self._ties = ties
+        self._storage = storage
+        self._claims = claims
         self._context = context
         self._registry = registry
         self._ledger = ledger
@@ -57,7 +63,8 @@ class Commands:
 
     def create(self, command: CreateContainer) -> None:
         container = self.draft(command)
-        self.check_group([container])
+        with self._catalog.supposing(command.volumes):
+            self.check_group([container])
         self._add(container, command)
         self._context.emit(Answer(command.request))
 
@@ -70,7 +77,8 @@ class Commands:
             raise Refusal(
                 Outcome.INVALID, "an array needs members, with names and ids of their own"
             )
-        self.check_group(members, starting=True)
+        with self._catalog.supposing(command.members[0].volumes):
+            self.check_group(members, starting=True)
         if missing := self._catalog.missing_network(members[0].spec):
             raise Refusal(Outcome.NOT_FOUND, f"network {missing} not found")
         for member, create in zip(members, command.members, strict=True):
@@ -83,8 +91,11 @@ class Commands:
         self._registry.check_name(command.name, command.spec)
         if self._registry.has_id_like(command.id) or key in self._registry.by_key:
             raise Refusal(Outcome.CONFLICT, f"another id begins with {command.id[:12]}")
-        for volume in command.volumes if command.spec.confined else ():
-            self._catalog.check_owner(volume.key, command.spec.user)
+        for volume in command.volumes:
+            if command.spec.confined:
+                self._catalog.check_owner(volume.key, command.spec.user)
+            if volume.key in self._catalog.shared:
+                self._catalog.check_terms(volume)
         if not command.spec.resources:
             raise Refusal(Outcome.INVALID, "a container must reserve some room")
         definition = Definition(command.id, command.name, key, self._context.now, command.spec)
@@ -109,6 +120,8 @@ class Commands:
             again or isinstance(command, StartContainer)
         ):
             raise Refusal(Outcome.CONFLICT, "container is marked for removal and cannot be started")
+        if again or isinstance(command, StartContainer):
+            self._claims.check(container)
         match command:
             case StartContainer():
                 self._start(container, command.request)
@@ -125,8 +138,13 @@ class Commands:
         """Refuse what could never run."""
         first = alike[0]
         need, spec = Need.of(first), first.spec
-        if reason := self._ties.conflict(need) or why_never(self._ties.resolve(need), self._ledger):
+        if reason := self._ties.conflict(need) or why_never(
+            self._planner.need(first), self._ledger
+        ):
             raise Refusal(Outcome.INVALID, reason)
+        self._storage.check(first)
+        for each in alike if starting else ():
+            self._claims.check(each)
         together = [first]
         if spec.gang is not None:
             self._check_gang(first, spec.gang)
@@ -138,7 +156,8 @@ class Commands:
                 ]
                 if reason := why_never_together(list(map(Need.of, together)), self._ledger):
                     raise Refusal(Outcome.INVALID, reason)
-        asked = sum((each.spec.resources for each in together), NOTHING)
+                self._storage.check_together(together)
+        asked = sum((each.spec.least for each in together), NOTHING)
         if self._planner.shares.exceeds_quota(spec.user, asked):
             quota = show_quota(self._planner.policy.quota(spec.user))
             raise Refusal(

@@ -16,10 +16,11 @@ from enum import Enum
 
 import msgspec
 
-from stower.common.protocol import Kill
+from stower.common.protocol import VOLUME, Kill
 from stower.common.resources import NO_CLAIM, NOTHING, Claim, Port, Resources
 from stower.common.values import EMPTY, Payload, Value
 from stower.framework.core.rules import Rule
+from stower.framework.core.shared import SharedRecord, Slot
 
 CONTAINER = "container"  # A kind of thing that a container uses, beside networks and volumes.
 
@@ -38,6 +39,19 @@ class Restart(Enum):
 class Gang(Value, frozen=True):
     name: str
     size: int
+
+
+class Flavor(Value, frozen=True):
+    name: str
+    resources: Resources
+
+
+class Split(Enum):
+    """How a group is divided among sites."""
+
+    FILL = "fill"
+    SPREAD = "spread"
+    ONE_REGION = "one-region"
 
 
 class Spec(Value, frozen=True):
@@ -72,11 +86,22 @@ class Spec(Value, frozen=True):
     gang: Gang | None = None
     array: str = ""
     index: int = 0  # In its array.
+    group: str = ""  # For sticky volumes and sites, in place of its array's, gang's or own name.
+    split: Split | None = None
+    flavors: tuple[Flavor, ...] = ()  # By preference. `resources` is then that of the last placed.
+    writes: tuple[str, ...] = ()  # The volumes that it mounts writable, by the names that it gave.
+    sticky: tuple[SharedRecord, ...] = ()  # What to make each of its sticky volumes from.
 
     def grace(self, timeout: int | None = None) -> float | None:
         """Seconds from the stop signal to SIGKILL, its own unless given. None for never."""
         timeout = self.stop_timeout if timeout is None else timeout
         return float(timeout) if timeout >= 0 else None
+
+    @property
+    def least(self) -> Resources:
+        """Of its flavors, the one that room is held and made for."""
+        sizes = (each.resources for each in self.flavors)
+        return min(sizes, key=lambda r: (r.milli_gpus, *r.amounts()), default=self.resources)
 
     @property
     def longest_stop(self) -> float:
@@ -133,6 +158,8 @@ class Choice(Value, frozen=True):
 
     ground: str = ""  # A strategy, or what went before that.
     free: Resources = NOTHING  # On the node, just before.
+    flavor: str = ""
+    site: str = ""  # If it is of a group that is split.
 
 
 class Status(Value, frozen=True):
@@ -152,6 +179,8 @@ class Status(Value, frozen=True):
     choice: Choice = Choice()
     muster: str = ""  # Names the attempt to start its gang that is under way.
     released: bool = False  # In that attempt, every member has been told to start.
+    slot: Slot | None = None  # From its first start, if it has sticky volumes.
+    claimed: tuple[tuple[str, str], ...] = ()  # By the name that it gave: that slot's volumes.
     deadline: float = 0.0  # Of its time limit, by our own clock, while it runs.
 
     started_at: float = 0.0
@@ -176,23 +205,6 @@ class Status(Value, frozen=True):
     start_again: bool = False  # Once its task has ended.
     removal: Removal = Removal.NONE
     remove_volumes: bool = False
-
-
-class SharedRecord(Value, frozen=True):
-    """A network or a named volume, stored in "shared". It comes to a node with its first user."""
-
-    kind: str
-    name: str
-    id: str
-    created_at: float
-    config: Payload = EMPTY
-    node: str = ""
-    instance: str = ""
-    owner: str = ""
-
-    @property
-    def key(self) -> tuple[str, str]:
-        return (self.kind, self.name)
 
 
 class Tag(Value, frozen=True):
@@ -229,6 +241,30 @@ class Container:
     @property
     def spec(self) -> Spec:
         return self.definition.spec
+
+    @property
+    def group(self) -> str:
+        spec = self.spec
+        return spec.group or spec.array or (spec.gang.name if spec.gang else self.name)
+
+    @property
+    def uses(self) -> tuple[tuple[str, str], ...]:
+        uses, claimed = self.definition.spec.uses, self.status.claimed
+        return (*uses, *((VOLUME, name) for _, name in claimed)) if claimed else uses
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """The volumes that it mounts writable, by their own names."""
+        if not self.spec.sticky:
+            return self.spec.writes
+        names = {each.name: "" for each in self.spec.sticky} | dict(self.status.claimed)
+        return tuple(filter(None, (names.get(name, name) for name in self.spec.writes)))
+
+    @property
+    def unclaimed(self) -> tuple[SharedRecord, ...]:
+        """Its sticky volumes that have yet to be found or made."""
+        claimed = dict(self.status.claimed)
+        return tuple(each for each in self.spec.sticky if each.name not in claimed)
 
     @property
     def rank(self) -> tuple[int, int]:

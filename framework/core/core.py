@@ -15,7 +15,6 @@ from stower.framework.core.commands import Commands
 from stower.framework.core.container import (
     Container,
     Definition,
-    SharedRecord,
     Status,
     Tag,
 )
@@ -26,17 +25,18 @@ from stower.framework.core.ledger import Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.offers import Offers
 from stower.framework.core.placement.demand import Demands
-from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.policy import Policy
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
+from stower.framework.core.resyncs import Resyncs
 from stower.framework.core.revoked import Revoked
 from stower.framework.core.roster import Roster
+from stower.framework.core.shared import Abandoned, SharedRecord
 from stower.framework.core.ties import Ties
-
-RESYNC_SECONDS = 10.0  # At most this often, work that finds no room has the nodes look again.
+from stower.framework.core.volumes.claims import Claims
+from stower.framework.core.volumes.storage import Storage
 
 
 class Saved(Value, frozen=True):
@@ -48,6 +48,7 @@ class Saved(Value, frozen=True):
     tags: dict[str, Tag] = msgspec.field(default_factory=dict)
     epoch: int = 0
     revocations: dict[str, protocol.Revoke] = msgspec.field(default_factory=dict)
+    abandoned: dict[str, Abandoned] = msgspec.field(default_factory=dict)
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -58,6 +59,7 @@ class Saved(Value, frozen=True):
             tables.load("tags", Tag),
             tables.load("framework", EpochRecord).get("epoch", EpochRecord()).epoch,
             tables.load("revocations", protocol.Revoke),
+            tables.load("abandoned", Abandoned),
         )
 
 
@@ -70,14 +72,26 @@ class FrameworkCore(Core[Event, Effect]):
         context.write("framework", "epoch", EpochRecord(self.epoch))
         self.registry = Registry(context, saved.containers, saved.statuses)
         self.ledger = Ledger(self.registry.residents)
-        self.catalog = Catalog(context, self.ledger, saved.shared, saved.tags)
+        self.catalog = Catalog(context, self.ledger, saved.shared, saved.tags, saved.abandoned)
         self.revoked = Revoked(context, saved.revocations)
-        self.ties = Ties(self.registry, self.catalog)
-        self.planner = Planner(context, self.registry, self.ledger, self.catalog, self.ties, policy)
+        self.ties = Ties(self.registry, self.ledger, self.catalog)
+        self.storage = Storage(self.ledger, self.catalog, self.ties)
+        self._claims = Claims(context, self.registry, self.ledger, self.catalog, self.ties)
+        self.planner = Planner(
+            context,
+            self.registry,
+            self.ledger,
+            self.catalog,
+            self.ties,
+            self.storage,
+            self._claims,
+            policy,
+        )
+        self._resyncs = Resyncs(context, self.ledger, self.planner.queue)
         # A database that was restored from a backup counts attempts again that were already made.
         suffix = f".{self.epoch:x}" if saved.epoch else ""
         self._lifecycle = Lifecycle(
-            context, self.registry, self.ledger, self.planner, self.catalog, suffix
+            context, self.registry, self.ledger, self.planner, self.catalog, self._claims, suffix
         )
         self.offers = Offers(context, self.ledger, self.planner, self._lifecycle.launch)
         self._commands = Commands(
@@ -87,6 +101,8 @@ class FrameworkCore(Core[Event, Effect]):
             self._lifecycle,
             self.catalog,
             self.ties,
+            self.storage,
+            self._claims,
             self.planner,
         )
         self._changes = Changes(
@@ -119,9 +135,13 @@ class FrameworkCore(Core[Event, Effect]):
         """What would become of these if they were started now. Raises what that would raise."""
         drafts = [self._commands.draft(each) for each in members]
         for turn, draft in enumerate(drafts, 1 << 60):
-            draft.status = Status(turn=turn)
-        self._commands.check_group(drafts, starting=True)
-        return self.explainer.preview(drafts)
+            claimed = draft.spec.sticky and self._claims.claimed(
+                draft, self._claims.slot_for(draft)
+            )
+            draft.status = Status(turn=turn, claimed=claimed or ())
+        with self.catalog.supposing(members[0].volumes):
+            self._commands.check_group(drafts, starting=True)
+            return self.explainer.preview(drafts)
 
     def _apply(self, event: Event) -> None:
         match event:
@@ -135,6 +155,7 @@ class FrameworkCore(Core[Event, Effect]):
                 self.ledger.set_other(event.node, event.id, event.claim)
             case protocol.HoldingChanged():
                 self.catalog.hold(event)
+                self.storage.reported(event)
             case protocol.Reserved():
                 self._reports.reserved(event)
             case protocol.Refresh():
@@ -145,6 +166,8 @@ class FrameworkCore(Core[Event, Effect]):
                 self.ledger.connected = True
                 self.catalog.node_changed(event)
                 self._roster.node_changed(event)
+                if self.ledger.account(event.node.name).gone:
+                    self.storage.node_gone(event.node.name)
             case protocol.Synced():
                 self.ledger.set_connection(connected=True, complete=True)
                 self._roster.synced()
@@ -177,6 +200,9 @@ class FrameworkCore(Core[Event, Effect]):
                     self._changes.run(command)
                 case events.CreateShared() | events.RemoveShared() | events.TagImage():
                     self._change_catalog(command)
+                case events.ReleaseVolume():
+                    self.storage.release(command.name)
+                    self.context.emit(Answer(command.request))
                 case events.RevokeCertificates():
                     self.revoked.revoke(command)
                 case events.ForgetNode() | events.DrainNode():
@@ -190,9 +216,13 @@ class FrameworkCore(Core[Event, Effect]):
         self, command: events.CreateShared | events.RemoveShared | events.TagImage
     ) -> None:
         if isinstance(command, events.CreateShared):
-            self.catalog.create(command.record, command.confined)
+            record = command.record
+            self.catalog.check_new(record, command.confined)
+            self.catalog.add(self.storage.place(record) if command.place else record)
         elif isinstance(command, events.RemoveShared):
-            self.ties.check_unused(command.kind, command.name)
+            self.ties.check_unused(command.kind, command.name, command.abandon)
+            if command.abandon:
+                self.catalog.abandon(command.name)
             self.catalog.remove(command.kind, command.name)
         else:
             self.catalog.tag(command)
@@ -200,6 +230,8 @@ class FrameworkCore(Core[Event, Effect]):
 
     def _decide(self) -> None:
         self._roster.move_off()
+        self.storage.refund()
+        self._claims.follow(self.planner.reconsider)
         self._gangs.advance()
         self._plan()
         if self.offers.in_hand:
@@ -211,6 +243,7 @@ class FrameworkCore(Core[Event, Effect]):
                 if container in self.planner.queue:
                     self._must_wait(container)
             self._plan()  # One that gave up may have held room.
+        self._resyncs.ask_late_nodes()
         if (demand := self._demands.current()) != self._demand:
             self._demand = demand
             self.context.emit(demand)
@@ -233,6 +266,4 @@ class FrameworkCore(Core[Event, Effect]):
                 return
             context.timers.set(container, due, lambda: self.planner.arrivals.setdefault(container))
         self._lifecycle.promises.settle(container, Until.STARTED)
-        if "resync" not in context.timers:  # A node may have missed the event that frees room.
-            context.emit(protocol.Resync(Need.of(container).node))
-            context.after(RESYNC_SECONDS, "resync", lambda: None)
+        self._resyncs.waits(container)

@@ -7,7 +7,8 @@ import msgspec
 from stower.common.protocol import SIGKILL, ClusterEvent, FrameworkCall
 from stower.common.resources import Resources
 from stower.common.values import Message, Value
-from stower.framework.core.container import Definition, SharedRecord, Spec, Status
+from stower.framework.core.container import Definition, Spec, Status
+from stower.framework.core.shared import SharedRecord
 
 
 class ClusterConnected(Message, frozen=True):
@@ -85,10 +86,16 @@ class ChangeContainer(Command, frozen=True):
 class CreateShared(Command, frozen=True):
     record: SharedRecord
     confined: bool = False
+    place: bool = False  # Choose its node now, rather than with its first container.
 
 
 class RemoveShared(Command, frozen=True):
     kind: str
+    name: str
+    abandon: bool = False  # Its node is away, so its files stay there.
+
+
+class ReleaseVolume(Command, frozen=True):
     name: str
 
 
@@ -138,6 +145,7 @@ AnyCommand = (
     | ContainerCommand
     | CreateShared
     | RemoveShared
+    | ReleaseVolume
     | TagImage
     | ForgetNode
     | DrainNode

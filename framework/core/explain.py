@@ -5,6 +5,8 @@ import itertools
 import math
 from collections.abc import Hashable, Iterator
 
+import msgspec
+
 from stower.common.step import Context
 from stower.common.units import plural, show_bytes, show_milli, show_seconds, some
 from stower.common.values import Value
@@ -24,6 +26,8 @@ _GROUNDS = {
     "best-fit": "the node that fits with the least left over",
     "group": "the node with most room for those that share its network or volume",
     "image": "a node with both room and its image",
+    "spare": "a node with room and with a volume that it could claim",
+    "site": "the best node of the site whose turn it was in its group",
     "offer": "a node with room that was on offer",
     "hold": "the node that was held for it",
     "preemption": "the node on which others were preempted for it",
@@ -57,13 +61,15 @@ class Explanation(Value, frozen=True, omit_defaults=False):
     ruled_out: tuple[Cause, ...] = ()
     notes: tuple[str, ...] = ()
     help: tuple[str, ...] = ()
+    sites: dict[str, str] = msgspec.field(default_factory=dict)  # What rules out some of them.
 
 
 def show_choice(choice: Choice, node: str) -> str:
     kind, _, tie = choice.ground.partition(":")
     if not kind:
         return f"started directly on {node}"
-    return f"{f'where {tie}' if tie else _GROUNDS[kind]}, with {choice.free} free before it"
+    flavor = f", as the flavor {choice.flavor}" if choice.flavor else ""
+    return f"{f'where {tie}' if tie else _GROUNDS[kind]}, with {choice.free} free before it{flavor}"
 
 
 class Explainer:
@@ -136,13 +142,17 @@ class Explainer:
         first = "" if over.line is line else f", and {over.line.containers[0].name} is next for it"
         return f"over quota: {line.user} has {limits}{first}"
 
-    def _survey(self, line: Line, container: Container) -> tuple[Survey, int]:
+    def _survey(
+        self, line: Line, container: Container, site: str | None = None
+    ) -> tuple[Survey, int]:
         """For a gang: of its first member that finds no room, with the number of those before."""
         chooser = self._planner.chooser
         with chooser.trial() as seats:
             for member, _ in chooser.members(line.front()) if line.gang else ():
                 container = member
-                if not chooser.try_seat(seats, line, member):
+                sizes = [each.resources for each in member.spec.flavors]
+                least = sizes.index(member.spec.least) if sizes else None
+                if not chooser.try_seat(seats, line, member, flavor=least):
                     break
             need = self._planner.need(container)
 
@@ -154,7 +164,7 @@ class Explainer:
                 known_gang = container.spec.knows(first.spec) and hold.line.gang
                 return f"gang {known_gang.name}" if known_gang else container.name_of(first)
 
-            return Survey(need, self._ledger, held_for), len(seats)
+            return Survey(need, self._ledger, held_for, site), len(seats)
 
     def why(self, container: Container) -> Explanation:
         status, name = container.status, container.name
@@ -180,6 +190,7 @@ class Explainer:
         if status.deadline:
             left = show_seconds(max(status.deadline - self._context.now, 0))
             notes.append(f"Its time limit ends in {left}.")
+        notes += (f"Its sticky volume {given} is {name}." for given, name in status.claimed)
         if status.claim.devices:
             notes.append(f"It has GPU {', '.join(map(str, status.claim.devices))}.")
         return notes
@@ -248,6 +259,8 @@ class Explainer:
         ahead = list(itertools.takewhile(lambda each: each is not container, order))
         survey, _ = self._survey(line, container)
         causes = () if why_no_node(survey.need, self._ledger) else survey.causes
+        several = causes and not survey.need.node and len(self._ledger.sites) > 1
+        sites = sorted(self._ledger.sites)[:MOST_NAMED] if several else ()
         return Explanation(
             container.name,
             "queued" if real else "would wait",
@@ -262,6 +275,7 @@ class Explainer:
             help=tuple(
                 advice(line, container, survey, over, bool(ahead), planner, self._context.now)
             ),
+            sites={site: str(self._survey(line, container, site)[0]) for site in sites},
         )
 
     def _hold_notes(self, line: Line, container: Container, real: bool) -> Iterator[str]:

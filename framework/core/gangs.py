@@ -74,7 +74,7 @@ class Gangs:
             return False
         del self._musters[name]
         for each in members:
-            if self._registry.by_key.get(each.definition.key) is each:
+            if self._registry.has(each):
                 self._registry.change(each, muster="", released=False)
         return True
 

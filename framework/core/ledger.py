@@ -4,8 +4,9 @@ The claims are those of our tasks, those that cluster events tell of, and our pl
 that we mean to launch there as soon as the node is offered.
 """
 
+import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from stower.common.book import Book
@@ -13,6 +14,7 @@ from stower.common.protocol import DOCKER, Holding, Node
 from stower.common.resources import NOTHING, Claim, Resources
 from stower.framework.core.container import Container
 from stower.framework.core.rules import Rule
+from stower.framework.core.shared import SharedRecord
 
 
 @dataclass(slots=True, eq=False)
@@ -21,10 +23,16 @@ class Account:
     node: Node | None = None  # None while we know only of claims on it.
     ready: bool = False
     draining: bool = False
+    gone: bool = False  # By an operator's word.
+    region: str = ""
     book: Book = field(default_factory=Book)
     plans: dict[Container, Claim] = field(default_factory=dict)
     others: set[str] = field(default_factory=set)  # Claims that are not our containers'.
     holdings: dict[tuple[str, str], Holding] = field(default_factory=dict)  # By kind and id.
+    volumes: dict[Hashable, int] = field(default_factory=dict)  # The sizes that are on its disk.
+    disk_used: int = 0
+    # Volumes that could be claimed, by family and name.
+    spares: dict[tuple[str, str], dict[str, SharedRecord]] = field(default_factory=dict)
     residents: Mapping[Container, None] = field(default_factory=dict)  # With a task or files here.
     revision: int = 0  # The ledger's, when it last changed.
     verdicts: dict[tuple[Rule, ...], Rule | None] = field(default_factory=dict)  # A cache.
@@ -32,6 +40,10 @@ class Account:
     failures: int = 0  # Launches that it has failed in a row.
     last_failure: str = ""
     failing: bool = False  # It gets nothing for a while. After that it is the last resort.
+
+    @property
+    def free_disk(self) -> int:
+        return max(self.node.disk - self.disk_used, 0) if self.node else 0
 
     @property
     def used(self) -> Resources:
@@ -54,6 +66,11 @@ class Ledger:
         self.disturbed: dict[Account, None] = {}  # Changed under the plans that are on them.
         self.revision = 0  # Counts all changes.
         self.restated: dict[Account, None] = {}  # Changed in what they suit, since the last demand.
+        self.sites: dict[str, dict[Account, None]] = {}  # Under "" the nodes that name none.
+        self.late: dict[Account, None] = {}  # The nodes that follow no events.
+        self._by_revision: dict[Account, None] = {}
+        # Told when a container is planned for a node, and with None when that plan ends.
+        self.plan_listeners: list[Callable[[Container, Account | None], object]] = []
 
     def account(self, name: str) -> Account:
         if name not in self.accounts:
@@ -63,12 +80,16 @@ class Ledger:
     def nodes(self) -> list[tuple[Node, Account]]:
         return [(account.node, account) for account in self.accounts.values() if account.node]
 
+    def changed_since(self, revision: int) -> Iterator[Account]:
+        return itertools.takewhile(lambda a: a.revision > revision, reversed(self._by_revision))
+
     def set_connection(self, connected: bool, complete: bool) -> None:
         self.connected, self.complete = connected, complete
         self.revision += 1
 
-    def describe(self, node: Node, ready: bool) -> None:
+    def describe(self, node: Node, ready: bool, region: str) -> None:
         account = self.account(node.name)
+        account.gone, account.region = False, region
         self.capacity += node.capacity
         self.capacity -= account.node.capacity if account.node else NOTHING
         self._count(account, -1)
@@ -104,6 +125,15 @@ class Ledger:
                 self.engines.add(node.name)
             else:
                 self.engines.discard(node.name)
+            if sign > 0:
+                self.sites.setdefault(node.site, {})[account] = None
+                if node.report_seconds:
+                    self.late[account] = None
+            else:
+                self.late.pop(account, None)
+                del self.sites[node.site][account]
+                if not self.sites[node.site]:
+                    del self.sites[node.site]
 
     def standing_changed(self, account: Account) -> None:
         """Call after a change to whether, or for what, a node can be used."""
@@ -131,10 +161,18 @@ class Ledger:
             others.remove(key)
         self.set_claim(node, ("other", key), claim)
 
+    def set_volume(self, account: Account, key: Hashable, size: int) -> None:
+        """This wakes nobody, for it may be part of a trial."""
+        account.disk_used += size - account.volumes.pop(key, 0)
+        if size:
+            account.volumes[key] = size
+        self._changed(account, freed=False, disturbed=False)
+
     def plan(self, account: Account, container: Container, claim: Claim) -> None:
         account.plans[container] = claim
         account.book.set(container, claim)
         self._changed(account, freed=False, disturbed=False)
+        self._tell(container, account)
 
     def end_plan(self, account: Account, container: Container, task: str | None) -> None:
         """Make a plan's claim that of `task`, or else give it up."""
@@ -145,17 +183,26 @@ class Ledger:
         else:
             account.book.set(task, claim)
             self._changed(account, freed=False, disturbed=False)
+        self._tell(container, None)
 
     def withdraw(self, account: Account, container: Container) -> None:
         """Take back a plan that was only being tried, and that nobody else has seen."""
         del account.plans[container]
         account.book.set(container, None)
         self._changed(account, freed=False, disturbed=False)
+        self._tell(container, None)
+
+    def _tell(self, container: Container, account: Account | None) -> None:
+        spec = container.spec
+        if spec.uses or spec.sticky or spec.split:
+            for listener in self.plan_listeners:
+                listener(container, account)
 
     def _changed(self, account: Account, freed: bool, disturbed: bool) -> None:
         self.revision += 1
         account.revision = self.revision
-        self.unindexed[account] = None
+        self._by_revision.pop(account, None)
+        self.unindexed[account] = self._by_revision[account] = None
         if freed:
             self.opened[account] = None
         if disturbed and account.plans:

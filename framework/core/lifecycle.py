@@ -2,6 +2,8 @@
 
 import math
 
+from msgspec.structs import replace
+
 from stower.common.failures import start_exit_code
 from stower.common.protocol import SIGKILL, Kill, Remove, Task
 from stower.common.resources import NO_CLAIM, NOTHING, Claim
@@ -14,6 +16,7 @@ from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.promises import Promises, Until
 from stower.framework.core.registry import Registry
+from stower.framework.core.volumes.claims import Claims
 
 REMOVE_SECONDS = 3.0  # How long a removal waits for its node before the name is freed anyway.
 MOST_SIGNALS = 16  # Kept for a container on an unreachable node.
@@ -29,10 +32,12 @@ class Lifecycle:
         ledger: Ledger,
         planner: Planner,
         catalog: Catalog,
+        claims: Claims,
         task_suffix: str,
     ) -> None:
         self._task_suffix = task_suffix
         self._catalog = catalog
+        self._claims = claims
         self._context = context
         self._registry = registry
         self._ledger = ledger
@@ -78,6 +83,7 @@ class Lifecycle:
         """Put it in the queue at the place that it had."""
         self._context.timers.cancel(container)
         self._registry.change(container, phase=Phase.QUEUED, **changes)
+        self._claims.join(container)
         self._planner.add(container)
 
     def halt(self, container: Container) -> None:
@@ -88,6 +94,9 @@ class Lifecycle:
 
     def launch(self, container: Container, account: Account, claim: Claim) -> Task:
         choice = self._planner.plans.seats[container].choice
+        if container.spec.flavors and claim.resources != container.spec.resources:
+            spec = replace(container.spec, resources=claim.resources)
+            self._registry.redefine(container, spec=spec)
         task = self.assign(container, account, claim, phase=Phase.LAUNCHING, choice=choice)
         self._context.timers.cancel(container)
         self._planner.plans.end(container, task.id)
@@ -108,6 +117,10 @@ class Lifecycle:
             claim=claim,
             **changes,
         )
+        self._claims.take(container)
+        self._catalog.bind(container, tentative=True)
+        env = [*container.gang_env, *[f"STOWER_INDEX={spec.index}"] * bool(spec.array)]
+        env += [f"STOWER_FLAVOR={container.status.choice.flavor}"] * bool(spec.flavors)
         image, tag = self._catalog.image_on(account, spec)
         return Task(
             container.status.task,
@@ -119,13 +132,14 @@ class Lifecycle:
             attachments=container.attached if claim.resources else 0,
             api_version=spec.api_version,
             alias=container.name,
-            shared=self._catalog.to_provide(spec),
+            shared=self._catalog.to_provide(container),
             tag=tag,
             registry_auth=spec.registry_auth,
             create_only=not claim.resources,
             platform=spec.platform,
             first_run=bool(claim.resources) and not container.status.started_at,
-            env=(*container.gang_env, *[f"STOWER_INDEX={spec.index}"] * bool(spec.array)),
+            env=tuple(env),
+            limited=bool(spec.flavors),
             gated=spec.gang is not None,
         )
 

@@ -1,9 +1,11 @@
 """What the operator has chosen about placement. A recording holds it too."""
 
 import msgspec
+from msgspec.structs import replace
 
+from stower.common.protocol import Node
 from stower.common.resources import Resources
-from stower.common.settings import FrameworkSettings
+from stower.common.settings import FrameworkSettings, SiteSettings
 from stower.common.units import show_bytes, show_milli
 from stower.common.values import Value
 
@@ -19,10 +21,22 @@ class Policy(Value, frozen=True):
     cpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
     memory_quotas: dict[str, int] = msgspec.field(default_factory=dict)
     gpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
+    sites: dict[str, SiteSettings] = msgspec.field(default_factory=dict)
 
     @classmethod
     def of(cls, settings: FrameworkSettings) -> "Policy":
         return cls(**{name: getattr(settings, name) for name in cls.__struct_fields__})
+
+    def region(self, site: str) -> str:
+        """A site that is in none is a region by itself."""
+        return (self.sites[site].region if site in self.sites else "") or site
+
+    def with_site(self, node: Node) -> Node:
+        """With its site's labels, region and zone among its own labels."""
+        if (site := self.sites.get(node.site)) is None:
+            return node
+        where = {key: name for key, name in (("region", site.region), ("zone", site.zone)) if name}
+        return replace(node, labels=site.labels | node.labels | where)
 
     def weight(self, user: str) -> float:
         return self.user_weights.get(user, self.user_weights.get(EVERYONE, 1.0))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from msgspec.structs import replace
 from sortedcontainers import SortedList
 
-from stower.common.protocol import Kill
+from stower.common.protocol import VOLUME, Kill
 from stower.common.resources import NO_CLAIM
 from stower.common.step import Context
 from stower.common.values import EMPTY
@@ -145,6 +145,12 @@ class Registry:
         definition, status = container.definition, container.status
         number = status.attempts
         key = f"{definition.name[:100]}.{definition.id[:12]}-{number}"
+        remnant = Spec(  # It may still be writing to its volumes.
+            definition.spec.image,
+            definition.spec.resources,
+            uses=tuple(each for each in container.uses if each[0] == VOLUME),
+            writes=container.writes,
+        )
         self.redefine(container, key=key)
         self.by_key[key] = container
         self.change(
@@ -167,7 +173,7 @@ class Registry:
             replace(
                 definition,
                 id=f"{definition.id}.{number}",
-                spec=Spec(definition.spec.image, definition.spec.resources),
+                spec=remnant,
             ),
             replace(
                 status,
@@ -176,11 +182,14 @@ class Registry:
                 stopped=True,
                 start_again=False,
                 moving=False,
+                slot=None,
+                claimed=(),
             ),
         )
         self._index(remains)
         self._context.write("containers", remains.id, remains.definition)
         self._context.write("statuses", remains.id, remains.status)
+        self._changed(remains)
         return remains
 
     def hide(self, container: Container) -> None:
@@ -202,6 +211,11 @@ class Registry:
         self._weigh(container, -1)
         self._context.write("containers", container.id, None)
         self._context.write("statuses", container.id, None)
+        self._changed(container)
+
+    def has(self, container: Container) -> bool:
+        """Whether or not users still see it."""
+        return self.by_key.get(container.definition.key) is container
 
     def notify(self, container: Container, action: str, **attributes: str) -> None:
         if container.status.removal is Removal.UNCONFIRMED and action != "destroy":

@@ -86,8 +86,10 @@ class Roster:
                 self._registry.move_off(container)
 
     def _has_somewhere_to_go(self, container: Container) -> bool:
-        if found := self._planner.has_other_node(Container(container.definition, Status())):
-            return found
+        """One with a sticky volume stops all the same, and waits for its node."""
+        moved = Container(container.definition, Status())
+        if container.status.claimed or self._planner.has_other_node(moved):
+            return True
         self._stranded[container] = None
         return False
 
@@ -123,7 +125,8 @@ class Roster:
 
     def _describe(self, account: Account, node: Node, ready: bool) -> None:
         was_ready = account.ready
-        self._ledger.describe(node, ready)
+        policy = self._planner.policy
+        self._ledger.describe(policy.with_site(node), ready, policy.region(node.site))
         if ready and not was_ready:
             self._welcome(node)
         elif was_ready and not ready:
@@ -132,6 +135,7 @@ class Roster:
     def _forget(self, node: Node, account: Account) -> None:
         if account.node is not None and account.node.instance == node.instance:
             self._ledger.forget(account)
+        account.gone = account.node is None
         for container in self._registry.on_node(node.name):
             if container.status.instance == node.instance:
                 self._lose_files(container, f"{node.name} was declared gone")

@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from stower.common.protocol import VOLUME
 from stower.common.values import Payload
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.container import Container, SharedRecord
+from stower.framework.core.container import Container
 from stower.framework.core.events import Notice
+from stower.framework.core.shared import SharedRecord
 from stower.framework.docker_api.views import volume_names
 
 

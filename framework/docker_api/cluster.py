@@ -52,6 +52,7 @@ async def nodes(gateway: Gateway, request: Request) -> Response:
                 "runtimes": node.runtimes,
                 "total": room(node.capacity),
                 "used": room(account.used),
+                "disk": {"total": node.disk, "used": account.disk_used},
                 "containers": tasks[node.name],
                 "others": len(account.others),
             }

@@ -46,6 +46,7 @@ class Mount(Struct):
     Type: str | None = None
     Source: str | None = None
     Target: str | None = None
+    ReadOnly: bool | None = None
     VolumeOptions: VolumeOptionsForm | None = None
 
 

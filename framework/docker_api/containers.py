@@ -22,9 +22,19 @@ from stower.common.signals import parse_signal
 from stower.common.values import Payload
 from stower.common.waiting import to_the_end, within
 from stower.framework.core import events
-from stower.framework.core.container import Container, SharedRecord, Spec, Status
+from stower.framework.core.container import Container, Spec, Status
+from stower.framework.core.shared import SharedRecord
 from stower.framework.docker_api import config as forms
-from stower.framework.docker_api import create, image_names, images, ownership, policy, views
+from stower.framework.docker_api import (
+    create,
+    image_names,
+    images,
+    mounts,
+    ownership,
+    policy,
+    sites,
+    views,
+)
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import INSPECT_SECONDS, Gateway
 from stower.framework.docker_api.names import random_name
@@ -45,7 +55,8 @@ async def read_spec(
     spec, warnings = create.translate(body, container_id, gateway.settings, gateway.caller.name)
     gateway.noted["image"] = spec.image
     spec = ownership.owned(gateway, spec)
-    volumes: tuple[SharedRecord, ...] = ()
+    sites.check_named(gateway, spec)
+    inherited: list[Container] = []
     if spec.image != HOST:
         if spec.confined:
             ownership.check_options(body)
@@ -53,11 +64,16 @@ async def read_spec(
         if powers := policy.check_powers(config, gateway.allowed, spec.confined):
             gateway.noted["permitted"] = powers[:20]
         spec, referred = with_image(gateway, spec, must_exist=not dry), References(gateway, body)
-        spec, volumes = replace(spec, uses=referred.uses), tuple(referred.volumes)
+        spec, inherited = (
+            replace(spec, uses=referred.uses),
+            list(map(gateway.find, referred.volumes_from)),
+        )
         warnings += image_names.warnings(gateway, spec.image)
-        for other in map(gateway.find, referred.volumes_from):
-            if not other.active and not dry:  # One that is there only for its volumes never runs.
-                await require_files(gateway, other)
+    spec, volumes = mounts.with_volumes(gateway, spec, body["HostConfig"])
+    warnings += mounts.warnings(spec, body["HostConfig"])
+    for other in inherited:
+        if not other.active and not dry:  # One that is there only for its volumes never runs.
+            await require_files(gateway, other)
     spec = replace(
         spec,
         config=Payload(msgspec.json.encode(body)),
@@ -87,7 +103,7 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
     if request.text("checkpoint"):
         raise HttpError(501, "Stower does not support checkpoints")
     container = gateway.find(reference)
-    if container.spec.uses:
+    if container.uses:
         with contextlib.suppress(TimeoutError):
             await within(
                 gateway.reactor, COPY_SECONDS, to_the_end(_bring_image(gateway, container))
@@ -98,16 +114,16 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
 async def _bring_image(gateway: Gateway, container: Container) -> None:
     """If it is tied to a node that lacks its image, and no registry has that, copy it there."""
     planner, catalog = gateway.core.planner, gateway.core.catalog
-    need = planner.need(container)
-    if not (need.uses and need.local_image) or container.active or planner.chooser.homes_for(need):
+    need, homes_for = planner.need(container), planner.needs.homes_for
+    if not (need.uses and need.local_image) or container.active or any(homes_for(need)):
         return
     sources = [each for each in catalog.image_holders(need.image_ids) if each.ready]
-    if sources and (targets := planner.chooser.homes_for(replace(need, local_image=""))):
+    if sources and (target := next(homes_for(replace(need, local_image="")), None)):
         name = catalog.image_on(sources[0], container.spec)[0]
         try:
-            await images.copy(gateway, [name], sources[0].name, targets[0].name)
+            await images.copy(gateway, [name], sources[0].name, target.name)
         except (HttpError, ConnectionError) as error:  # It queues, and says what it lacks.
-            log.warning("cannot copy %s to %s: %s", name, targets[0].name, error)
+            log.warning("cannot copy %s to %s: %s", name, target.name, error)
 
 
 def signal_of(request: Request, default: int) -> int:

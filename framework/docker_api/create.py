@@ -53,6 +53,8 @@ def translate(
     declared = declared_resources(body["HostConfig"])
     restart, restart_limit = restart_policy(host.RestartPolicy, bool(host.AutoRemove))
     options = scheduling.read_options(config.Labels or {}, config.Env or ())
+    if "flavors" in options and (declared or host.DeviceRequests):
+        raise StowerError("label stower.flavor: it gives the size; leave out CPUs, memory and GPUs")
     if config.Env:
         body["Env"] = [entry for entry in config.Env if not scheduling.is_swarm_variable(entry)]
     spec = Spec(
@@ -70,7 +72,7 @@ def translate(
         labels=config.Labels or {},
         user=user,
     )
-    return scheduling.with_options(spec, options, settings.reschedule_after), warnings
+    return scheduling.with_options(spec, options, settings), warnings
 
 
 def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigForm) -> None:

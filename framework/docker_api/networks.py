@@ -231,7 +231,7 @@ def _find(gateway: Gateway, reference: str) -> Found:
 
 
 def _has_members(gateway: Gateway, name: str) -> bool:
-    return any(each.active for each in gateway.core.ties.users(NETWORK, name))
+    return any(each.active for each in gateway.core.ties.users((NETWORK, name)))
 
 
 def _view(found: Found) -> Json:

@@ -6,6 +6,7 @@ from typing import Any
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
+from stower.common.mounts import named_volumes
 from stower.framework.docker_api.config import Config, HostConfigForm, is_set
 
 NO_BUILDKIT = "Stower has no BuildKit: set DOCKER_BUILDKIT=0 to use the classic builder"
@@ -14,7 +15,7 @@ _HOST_SUPPORTS = frozenset(
     "Image Cmd Entrypoint Env Labels WorkingDir Tty OpenStdin StdinOnce AttachStdin AttachStdout "
     "AttachStderr StopSignal StopTimeout ArgsEscaped HostConfig NanoCpus CpuShares CpuQuota "
     "CpuPeriod Memory MemoryReservation RestartPolicy AutoRemove DeviceRequests ConsoleSize "
-    "ContainerIDFile".split()
+    "ContainerIDFile Binds Mounts".split()
 )
 _TMPFS_OPTIONS = re.compile(r"((size|uid|gid|mode|nr_inodes)=\w+(,|$))*")
 _UNSET = {"NetworkMode": ("default", "host"), "MemorySwappiness": (-1,)}
@@ -103,6 +104,15 @@ def mounts_host_path(options: Mapping[str, str] | None) -> bool:
 
 
 def check_host_runtime(body: Mapping[str, Any]) -> None:
+    host = body["HostConfig"]
+    mounts = list(named_volumes(host))
+    if len(mounts) < len(host.get("Binds") or ()) + len(host.get("Mounts") or ()):
+        raise StowerError("the image 'host' can mount named volumes only; it sees its node's files")
+    for mount in mounts:
+        if mount.config["Driver"] != "local" or set(mount.config.get("DriverOpts") or ()) - {
+            "size"
+        }:
+            raise StowerError("the image 'host' takes no volume driver, and no option but size")
     for name, value in (*body.items(), *body["HostConfig"].items()):
         # For these two, the keys are the request and the values are always empty.
         given = value if name in ("Volumes", "ExposedPorts") else is_set(value)

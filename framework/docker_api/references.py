@@ -1,6 +1,5 @@
-"""What a create request refers to: its image, networks, volumes and other containers."""
+"""What a create request refers to: its image, networks and other containers."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,9 +8,9 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
 from stower.common.images import full_name, split_name
 from stower.common.networks import is_user_network
-from stower.common.protocol import DOCKER, NETWORK, VOLUME, runtime_for
+from stower.common.protocol import DOCKER, NETWORK, runtime_for
 from stower.common.values import EMPTY
-from stower.framework.core.container import CONTAINER, SharedRecord, Spec
+from stower.framework.core.container import CONTAINER, Spec
 from stower.framework.docker_api import policy, shared
 from stower.framework.docker_api.gateway import Gateway
 
@@ -40,14 +39,10 @@ class References:
     def __init__(self, gateway: Gateway, body: Json) -> None:
         self._gateway = gateway
         self._uses: dict[tuple[str, str], None] = {}
-        self.volumes: list[SharedRecord] = []
         self.volumes_from: list[str] = []
         host = body["HostConfig"]
         self._networks(host, (body.get("NetworkingConfig") or {}).get("EndpointsConfig") or {})
         self._containers(host)
-        for name, config in _named_volumes(host):
-            self._uses[VOLUME, shared.checked_name(VOLUME, name)] = None
-            self.volumes.append(shared.new_record(gateway, VOLUME, name, config))
 
     @property
     def uses(self) -> tuple[tuple[str, str], ...]:
@@ -103,22 +98,3 @@ class References:
             raise StowerError(f"{other.name} is a plain process, and has nothing to share")
         self._uses[CONTAINER, other.id] = None
         return other.definition.key
-
-
-def _named_volumes(host: Json) -> Iterator[tuple[str, Json]]:
-    for bind in host.get("Binds") or ():
-        source, colon, _ = bind.partition(":")
-        if colon and not source.startswith("/"):
-            yield source, {"Driver": host.get("VolumeDriver") or "local"}
-    for mount in host.get("Mounts") or ():
-        if mount.get("Type") == VOLUME and mount.get("Source"):
-            options = mount.get("VolumeOptions") or {}
-            driver = options.get("DriverConfig") or {}
-            yield (
-                mount["Source"],
-                {
-                    "Driver": driver.get("Name") or "local",
-                    "DriverOpts": driver.get("Options"),
-                    "Labels": options.get("Labels"),
-                },
-            )

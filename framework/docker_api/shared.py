@@ -14,9 +14,11 @@ from stower.common.labels import NETWORK_ID, OWNER
 from stower.common.networks import PREDEFINED
 from stower.common.protocol import NETWORK, VOLUME
 from stower.common.values import Payload
-from stower.framework.core.container import SharedRecord
 from stower.framework.core.events import CreateShared, Refusal, RemoveShared
+from stower.framework.core.shared import SharedRecord, Terms
+from stower.framework.core.volumes.storage import State
 from stower.framework.docker_api.gateway import Gateway, http_error
+from stower.framework.docker_api.terms import read_terms
 from stower.framework.docker_api.views import volume_names
 
 Json = dict[str, Any]
@@ -44,7 +46,12 @@ class Found(NamedTuple):
         return {key: value for key, value in labels.items() if key not in (NETWORK_ID, OWNER)}
 
 
-def checked_name(kind: str, name: str) -> str:
+def checked_name(kind: str, name: str, for_engine: bool = True) -> str:
+    if kind == VOLUME and for_engine and len(name) == 1:  # Docker takes it for a drive's letter.
+        raise StowerError(
+            f"create {name!a}: volume name is too short, "
+            "names should be at least two alphanumeric characters"
+        )
     if not re.fullmatch(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,254}", name):
         raise StowerError(
             f"{name[:300]!a} includes invalid characters for a {kind} name, only "
@@ -75,7 +82,7 @@ def _is_callers(gateway: Gateway, volume: Found) -> bool:
 
 def _look_up(gateway: Gateway, kind: str, name: str) -> Found | None:
     catalog = gateway.core.catalog
-    record, holders = catalog.shared.get((kind, name)), catalog.holders.get((kind, name), {})
+    record, holders = catalog.shared.get((kind, name)), catalog.copies((kind, name))
     if record and record.node:  # Any other of that name is a stranger's.
         holders = {
             account: each for account, each in holders.items() if account.name == record.node
@@ -87,10 +94,14 @@ def _look_up(gateway: Gateway, kind: str, name: str) -> Found | None:
     return Found(name, record, nodes, listed)
 
 
-def every(gateway: Gateway, kind: str) -> list[Found]:
+def names(gateway: Gateway, kind: str) -> list[str]:
+    """Whether or not the caller may see them."""
     catalog = gateway.core.catalog
-    names = sorted({name for each, name in (*catalog.shared, *catalog.holders) if each == kind})
-    return [found for name in names if (found := look_up(gateway, kind, name))]
+    return sorted({name for each, name in (*catalog.shared, *catalog.holders) if each == kind})
+
+
+def every(gateway: Gateway, kind: str) -> list[Found]:
+    return [found for name in names(gateway, kind) if (found := look_up(gateway, kind, name))]
 
 
 def network_name(gateway: Gateway, reference: str) -> str | None:
@@ -103,47 +114,69 @@ def network_name(gateway: Gateway, reference: str) -> str | None:
 
 def new_record(gateway: Gateway, kind: str, name: str, config: Json) -> SharedRecord:
     """For the caller. The core refuses it if the name is another's by then."""
-    catalog, record_id, labels = gateway.core.catalog, secrets.token_hex(32), {}
+    found = look_up(gateway, kind, name)
+    if gateway.user is not None and not found and gateway.core.catalog.exists((kind, name)):
+        # Not 409, which Compose takes to mean that it is there to be used.
+        raise HttpError(403, f"the {kind} name {name} is in use by another user")
+    return unchecked_record(gateway, kind, name, config, secrets.token_hex(32), new=not found)
+
+
+def unchecked_record(
+    gateway: Gateway, kind: str, name: str, config: Json, record_id: str, new: bool = True
+) -> SharedRecord:
+    terms, labels = read_terms(config) if kind == VOLUME else Terms(), {}
     if kind == NETWORK:  # So that a node can tell it from a former network of that name.
         labels[NETWORK_ID] = record_id
-    if (user := gateway.user) is not None and not look_up(gateway, kind, name):
-        if catalog.exists((kind, name)):
-            # Not 409, which Compose takes to mean that it is there to be used.
-            raise HttpError(403, f"the {kind} name {name} is in use by another user")
-        if catalog.owned[user] >= (limit := gateway.settings.max_user_containers):
+    if (user := gateway.user) is not None and new:
+        if gateway.core.catalog.owned[user] >= (limit := gateway.settings.max_user_containers):
             raise HttpError(503, f"busy: {user} has {limit} networks and volumes; remove some")
         labels[OWNER] = user  # So that a node that was away gives it nobody else's.
     if labels:
         config["Labels"] = (config.get("Labels") or {}) | labels
     payload, now = Payload(msgspec.json.encode(config)), gateway.reactor.seconds()
-    return SharedRecord(kind, name, record_id, now, payload, owner=gateway.caller.name)
+    return SharedRecord(kind, name, record_id, now, payload, owner=gateway.caller.name, terms=terms)
 
 
 async def create(gateway: Gateway, kind: str, name: str, config: Json) -> Found:
     gateway.noted["name"] = name
-    await gateway.ask(
-        CreateShared(new_record(gateway, kind, name, config), gateway.user is not None)
-    )
+    record = new_record(gateway, kind, name, config)
+    terms = record.terms
+    # A project's volumes must be on one node, which only its containers can choose.
+    of_project = "com.docker.compose.project" in (config.get("Labels") or {})
+    place = bool(terms.size or terms.constraints or terms.sticky) and not of_project
+    await gateway.ask(CreateShared(record, gateway.user is not None, place))
     if (found := look_up(gateway, kind, name)) is None:
         raise HttpError(409, f"{kind} {name} was removed as soon as it was created")
     publish(gateway, kind, "create", found)
     return found
 
 
-async def remove(gateway: Gateway, kind: str, found: Found) -> None:
+async def remove(gateway: Gateway, kind: str, found: Found, force: bool = False) -> None:
+    """With `force`, a volume whose node is away is forgotten, and its files stay there."""
+    core, record = gateway.core, found.record
+    away = [node for node in found.nodes if not core.ledger.account(node).ready]
     try:
-        gateway.core.ties.check_unused(kind, found.name)
+        core.ties.check_unused(kind, found.name, force and bool(away))
     except Refusal as refusal:
         error = http_error(refusal)
         raise HttpError(403 if kind == NETWORK else error.status, str(error)) from None
-    for node in found.nodes:
+    state = core.storage.state(record) if record and kind == VOLUME else None
+    never_made = state and record and not (found.listed or record.made)
+    for node in () if never_made or state is State.LOST else found.nodes:
+        if kind == VOLUME and node in away:
+            if force:
+                continue
+            message = (
+                f"node {node} is unreachable; -f forgets the volume and leaves its files there"
+            )
+            raise HttpError(503, message)
         try:
             await gateway.call(node, Request.of("DELETE", f"/{kind}s/{found.name}"))
         except HttpError as error:
             if error.status != 404:
                 raise
         await gateway.refresh(node)
-    await gateway.ask(RemoveShared(kind, found.name))
+    await gateway.ask(RemoveShared(kind, found.name, force and bool(away)))
     publish(gateway, kind, "destroy", found)
 
 

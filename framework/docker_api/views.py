@@ -84,7 +84,7 @@ def networks_of(container: Container) -> Json:
 
 def volume_names(container: Container) -> set[str]:
     mounted = (each.get("Name") for each in details_of(container).get("Mounts", ()))
-    return {*filter(None, mounted), *(name for kind, name in container.spec.uses if kind == VOLUME)}
+    return {*filter(None, mounted), *(name for kind, name in container.uses if kind == VOLUME)}
 
 
 def _endpoints(core: FrameworkCore, container: Container, reported: Json | None) -> Json:
@@ -239,6 +239,8 @@ def inspection(core: FrameworkCore, container: Container, engine: Json | None) -
             "Reason": core.reason(container) if waiting else "",
             "Reserved": room(status.claim.resources if status.task else spec.resources),
             "Devices": status.claim.devices,
+            "Flavor": status.choice.flavor,
+            "Sticky": dict(status.claimed),
             "User": spec.user,
             "Preemptions": status.preemptions,
             "NameOnNode": container.definition.key,

@@ -1,13 +1,16 @@
-"""Named volumes. One comes to a node with the first container that uses it, and stays there."""
+"""Named volumes. One is made on its node with the first container that uses it."""
 
 import re
 import secrets
 
 import msgspec
 
-from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.http.exchange import HttpError, Request, Response, json_list
 from stower.common.protocol import VOLUME
 from stower.common.times import show_time
+from stower.common.waiting import paced
+from stower.framework.core.events import ReleaseVolume
+from stower.framework.core.shared import Terms
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import create as checks
 from stower.framework.docker_api import ownership, policy, shared, views
@@ -34,16 +37,16 @@ async def create(gateway: Gateway, request: Request) -> Response:
         for power, option in policy.volume_powers(form.Driver, form.DriverOpts):
             policy.require(power, option, gateway.allowed)
     name = shared.checked_name(VOLUME, form.Name or secrets.token_hex(32))
-    return Response.of(_view(await shared.create(gateway, VOLUME, name, body)), 201)
+    return Response.of(_view(gateway, await shared.create(gateway, VOLUME, name, body)), 201)
 
 
 async def inspect(gateway: Gateway, request: Request, name: str) -> Response:
-    return Response.of(_view(_find(gateway, name)))
+    return Response.of(_view(gateway, _find(gateway, name)))
 
 
 async def remove(gateway: Gateway, request: Request, name: str) -> Response:
     if not request.flag("force") or shared.look_up(gateway, VOLUME, name):
-        await shared.remove(gateway, VOLUME, _find(gateway, name))
+        await shared.remove(gateway, VOLUME, _find(gateway, name), request.flag("force"))
     return Response(204)
 
 
@@ -52,7 +55,7 @@ async def list_volumes(gateway: Gateway, request: Request) -> Response:
     dangling, mounted = filters.flag("dangling"), _mounted(gateway)
     volumes = [
         view
-        for view in map(_view, shared.every(gateway, VOLUME))
+        for view in (_view(gateway, each) for each in shared.every(gateway, VOLUME))
         if filters.matches("name", view["Name"])
         and filters.among("driver", (view["Driver"],))
         and filters.has_labels(view["Labels"] or {})
@@ -69,6 +72,7 @@ async def prune(gateway: Gateway, request: Request) -> Response:
         for each in shared.every(gateway, VOLUME)
         if filters.has_labels(each.labels)
         and (named_too or re.fullmatch("[0-9a-f]{64}", each.name))
+        and not (each.record and each.record.claim)  # It waits for a replacement.
     ]
     sizes: dict[str, int] = {}
     for node in {node for each in chosen for node in each.nodes} & set(gateway.engines()):
@@ -77,6 +81,38 @@ async def prune(gateway: Gateway, request: Request) -> Response:
     deleted = [name async for name in shared.remove_unused(gateway, VOLUME, chosen)]
     reclaimed = sum(max(sizes.get(name, 0), 0) for name in deleted)
     return Response.of({"VolumesDeleted": deleted, "SpaceReclaimed": reclaimed})
+
+
+async def books(gateway: Gateway, request: Request) -> Response:
+    """For `stower volumes`."""
+
+    def row(name: str) -> Json | None:
+        if (found := shared.look_up(gateway, VOLUME, name)) is None:
+            return None
+        record, users = found.record, gateway.core.ties.users((VOLUME, name))
+        terms, claim = (record.terms, record.claim) if record else (Terms(), None)
+        return {
+            "name": name,
+            "id": found.id,
+            "node": ",".join(found.nodes),
+            "state": gateway.core.storage.state(record).value if record else "ready",
+            "size": terms.size,
+            "access": (record.access if record else terms.access).value,
+            "constraints": list(map(str, terms.constraints)),
+            "sticky": terms.sticky,
+            "user": record.owner if record else "",
+            "claim": record
+            and claim
+            and {"group": claim.group, "slot": claim.number, "holder": record.holder},
+            "containers": [each.name for each in users if gateway.sees(each.spec.user)],
+        }
+
+    pages = paced(gateway.reactor, shared.names(gateway, VOLUME), row)
+    return Response(200, json_list(pages), {"content-type": "application/json"})
+
+
+async def release(gateway: Gateway, request: Request, name: str) -> Response:
+    return await gateway.ask(ReleaseVolume(name))
 
 
 def _find(gateway: Gateway, name: str) -> Found:
@@ -89,7 +125,7 @@ def _mounted(gateway: Gateway) -> set[str]:
     return {name for each in gateway.containers() for name in views.volume_names(each)}
 
 
-def _view(found: Found) -> Json:
+def _view(gateway: Gateway, found: Found) -> Json:
     config = found.config
     unplaced = {
         "CreatedAt": show_time(found.record.created_at)[:19] + "Z" if found.record else "",
@@ -100,5 +136,8 @@ def _view(found: Found) -> Json:
         "Options": config.get("DriverOpts"),
         "Scope": "local",
     }
-    view = (found.listed or unplaced) | {"Status": {"Node": ",".join(found.nodes)}}
+    view: Json = (found.listed or unplaced) | {"Status": {"Node": ",".join(found.nodes)}}
+    if found.record:
+        view["Status"] |= {"ID": found.id, "State": gateway.core.storage.state(found.record).value}
+        view["Options"] = view["Options"] or config.get("DriverOpts")
     return view | ({"Labels": found.labels} if view["Labels"] else {})

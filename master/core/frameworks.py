@@ -83,12 +83,12 @@ class Frameworks:
 
     def _describe(self, member: Member, tenant: Tenant) -> None:
         own = {t: e.update for t, e in member.tasks.items() if e.update.framework == tenant.name}
-        messages: list[Message] = list(own.values())
+        messages: list[Message] = list(member.holdings.values()) if tenant.follows_claims else []
+        messages += own.values()
         messages += (gone for gone in member.removals.values() if gone.framework == tenant.name)
         if tenant.follows_claims:
             others = ((key, claim) for key, claim in member.book.claims.items() if key not in own)
             messages += (ClaimChanged(member.name, str(key), claim) for key, claim in others)
-            messages += member.holdings.values()
         for message in (*messages, member.event):
             self._cluster.send(tenant, message)
 

@@ -111,16 +111,18 @@ class Nodes:
         member = self._cluster.describe(request.node, request.epoch)
         self._store(member)
 
+        # Holdings go first: a launch that failed may have made a volume.
+        held = {(each.kind, each.id): each for each in snapshot if isinstance(each, HoldingChanged)}
+        gone = [HoldingChanged(member.name, *key) for key in member.holdings if key not in held]
+        for change in (*gone, *held.values()):
+            self._report(member, change)
         tasks = {item.task for item in snapshot if isinstance(item, Update)}
         self._tasks.end_forgotten(member, instance, tasks)
         outside = {item.id for item in snapshot if isinstance(item, ClaimChanged)}
         for name in [name for name in member.outside if name not in outside]:
             self._tasks.outside_claim(member, name, None)
-        held = {(item.kind, item.id) for item in snapshot if isinstance(item, HoldingChanged)}
-        for key in [key for key in member.holdings if key not in held]:
-            self._report(member, HoldingChanged(member.name, *key))
         for item in snapshot:
-            if isinstance(item, Update | Removed | ClaimChanged | HoldingChanged):
+            if isinstance(item, Update | Removed | ClaimChanged):
                 self._report(member, item)
 
         member.link = link

@@ -7,7 +7,6 @@ import pytest
 from stower.common import protocol
 from stower.common.protocol import VOLUME, Accept, Task, TaskState, Update
 from stower.common.resources import NO_CLAIM
-from stower.framework.core.container import SharedRecord
 from stower.framework.core.events import (
     CreateShared,
     DrainNode,
@@ -17,6 +16,7 @@ from stower.framework.core.events import (
     StartContainer,
     StopContainer,
 )
+from stower.framework.core.shared import SharedRecord
 from tests.sim.processes import Framework, Master
 from tests.sim.world import ROUND
 

@@ -1,33 +1,20 @@
 """What a placement costs must not grow with the cluster. Work is counted here, never timed."""
 
 import sys
-from collections import Counter
 
 import pytest
 
 from stower.common.protocol import (
-    DOCKER,
     Accept,
     Demand,
     Launch,
-    Node,
     NodeChanged,
     Offer,
     Proceed,
-    RegisterNode,
-    Synced,
-    TaskState,
     Update,
 )
-from stower.common.step import Connected, Received
 from stower.framework.core import events
-from stower.framework.core.container import Spec
-from stower.framework.core.core import FrameworkCore, Saved
-from stower.framework.core.policy import Policy
-from stower.framework.core.rules import parse_rules
-from stower.framework.drivers.session import Session
-from stower.master.core import core as master
-from tests.sim.world import room
+from tests.support.pair import KINDS, Pair, Storing, node
 
 
 def lines_run(work):
@@ -46,81 +33,6 @@ def lines_run(work):
     finally:
         sys.settrace(before)
     return count
-
-
-def node(number):
-    labels = {"zone": str(number % 5)}
-    return Node(f"n{number}", room(8, 8 << 30, number % 2), "-", (DOCKER,), labels=labels)
-
-
-def spec(number):
-    rules = parse_rules(f"zone=={number % 5}") * (number % 2)
-    size = room(4 + number % 4, (1 + number % 20) << 20, 0.5 * (number % 5 == 1))
-    return Spec("image", size, constraints=rules)
-
-
-class Pair:
-    """Master and framework, with nodes that start whatever they are given."""
-
-    def __init__(self, nodes):
-        self.master = master.MasterCore(0.0, master.Saved(), 5.0, {})
-        self.framework = FrameworkCore(0.0, Saved(), Policy())
-        self.up, self.down, self.running = [Connected(0)], [], []
-        self.counts, self._made = Counter(), 0
-        self._session = Session(
-            "stower", 1, lambda send: self.up.append(Received(0, send.message)), self.down.append
-        )
-        self._session.on_events(Connected(0))
-        self.join(range(nodes))
-
-    def join(self, numbers):
-        for link in (number + 1 for number in numbers):
-            hello = (RegisterNode(node(link - 1)), Synced())
-            self.up += [Connected(link), *(Received(link, each) for each in hello)]
-        self.settle()
-
-    def submit(self, count, together=False):
-        members = []
-        for number in range(self._made, self._made + count):
-            name = f"{number:012x}"
-            members.append(events.CreateContainer(name, name, spec(0 if together else number)))
-        self._made += count
-        if together:
-            self.down.append(events.SubmitArray(tuple(members)))
-        else:
-            self.down += (c for each in members for c in (each, events.StartContainer(each.id)))
-        self.settle()
-
-    def end_one(self):
-        link, task = self.running.pop(0)
-        self.up.append(Received(link, Update(task.id, "", TaskState.EXITED, "stower")))
-        self.settle()
-
-    def settle(self):
-        while self.up or self.down:
-            heard, self.down[:] = list(self.down), []
-            step = self.framework.handle(0.0, *heard)
-            self.counts["commits"] += bool(step.writes)
-            for effect in step.effects:
-                if not isinstance(effect, events.Answer | events.Notice):
-                    self.counts[type(effect)] += 1
-                    self._session.send(effect)
-            heard, self.up = self.up, []
-            step = self.master.handle(0.0, *heard)
-            self.counts["master's commits"] += bool(step.writes)
-            for send in step.effects:
-                self.counts[type(send.message)] += 1
-                self._deliver(send.link, send.message)
-
-    def _deliver(self, link, message):
-        if link == 0:
-            self._session.on_events(Received(0, message))
-        elif isinstance(message, Launch):
-            task = message.task
-            self.running.append((link, task))
-            for state in (TaskState.STARTING, TaskState.RUNNING):
-                update = Update(task.id, "", state, "stower", task.container, task.claim)
-                self.up.append(Received(link, update))
 
 
 def test_a_placement_costs_the_same_on_twenty_times_the_nodes():
@@ -201,3 +113,14 @@ def test_losing_the_master_costs_the_same_however_many_containers_run():
         return lines_run(lambda: pair.framework.handle(0.0, events.ClusterLost()))
 
     assert cost(400) < 1.1 * cost(1)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_placement_costs_the_same_with_ten_times_the_nodes_volumes_and_companions(kind):
+    def cost(nodes):
+        pair = Storing(nodes, sites=nodes // 10 if kind == "plain" else 10, volumes=3 * nodes)
+        for _ in range(nodes // 2 + 20):
+            pair.place(kind)
+        return lines_run(lambda: [pair.place(kind) for _ in range(20)])
+
+    assert cost(1100) < 1.3 * cost(110)

@@ -75,7 +75,7 @@ def test_a_constraint_that_no_node_meets_is_refused(world):
     ]
     world.run(ROUND)
     assert [world.answers[each].message for each in asked] == [
-        "no node meets the constraint disk==sdd; did you mean disk==ssd?",
+        "no node meets the constraint disk==sdd; nodes have ssd; did you mean disk==ssd?",
         "no node meets the constraint dsk==ssd; did you mean the key disk?",
     ]
 

@@ -3,7 +3,7 @@
 from stower.common.protocol import NETWORK, VOLUME
 from stower.common.resources import NOTHING
 from stower.common.units import GIB
-from stower.framework.core.container import CONTAINER, SharedRecord
+from stower.framework.core.container import CONTAINER
 from stower.framework.core.events import (
     CreateShared,
     InstallContainer,
@@ -13,6 +13,7 @@ from stower.framework.core.events import (
     ReserveRoom,
     StartContainer,
 )
+from stower.framework.core.shared import SharedRecord
 from tests.sim.world import ROUND, room
 
 

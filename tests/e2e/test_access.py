@@ -79,7 +79,10 @@ RULES = {
     "POST /volumes/create": (DENIED, "", {"Name": VOLUME}),
     "POST /networks/{}/connect": (HIDDEN, "", {"Container": "bobs"}),
     "POST /networks/{}/disconnect": (HIDDEN, "", JOIN),
-    **{f"GET /stower/v1/{name}": (SEEN,) for name in ("nodes", "queue", "shares", "arrays")},
+    **{
+        f"GET /stower/v1/{name}": (SEEN,)
+        for name in ("nodes", "queue", "shares", "arrays", "sites", "volumes")
+    },
     "POST /stower/v1/certificate": (SEEN,),
     "POST /stower/v1/preview": (
         SEEN,
@@ -98,6 +101,7 @@ RULES = {
             "DELETE /stower/v1/nodes/{}/drain",
             "DELETE /stower/v1/nodes/{}",
             "GET /stower/v1/offers",
+            "POST /stower/v1/volumes/{}/release",
         ],
         (DENIED,),
     ),

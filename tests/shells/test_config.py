@@ -6,7 +6,13 @@ import pytest
 
 from stower.cli import config
 from stower.common.errors import StowerError
-from stower.common.settings import FrameworkSettings, MasterSettings, NodeSettings
+from stower.common.settings import (
+    FlavorSettings,
+    FrameworkSettings,
+    MasterSettings,
+    NodeSettings,
+    SiteSettings,
+)
 from stower.common.units import GIB
 
 FILE = """\
@@ -92,7 +98,7 @@ def test_a_spec():
         "Name=a, count=2; cpus=4,memory=8G,gpus=2,site=east,label.Disk=ssd,engine=none"
     )
     assert [config.build(NodeSettings, node) for node in nodes] == [
-        NodeSettings(name, 4000, 8 * GIB, 2000, "east", "", {"Disk": "ssd"}, "none")
+        NodeSettings(name, 4000, 8 * GIB, 2000, site="east", labels={"Disk": "ssd"}, engine="none")
         for name in ("a-1", "a-2")
     ]
 
@@ -114,3 +120,32 @@ def test_a_spec():
 def test_a_bad_spec_names_its_field(spec, complaint):
     with pytest.raises(StowerError, match=complaint):
         config.parse_spec(spec)
+
+
+def test_sites_and_flavors_from_a_file_and_from_flags(tmp_path):
+    content = (
+        '[framework.Flavors."m5.large"]\nCPUs = 2\nmemory = "8G"\n'
+        '[framework.sites.east]\nregion = "us"\nlabels = { "a.zone" = "x" }\n'
+    )
+    given = load(tmp_path, content, "--flavor=m5.large.gpus=0.5", "--site=east.zone=1").given(
+        "framework"
+    )
+    settings = config.build(FrameworkSettings, given)
+    assert settings.flavors == {"m5.large": FlavorSettings(2000, 8 * GIB, 500)}
+    assert settings.sites == {"east": SiteSettings("us", "1", {"a.zone": "x"})}
+    flags = config.as_flags("framework", given)
+    assert load(tmp_path, "", *flags).given("framework") == given
+
+
+@pytest.mark.parametrize(
+    ("table", "complaint"),
+    [
+        ("[framework.flavors.s]\ncpsu = 1", "flavors.s.cpsu: unknown setting 'cpsu'; did you mean"),
+        ("[framework.flavors.s]\ncpus = 1", "flavors.s: it needs both cpus and memory"),
+        ("[framework.flavors.s]\nmemory = 512", "flavors.s.memory: '512' is less than 6m"),
+        ("[framework.flavors]\ns = 1", "flavors.s: it takes a table of cpus, memory, gpus"),
+    ],
+)
+def test_a_bad_flavor_is_refused(tmp_path, table, complaint):
+    with pytest.raises(StowerError, match=complaint):
+        config.build(FrameworkSettings, load(tmp_path, table).given("framework"))

@@ -1,5 +1,6 @@
 """Finding GPUs, and giving a container its own. No card is needed: NVML's calls are replaced."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import pynvml
@@ -15,7 +16,9 @@ from stower.executor.runtimes.docker.config import engine_config
 
 
 def describe(**settings):
-    return machine.describe(NodeSettings(name="n1", **settings), "disk", None, allow_host=True)
+    return machine.describe(
+        NodeSettings(name="n1", **settings), Path.cwd(), "disk", None, allow_host=True
+    )
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
-from stower.common.protocol import DOCKER, Fault
+from stower.common.protocol import DOCKER, VOLUME, Fault, Holding
 from stower.common.resources import NO_CLAIM, NOTHING, Claim, Resources
 from stower.common.waiting import sleep
 from stower.executor.core import events
@@ -24,6 +24,7 @@ class Run:
     written_off: bool = False  # Its node's data was lost, or the node was declared gone.
     ended: float | None = None
     exit_code: int | None = None
+    volumes: dict = field(default_factory=dict)
 
 
 @dataclass(eq=False)
@@ -38,6 +39,7 @@ class Box:
     limits: Resources = NOTHING
     run: Run | None = None
     last_exit_code: int | None = None
+    volumes: dict = field(default_factory=dict)  # Their own names, by those that it gave.
 
     @property
     def running(self):
@@ -48,9 +50,11 @@ class Engine:
     def __init__(self, world, name):
         self._world, self._clock, self.name = world, world.clock, name
         self.boxes = {}
+        self.volumes = {}  # By name: the runs that have had it.
         self.up = True
         self.on_event = None
         self.drops_events = False
+        self.late = False  # It never has events.
         self.hangs = False  # A create never answers.
         self.broken = False  # A create fails, through the node's fault.
         self.fails_oddly = False  # A create fails, and does not say whose fault that is.
@@ -69,6 +73,9 @@ class Engine:
         run = box.run = Run(
             self.name, box.name, box.claim, self._clock.now, by_us, self.tasks.get(box.name, "")
         )
+        run.volumes = box.volumes
+        for name in box.volumes.values():
+            self.volumes.setdefault(name, []).append(run)
         self._world.on_start(self, box)
         if (seconds := box.job.get("seconds")) is not None:
             code = box.job.get("exit", 0)
@@ -100,7 +107,7 @@ class Engine:
         return box
 
     def event(self, box):
-        if self.on_event and not self.drops_events:
+        if self.on_event and not (self.drops_events or self.late):
             self.on_event(box)
 
 
@@ -142,12 +149,16 @@ class Runtime:
             self._report(events.Vanished(name, hint and hint.last_exit_code))
 
     async def survey(self, containers):
-        await self._call()
+        await self.take_stock()
         for name in dict.fromkeys([*self._engine.boxes, *self._outside, *containers]):
             self._inspect(name)
 
     async def take_stock(self):
         await self._call()
+        self._report_stock()
+
+    def _report_stock(self):
+        self._report(events.Stocked(DOCKER, VOLUME, dict.fromkeys(self._engine.volumes, Holding())))
 
     async def look(self, container):
         await self._call()
@@ -173,6 +184,10 @@ class Runtime:
             raise StowerError(f"the name {order.container} is in use")
         job = json.loads(order.task.config.data or "{}")
         box = Box(order.container, job, order.task.claim, order.framework, self._instance)
+        box.volumes = {s.alias or s.name: s.name for s in order.task.shared if s.kind == VOLUME}
+        if new := [name for name in box.volumes.values() if name not in engine.volumes]:
+            engine.volumes |= {name: [] for name in new}
+            self._report_stock()
         engine.boxes[box.name] = box
         await self._reply()
 

@@ -152,14 +152,20 @@ class Faults:
             node.engine.stop(box, 255)
         self._soon(node.start)
 
-    def empty_node_disk(self):
-        node = self._node()
+    def empty_node_disk(self, node=None):
+        node = node or self._node()
         node.crash()
         node.disk.tables.clear()
         self._write_off(node)
         for name in list(node.engine.boxes) if self._random.random() < 0.7 else ():
             node.engine.remove(name)
         self._soon(node.start)
+
+    def lost_volumes(self):
+        node = self._node()
+        self.empty_node_disk(node)
+        if not node.engine.boxes:
+            node.engine.volumes.clear()
 
     def _write_off(self, node):
         for run in self._world.runs:
@@ -225,6 +231,12 @@ class Faults:
         node.crash()
         world.clock.later(0.5, lambda: self._ask(events.ForgetNode(node.name)))
         world.clock.later(self._random.uniform(0.4, 10), node.start)
+
+    def release(self):
+        if self._world.framework.up and (volumes := self._world.framework.core.catalog.shared):
+            _, name = self._random.choice(list(volumes))
+            self._user.released.add(name)
+            self._ask(events.ReleaseVolume(name))
 
     def _ask(self, command):
         if self._world.framework.up:

@@ -9,10 +9,11 @@ from stower.executor.core import state as executor_state
 from stower.framework.core import core as framework_core
 from stower.framework.core.container import Phase
 from stower.framework.core.events import Outcome
+from tests.sim import data
 from tests.sim.reasons import Truth
 from tests.sim.violation import name_of, require
 
-_LOSSES = ("empty_node_disk", "forget", "meddling")
+_LOSSES = ("empty_node_disk", "lost_volumes", "forget", "meddling")
 
 
 class Judge:
@@ -78,6 +79,7 @@ class Judge:
         self._started.add(run.task)
         if (job := self._user.jobs.get(name)) is None or name in self._user.meddled:
             return
+        data.check_start(self._world, self._user, run)
         runs = self._world.runs_of(name)
         if not job.may_repeat:
             require(
@@ -102,6 +104,7 @@ def check_at_rest(world, user):
         name: node for name, node in world.nodes.items() if name not in world.network.isolated
     }
     _check_books(world, healthy)
+    data.check_books(world, healthy)
     for name, job in user.jobs.items():
         _check_job(world, user, name, job, framework.registry.by_name.get(name), healthy)
     for request, life in user.requests.items():

@@ -129,6 +129,7 @@ class Executor(Process):
         super().__init__(world, node.name)
         self.node = node
         self.engine = Engine(world, node.name)
+        self.engine.late = bool(node.report_seconds)
 
     def _boot(self):
         node = replace(self.node, instance=f"{self.world.random.getrandbits(32):08x}")
@@ -136,7 +137,9 @@ class Executor(Process):
         core = ExecutorCore(self.reactor.seconds(), node, saved, self.world.executor_settings)
         self._run(core, self._perform)
         self.runtime = Runtime(self.engine, self.reactor, core.identity.disk, self.loop.submit)
-        self._orders = Orders(self.reactor, {DOCKER: self.runtime}, self.loop.submit)
+        self._orders = Orders(
+            self.reactor, {DOCKER: self.runtime}, self.loop.submit, self.engine.late
+        )
 
     def _perform(self, effect):
         if isinstance(effect, Send):

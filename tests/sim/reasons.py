@@ -80,8 +80,30 @@ class Truth:
             require(
                 exact and over and asker.status.phase is Phase.QUEUED, f"untrue: {reason}", name
             )
+        elif match := re.match(r"its volume (\S+) (is lost|takes one|is on \w+, )", reason):
+            self._check_volume(reason, *match.groups())
         else:
             self._check_nodes(reason)
+
+    def _check_volume(self, reason, volume, cause):
+        world, named = self._world, re.search(r"\b(n\d)\b|and (\S+) has it", reason)
+        if cause == "takes one":
+            other = self._everyone[named[2]]
+            there = any(
+                volume in r.volumes.values() and r.ended is None for r in world.runs_of(other.name)
+            )
+            true = other.spec.writes and (there or other.status.node in world.network.isolated)
+        else:
+            lacks = volume not in world.nodes[named[1]].engine.volumes
+            true = named[1] in world.network.isolated or (cause == "is lost" and lacks)
+        require(true, f"untrue: {reason}", self._container.name)
+
+    def _lacks_disk(self, node):
+        records = self._world.framework.core.catalog.bound_to(node.name)
+        asked = 3 if self._spec.sticky else 4
+        return bool(self._spec.sticky or self._spec.uses) and (
+            sum(each.terms.size for each in records) + (asked << 30) > node.node.disk
+        )
 
     def _check_gang(self, reason):
         gang = self._spec.gang
@@ -120,6 +142,10 @@ class Truth:
                 "no files there",
                 name,
             )
+        elif match := re.fullmatch(r"its volume (\S+) is on (\w+)", clauses[0]):
+            left, clauses = {match[2]: left[match[2]]}, clauses[1:]
+            there = match[1] in left[match[2]].engine.volumes
+            require(there or match[2] in self._world.network.isolated, "no volume there", name)
         for clause in reversed(clauses):
             match = re.fullmatch(r"(?:needs (\S+) (\w+), )?(?:(\d+) nodes|(n\d+)) (.*)", clause)
             require(match, f"a reason that is not understood: {clause}", name)
@@ -150,6 +176,7 @@ class Truth:
             "too small": not node.node.capacity.covers(size),
             "the constraint": self.breaks_constraint(node),
             "the affinity": self.breaks_affinity(node),
+            "of disk free": self._lacks_disk(node),
             "port 80": self.port_is_taken(node),
             "that it was created with": self.lacks_own_gpu(node),
         }

@@ -54,6 +54,7 @@ def _play(world):
     world.judge = invariants.Judge(world, user)
     for number in range(random.randint(1, 3)):
         size = {"cpus": random.choice([2, 4]), "gpus": random.choice([0, 2])}
+        size |= {"disk": 10 << 30, "report_seconds": random.choice([0, 0, 0, 60])}
         world.add_node(f"n{number}", **size, labels={"disk": random.choice(["ssd", "hdd"])})
     faults = Faults(world, user)
     kinds = random.sample(Faults.kinds(), random.randint(1, 6))  # Few at a time go deeper.
@@ -78,9 +79,10 @@ def _play(world):
         user.act()
     world.run(CALM_SECONDS)
     invariants.check_at_rest(world, user)
-    before = world.sent.total()
+    before, core = world.sent.copy(), world.framework.core
     world.run(100)
-    require(world.sent.total() == before, "a cluster at rest is not silent")
+    asks = {"Resync"} if core.ledger.late and core.planner.queue else set()
+    require(set(world.sent - before) <= asks, "a cluster at rest is not silent")
 
     for name, job in user.jobs.items():
         job.removes.append(user.ask(RemoveContainer(name, force=True)))
@@ -128,6 +130,10 @@ def reached(world):
     )
     counts["preemptions"] = sum(getattr(each, "action", "") == "preempt" for each in world.notices)
     counts["gang members run"] = sum(run.container.startswith("gang") for run in world.runs)
+    counts["runs with a volume"] = sum(bool(run.volumes) for run in world.runs)
+    claimed = [run.volumes["data"] for run in world.runs if "data" in run.volumes]
+    counts["claims taken over"] = len(claimed) - len(set(claimed))
+    counts["runs on late nodes"] = sum(world.nodes[run.node].engine.late for run in world.runs)
     counts.update(runs=len(world.runs), steps=len(world.steps), seeds=1)
     counts["replacements"] = len(
         {

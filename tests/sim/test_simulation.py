@@ -9,6 +9,8 @@ from twisted.internet.defer import Deferred
 from stower.common import book, loop, protocol
 from stower.executor.core import tasks as executor_tasks
 from stower.framework.core import lifecycle, reports, roster
+from stower.framework.core.shared import Slot
+from stower.framework.core.volumes import claims, storage
 from stower.master.core import allocator, frameworks, nodes
 from stower.master.core import tasks as master_tasks
 from tests.sim import run as simulation
@@ -32,7 +34,14 @@ def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():
     expected += [f"task {state.value}" for state in protocol.TaskState if state.final]
     assert [
         what
-        for what in [*expected, "replacements", "preemptions", "gang members run"]
+        for what in [
+            *expected,
+            "replacements",
+            "preemptions",
+            "gang members run",
+            "claims taken over",
+            "runs on late nodes",
+        ]
         if not reached[what]
     ] == []
 
@@ -181,6 +190,21 @@ def drain_does_not_wait_for_the_old_copy(patch):
     patch.setattr(roster.Roster, "move_off", move_off)
 
 
+def a_claim_ends_with_its_run(patch):
+    def new_slot(self, container):
+        return Slot(container.spec.user, container.name, container.status.attempts)
+
+    patch.setattr(claims.Claims, "slot_for", new_slot)
+
+
+def volumes_never_keep_anyone_waiting(patch):
+    patch.setattr(storage.Storage, "_obstacle", lambda *_: "")
+
+
+def a_failed_launch_keeps_its_disk(patch):
+    patch.setattr(storage.Storage, "refund", lambda _: None)
+
+
 def no_policy_restarts(patch):
     patch.setattr(lifecycle, "_policy_restarts", lambda _: False)
 
@@ -193,6 +217,8 @@ def no_policy_restarts(patch):
         a_kill_is_sent_only_once, offers_outlive_their_room, stale_outside_claims,
         a_stale_copy_is_left_running, a_removal_is_never_acknowledged, no_epoch_check_for_nodes,
         nothing_is_rescheduled, drain_does_not_wait_for_the_old_copy, no_policy_restarts,
+        a_claim_ends_with_its_run, volumes_never_keep_anyone_waiting,
+        a_failed_launch_keeps_its_disk,
     ],
 )  # fmt: skip
 def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, plant):

@@ -3,10 +3,13 @@
 from dataclasses import dataclass, field
 
 from stower.common.resources import Port
+from stower.common.units import GIB
 from stower.framework.core import events
 from stower.framework.core.container import Gang, Restart
 from stower.framework.core.events import Outcome
 from stower.framework.core.rules import parse_rules
+from stower.framework.core.shared import Access
+from tests.support.volumes import mounts, sticky
 
 USERS = ("ann", "bob")
 ONE_PER_NODE = {"labels": {"app": "web"}, "affinities": parse_rules("app!=web")}
@@ -32,7 +35,9 @@ class Job:
 class User:
     def __init__(self, world):
         self._world, self._random = world, world.random
+        self._has_data = world.random.random() < 0.4
         self.jobs = {}
+        self.released = set()  # Volumes that an operator has tried to release.
         self.requests = {}  # The life of the framework that each was made to.
         self.meddled = set()  # Names of containers that were touched directly on an engine.
 
@@ -77,6 +82,16 @@ class User:
             self.jobs[member] = Job(create, False, False, False, members)
             self.jobs[member].starts.append(self.ask(events.StartContainer(member)))
 
+    def _volumes(self):
+        random, user = self._random, self._random.choice(USERS)
+        if not self._has_data or random.random() < 0.4:
+            return {"user": user}
+        if random.random() < 0.6:
+            return sticky("data", user=user, size=3 * GIB) | {"group": "db"}
+        terms = {"size": 4 * GIB, "access": Access.SINGLE_WRITER}
+        read_only = random.random() < 0.3
+        return mounts(random.choice("vw"), read_only=read_only, **terms) | {"user": user}
+
     def _submit(self):
         random, name = self._random, f"job{len(self.jobs)}"
 
@@ -104,11 +119,11 @@ class User:
             restart=restart,
             restart_limit=2 * (restart is Restart.ON_FAILURE),
             reschedule_after=5.0 if reschedule else None,
-            user=random.choice(USERS),
             preemptible=preemptible,
             time_limit=random.choice([None] * 4 + [2.0, 30.0]),
             constraints=parse_rules(random.choice(["disk==ssd", "disk!=~ssd"])) * chance(0.2),
             **(ONE_PER_NODE if chance(0.15) else {}),
+            **self._volumes(),
         )
         job = self.jobs[name] = Job(
             create, auto_remove, reschedule, reschedule or preemptible or restart is not Restart.NO

@@ -43,7 +43,7 @@ class World:
         self.judge = None
         self.forgetting = False  # Whether an operator has tried to declare a node gone.
         self.answers, self.notices = {}, []
-        self.ids = {}
+        self.ids, self.specs = {}, {}
         self._requests = itertools.count(1)
         self.master = Master(self, "master").start()
         self.framework = Framework(self, "stower").start()
@@ -91,10 +91,22 @@ class World:
         assert self.run(within, lambda: request in self.answers), f"no answer to {command}"
         return self.answers[request]
 
-    def create(self, name, cpus=1, memory=MIB, gpus=0, image="job", job=None, **spec):
+    def create(self, name, *arguments, **options):
+        return self.ask(self._creation(name, *arguments, **options))
+
+    def _creation(
+        self, name, cpus=1, memory=MIB, gpus=0, image="job", job=None, volumes=(), **spec
+    ):
         self.ids[name] = f"{self.random.getrandbits(256):064x}"
-        spec = Spec(image, room(cpus, memory, gpus), config=self.job(**job or {}), **spec)
-        return self.ask(events.CreateContainer(self.ids[name], name, spec))
+        self.specs[name] = Spec(
+            image, room(cpus, memory, gpus), config=self.job(**job or {}), **spec
+        )
+        return events.CreateContainer(self.ids[name], name, self.specs[name], volumes)
+
+    def submit_array(self, name, count, seconds=None, **options):
+        options |= {"array": name, "job": {"seconds": seconds}}
+        members = (self._creation(f"{name}-{n}", index=n, **options) for n in range(count))
+        return self.ask(events.SubmitArray(tuple(members)))
 
     def submit(self, name, *arguments, seconds=None, job=None, **options):
         self.create(name, *arguments, job={"seconds": seconds, **(job or {})}, **options)

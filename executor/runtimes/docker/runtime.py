@@ -14,7 +14,7 @@ from stower.common.http.exchange import (
 )
 from stower.common.http.router import Router
 from stower.common.images import full_name, split_name
-from stower.common.protocol import NETWORK, Fault, Node, Task
+from stower.common.protocol import NETWORK, VOLUME, Fault, Node, Task
 from stower.common.waiting import Reactor
 from stower.executor.core.events import Prepare, Progressed, Vanished
 from stower.executor.runtimes import LaunchError, Report
@@ -72,6 +72,9 @@ class DockerRuntime:
     async def prepare(self, order: Prepare) -> None:
         task, config = order.task, engine_config(order, self._node)
         later = split_endpoints(config, task.alias)
+        # An image that cannot be had must leave no volume here.
+        if any(each.kind == VOLUME for each in task.shared) and not await self._has_image(task):
+            await self._pull(task)
         for shared in task.shared:
             await self._watcher.stock.provide(shared.kind, shared.name, shared.config.data)
         try:
@@ -87,6 +90,9 @@ class DockerRuntime:
         for network, endpoint in later.items():
             body = {"Container": order.container, "EndpointConfig": endpoint}
             await self._call_for(task, Request.of("POST", f"/networks/{network}/connect", body))
+
+    async def _has_image(self, task: Task) -> bool:
+        return bool(await self._engine.call_unless(404, "GET", f"/images/{task.image}/json"))
 
     async def _create(self, order: Prepare, config: dict[str, Any]) -> None:
         request = Request.of("POST", "/containers/create", config, name=order.container)

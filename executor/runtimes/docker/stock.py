@@ -7,8 +7,9 @@ import msgspec
 from twisted.internet.defer import DeferredLock
 
 from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError
 from stower.common.labels import NETWORK_ID, OWNER
-from stower.common.protocol import IMAGE, NETWORK, VOLUME, Holding
+from stower.common.protocol import DOCKER, IMAGE, NETWORK, VOLUME, Holding
 from stower.common.values import Payload
 from stower.common.waiting import spawn
 from stower.executor.core.events import Stocked
@@ -50,7 +51,7 @@ class Stock:
                     each["Name"]: Holding(details=Payload(msgspec.json.encode(each)))
                     for each in listed
                 }
-            self._report(Stocked(kind, holdings))
+            self._report(Stocked(DOCKER, kind, holdings))
 
     async def provide(self, kind: str, name: str, config: bytes) -> None:
         """Create a network or volume, unless it is there."""
@@ -73,8 +74,21 @@ class Stock:
                 found = None
             if found and _label(body, OWNER) not in (None, _label(found, OWNER)):
                 raise LaunchError(f"the {kind} name {name} is in use by another user")
-            if not found:
-                await self._engine.call("POST", f"/{kind}s/create", body)
+            if not found and kind == VOLUME:
+                await self._create_volume(body)
+            elif not found:
+                await self._engine.call("POST", "/networks/create", body)
+
+    async def _create_volume(self, body: dict[str, Any]) -> None:
+        """An engine enforces a size only on a file system with quotas, and else refuses it."""
+        try:
+            await self._engine.call("POST", "/volumes/create", body)
+        except HttpError as error:
+            if "no quota support" not in str(error):
+                raise
+            options = {key: value for key, value in body["DriverOpts"].items() if key != "size"}
+            await self._engine.call("POST", "/volumes/create", body | {"DriverOpts": options})
+        await self._take(VOLUME)  # Its framework must know, whatever becomes of the launch.
 
 
 def _label(described: dict[str, Any], name: str) -> str | None:

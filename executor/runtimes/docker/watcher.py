@@ -74,6 +74,10 @@ class Watcher:
         while True:
             try:
                 await within(self._reactor, _ANSWER_SECONDS, self._engine.negotiate())
+                if self._node.report_seconds:
+                    failures = 0
+                    self._report(RuntimeUp(DOCKER, show_version(self._engine.newest)))
+                    await self._keep_asking()
                 request = Request.of("GET", "/events")
                 with request.scope:
                     response = await (await self._engine.request(request)).checked()

@@ -10,6 +10,7 @@ from typing import Any
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.router import Router
 from stower.common.limits import declared_resources
+from stower.common.mounts import named_volumes
 from stower.common.protocol import HOST, Fault, Node
 from stower.common.resources import Resources
 from stower.common.signals import parse_signal
@@ -20,19 +21,21 @@ from stower.executor.runtimes.host import streams
 from stower.executor.runtimes.host.execs import Execs
 from stower.executor.runtimes.host.process import HostProcess, Spec
 from stower.executor.runtimes.host.stats import stats
+from stower.executor.runtimes.host.volumes import Volumes
 
 # All that a process inherits of the executor's environment, which may hold secrets.
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR")
 
 
 class HostRuntime:
-    def __init__(self, reactor: Reactor, root: Path, node: Node, report: Report) -> None:
+    def __init__(self, reactor: Reactor, folder: Path, node: Node, report: Report) -> None:
         self._node = node
         self._reactor = reactor
         self._report = report
-        root.mkdir(exist_ok=True)
-        self._root = root
-        found = (HostProcess.load(reactor, folder) for folder in self._root.iterdir())
+        self._root = folder / "host"
+        self._root.mkdir(exist_ok=True)
+        self._volumes = Volumes(reactor, folder / "volumes", report)
+        found = (HostProcess.load(reactor, each) for each in self._root.iterdir())
         self._processes = {process.spec.container: process for process in found if process}
         self._followed: set[tuple[str, float]] = set()  # Runs, by container and start.
         self._starts: defaultdict[str, Signal] = defaultdict(Signal)
@@ -48,20 +51,23 @@ class HostRuntime:
                 "POST /containers/{}/resize": self._resize,
                 "GET /containers/{}/stats": self._stats,
                 "POST /containers/{}/update": self._update,
+                "DELETE /volumes/{}": self._remove_volume,
             },
             otherwise=self._unsupported,
         )
 
     async def watch(self) -> None:
         self._report(RuntimeUp(HOST))
+        await self._volumes.sweep()
         await forever()  # Each run is followed from when it is first seen.
 
     async def survey(self, containers: tuple[str, ...]) -> None:
+        await self.take_stock()
         for container in {*containers, *self._processes}:
             await self.look(container)
 
     async def take_stock(self) -> None:
-        pass  # It has no images, networks or volumes.
+        self._volumes.take_stock()
 
     async def look(self, container: str) -> None:
         if (process := self._processes.get(container)) is None:
@@ -91,14 +97,20 @@ class HostRuntime:
             await self._execs.end_all(process)
         finally:
             self._followed.remove((process.spec.container, started_at))
-        await self.look(process.spec.container)
+        if not self._node.report_seconds:
+            await self.look(process.spec.container)
 
     async def prepare(self, order: Prepare) -> None:
-        name = order.container
-        spec = _spec(order, self._node, str(self._root / name / "work"))
+        name, config, volumes = order.container, read_config(order.task), order.task.shared
+        scratch = self._root / name / "work"
+        spec = _spec(order, config, self._node, str(scratch))
+        spec.env |= self._volumes.variables(volumes)
         shutil.rmtree(self._root / name, ignore_errors=True)
         process = HostProcess.create(self._reactor, self._root / name, spec)
         self._processes[order.container] = process
+        self._volumes.link(named_volumes(config.get("HostConfig") or {}), volumes, scratch)
+        for volume in volumes:
+            self._volumes.provide(volume)
 
     async def start(self, container: str) -> None:
         try:
@@ -157,6 +169,10 @@ class HostRuntime:
         process.save()
         return Response.of({"Warnings": None})
 
+    async def _remove_volume(self, request: Request, name: str) -> Response:
+        await self._volumes.remove(name)
+        return Response(204)
+
     async def _unsupported(self, request: Request) -> Response:
         raise HttpError(501, f"the image 'host' does not support {request.path.split('/')[-1]}")
 
@@ -166,8 +182,7 @@ class HostRuntime:
         return process
 
 
-def _spec(order: Prepare, node: Node, scratch: str) -> Spec:
-    config = read_config(order.task)
+def _spec(order: Prepare, config: dict[str, Any], node: Node, scratch: str) -> Spec:
     argv = [*_words(config.get("Entrypoint")), *_words(config.get("Cmd"))]
     if not argv:
         raise LaunchError("no command specified")

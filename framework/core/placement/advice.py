@@ -16,6 +16,7 @@ _REMEDIES = {
     Obstacle.DRAINING: "stower drain --undo {node}",
     Obstacle.NO_IMAGE: "pushing the image to a registry, or loading it on {node}",
     Obstacle.RUNTIME_DOWN: "starting the engine of {node}",
+    Obstacle.DISK: "a smaller volume, or removing volumes from {node}",
     Obstacle.PORT: "another host port, or stopping what has this one on {node}",
 }
 

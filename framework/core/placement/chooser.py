@@ -1,29 +1,27 @@
 """Chooses the node for one container, or the nodes for a gang. It leaves the ledger as it was."""
 
 import contextlib
+import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from stower.common.resources import Claim
+from stower.common.resources import NOTHING, Claim
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Choice, Container
 from stower.framework.core.ledger import Account, Ledger
-from stower.framework.core.placement.filters import (
-    held_image,
-    named_by,
-    obstacle,
-    unmet_wishes,
-    unsuited,
-)
+from stower.framework.core.placement.filters import held_image, obstacle, spare_for, unmet_wishes
 from stower.framework.core.placement.holds import Holds
 from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.needs import Needs
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.placement.ranking import Ranking
-from stower.framework.core.ties import Ties
+from stower.framework.core.placement.shares import Shares
+from stower.framework.core.placement.sites import Sites
+from stower.framework.core.volumes.claims import Claims
 
 MOST_RETRIES = 200  # In the search for an arrangement of a gang whose members differ.
+MOST_SPARES = 32  # Nodes with a spare volume and with room that are compared.
+_FEW = 20  # A site with less than one in so many of the nodes is sorted by itself.
 
 
 class Seat(NamedTuple):
@@ -38,67 +36,76 @@ class Chooser:
         self,
         ledger: Ledger,
         catalog: Catalog,
-        ties: Ties,
+        claims: Claims,
+        needs: Needs,
+        sites: Sites,
         ranking: Ranking,
         holds: Holds,
+        shares: Shares,
         strategy: str,
     ) -> None:
         self._ledger = ledger
         self._holders = catalog.image_holders
-        self._ties = ties
+        self._claims = claims
+        self._needs = needs
+        self._sites = sites
         self._ranking = ranking
         self._holds = holds
+        self._shares = shares
         self._strategy = strategy
-
-    def resolve(self, need: Need) -> Need:
-        """What it comes to at present. The first of those that seek each other may go anywhere."""
-        need = self._ties.resolve(need)
-        for rule in need.own:
-            accounts = self._ledger.accounts.values()
-            if not rule.negated and not any(any(named_by(rule, each)) for each in accounts):
-                need = replace(need, affinities=tuple(r for r in need.affinities if r != rule))
-        return need
 
     def members(self, containers: Iterable[Container]) -> list[tuple[Container, Need]]:
         """With their needs, those that are hardest to place first."""
-        return [(each, self.resolve(Need.of(each))) for each in _hardest_first(containers)]
+        return [(each, self._needs.of(each)) for each in _hardest_first(containers)]
 
     def seats(self, line: Line, among: list[Account] | None = None) -> list[Seat]:
         """For those that go next in a line: all of them or none. `among` narrows the search."""
         if line.gang:
-            members = _hardest_first(line.front())
-            return self._on_holds(line, members) or self._search(line, members)
-        need, first = self.resolve(line.need), line.containers[0]
-        seat = self.seat(line, first, need, among)
+            return self._gang_seats(line)
+        first = line.containers[0]
+        need = self._needs.resolve(line.need, first)
+        seat = self._seat(line, first, need, among)
         if seat is None and line.limited and line.limited[0] is not first:
-            seat = self.seat(line, line.limited[0], need, list(self._holds.on_node))  # Backfill.
+            seat = self._seat(line, line.limited[0], need, list(self._holds.on_node))  # Backfill.
         return [seat] if seat else []
 
-    def _on_holds(self, line: Line, members: list[Container]) -> list[Seat]:
+    def _gang_seats(self, line: Line) -> list[Seat]:
+        """All take their first flavor, or all their second, and so on."""
+        members = _hardest_first(line.front())
+        for flavor in range(max(len(each.spec.flavors) for each in members) or 1):
+            seats = self._on_holds(line, members, flavor) or self._search(line, members, flavor)
+            asked = sum((seat.claim.resources for seat in seats), NOTHING)
+            if seats and not self._shares.over_quota(line.user, asked):
+                return seats
+        return []
+
+    def _on_holds(self, line: Line, members: list[Container], flavor: int) -> list[Seat]:
         """The arrangement that room was made for, which another search need not find again."""
         held = {
             hold.container: hold.account for hold in reversed(self._holds.of_line.get(line, ()))
         }
         with self.trial() as seats:
             whole = all(
-                each in held and self.try_seat(seats, line, each, [held[each]]) for each in members
+                each in held and self.try_seat(seats, line, each, [held[each]], flavor=flavor)
+                for each in members
             )
             return list(seats) if whole else []
 
-    def _search(self, line: Line, members: list[Container]) -> list[Seat]:
+    def _search(self, line: Line, members: list[Container], flavor: int) -> list[Seat]:
         """Each takes its best node. If one then finds none, those before it try their next best."""
         alike = len(set(map(Need.of, members))) == 1 and not members[0].spec.affinities
         retries = 0 if alike else MOST_RETRIES
         tried: list[set[Account]] = [set()]
         with self.trial() as seats:
             while len(seats) < len(members):
-                if self.try_seat(seats, line, members[len(seats)], skip=tried[-1]):
+                if self.try_seat(seats, line, members[len(seats)], skip=tried[-1], flavor=flavor):
                     tried[-1].add(seats[-1].account)
                     tried.append(set())
                 elif seats and retries:
                     retries -= 1
                     tried.pop()
-                    self._unseat(seats.pop())
+                    last = seats.pop()
+                    self._ledger.withdraw(last.account, last.container)
                 else:
                     return []
             return list(seats)
@@ -111,11 +118,7 @@ class Chooser:
             yield seats
         finally:
             for seat in seats:
-                self._unseat(seat)
-
-    def _unseat(self, seat: Seat) -> None:
-        self._ledger.withdraw(seat.account, seat.container)
-        self._ties.plan(seat.container, None)
+                self._ledger.withdraw(seat.account, seat.container)
 
     def try_seat(
         self,
@@ -124,15 +127,19 @@ class Chooser:
         container: Container,
         among: list[Account] | None = None,
         skip: Collection[Account] = (),
+        flavor: int | None = None,
     ) -> bool:
-        need = self.resolve(Need.of(container))
-        if (seat := self.seat(line, container, need, among, skip)) is not None:
+        """With `flavor`, in no other than that one of its list, or its last."""
+        need = Need.of(container)
+        if flavor is not None and need.flavors:
+            need = need.narrowed(need.flavors[: flavor + 1][-1])
+        need = self._needs.resolve(need, container)
+        if (seat := self._seat(line, container, need, among, skip)) is not None:
             seats.append(seat)
             self._ledger.plan(seat.account, container, seat.claim)
-            self._ties.plan(container, seat.account.name)
         return seat is not None
 
-    def seat(
+    def _seat(
         self,
         line: Line,
         container: Container,
@@ -140,7 +147,23 @@ class Chooser:
         among: list[Account] | None = None,
         skip: Collection[Account] = (),
     ) -> Seat | None:
-        strategy = need.strategy or self._strategy
+        for sized in need.sizes():
+            if not (sized.flavors and self._shares.over_quota(line.user, sized.resources)):
+                account, ground = self._choose(line, container, sized, among, skip)
+                if account is not None:
+                    ground = self._ground(line, account) or ground
+                    return self.seat_on(account, container, sized, ground)
+        return None
+
+    def _choose(
+        self,
+        line: Line,
+        container: Container,
+        need: Need,
+        among: list[Account] | None,
+        skip: Collection[Account],
+    ) -> tuple[Account | None, str]:
+        strategy, ranking = need.strategy or self._strategy, self._ranking
 
         def best(accounts: Iterable[Account]) -> Account | None:
             able = (each for each in accounts if each not in skip and not obstacle(need, each))
@@ -148,30 +171,61 @@ class Chooser:
                 need, (a for a in able if not self._holds.barring(line, container, need, a))
             )
 
+        if need.waits:
+            return None, ""
         if need.node:
-            account, ground = best([self._ledger.account(need.node)]), f"tie:{need.tied_by}"
-        elif need.uses:
-            account, ground = best(self.homes_for(need)), "group"
+            return best([self._ledger.account(need.node)]), f"tie:{need.tied_by}"
+        if need.uses:
+            return best(self._needs.homes_for(need)), "group"
+        if need.split:
+            account, ground = best(self._site_by_site(need, strategy, among)), "site"
         elif among is None:
-            account, ground = best(self._ranking.best_first(need, strategy)), strategy
+            account, ground = best(ranking.best_first(need, strategy)), strategy
         else:
-            account, ground = best(self._ranking.sort(need, strategy, among)), strategy
-        if account is None:
-            return None
-        if (
-            ground == strategy != "spread"
-            and not (among and line.gang)
-            and need.image_ids
-            and not held_image(need, account)
-        ):
-            holder = best(self._ranking.sort(need, strategy, self._holders(need.image_ids)))
-            if holder and _objection(need, holder) <= _objection(need, account):
-                account, ground = holder, "image"
-        return self.seat_on(account, container, need, self._ground(line, account) or ground)
+            account, ground = best(ranking.sort(need, strategy, among)), strategy
+        if account is None or (among and line.gang):
+            return account, ground
+        if need.sticky:
+            rivals, reason = self._with_spares(need, account), "spare"
+        elif ground == strategy != "spread" and need.image_ids and not held_image(need, account):
+            rivals, reason = self._holders(need.image_ids), "image"
+        else:
+            return account, ground
+        rival = best(ranking.sort(need, strategy, rivals))
+        if rival and _objection(need, rival) <= _objection(need, account):
+            return rival, reason
+        return account, ground
+
+    def _site_by_site(
+        self, need: Need, strategy: str, among: list[Account] | None
+    ) -> Iterator[Account]:
+        for site in self._sites.best_first(need):
+            nodes = self._ledger.sites[site]
+            if among is not None:
+                yield from self._ranking.sort(need, strategy, filter(nodes.__contains__, among))
+            elif len(nodes) * _FEW < len(self._ledger.accounts):
+                yield from self._ranking.sort(need, strategy, nodes)
+            else:
+                yield from filter(nodes.__contains__, self._ranking.best_first(need, strategy))
+
+    def _with_spares(self, need: Need, chosen: Account) -> list[Account]:
+        """A spare volume draws it to another node, but not to another site than was chosen."""
+        site = self._ledger.sites[chosen.node.site] if need.split and chosen.node else None
+        nodes = (
+            each
+            for each in self._claims.nodes_with_spares(need.sticky)
+            if each.book.fits(need.resources)
+            and (site is None or each in site)
+            and any(spare_for(template, each) for template in need.sticky)
+        )
+        return list(dict.fromkeys(itertools.islice(nodes, MOST_SPARES)))
 
     def seat_on(self, account: Account, container: Container, need: Need, ground: str) -> Seat:
+        """The need is of one flavor at most."""
         claim = self._ranking.claim(need, need.strategy or self._strategy, account)
-        return Seat(container, account, claim, Choice(ground, account.book.free))
+        flavor = need.flavors[0].name if need.flavors else container.status.choice.flavor
+        site = account.node.site if container.spec.split and account.node else ""
+        return Seat(container, account, claim, Choice(ground, account.book.free, flavor, site))
 
     def _ground(self, line: Line, account: Account) -> str:
         own = [hold for hold in self._holds.on_node.get(account, ()) if hold.line is line]
@@ -180,21 +234,8 @@ class Chooser:
     def is_indifferent(self, need: Need) -> bool:
         """Whether any node that fits is nearly as good for it as the best."""
         wishes = any(rule.soft for rule in (*need.constraints, *need.affinities))
-        return not (
-            wishes or need.resources.milli_gpus or (need.strategy or self._strategy) == "spread"
-        )
-
-    def homes_for(self, need: Need) -> list[Account]:
-        """The nodes on which a group could settle, best first.
-
-        Others will have to follow the first member, so that goes where there is most room, and
-        where those that are known already could run too, if there is such a node.
-        """
-        suited = [each for each in self._ledger.accounts.values() if not unsuited(need, each)]
-        others = {self._ties.resolve(Need.of(each)) for each in self._ties.companions(need)}
-        others = {other for other in others if not other.waits}
-        for_all = [each for each in suited if not any(unsuited(other, each) for other in others)]
-        return sorted(for_all or suited, key=lambda each: (-each.book.free.milli_cpus, each.name))
+        choosy = wishes or need.sticky or need.flavors or need.split or need.resources.milli_gpus
+        return not (choosy or (need.strategy or self._strategy) == "spread")
 
 
 def _hardest_first(containers: Iterable[Container]) -> list[Container]:

@@ -54,7 +54,7 @@ class Demands:
         need = line.need
         if need.ports or need.uses or need.devices or need.affinities or line.gang:
             return None  # It may lack something other than room. It waits for a plan.
-        if line in self._planner.over_quota:
+        if need.sticky or need.split or line in self._planner.over_quota:
             return None
         if need not in self._suited:
             self._suited[need] = _Suited(need, self._ledger)

@@ -5,13 +5,15 @@ from enum import Enum
 
 from stower.common.images import split_name
 from stower.common.protocol import IMAGE
-from stower.common.resources import gpus_fit
+from stower.common.resources import WHOLE, gpus_fit, split_gpus
 from stower.framework.core.container import Container, Removal
 from stower.framework.core.ledger import Account
 from stower.framework.core.placement.need import Need, names
 from stower.framework.core.rules import Rule
+from stower.framework.core.shared import Access, SharedRecord
 
 _MOST_VERDICTS = 256
+_COUNTLESS = 1 << 40
 
 
 class Obstacle(Enum):
@@ -21,6 +23,8 @@ class Obstacle(Enum):
     NO_RUNTIME = "no runtime"
     CONSTRAINT = "constraint"
     TOO_SMALL = "too small"
+    SMALL_DISK = "small disk"
+    REGION = "region"
     UNREACHABLE = "unreachable"
     DRAINING = "draining"
     FAILED_IT = "failed it"
@@ -28,6 +32,7 @@ class Obstacle(Enum):
     NOT_HELD = "not held"
     RUNTIME_DOWN = "runtime down"
     FAILING = "failing"
+    DISK = "disk"
     AFFINITY = "affinity"
     PORT = "port"
     DEVICE = "device"
@@ -50,7 +55,11 @@ def never(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.NO_RUNTIME
     if need.constraints and broken_constraint(need.constraints, account):
         return Obstacle.CONSTRAINT
-    return None if node.capacity.covers(need.resources) else Obstacle.TOO_SMALL
+    if not node.capacity.covers(need.resources):
+        return Obstacle.TOO_SMALL
+    if (need.disk or need.sticky) and node.disk < disk_asked(need):
+        return Obstacle.SMALL_DISK
+    return None if need.region is None or need.region == account.region else Obstacle.REGION
 
 
 def unsuited(need: Need, account: Account) -> Obstacle | None:
@@ -71,7 +80,10 @@ def unsuited(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.NOT_HELD
     if account.node and need.runtime in account.node.runtimes_down:
         return Obstacle.RUNTIME_DOWN
-    return Obstacle.FAILING if account.failing else None
+    if account.failing:
+        return Obstacle.FAILING
+    short = (need.disk or need.sticky) and account.free_disk < disk_asked(need, account)
+    return Obstacle.DISK if short else None
 
 
 def obstacle(need: Need, account: Account) -> Obstacle | None:
@@ -94,6 +106,43 @@ def obstacle(need: Need, account: Account) -> Obstacle | None:
     if free.memory < asked.memory:
         return Obstacle.MEMORY
     return Obstacle.WITHHELD if account.withheld else None
+
+
+def disk_asked(need: Need, account: Account | None = None) -> int:
+    """On a given node, less what its spare volumes save."""
+    new = (each for each in need.sticky if not (account and spare_for(each, account)))
+    return need.disk + sum(each.terms.size for each in new)
+
+
+def spare_for(template: SharedRecord, account: Account) -> SharedRecord | None:
+    for spare in account.spares.get(template.family, {}).values():
+        if (
+            spare.terms.size >= template.terms.size
+            and spare.terms.access is not Access.READ_ONLY
+            and spare.runtime in ("", template.runtime)
+            and not spare.tentative
+            and (not spare.made or spare.key in account.holdings)
+        ):
+            return spare
+    return None
+
+
+def places(need: Need, account: Account, empty: bool = False) -> int:
+    """How many such containers a node could take: now, or if it were `empty`."""
+    if never(need, account) if empty else obstacle(need, account):
+        return 0
+    book, asked = account.book, need.resources
+    alone = need.ports or any(rule.negated and not rule.soft for rule in need.own)
+    count = (book.capacity if empty else book.free).holds(asked, 1 if alone else _COUNTLESS)
+    devices, part = split_gpus(asked.milli_gpus)
+    if devices:
+        gaps = [WHOLE] * len(book.gaps) if empty else book.gaps
+        count = min(count, sum(max(gap, 0) // part for gap in gaps) // devices)
+    if account.node and (size := sum(each.terms.size for each in need.sticky)):
+        spares = min(len(account.spares.get(each.family, ())) for each in need.sticky)
+        on_disk = account.node.disk // size if empty else account.free_disk // size + spares
+        count = min(count, max(on_disk, 1))
+    return count
 
 
 def own_gaps(need: Need, account: Account) -> list[int]:

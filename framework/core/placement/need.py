@@ -1,10 +1,15 @@
 """All that decides where a container can run."""
 
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
 from stower.common.protocol import runtime_for
 from stower.common.resources import Port, Resources
 from stower.common.values import Value
-from stower.framework.core.container import Container
+from stower.framework.core.container import Container, Flavor, Split
 from stower.framework.core.rules import Rule
+from stower.framework.core.shared import SharedRecord
 
 
 class Need(Value, frozen=True, cache_hash=True):
@@ -22,8 +27,15 @@ class Need(Value, frozen=True, cache_hash=True):
     own: tuple[Rule, ...] = ()  # Those of its affinities that name containers like itself.
     strategy: str = ""
     confined: bool = False
+    writes: tuple[str, ...] = ()
+    sticky: tuple[SharedRecord, ...] = ()  # The volumes that it has yet to claim.
+    flavors: tuple[Flavor, ...] = ()  # By preference. `resources` is then that of the least.
+    split: Split | None = None
+    group: tuple[str, str] = ("", "")  # If it is split: its user, and its name.
 
-    # What `uses` comes to at present. `Ties.resolve` fills these in, and `node`.
+    # What it comes to at present. `Needs.resolve` fills these in, and `node`.
+    disk: int = 0  # For the volumes that it uses and that have no node yet.
+    region: str | None = None
     tied_by: str = "its files are"
     must_hold: tuple[tuple[str, str], ...] = ()
     waits: str = ""  # Why no node will do.
@@ -33,14 +45,14 @@ class Need(Value, frozen=True, cache_hash=True):
         spec, status = container.spec, container.status
         pinned = status.on_node
         local = not pinned and (spec.image_is_local or container.pull_failed)
-        return cls(
+        need = cls(
             runtime_for(spec.image),
             spec.resources.at_least(container.reserved) if container.reserved else spec.resources,
             spec.ports,
             node=status.node if pinned else "",
             image_ids=() if pinned else spec.image_ids,
             local_image=spec.image if local else "",
-            uses=spec.uses,
+            uses=container.uses,
             devices=status.devices if pinned else (),
             not_on=container.doubt[0] if container.doubt and not pinned else "",
             constraints=spec.constraints,
@@ -48,7 +60,24 @@ class Need(Value, frozen=True, cache_hash=True):
             own=tuple(rule for rule in spec.affinities if names(rule, container)),
             strategy=spec.strategy,
             confined=spec.confined,
+            writes=container.writes,
         )
+        if spec.sticky:
+            sticky = container.unclaimed
+            rules = (rule for each in sticky for rule in each.terms.constraints)
+            need = replace(need, sticky=sticky, constraints=(*need.constraints, *rules))
+        if spec.flavors and not pinned:
+            need = replace(need, flavors=spec.flavors, resources=spec.least)
+        if spec.split and not pinned:
+            need = replace(need, split=spec.split, group=(spec.user, container.group))
+        return need
+
+    def narrowed(self, flavor: Flavor) -> "Need":
+        return replace(self, resources=flavor.resources, flavors=(flavor,))
+
+    def sizes(self) -> Sequence["Need"]:
+        """In each of its flavors, by preference."""
+        return list(map(self.narrowed, self.flavors)) if self.flavors else (self,)
 
 
 def names(affinity: Rule, container: Container) -> bool:

@@ -7,22 +7,26 @@ hold before anyone behind it is placed, or once it has stood first for a moment.
 from stower.common.resources import Resources
 from stower.common.step import Context
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.container import Container
+from stower.framework.core.container import Container, Split
 from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.chooser import Chooser, Seat
 from stower.framework.core.placement.filters import obstacle, unsuited
 from stower.framework.core.placement.holds import Hold, Holds
 from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.needs import Needs
 from stower.framework.core.placement.plans import Plans
 from stower.framework.core.placement.preemption import Eviction, Preemption
 from stower.framework.core.placement.queue import Line, Queue
 from stower.framework.core.placement.quotas import OverQuota, Quotas
 from stower.framework.core.placement.ranking import Ranking
 from stower.framework.core.placement.shares import Shares
+from stower.framework.core.placement.sites import Sites
 from stower.framework.core.policy import Policy
 from stower.framework.core.registry import Registry
 from stower.framework.core.ties import Ties
+from stower.framework.core.volumes.claims import Claims
+from stower.framework.core.volumes.storage import Storage
 
 # Open plans. This bounds the length of a step and of a demand, however many come at once.
 MOST_PLANS = 400
@@ -43,6 +47,8 @@ class Planner:
         ledger: Ledger,
         catalog: Catalog,
         ties: Ties,
+        storage: Storage,
+        claims: Claims,
         policy: Policy,
     ) -> None:
         self._registry = registry
@@ -54,9 +60,21 @@ class Planner:
         self.shares = Shares(ledger, policy)
         self.ranking = Ranking(ledger)
         self.holds = Holds(context, registry, ledger, self.ranking, self.shares, policy)
-        self.chooser = Chooser(ledger, catalog, ties, self.ranking, self.holds, policy.strategy)
+        sites = Sites(registry, ledger, policy)
+        self.needs = Needs(ledger, ties, storage, sites, self.ranking)
+        self.chooser = Chooser(
+            ledger,
+            catalog,
+            claims,
+            self.needs,
+            sites,
+            self.ranking,
+            self.holds,
+            self.shares,
+            policy.strategy,
+        )
         self.preemption = Preemption(context, registry, ledger, self.shares, self.holds)
-        self.plans = Plans(context, ledger, ties, self.shares)
+        self.plans = Plans(context, ledger, self.shares)
         self.over_quota: dict[Line, OverQuota] = {}
         self.is_behind = False  # Some lines have not been served, for too many plans are open.
         # What the last rounds came to, for the caller to take.
@@ -84,7 +102,7 @@ class Planner:
             self.shares.eased = True  # Others may have waited behind it for a quota.
 
     def need(self, container: Container) -> Need:
-        return self.chooser.resolve(Need.of(container))
+        return self.needs.of(container)
 
     def has_other_node(self, container: Container) -> bool:
         need = self.need(container)
@@ -123,9 +141,9 @@ class Planner:
         """Plan for all that fits."""
         for container in self.plans.revoke_broken():
             self.add(container)
-        if self._ties.take_change():
+        if changed := self._ties.take_changes():
             for line in self.queue:
-                line.blocked &= not (line.need.uses or line.gang)
+                line.blocked &= not (line.gang or self._ties.is_affected(line.need, changed))
         if self.queue:
             self.ranking.learn()
         while not self.is_behind or len(self.plans.seats) <= MOST_PLANS // 2:
@@ -236,7 +254,7 @@ class Planner:
                 else self.preemption.find(line, self.chooser.members(line.front()))
             )
             return found if len(found) == line.gang.size else []
-        need = self.chooser.resolve(line.need)
+        need = self.needs.resolve(line.need, line.containers[0])
         return self.preemption.find(line, ((each, need) for each in line.containers.islice(served)))
 
     def _preempt(self, line: Line) -> None:
@@ -264,8 +282,10 @@ def _needs_all_nodes(line: Line, opened: list[Account]) -> bool:
     """Otherwise only those that have opened up can take it."""
     if not line.blocked or len(opened) > MOST_SORTED:
         return True
-    own = line.need.own
-    return bool(opened and (line.gang or (own and any(not rule.negated for rule in own))))
+    need = line.need
+    # A change on one node may open others to these: by a flavor's quota, or a group's whereabouts.
+    moved = line.gang or need.flavors or need.split is Split.ONE_REGION
+    return bool(opened and (moved or (need.own and any(not rule.negated for rule in need.own))))
 
 
 def _may_fit(line: Line, opened: list[Account]) -> bool:

@@ -15,19 +15,15 @@ from stower.framework.core.placement.chooser import Seat
 from stower.framework.core.placement.filters import unsuited
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.shares import Shares
-from stower.framework.core.ties import Ties
 
 OFFER_SECONDS = 1.0  # An offer takes milliseconds, unless another framework sits on the room.
 WITHHELD_SECONDS = 5.0
 
 
 class Plans:
-    def __init__(
-        self, context: Context[Effect], ledger: Ledger, ties: Ties, shares: Shares
-    ) -> None:
+    def __init__(self, context: Context[Effect], ledger: Ledger, shares: Shares) -> None:
         self._context = context
         self._ledger = ledger
-        self._ties = ties
         self._shares = shares
         self.seats: dict[Container, Seat] = {}  # In the order in which they were made.
 
@@ -39,7 +35,6 @@ class Plans:
         if not account.plans:
             self._await_offer(account)
         self.seats[container] = seat
-        self._ties.plan(container, account.name)
         self._ledger.plan(account, container, seat.claim)
         self._shares.count(container, seat.claim.resources)
 
@@ -48,7 +43,6 @@ class Plans:
         account = self.seats.pop(container).account
         self._ledger.end_plan(account, container, task)
         if task is None:
-            self._ties.plan(container, None)
             self._shares.count(container, NOTHING)
             if any(each.spec.affinities for each in account.plans):  # They may have counted on it.
                 self._ledger.disturbed[account] = None

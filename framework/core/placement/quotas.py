@@ -15,7 +15,7 @@ class OverQuota(NamedTuple):
 def asked_by(line: Line) -> Resources:
     if line.gang is None:
         return line.need.resources
-    return sum((each.spec.resources for each in line.front()), NOTHING)
+    return sum((each.spec.least for each in line.front()), NOTHING)
 
 
 class Quotas:

@@ -6,7 +6,7 @@ of the buckets, and when it is next asked scores only those that have come since
 
 import itertools
 from bisect import bisect_left, insort
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from sortedcontainers import SortedList
@@ -42,6 +42,26 @@ class _Ranked:
     latest: int = 0  # The serial of the last bucket that was looked at.
 
 
+class _Order:
+    """The ready nodes by a key that ends in their name. It catches up only when it is asked."""
+
+    def __init__(self, ledger: Ledger, key: Callable[[Account], tuple[float, int, str]]) -> None:
+        self._ledger = ledger
+        self._key = key
+        self._revision = -1
+        self._order: SortedList[tuple[float, int, str]] = SortedList()
+        self._keys: dict[Account, tuple[float, int, str]] = {}
+
+    def accounts(self) -> Iterator[Account]:
+        for account in self._ledger.changed_since(self._revision):
+            if account in self._keys:
+                self._order.remove(self._keys.pop(account))
+            if account.ready:
+                self._order.add(self._keys.setdefault(account, self._key(account)))
+        self._revision = self._ledger.revision
+        return (self._ledger.accounts[name] for *_, name in self._order)
+
+
 class Ranking:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
@@ -53,9 +73,8 @@ class Ranking:
         self._buckets: dict[Room, _Bucket] = {}  # Oldest first.
         self._bucket_of: dict[Account, _Bucket] = {}
         self._ranked: dict[tuple[Resources, int, str], _Ranked] = {}
-        self._emptiest: SortedList[tuple[float, int, str]] = SortedList()
-        self._loads: dict[Account, tuple[float, int, str]] = {}
-        self._unloaded: dict[Account, None] = {}  # Changed since `_emptiest` was last used.
+        self._emptiest = _Order(ledger, _load)
+        self._roomiest = _Order(ledger, lambda each: (-each.book.free.milli_cpus, 0, each.name))
         self._largest = Resources(1, 1, 1)
 
     def note(self, spec: Spec) -> None:
@@ -120,14 +139,11 @@ class Ranking:
         return [each for *_, each in sorted(fitting)]
 
     def emptiest_first(self) -> Iterator[Account]:
-        self._catch_up()
-        for account in self._unloaded:
-            if account in self._loads:
-                self._emptiest.remove(self._loads.pop(account))
-            if account.ready:
-                self._emptiest.add(self._loads.setdefault(account, _load(account)))
-        self._unloaded = {}
-        return (self._ledger.accounts[name] for *_, name in self._emptiest)
+        return self._emptiest.accounts()
+
+    def roomiest_first(self) -> Iterator[Account]:
+        """By free CPUs."""
+        return self._roomiest.accounts()
 
     def claim(self, need: Need, strategy: str, account: Account) -> Claim:
         """The claim that `need` would make on a node that has no obstacle to it."""
@@ -144,7 +160,6 @@ class Ranking:
 
     def _catch_up(self) -> None:
         changed, self._ledger.unindexed = self._ledger.unindexed, {}
-        self._unloaded |= changed
         for account in changed:
             room = self._room(account) if account.ready else None
             if (old := self._bucket_of.get(account)) is not None:

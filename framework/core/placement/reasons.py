@@ -1,22 +1,26 @@
 """Says why a container waits, or why it never could run."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable
 from difflib import get_close_matches
 from typing import NamedTuple
 
 from stower.common.protocol import HOST, Node
-from stower.common.resources import NOTHING, WHOLE, Resources
+from stower.common.resources import NOTHING, WHOLE
 from stower.common.units import plural, show_bytes, show_milli, some
+from stower.framework.core.container import Split
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.filters import (
     SHORT_OF_ROOM,
     Obstacle,
     broken_affinity,
     broken_constraint,
+    disk_asked,
     named_by,
     never,
     obstacle,
+    places,
 )
 from stower.framework.core.placement.need import Need
 from stower.framework.core.rules import Rule
@@ -30,6 +34,12 @@ _PHRASES = {
     Obstacle.AFFINITY: ("fails the affinity {rule}{neighbour}", "fail the affinity {rule}"),
     Obstacle.HOLD: ("is held for {holders}", "are held for {holders}"),
     Obstacle.TOO_SMALL: ("is too small", "are too small"),
+    Obstacle.SMALL_DISK: ("has less than {disk} of disk", "have less than {disk} of disk"),
+    Obstacle.DISK: ("has less than {disk} of disk free", "have less than {disk} of disk free"),
+    Obstacle.REGION: (
+        "is outside its group's region {region}",
+        "are outside its group's region {region}",
+    ),
     Obstacle.UNREACHABLE: ("is unreachable", "are unreachable"),
     Obstacle.DRAINING: ("is drained", "are drained"),
     Obstacle.FAILED_IT: ("failed to start it", "failed to start it"),
@@ -57,12 +67,19 @@ class Survey:
     """What rules out each node, as of the moment at which it is made."""
 
     def __init__(
-        self, need: Need, ledger: Ledger, held_for: Callable[[Account], str] = lambda _: ""
+        self,
+        need: Need,
+        ledger: Ledger,
+        held_for: Callable[[Account], str] = lambda _: "",
+        site: str | None = None,
     ) -> None:
         self.need = need
         self._holders: dict[Account, str] = {}
         groups: dict[Obstacle, dict[Rule | None, list[Account]]] = {}
-        accounts = [ledger.account(need.node)] if need.node else [a for _, a in ledger.nodes()]
+        if need.node:
+            accounts = [ledger.account(need.node)]
+        else:
+            accounts = [a for _, a in ledger.nodes()] if site is None else list(ledger.sites[site])
         for account in () if need.waits else accounts:
             found = obstacle(need, account)
             if found in (None, Obstacle.WITHHELD) and (holder := held_for(account)):
@@ -88,6 +105,8 @@ class Survey:
     def _detail(self, found: Obstacle, account: Account) -> str:
         if found in SHORT_OF_ROOM:
             return f"{account.book.free} free"
+        if found in (Obstacle.DISK, Obstacle.SMALL_DISK):
+            return f"{show_bytes(account.free_disk)} of disk free"
         if found is Obstacle.TOO_SMALL:
             return f"{account.book.capacity} in all"
         if found is Obstacle.CONSTRAINT and account.node and (rule := self._rule(found, account)):
@@ -115,6 +134,8 @@ class Survey:
             image=need.local_image,
             held=" or ".join(" ".join(key) for key in need.must_hold),
             rule=rule,
+            disk=show_bytes(disk_asked(need)),
+            region=need.region or "(none)",
             neighbour=f" (it has {neighbour.name})" if neighbour else "",
             holders=some(list(dict.fromkeys(self._holders.get(each, "") for each in accounts))),
         )
@@ -146,7 +167,11 @@ class Survey:
         return min(usable, book.free.milli_gpus)
 
     def __str__(self) -> str:
-        prefix = f"{self.need.tied_by} on {self.need.node}; " if self.need.node else ""
+        need = self.need
+        prefix = f"{need.tied_by} on {need.node}; " if need.node else ""
+        if need.flavors and self.causes:
+            least = next(each.name for each in need.flavors if each.resources == need.resources)
+            prefix += "no flavor fits; " * (len(need.flavors) > 1) + f"as {least}: "
         return prefix + ("; ".join(each.text for each in self.causes) or ABOUT_TO)
 
 
@@ -164,7 +189,9 @@ def why_waiting(need: Need, ledger: Ledger) -> str:
 def why_never(need: Need, ledger: Ledger) -> str | None:
     """Why no node could hold it even if empty. Until there are nodes, nothing is hopeless."""
     accounts = [ledger.account(need.node)] if need.node else ledger.accounts.values()
-    if not ledger.complete or any(not never(need, account) for account in accounts):
+    if not ledger.complete or any(
+        not never(sized, account) for sized in need.sizes() for account in accounts
+    ):
         return None
     if not (known := [(account.node, account) for account in accounts if account.node]):
         return None
@@ -176,6 +203,13 @@ def why_never(need: Need, ledger: Ledger) -> str | None:
     allowed = [node for node, account in able if not broken_constraint(need.constraints, account)]
     if not allowed:
         return _no_match([rule for rule in need.constraints if not rule.soft], [n for n, _ in able])
+    if large := [node for node in allowed if node.capacity.covers(need.resources)]:
+        if (most := max(node.disk for node in large)) >= disk_asked(need):
+            return f"no node in its group's region {need.region} could hold it"
+        return (
+            f"no node can ever fit its new volumes of {show_bytes(disk_asked(need))}: "
+            f"the largest disk that would do has {show_bytes(most)}"
+        )
     # The largest in what is lacking: the node on which the request's worst share is least.
     largest = min(allowed, key=lambda node: _overshoot(need, node.capacity.amounts()))
     which = "its node" if need.node else "the largest node"
@@ -192,11 +226,8 @@ def _no_match(rules: list[Rule], nodes: list[Node]) -> str:
         return f"no node meets all of the constraints {', '.join(map(str, rules))}"
     if values := {value for node in nodes for value in rule.values_on(node) if value}:
         nearest = [] if rule.negated else get_close_matches(rule.pattern.lower(), values, n=1)
-        hint = (
-            f"did you mean {rule.key}=={nearest[0]}?"
-            if nearest
-            else f"nodes have {some(sorted(values))}"
-        )
+        hint = f"nodes have {some(sorted(values), MOST_NAMED)}"
+        hint += f"; did you mean {rule.key}=={nearest[0]}?" if nearest else ""
     else:
         keys = {"node", "site", *(key for node in nodes for key in node.labels)}
         nearest = get_close_matches(rule.key, keys, n=1)
@@ -209,27 +240,20 @@ def why_never_together(needs: list[Need], ledger: Ledger) -> str | None:
     if not ledger.complete or not ledger.capacity:
         return None
     for need, count in Counter(needs).items():
-        alone = need.ports or any(rule.negated and not rule.soft for rule in need.own)
-        places = sum(
-            _places(need, account.book.capacity, 1 if alone else count)
-            for account in ledger.accounts.values()
-            if not never(need, account)
-        )
-        if places < count:
+        regions: Counter[tuple[Need, str]] = Counter()
+        for sized, account in itertools.product(need.sizes(), ledger.accounts.values()):
+            region = account.region if need.split is Split.ONE_REGION else ""
+            regions[sized, region] += places(sized, account, empty=True)
+        if (most := max(regions.values())) < count:
+            where = "one region" if need.split is Split.ONE_REGION else "the nodes"
             return (
                 f"the gang can never fit: it has {count} members of {need.resources}, "
-                f"and the nodes could hold {places}"
+                f"and {where} could hold {most}"
             )
     total = sum((need.resources for need in needs), NOTHING)
     if not ledger.capacity.covers(total):
         return f"the gang can never fit: it needs {total}, and all nodes have {ledger.capacity}"
     return None
-
-
-def _places(need: Need, capacity: Resources, at_most: int) -> int:
-    if 0 < (part := need.resources.milli_gpus) < WHOLE:
-        at_most = min(at_most, capacity.milli_gpus // WHOLE * (WHOLE // part))
-    return capacity.holds(need.resources, at_most)
 
 
 def _overshoot(need: Need, capacity: tuple[int, int, int]) -> list[float]:

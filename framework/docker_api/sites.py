@@ -1,0 +1,62 @@
+"""Sites: what each has free, and how many of each flavor that comes to."""
+
+from stower.common.errors import StowerError, unknown
+from stower.common.http.exchange import Request, Response
+from stower.common.protocol import DOCKER
+from stower.common.resources import NOTHING, Resources
+from stower.common.settings import SiteSettings
+from stower.common.waiting import paced
+from stower.framework import scheduling
+from stower.framework.core.container import Spec
+from stower.framework.core.ledger import Account
+from stower.framework.core.placement.filters import places, unsuited
+from stower.framework.core.placement.need import Need
+from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.views import Json, room
+
+
+def check_named(gateway: Gateway, spec: Spec) -> None:
+    ledger = gateway.core.ledger
+    if "stower.site" in spec.labels and ledger.complete:
+        known = {*ledger.sites, *gateway.settings.sites} - {""}
+        for name in scheduling.parse_names(spec.labels["stower.site"]):
+            if name not in known and ledger.sites:
+                raise StowerError(f"label stower.site: {unknown('site', name, known, True)}")
+
+
+async def list_sites(gateway: Gateway, request: Request) -> Response:
+    ledger, settings = gateway.core.ledger, gateway.settings
+    flavors = {name: scheduling.flavor(settings, name).resources for name in settings.flavors}
+    rows = []
+    for name in sorted({*ledger.sites, *settings.sites}):
+        site, accounts = settings.sites.get(name, SiteSettings()), list(ledger.sites.get(name, ()))
+        free, disk, usable, counts = NOTHING, 0, 0, dict.fromkeys(flavors, 0)
+        async for page in paced(gateway.reactor, accounts, lambda a: _offer(gateway, a, flavors)):
+            for node_free, node_disk, node_counts in page:
+                free, disk, usable = free + node_free, disk + node_disk, usable + 1
+                counts = {flavor: counts[flavor] + node_counts[flavor] for flavor in counts}
+        total = sum((each.book.capacity for each in accounts), NOTHING)
+        whole_disk = sum(each.node.disk for each in accounts if each.node)
+        row: Json = {"name": name, "region": site.region, "zone": site.zone, "labels": site.labels}
+        row |= {"nodes": len(accounts), "usable": usable, "flavors": counts}
+        rows.append(
+            row | {"total": room(total) | {"disk": whole_disk}, "free": room(free) | {"disk": disk}}
+        )
+    return Response.of(rows)
+
+
+def _offer(
+    gateway: Gateway, account: Account, flavors: dict[str, Resources]
+) -> tuple[Resources, int, dict[str, int]] | None:
+    """What a newcomer could have of a node. Room that is held for one that waits is not free."""
+    runtimes = account.node.runtimes if account.node else ()
+    need = Need(next(iter(runtimes), DOCKER), NOTHING)
+    if unsuited(need, account):
+        return None
+    holds = gateway.core.planner.holds.on_node.get(account, ())
+    free = account.book.free.beyond(sum((each.need.resources for each in holds), NOTHING))
+    counts = {
+        name: free.holds(size, places(Need(need.runtime, size), account))
+        for name, size in flavors.items()
+    }
+    return free, account.free_disk, counts

@@ -1,0 +1,27 @@
+"""Volumes on the simulated cluster, as the Docker API would ask for them."""
+
+from stower.common.protocol import DOCKER, VOLUME
+from stower.framework.core.shared import SharedRecord, Terms
+
+
+def record(name, **terms):
+    return SharedRecord(VOLUME, name, name, 0.0, terms=Terms(**terms))
+
+
+def mounts(*names, read_only=False, **terms):
+    """Options of a container. The volumes are created with it, unless they exist."""
+    return {
+        "uses": tuple((VOLUME, name) for name in names),
+        "writes": () if read_only else names,
+        "volumes": tuple(record(name, **terms) for name in names),
+    }
+
+
+def sticky(*names, user="", **terms):
+    templates = tuple(
+        SharedRecord(
+            VOLUME, name, "", 0.0, owner=user, terms=Terms(sticky=name, **terms), runtime=DOCKER
+        )
+        for name in names
+    )
+    return {"sticky": templates, "writes": names, "user": user}
