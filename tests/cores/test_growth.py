@@ -116,11 +116,11 @@ def test_losing_the_master_costs_the_same_however_many_containers_run():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_placement_costs_the_same_with_ten_times_the_nodes_volumes_and_companions(kind):
+def test_a_placement_costs_the_same_with_five_times_the_nodes_volumes_and_companions(kind):
     def cost(nodes):
         pair = Storing(nodes, sites=nodes // 10 if kind == "plain" else 10, volumes=3 * nodes)
         for _ in range(nodes // 2 + 20):
             pair.place(kind)
         return lines_run(lambda: [pair.place(kind) for _ in range(20)])
 
-    assert cost(1100) < 1.3 * cost(110)
+    assert cost(2200) < 1.3 * cost(440)

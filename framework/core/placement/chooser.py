@@ -20,8 +20,7 @@ from stower.framework.core.placement.sites import Sites
 from stower.framework.core.volumes.claims import Claims
 
 MOST_RETRIES = 200  # In the search for an arrangement of a gang whose members differ.
-MOST_SPARES = 32  # Nodes with a spare volume and with room that are compared.
-_FEW = 20  # A site with less than one in so many of the nodes is sorted by itself.
+MOST_COMPARED = 32  # Of the nodes with room that are in one site, or have a spare volume.
 
 
 class Seat(NamedTuple):
@@ -199,14 +198,12 @@ class Chooser:
     def _site_by_site(
         self, need: Need, strategy: str, among: list[Account] | None
     ) -> Iterator[Account]:
-        for site in self._sites.best_first(need):
-            nodes = self._ledger.sites[site]
-            if among is not None:
-                yield from self._ranking.sort(need, strategy, filter(nodes.__contains__, among))
-            elif len(nodes) * _FEW < len(self._ledger.accounts):
-                yield from self._ranking.sort(need, strategy, nodes)
-            else:
-                yield from filter(nodes.__contains__, self._ranking.best_first(need, strategy))
+        """Within a large site, those that changed last are the likeliest to be partly full."""
+        for nodes in self._sites.best_first(need):
+            left = iter(nodes) if strategy == "spread" else reversed(nodes)
+            left = left if among is None else filter(nodes.__contains__, among)
+            while some := list(itertools.islice(left, MOST_COMPARED)):
+                yield from self._ranking.sort(need, strategy, some)
 
     def _with_spares(self, need: Need, chosen: Account) -> list[Account]:
         """A spare volume draws it to another node, but not to another site than was chosen."""
@@ -218,7 +215,7 @@ class Chooser:
             and (site is None or each in site)
             and any(spare_for(template, each) for template in need.sticky)
         )
-        return list(dict.fromkeys(itertools.islice(nodes, MOST_SPARES)))
+        return list(dict.fromkeys(itertools.islice(nodes, MOST_COMPARED)))
 
     def seat_on(self, account: Account, container: Container, need: Need, ground: str) -> Seat:
         """The need is of one flavor at most."""

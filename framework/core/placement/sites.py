@@ -4,6 +4,7 @@ That number is summed node by node: two nodes with one CPU free hold no containe
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ class _Tally:
     nodes: dict[Account, tuple[Node, int, int]] = field(default_factory=dict)
     room: Counter[str] = field(default_factory=Counter)  # By site.
     whole: Counter[str] = field(default_factory=Counter)  # The same, if they were empty.
+    open: dict[str, dict[Account, None]] = field(default_factory=dict)  # Its nodes with room.
 
 
 @dataclass(slots=True)
@@ -64,9 +66,10 @@ class Sites:
         best = max(sorted(whole), key=lambda r: (min(whole[r], size), room[r]), default=None)
         return replace(need, region=best)
 
-    def best_first(self, need: Need) -> list[str]:
-        """The sites that have room for it."""
-        room = self._tally(need).room
+    def best_first(self, need: Need) -> Iterator[dict[Account, None]]:
+        """For each site that has room for it, the nodes that do, in the order of their changes."""
+        tally = self._tally(need)
+        room = tally.room
         if need.region is not None:
             room = Counter({s: n for s, n in room.items() if self._policy.region(s) == need.region})
         placed = (self._groups.get(need.group) or _Group()).placed
@@ -75,19 +78,19 @@ class Sites:
             ranks = [(-whole / (2 * n + 1), -whole, site) for site, whole, n in had]
         else:
             ranks = [(-placed.get(site, 0), -left, site) for site, left in room.items()]
-        return [site for _, _, site in sorted(ranks)]
+        return (tally.open[site] for _, _, site in sorted(ranks))
 
     def _tally(self, need: Need) -> _Tally:
         need = replace(need, group=("", ""), region=None)
         tally = self._tallies[need] = self._tallies.pop(need) if need in self._tallies else _Tally()
         if len(self._tallies) > MOST_TALLIES:
             del self._tallies[next(iter(self._tallies))]
-        for account in self._ledger.changed_since(tally.revision):
+        for account in reversed(list(self._ledger.changed_since(tally.revision))):
             if old := tally.nodes.pop(account, None):
-                _count(tally, *old, sign=-1)
+                _count(tally, account, *old, sign=-1)
             if account.node and (whole := places(need, account, empty=True)):
                 tally.nodes[account] = (account.node, places(need, account), whole)
-                _count(tally, *tally.nodes[account], sign=1)
+                _count(tally, account, *tally.nodes[account], sign=1)
         tally.revision = self._ledger.revision
         return tally
 
@@ -118,7 +121,11 @@ class Sites:
             group.ran_in = status.choice.site
 
 
-def _count(tally: _Tally, node: Node, room: int, whole: int, sign: int) -> None:
+def _count(tally: _Tally, account: Account, node: Node, room: int, whole: int, sign: int) -> None:
+    if room and sign > 0:
+        tally.open.setdefault(node.site, {})[account] = None
+    elif room:
+        del tally.open[node.site][account]
     _add(tally.room, node.site, sign * room)
     _add(tally.whole, node.site, sign * whole)
 
