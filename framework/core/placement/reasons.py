@@ -6,6 +6,8 @@ from collections.abc import Callable
 from difflib import get_close_matches
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from stower.common.protocol import HOST, Node
 from stower.common.resources import NOTHING, WHOLE
 from stower.common.units import plural, show_bytes, show_milli, some
@@ -188,6 +190,7 @@ def why_waiting(need: Need, ledger: Ledger) -> str:
 
 def why_never(need: Need, ledger: Ledger) -> str | None:
     """Why no node could hold it even if empty. Until there are nodes, nothing is hopeless."""
+    need = need if need.region is None else replace(need, region=None)  # That may yet change.
     accounts = [ledger.account(need.node)] if need.node else ledger.accounts.values()
     if not ledger.complete or any(
         not never(sized, account) for sized in need.sizes() for account in accounts
@@ -204,8 +207,7 @@ def why_never(need: Need, ledger: Ledger) -> str | None:
     if not allowed:
         return _no_match([rule for rule in need.constraints if not rule.soft], [n for n, _ in able])
     if large := [node for node in allowed if node.capacity.covers(need.resources)]:
-        if (most := max(node.disk for node in large)) >= disk_asked(need):
-            return f"no node in its group's region {need.region} could hold it"
+        most = max(node.disk for node in large)
         return (
             f"no node can ever fit its new volumes of {show_bytes(disk_asked(need))}: "
             f"the largest disk that would do has {show_bytes(most)}"
