@@ -48,6 +48,7 @@ class Shared(Value, frozen=True):
     name: str
     config: Payload
     alias: str = ""
+    used: bool = False
 
 
 class Task(Value, frozen=True):

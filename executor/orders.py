@@ -9,10 +9,11 @@ from twisted.internet.defer import Deferred, DeferredLock
 
 from stower.common.errors import StowerError
 from stower.common.failures import start_exit_code
-from stower.common.protocol import Fault
+from stower.common.protocol import VOLUME, Fault
 from stower.common.waiting import Reactor, sleep, spawn, within
 from stower.executor.core import events
 from stower.executor.runtimes import LaunchError, Report, Runtime
+from stower.executor.untouched import Untouched
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +38,8 @@ class Orders:
         self._reactor = reactor
         self._runtimes = runtimes
         self._report = report
+        self._untouched = Untouched()
+        self._providing = DeferredLock()  # A volume must not be removed under the next launch.
         self._turns: dict[str, DeferredLock] = {}
         self._launches: dict[str, Deferred[Any]] = {}  # By task.
         self._waiting: set[events.Order] = set()  # Repeats of these would only pile up.
@@ -53,9 +56,9 @@ class Orders:
             case events.Look():
                 spawn(self._look(order))
             case events.Prepare():
-                self._launch(order.task.id, order.container, lambda: self._prepare(order))
+                self._launch(order.task.id, order, lambda: self._prepare(order))
             case events.Start():
-                self._launch(order.task, order.container, lambda: self._start(order))
+                self._launch(order.task, order, lambda: self._start(order))
             case events.SendSignal() | events.Delete() if order not in self._waiting:
                 self._waiting.add(order)
                 spawn(self._in_turn(order.container, lambda: self._stop(order)))
@@ -70,11 +73,21 @@ class Orders:
                 del self._turns[container]
 
     def _launch(
-        self, task: str, container: str, work: Callable[[], Coroutine[Any, Any, None]]
+        self,
+        task: str,
+        order: events.Prepare | events.Start,
+        work: Callable[[], Coroutine[Any, Any, None]],
     ) -> None:
+        async def work_or_undo() -> None:
+            try:
+                await work()
+            except StowerError:
+                await self._undo(self._runtimes[order.runtime], order.container)
+                raise
+
         async def run() -> None:
             try:
-                await self._in_turn(container, work)
+                await self._in_turn(order.container, work_or_undo)
             except LaunchError as error:
                 self._report(events.LaunchFailed(task, str(error), error.fault))
             except StowerError as error:
@@ -89,6 +102,16 @@ class Orders:
 
         launch = self._launches[task] = spawn(run())
         launch.addBoth(forget)
+
+    async def _undo(self, runtime: Runtime, container: str) -> None:
+        if not self._untouched.has_new(container):
+            self._untouched.touch(container)
+            return
+        async with self._providing:
+            with contextlib.suppress(OSError, StowerError):  # Then they stay, and are reported.
+                await runtime.delete(container, volumes=True)  # Or its engine would keep them.
+                for volume in self._untouched.failed(container):
+                    await runtime.remove_volume(volume)
 
     async def _survey(self, order: events.Survey) -> None:
         try:
@@ -105,10 +128,16 @@ class Orders:
         self._report(events.Looked(order.refresh))
 
     async def _prepare(self, order: events.Prepare) -> None:
+        container, untouched = order.container, self._untouched
+        if volumes := [each.name for each in order.task.shared if each.kind == VOLUME]:
+            async with self._providing:
+                untouched.join(volumes, container)
         try:
-            await self._runtimes[order.runtime].prepare(order)
+            await self._runtimes[order.runtime].prepare(order, untouched.made)
         except OSError as error:
             raise LaunchError(str(error), Fault.NODE) from None
+        if order.task.create_only:
+            untouched.touch(container)
         self._report(events.Prepared(order.task.id))
 
     async def _start(self, order: events.Start) -> None:
@@ -118,6 +147,7 @@ class Orders:
             self._report(events.Started(order.task))
         except ConnectionError as error:  # It may have started all the same.
             log.warning("no answer to the start of %s: %s", order.container, error)
+        self._untouched.touch(order.container)
         with contextlib.suppress(ConnectionError):  # A survey follows the engine's return.
             await runtime.look(order.container)
 
@@ -127,6 +157,7 @@ class Orders:
         if isinstance(order, events.SendSignal):
             work = runtime.signal(order.container, order.signal)
         else:
+            self._untouched.touch(order.container)  # Its start may have been given up midway.
             work = runtime.delete(order.container, order.volumes)
         try:
             await within(self._reactor, _CALL_SECONDS, work)

@@ -489,6 +489,7 @@ class Shared(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     CONFIG_FIELD_NUMBER: _builtins.int
     ALIAS_FIELD_NUMBER: _builtins.int
+    USED_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
     """"network" or "volume"."""
     name: _builtins.str
@@ -496,6 +497,8 @@ class Shared(_message.Message):
     """JSON, as the body of the Engine API's request to create it."""
     alias: _builtins.str
     """The name that the task's `config` has for this volume, if that is another."""
+    used: _builtins.bool
+    """The volume has had data: drop the task rather than make an empty one."""
     def __init__(
         self,
         *,
@@ -503,10 +506,11 @@ class Shared(_message.Message):
         name: _builtins.str = ...,
         config: _builtins.bytes = ...,
         alias: _builtins.str = ...,
+        used: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "config", b"config", "kind", b"kind", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "config", b"config", "kind", b"kind", "name", b"name", "used", b"used"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1460,7 +1464,8 @@ Global___ClaimChanged: _TypeAlias = ClaimChanged  # noqa: Y015
 @_typing.final
 class HoldingChanged(_message.Message):
     """A cluster event: an image, network or volume came to a node, changed, or left it. A volume that
-    was made for a task is told of before that task's end.
+    was made for a task is told of before that task's end. If the task fails to start, and no other has
+    had the volume, it is removed again first.
     """
 
     DESCRIPTOR: _descriptor.Descriptor

@@ -22,6 +22,11 @@ class LaunchError(StowerError):
         self.fault = fault
 
 
+def missing_volume(name: str) -> LaunchError:
+    """Report Stocked first, so that the framework knows it for lost."""
+    return LaunchError(f"its volume {name} is no longer on this node", Fault.NODE)
+
+
 class _Config(msgspec.Struct):
     """The parts of a task's config that the runtimes rely on."""
 
@@ -95,8 +100,11 @@ class Runtime(Protocol):
     async def look(self, container: str) -> None:
         """Report Seen or Vanished."""
 
-    async def prepare(self, order: Prepare) -> None:
-        """Report Progressed during anything slow."""
+    async def prepare(self, order: Prepare, made: Callable[[str], None]) -> None:
+        """Report Progressed during anything slow, and tell `made` of each volume that is new."""
+
+    async def remove_volume(self, name: str) -> None:
+        """Report Stocked afterwards."""
 
     async def start(self, container: str) -> None: ...
 

@@ -194,14 +194,16 @@ class Catalog:
 
     @contextlib.contextmanager
     def supposing(self, records: Iterable[SharedRecord]) -> Iterator[None]:
-        """As if these had been created, for the checks that come before that."""
-        new = {each.key: each for each in records if each.key not in self.shared}
-        self.shared |= new
+        """As if these had been stored, for the checks that come before that."""
+        supposed = {each.key: each for each in records}
+        real = {key: self.shared[key] for key in supposed if key in self.shared}
+        self.shared |= supposed
         try:
             yield
         finally:
-            for key in new:
+            for key in supposed.keys() - real.keys():
                 del self.shared[key]
+            self.shared |= real
 
     def check_owner(self, key: Key, user: str) -> None:
         if (record := self.shared.get(key)) and record.owner != user:
@@ -261,14 +263,21 @@ class Catalog:
                     record, node=status.node, instance=status.instance, tentative=tentative
                 )
             if record.kind == VOLUME and bound.node == status.node:
-                bound = replace(bound, runtime=runtime, tentative=bound.tentative and tentative)
+                ran = {} if tentative else {"tentative": False, "used": True}
+                bound = replace(bound, runtime=runtime, **ran)
             if bound != record:
                 self.add(bound)
 
     def to_provide(self, container: Container) -> tuple[Shared, ...]:
         aliases = {(VOLUME, name): alias for alias, name in container.status.claimed}
         return tuple(
-            Shared(each.kind, each.name, each.config, aliases.get(each.key, ""))
+            Shared(
+                each.kind,
+                each.name,
+                each.config,
+                aliases.get(each.key, ""),
+                each.used and each.made,
+            )
             for each in filter(None, map(self.shared.get, container.uses))
         )
 

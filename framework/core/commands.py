@@ -1,5 +1,7 @@
 """What users ask of containers. Each command is refused, or is stored and then answered."""
 
+from collections.abc import Iterable
+
 from stower.common.protocol import SIGKILL
 from stower.common.resources import NOTHING
 from stower.common.signals import HARMLESS, NUMBERS
@@ -28,6 +30,7 @@ from stower.framework.core.placement.reasons import why_never, why_never_togethe
 from stower.framework.core.policy import show_quota
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
+from stower.framework.core.shared import SharedRecord
 from stower.framework.core.ties import Ties
 from stower.framework.core.volumes.claims import Claims
 from stower.framework.core.volumes.storage import Storage
@@ -63,9 +66,7 @@ class Commands:
 
     def create(self, command: CreateContainer) -> None:
         container = self.draft(command)
-        with self._catalog.supposing(command.volumes):
-            self.check_group([container])
-        self._add(container, command)
+        self._add(container, command, self.check_new([container], command.volumes))
         self._context.emit(Answer(command.request))
 
     def submit(self, command: SubmitArray) -> None:
@@ -77,12 +78,12 @@ class Commands:
             raise Refusal(
                 Outcome.INVALID, "an array needs members, with names and ids of their own"
             )
-        with self._catalog.supposing(command.members[0].volumes):
-            self.check_group(members, starting=True)
+        volumes = self.check_new(members, command.members[0].volumes, starting=True)
         if missing := self._catalog.missing_network(members[0].spec):
             raise Refusal(Outcome.NOT_FOUND, f"network {missing} not found")
         for member, create in zip(members, command.members, strict=True):
-            self._lifecycle.enqueue(self._add(member, create))
+            self._lifecycle.enqueue(self._add(member, create, volumes))
+            volumes = []
         self._context.emit(Answer(command.request))
 
     def draft(self, command: CreateContainer) -> Container:
@@ -101,10 +102,11 @@ class Commands:
         definition = Definition(command.id, command.name, key, self._context.now, command.spec)
         return Container(definition, Status())
 
-    def _add(self, draft: Container, command: CreateContainer) -> Container:
-        for volume in command.volumes:
-            if volume.key not in self._catalog.shared:
-                self._catalog.add(volume)
+    def _add(
+        self, draft: Container, command: CreateContainer, volumes: list[SharedRecord]
+    ) -> Container:
+        for volume in volumes:
+            self._catalog.add(volume)
         self._catalog.note_use(command.spec)
         container = self._registry.add(draft.definition)
         self._registry.notify(container, "create")
@@ -133,6 +135,21 @@ class Commands:
                 self._remove(container, command)
             case RenameContainer():
                 self._rename(container, command)
+
+    def check_new(
+        self, alike: list[Container], mounted: Iterable[SharedRecord], starting: bool = False
+    ) -> list[SharedRecord]:
+        """Return the volumes to store with them: new ones, and empty ones that must move."""
+        volumes = [each for each in mounted if each.key not in self._catalog.shared]
+        try:
+            with self._catalog.supposing(volumes):
+                self.check_group(alike, starting)
+        except Refusal:
+            if not (movable := self._storage.movable(alike[0])):
+                raise
+            with self._catalog.supposing(volumes := [*volumes, *movable]):
+                self.check_group(alike, starting)
+        return volumes
 
     def check_group(self, alike: list[Container], starting: bool = False) -> None:
         """Refuse what could never run."""

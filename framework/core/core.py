@@ -139,8 +139,8 @@ class FrameworkCore(Core[Event, Effect]):
                 draft, self._claims.slot_for(draft)
             )
             draft.status = Status(turn=turn, claimed=claimed or ())
-        with self.catalog.supposing(members[0].volumes):
-            self._commands.check_group(drafts, starting=True)
+        volumes = self._commands.check_new(drafts, members[0].volumes, starting=True)
+        with self.catalog.supposing(volumes):
             return self.explainer.preview(drafts)
 
     def _apply(self, event: Event) -> None:

@@ -165,8 +165,8 @@ class Ties:
         status, uses = container.status, container.uses
         seen = status.removal is not Removal.UNCONFIRMED
         if not seen:
-            uses = tuple(key for key in uses if key[0] == VOLUME and self._registry.has(container))
-        if not uses:
+            uses = tuple(key for key in uses if key[0] == VOLUME)
+        if not (uses and (self._registry.has(container) or container in self._planned)):
             return _Use()
         live = status.claim.resources or container in self._planned
         place = status.node or self._planned.get(container, "")

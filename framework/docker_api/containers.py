@@ -70,7 +70,7 @@ async def read_spec(
         )
         warnings += image_names.warnings(gateway, spec.image)
     spec, volumes = mounts.with_volumes(gateway, spec, body["HostConfig"])
-    warnings += mounts.warnings(spec, body["HostConfig"])
+    warnings += mounts.warnings(gateway, spec, body["HostConfig"], bool(request.text("name")))
     for other in inherited:
         if not other.active and not dry:  # One that is there only for its volumes never runs.
             await require_files(gateway, other)

@@ -24,10 +24,11 @@ def with_volumes(gateway: Gateway, spec: Spec, host: Json) -> tuple[Spec, tuple[
         raise StowerError(f"label stower.sticky: {unknown('mounted volume', name, configs, True)}")
     if options.size and not configs:
         raise StowerError("label stower.volume-size: it mounts no named volume")
-    records, sticky = [], []
+    records, sticky, spares = [], [], []
     for name, config in configs.items():
         if name in options.sticky:
             sticky.append(_sized(_template(gateway, spec, name, config), options.size))
+            spares += _made_directly(gateway, spec, name)
         elif gateway.core.catalog.exists((VOLUME, name)):
             records.append(_existing(gateway, name, config))
         else:
@@ -43,13 +44,20 @@ def with_volumes(gateway: Gateway, spec: Spec, host: Json) -> tuple[Spec, tuple[
         writes=tuple(dict.fromkeys(writes)),
         sticky=tuple(sticky),
     )
-    return spec, tuple(records)
+    return spec, (*records, *spares)
 
 
-def warnings(spec: Spec, host: Json) -> list[str]:
+def warnings(gateway: Gateway, spec: Spec, host: Json, named: bool) -> Iterator[str]:
+    if not (spec.uses or spec.sticky):
+        return
     if spec.image == HOST and not all(each.writes for each in named_volumes(host)):
-        return ["nothing keeps a plain process from writing to a volume that it mounts read-only"]
-    return []
+        yield "nothing keeps a plain process from writing to a volume that it mounts read-only"
+    if spec.sticky and not (named or spec.group or spec.gang):
+        yield "with neither a name nor stower.group, no later container will take over its claim"
+    size = scheduling.volume_options(spec.labels).size
+    for record in filter(None, map(gateway.core.catalog.shared.get, spec.uses)):
+        if size and record.kind == VOLUME and record.terms.size != size:
+            yield f"volume {record.name} exists, and keeps the size that it has"
 
 
 def _sized(record: SharedRecord, size: int) -> SharedRecord:
@@ -63,6 +71,15 @@ def _existing(gateway: Gateway, name: str, config: Json) -> SharedRecord:
     if found and not found.record:
         return replace(record, runtime=HOST if found.listed.get("Driver") == HOST else DOCKER)
     return record
+
+
+def _made_directly(gateway: Gateway, spec: Spec, name: str) -> list[SharedRecord]:
+    """A volume of that name on an engine gets a record, so that it can be claimed."""
+    found = shared.look_up(gateway, VOLUME, name)
+    if found is None or found.record or not found.nodes:
+        return []
+    record = _existing(gateway, name, {})
+    return [replace(record, node=found.nodes[0], owner=spec.user, made=True, used=True)]
 
 
 def _template(gateway: Gateway, spec: Spec, name: str, config: Json) -> SharedRecord:

@@ -99,6 +99,7 @@ async def books(gateway: Gateway, request: Request) -> Response:
             "size": terms.size,
             "access": (record.access if record else terms.access).value,
             "constraints": list(map(str, terms.constraints)),
+            "left_on": [node for node in record.left_on if node != record.node] if record else [],
             "sticky": terms.sticky,
             "user": record.owner if record else "",
             "claim": record

@@ -4,8 +4,9 @@ import pytest
 
 from stower.common.protocol import VOLUME
 from stower.common.units import GIB
-from stower.framework.core.container import Gang
+from stower.framework.core.container import Gang, Spec
 from stower.framework.core.events import (
+    CreateContainer,
     CreateShared,
     DrainNode,
     ForgetNode,
@@ -18,7 +19,7 @@ from stower.framework.core.events import (
 )
 from stower.framework.core.rules import parse_rules
 from stower.framework.core.shared import Access
-from tests.sim.world import ROUND
+from tests.sim.world import ROUND, room
 from tests.support.volumes import mounts, record, sticky
 
 MOVES = {"reschedule_after": 5.0}
@@ -111,6 +112,8 @@ def test_one_volume_that_is_there_does_not_excuse_another_that_is_not(world):
     nodes(world)
     for number in "12":
         create(world, f"v{number}", constraints=parse_rules(f"number=={number}"))
+        world.submit(f"user{number}", **mounts(f"v{number}"))
+    world.run(ROUND)
     request = world.create("a", **mounts("v1", "v2"))
     world.run(ROUND)
     assert "v1 is on n1 and its volume v2 is on n2" in world.answers[request].message
@@ -413,3 +416,63 @@ def test_a_volume_is_in_use_until_its_node_confirms_the_removal_of_its_user(worl
     world.network.isolated.clear()
     world.run(1)
     assert world.framework.core.catalog.exists((VOLUME, "v"))
+
+
+@pytest.mark.parametrize("options", [mounts("v", size=GIB), sticky("v", size=GIB)])
+def test_commands_that_cannot_start_leave_no_volume_and_no_claim(world, options):
+    nodes(world, 1, cpus=4)
+    for name in "abc":
+        world.submit(name, job={"unstartable": True}, **options)
+    world.run(1)
+    assert (disks(world), on_engines(world)) == ([0], {})
+    assert not world.framework.core.catalog.bound_to("n1")
+
+
+def test_a_failed_start_spares_a_volume_with_which_another_has_run(world):
+    nodes(world, 1)
+    world.submit("bad", job={"unstartable": True}, **mounts("v"))
+    world.submit("good", seconds=0.001, auto_remove=True, **mounts("v"))
+    world.run(1)
+    world.submit("worse", job={"unstartable": True}, **mounts("v"))
+    world.run(1)
+    assert (on_engines(world), state(world, "v")) == ({"n1": ["v"]}, "ready")
+
+
+def test_a_claim_outlives_the_removal_of_its_volume_on_the_engine(world):
+    nodes(world)
+    array(world, seconds=1, auto_remove=True)
+    world.run(2)
+    world.nodes["n1"].engine.volumes.clear()
+    world.run(61)
+    array(world)
+    world.run(1)
+    assert world.reason("db-0").startswith("its volume data.db.0 is lost")
+
+
+def test_a_second_volume_does_not_keep_a_container_from_the_data_that_it_could_claim(world):
+    nodes(world)
+    world.submit(
+        "a", seconds=1, auto_remove=True, constraints=parse_rules("node==n2"), **mounts("data")
+    )
+    world.run(2)
+    world.submit("b", **mounts("cache") | sticky("data"))
+    world.run(ROUND)
+    assert had(world, "b") == [("n2", "cache", "data")]
+
+
+def test_empty_volumes_move_if_their_first_container_needs_them_together(world):
+    nodes(world)
+    for name in ("data", "wal"):
+        create(world, name, size=GIB)
+    assert disks(world) == [1, 1]
+    world.submit("db", **mounts("data", "wal"))
+    world.run(ROUND)
+    assert (world.running(), disks(world)) == (["db"], [2, 0])
+
+
+def test_a_dry_run_leaves_no_trace(world):
+    nodes(world)
+    create(world, "v", size=GIB)
+    spec = Spec("job", room(1), uses=((VOLUME, "v"),))
+    assert world.framework.core.preview([CreateContainer("0" * 64, "a", spec)]).node == "n1"
+    assert world.answer(RemoveShared(VOLUME, "v")).outcome is Outcome.DONE

@@ -80,6 +80,9 @@ def test_dockers_own_commands_give_a_volume_its_node_by_constraint_and_size(star
         cluster.stower("run", "-v", "vv:/d", "host", "true", status=125)
     )
     cluster.docker("run", "--rm", "--mount=src=ww,dst=/w,volume-opt=size=1g", "busybox", "true")
+    cluster.docker("run", "-v", "doomed:/d", "busybox", "nosuch", status=127)
+    cluster.stower("run", "-v", "folder:/d", "host", "nosuch", status=127)
+    assert volumes(cluster)["doomed"]["state"] == volumes(cluster)["folder"]["state"] == "unplaced"
     assert [e.docker("volume", "ls", "-q").stdout.split() for e in engines] == [["ww"], ["vv"]]
 
 

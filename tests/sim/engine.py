@@ -3,6 +3,8 @@
 import json
 from dataclasses import dataclass, field
 
+from twisted.python.failure import Failure
+
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
 from stower.common.protocol import DOCKER, VOLUME, Fault, Holding
@@ -11,6 +13,7 @@ from stower.common.waiting import sleep
 from stower.executor.core import events
 from stower.executor.runtimes import LaunchError
 from tests.sim.clock import EPOCH
+from tests.sim.violation import Violation
 
 
 @dataclass
@@ -101,6 +104,10 @@ class Engine:
             self.stop(box)
             self.event(box)
 
+    def remove_volume(self, name):
+        if self.volumes.pop(name, None):
+            self._world.errors.append(Failure(Violation(f"the data in {name} was deleted unasked")))
+
     def start_outside(self, name, resources, devices=()):
         box = self.boxes[name] = Box(name, claim=Claim(resources, (), devices), limits=resources)
         self.start(box, by_us=False)
@@ -164,7 +171,13 @@ class Runtime:
         await self._call()
         self._inspect(container)
 
-    async def prepare(self, order):
+    async def remove_volume(self, name):
+        await self._call()
+        if not any(name in box.volumes.values() for box in self._engine.boxes.values()):
+            self._engine.remove_volume(name)
+        self._report_stock()
+
+    async def prepare(self, order, made):
         engine = self._engine
         await self._call()
         for _ in range(int(engine.pull_seconds)):
@@ -188,6 +201,7 @@ class Runtime:
         if new := [name for name in box.volumes.values() if name not in engine.volumes]:
             engine.volumes |= {name: [] for name in new}
             self._report_stock()
+            list(map(made, new))
         engine.boxes[box.name] = box
         await self._reply()
 

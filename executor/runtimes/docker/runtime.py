@@ -1,5 +1,6 @@
 """The Docker runtime."""
 
+from collections.abc import Callable
 from typing import Any
 
 from stower.common import labels
@@ -14,7 +15,8 @@ from stower.common.http.exchange import (
 )
 from stower.common.http.router import Router
 from stower.common.images import full_name, split_name
-from stower.common.protocol import NETWORK, VOLUME, Fault, Node, Task
+from stower.common.protocol import NETWORK, VOLUME, Fault, Node, Shared, Task
+from stower.common.values import Payload
 from stower.common.waiting import Reactor
 from stower.executor.core.events import Prepare, Progressed, Vanished
 from stower.executor.runtimes import LaunchError, Report
@@ -69,14 +71,18 @@ class DockerRuntime:
     async def take_stock(self) -> None:
         await self._watcher.stock.take_all()
 
-    async def prepare(self, order: Prepare) -> None:
+    async def remove_volume(self, name: str) -> None:
+        await self._watcher.stock.remove_volume(name)
+
+    async def prepare(self, order: Prepare, made: Callable[[str], None]) -> None:
         task, config = order.task, engine_config(order, self._node)
         later = split_endpoints(config, task.alias)
         # An image that cannot be had must leave no volume here.
         if any(each.kind == VOLUME for each in task.shared) and not await self._has_image(task):
             await self._pull(task)
         for shared in task.shared:
-            await self._watcher.stock.provide(shared.kind, shared.name, shared.config.data)
+            if await self._watcher.stock.provide(shared) and shared.kind == VOLUME:
+                made(shared.name)
         try:
             await self._create(order, config)
         except HttpError as error:
@@ -190,7 +196,9 @@ class DockerRuntime:
 
     async def _create_network(self, request: Request) -> Response:
         name = (await request.json())["Name"]
-        await self._watcher.stock.provide(NETWORK, name, await read_all(request.body))
+        await self._watcher.stock.provide(
+            Shared(NETWORK, name, Payload(await read_all(request.body)))
+        )
         return Response(201)
 
     def _id(self, container: str) -> str:

@@ -9,11 +9,11 @@ from twisted.internet.defer import DeferredLock
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
 from stower.common.labels import NETWORK_ID, OWNER
-from stower.common.protocol import DOCKER, IMAGE, NETWORK, VOLUME, Holding
+from stower.common.protocol import DOCKER, IMAGE, NETWORK, VOLUME, Holding, Shared
 from stower.common.values import Payload
 from stower.common.waiting import spawn
 from stower.executor.core.events import Stocked
-from stower.executor.runtimes import LaunchError, Report
+from stower.executor.runtimes import LaunchError, Report, missing_volume
 from stower.executor.runtimes.docker.engine import Engine
 
 _NO_CHANGE = ("mount", "unmount", "connect", "disconnect", "save")
@@ -53,8 +53,9 @@ class Stock:
                 }
             self._report(Stocked(DOCKER, kind, holdings))
 
-    async def provide(self, kind: str, name: str, config: bytes) -> None:
-        """Create a network or volume, unless it is there."""
+    async def provide(self, shared: Shared) -> bool:
+        """Create a network or volume, unless it is there. Return whether it is new."""
+        kind, name, config = shared.kind, shared.name, shared.config.data
         try:
             body = msgspec.json.decode(config, type=dict[str, Any]) | {"Name": name}
         except ValueError as error:
@@ -74,10 +75,18 @@ class Stock:
                 found = None
             if found and _label(body, OWNER) not in (None, _label(found, OWNER)):
                 raise LaunchError(f"the {kind} name {name} is in use by another user")
+            if not found and shared.used:
+                await self._take(kind)
+                raise missing_volume(name)
             if not found and kind == VOLUME:
                 await self._create_volume(body)
             elif not found:
                 await self._engine.call("POST", "/networks/create", body)
+            return not found
+
+    async def remove_volume(self, name: str) -> None:
+        await self._engine.call("DELETE", f"/volumes/{name}")
+        await self._take(VOLUME)
 
     async def _create_volume(self, body: dict[str, Any]) -> None:
         """An engine enforces a size only on a file system with quotas, and else refuses it."""

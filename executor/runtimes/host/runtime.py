@@ -4,6 +4,7 @@ import os
 import shutil
 import signal
 from collections import defaultdict
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -100,7 +101,10 @@ class HostRuntime:
         if not self._node.report_seconds:
             await self.look(process.spec.container)
 
-    async def prepare(self, order: Prepare) -> None:
+    async def remove_volume(self, name: str) -> None:
+        await self._volumes.remove(name)
+
+    async def prepare(self, order: Prepare, made: Callable[[str], None]) -> None:
         name, config, volumes = order.container, read_config(order.task), order.task.shared
         scratch = self._root / name / "work"
         spec = _spec(order, config, self._node, str(scratch))
@@ -110,7 +114,8 @@ class HostRuntime:
         self._processes[order.container] = process
         self._volumes.link(named_volumes(config.get("HostConfig") or {}), volumes, scratch)
         for volume in volumes:
-            self._volumes.provide(volume)
+            if self._volumes.provide(volume):
+                made(volume.name)
 
     async def start(self, container: str) -> None:
         try:

@@ -18,7 +18,7 @@ from stower.common.times import show_time
 from stower.common.values import Payload
 from stower.common.waiting import Reactor, in_thread
 from stower.executor.core.events import Stocked
-from stower.executor.runtimes import LaunchError, Report
+from stower.executor.runtimes import LaunchError, Report, missing_volume
 
 FORMAT = 1
 
@@ -54,7 +54,8 @@ class Volumes:
             "Scope": "local",
         }
 
-    def provide(self, volume: Shared) -> None:
+    def provide(self, volume: Shared) -> bool:
+        """Return whether it is new."""
         if volume.kind != VOLUME or not re.fullmatch(r"\w[\w.-]{0,254}", volume.name, re.ASCII):
             raise LaunchError(f"the image 'host' cannot have the {volume.kind} {volume.name!r}")
         try:
@@ -62,7 +63,10 @@ class Volumes:
         except ValueError as error:
             raise LaunchError(f"the config of volume {volume.name} is malformed: {error}") from None
         folder = self._root / volume.name
-        if not (folder / "data").exists():
+        if (new := not (folder / "data").exists()) and volume.used:
+            self.take_stock()
+            raise missing_volume(volume.name)
+        if new:
             folder.mkdir(exist_ok=True)
             now = show_time(self._reactor.seconds())[:19] + "Z"
             saved = {"format": FORMAT, "created_at": now, "labels": labels}
@@ -71,6 +75,7 @@ class Volumes:
             self.take_stock()
         elif labels.get(OWNER) not in (None, (self._view(folder)["Labels"] or {}).get(OWNER)):
             raise LaunchError(f"the volume name {volume.name} is in use by another user")
+        return new
 
     def variables(self, volumes: Iterable[Shared]) -> dict[str, str]:
         return {

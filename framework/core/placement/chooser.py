@@ -175,8 +175,8 @@ class Chooser:
         if need.node:
             return best([self._ledger.account(need.node)]), f"tie:{need.tied_by}"
         if need.uses:
-            return best(self._needs.homes_for(need)), "group"
-        if need.split:
+            account, ground = best(self._needs.homes_for(need)), "group"
+        elif need.split:
             account, ground = best(self._site_by_site(need, strategy, among)), "site"
         elif among is None:
             account, ground = best(ranking.best_first(need, strategy)), strategy

@@ -204,6 +204,9 @@ def why_never(need: Need, ledger: Ledger) -> str | None:
     if not able:
         return "no node has a Docker engine; only the image 'host' runs without one"
     allowed = [node for node, account in able if not broken_constraint(need.constraints, account)]
+    if not allowed and need.node:
+        rule = broken_constraint(need.constraints, able[0][1])
+        return f"{need.tied_by} on {need.node}, which fails the constraint {rule}"
     if not allowed:
         return _no_match([rule for rule in need.constraints if not rule.soft], [n for n, _ in able])
     if large := [node for node in allowed if node.capacity.covers(need.resources)]:
@@ -247,9 +250,10 @@ def why_never_together(needs: list[Need], ledger: Ledger) -> str | None:
             region = account.region if need.split is Split.ONE_REGION else ""
             regions[sized, region] += places(sized, account, empty=True)
         if (most := max(regions.values())) < count:
+            disk = f" and {show_bytes(disk_asked(need))} of disk" * bool(disk_asked(need))
             where = "one region" if need.split is Split.ONE_REGION else "the nodes"
             return (
-                f"the gang can never fit: it has {count} members of {need.resources}, "
+                f"the gang can never fit: it has {count} members of {need.resources}{disk}, "
                 f"and {where} could hold {most}"
             )
     total = sum((need.resources for need in needs), NOTHING)

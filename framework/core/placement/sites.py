@@ -40,6 +40,7 @@ class _Group:
 
 class Sites:
     def __init__(self, registry: Registry, ledger: Ledger, policy: Policy) -> None:
+        self._registry = registry
         self._ledger = ledger
         self._policy = policy
         self._tallies: dict[Need, _Tally] = {}
@@ -108,7 +109,8 @@ class Sites:
         group = self._groups.get(key) or self._groups.setdefault(key, _Group())
         if (old := group.members.pop(container, None)) is not None:
             _add(group.placed, old, -1)
-        if status.removal is Removal.UNCONFIRMED:
+        is_real = self._registry.has(container) or container in self._planned  # Not a dry run's.
+        if status.removal is Removal.UNCONFIRMED or not is_real:
             del self._group_of[container]
             if not group.members:
                 del self._groups[key]

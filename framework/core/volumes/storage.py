@@ -1,10 +1,10 @@
 """Where each volume is, what it takes of that node's disk, and who may use it now.
 
-    unplaced --plan--> (planned) --launch--> tentative --its node reports it--> made
+    unplaced --plan--> (planned) --launch--> tentative --the container runs--> used
         ^------ the plan or launch fails ---------'
 
 Like other room, a disk's is derived from a set: a volume counts where it is or is planned to be,
-and so counts once and is refunded once. One that was made keeps its node until a person says
+and so counts once and is refunded once. One that was used keeps its node until a person says
 otherwise, since anywhere else it would be empty.
 """
 
@@ -24,6 +24,7 @@ from stower.framework.core.placement.need import Need
 from stower.framework.core.shared import Access, Key, SharedRecord
 from stower.framework.core.ties import Ties
 
+MOST_LEFT = 10
 _USERS_OF = {HOST: "host processes", DOCKER: "containers of an engine"}
 
 
@@ -151,10 +152,23 @@ class Storage:
         record = self._catalog.shared.get((change.kind, change.id))
         if record is None or record.kind != VOLUME or record.node != change.node:
             return
-        if change.holding is not None and not record.made:
-            self._catalog.add(replace(record, made=True, tentative=False))
-        elif self.state(record) is State.LOST and not self._ties.users(record.key):
-            self._catalog.remove(*record.key)  # Its node is here, so somebody has removed it.
+        if change.holding is not None:
+            if not record.made:
+                self._catalog.add(replace(record, made=True))
+        elif self.state(record) is State.LOST:  # Its node is here, so somebody has removed it.
+            if not (record.claim or self._ties.users(record.key)):
+                self._catalog.remove(*record.key)
+            elif not record.used:
+                self._catalog.add(replace(record, made=False))
+
+    def movable(self, container: Container) -> list[SharedRecord]:
+        """Its volumes that have a node and nothing on it yet, as they would be without."""
+        records = filter(None, (self._catalog.shared.get(key) for key in container.uses))
+        return [
+            replace(each, node="")
+            for each in records
+            if each.kind == VOLUME and each.node and not (each.made or self._ties.users(each.key))
+        ]
 
     def node_gone(self, node: str) -> None:
         """Those that never came to be there have nothing to lose."""
@@ -163,19 +177,24 @@ class Storage:
                 self.unplace(record)
 
     def refund(self) -> None:
-        """Take back those whose every launch has failed before the volume was made."""
+        """Take back those whose every launch has failed, unless they were made all the same."""
         changed, self._tentative = self._tentative, {}
         for key in changed:
             record, users = self._catalog.shared.get(key), self._ties.users(key)
             if record and record.tentative and all(u.status.node != record.node for u in users):
-                self.unplace(record)
+                if record.made:
+                    self._catalog.add(replace(record, tentative=False))
+                else:
+                    self.unplace(record)
 
     def unplace(self, record: SharedRecord) -> None:
         if record.claim and record.tentative:  # It was made up for a launch.
             self._catalog.remove(*record.key)
             return
         self._catalog.add(
-            replace(record, node="", instance="", runtime="", tentative=False, made=False)
+            replace(
+                record, node="", instance="", runtime="", tentative=False, made=False, used=False
+            )
         )
 
     def release(self, name: str) -> None:
@@ -199,7 +218,7 @@ class Storage:
             self._catalog.add(replace(record, claim=None, holder="", tentative=False))
         else:
             self._catalog.abandon(name)
-            self.unplace(record)
+            self.unplace(replace(record, left_on=(*record.left_on, record.node)[-MOST_LEFT:]))
 
 
 def _rules_out(record: SharedRecord, account: Account) -> str:
