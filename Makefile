@@ -22,7 +22,7 @@ lint: .venv/.dev view ## Check style, types, import rules, and that the stubs ar
 proto: .venv/.dev view ## Generate the stubs from proto/*.proto
 	$(call protoc,build/view)
 
-bench: .venv/.test tools build/peers/bin/nomad ## Measure Stower beside its peers (needs root and dockerd)
+bench: .venv/.bench tools build/peers/bin/nomad ## Measure Stower beside its peers (needs root and dockerd)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 tools: build/tools/bin/docker-compose ## The clients that the differential tests use (needs micromamba)
@@ -53,6 +53,9 @@ $(BIN)/pip:
 
 .venv/.test: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[test]' && touch $@ .venv/.run
+
+.venv/.bench: setup.cfg | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[test,bench]' && touch $@ .venv/.test .venv/.run
 
 .venv/.dev: setup.cfg | $(BIN)/pip
 	$(BIN)/pip install --quiet --editable '.[test,dev]' && touch $@ .venv/.test .venv/.run

@@ -5,7 +5,18 @@ import dataclasses
 import json
 from pathlib import Path
 
-from benchmarks import failover, overhead, packing, recovery, scale, speed, storage, streams, waits
+from benchmarks import (
+    failover,
+    overhead,
+    packing,
+    pool,
+    recovery,
+    scale,
+    speed,
+    storage,
+    streams,
+    waits,
+)
 from benchmarks.plot import draw
 from stower.cli.output import print_table
 from tests.support.tools import ROOT
@@ -21,17 +32,19 @@ BENCHMARKS = {
     "storage": storage.run,
     "waits": waits.run,
     "packing": lambda: packing.run(args.traces),
+    "pool": lambda: pool.run(args.traces),
 }
+ON_TRACES = {"packing", "pool"}
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(BENCHMARKS))
 parser.add_argument("--traces", type=Path, help="the CSV folder of cluster-trace-gpu-v2023")
 args = parser.parse_args()
-names = args.names or [name for name in BENCHMARKS if name != "packing" or args.traces]
+names = args.names or [name for name in BENCHMARKS if name not in ON_TRACES or args.traces]
 if unknown := set(names) - set(BENCHMARKS):
     parser.error(f"no benchmark is named {unknown.pop()}")
-if "packing" in names and not args.traces:
-    parser.error("packing needs --traces")
+if ON_TRACES & set(names) and not args.traces:
+    parser.error("packing and pool need --traces")
 
 rows = [dataclasses.asdict(result) for name in names for result in BENCHMARKS[name]()]
 cells = (["" if cell is None else cell for cell in row.values()] for row in rows)

@@ -17,6 +17,7 @@ from stower.common.settings import (
     FrameworkSettings,
     MasterSettings,
     NodeSettings,
+    PoolSettings,
     parse_name,
 )
 from stower.common.text import open_text
@@ -29,6 +30,7 @@ SECTIONS: dict[str, tuple[type, ...]] = {
     "cluster": (ClusterSettings,),
     "master": (MasterSettings,),
     "framework": (FrameworkSettings,),
+    "pool": (PoolSettings,),
     "executor": (ExecutorSettings, NodeSettings),
 }
 
@@ -105,6 +107,20 @@ def build(kind: type[Settings], given: Given) -> Settings:
         except StowerError as error:
             raise StowerError(f"{name}.{owner}: {error}") from None
     return kind(**values)
+
+
+def build_pool(given: Given) -> PoolSettings:
+    """For a real cluster, where it has both a provider and types, or is not given at all."""
+    pool = build(PoolSettings, given)
+    if given and not (pool.provider and pool.types):
+        raise StowerError("[pool] needs a provider, and a type such as [pool.types.small]")
+    return pool
+
+
+def for_bought_nodes(executor: Given) -> Given:
+    """Those of the executors' settings that a type does not give."""
+    shared = {*_fields(ExecutorSettings), "engine", "report_interval"}
+    return {key: text for key, text in executor.items() if key in shared}
 
 
 def as_flags(section: str, given: Given) -> list[str]:

@@ -13,12 +13,14 @@ from stower.common.api import address_in, chosen_dir
 from stower.common.errors import StowerError
 from stower.common.home import Home
 from stower.common.paths import private_dir
+from stower.common.protocol import DOCKER, HOST
 from stower.common.settings import (
     ClusterSettings,
     ExecutorSettings,
     FrameworkSettings,
     MasterSettings,
     NodeSettings,
+    PoolSettings,
 )
 from stower.common.text import open_text
 from stower.common.trust.bundle import Bundle
@@ -29,6 +31,7 @@ class _Parsed(NamedTuple):
     args: argparse.Namespace
     given: config.Given
     home: Home
+    settings: config.Config
 
 
 def _parse(parser: Parser, argv: list[str], section: str) -> _Parsed:
@@ -40,14 +43,14 @@ def _parse(parser: Parser, argv: list[str], section: str) -> _Parsed:
             help="a socket, or HOST[:PORT],... (default: that of DIR, or $STOWER_MASTER)",
         )
     kinds = config.SECTIONS[section] + (() if section == "executor" else (ClusterSettings,))
-    config.add_options(parser, *kinds)
+    config.add_options(parser, *kinds, *[PoolSettings] * (section == "framework"))
     args = parser.parse(argv)
     settings = config.Config(args, chosen_dir(args.dir))
     given, cluster = (
         settings.given(section),
         config.build(ClusterSettings, settings.given("cluster")),
     )
-    return _Parsed(args, given, Home(private_dir(chosen_dir(args.dir)), cluster))
+    return _Parsed(args, given, Home(private_dir(chosen_dir(args.dir)), cluster), settings)
 
 
 def _masters(args: argparse.Namespace, home: Home) -> list[str | Endpoint]:
@@ -64,7 +67,7 @@ def _masters(args: argparse.Namespace, home: Home) -> list[str | Endpoint]:
 
 def master(parser: Parser, argv: list[str]) -> NoReturn:
     parser.add_argument("--listen", metavar="SOCKET", help="default: master.sock in DIR")
-    args, given, home = _parse(parser, argv, "master")
+    args, given, home, _ = _parse(parser, argv, "master")
     listen = args.listen or address_in(home.folder, "master.sock")
     settings = config.build(MasterSettings, given)
     os.umask(0o077)  # For the socket, which gRPC makes.
@@ -76,7 +79,10 @@ def master(parser: Parser, argv: list[str]) -> NoReturn:
 def framework(parser: Parser, argv: list[str]) -> NoReturn:
     parser.add_argument("--listen", metavar="SOCKET", help="default: docker.sock in DIR")
     parser.add_argument("--record", type=Path, metavar="FILE", help="record for `stower replay`")
-    args, given, home = _parse(parser, argv, "framework")
+    args, given, home, settings = _parse(parser, argv, "framework")
+    pool = config.build_pool(settings.given("pool"))
+    for_pool = config.for_bought_nodes(settings.given("executor")) if pool.types else {}
+    has_engine = config.build(NodeSettings, for_pool).engine != "none"
     from stower.framework.service import Options, serve
 
     options = Options(
@@ -85,6 +91,10 @@ def framework(parser: Parser, argv: list[str]) -> NoReturn:
         listen=args.listen or address_in(home.folder),
         record=args.record,
         settings=config.build(FrameworkSettings, given),
+        pool=pool,
+        executor_flags=config.as_flags("executor", for_pool),
+        runtimes=(DOCKER,) * has_engine
+        + (HOST,) * config.build(ExecutorSettings, for_pool).allow_host,
     )
     daemon.run(home.folder / "framework.pid", "a framework", lambda d: serve(d, options))
 
@@ -100,7 +110,8 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
         help="another node counts the containers that are started directly on this engine",
     )
     add("--stop-tasks", action="store_true", help="stop the tasks that were left running, and exit")
-    args, given, home = _parse(parser, argv, "executor")
+    add("--remove-tasks", action="store_true", help="remove all of its containers, and exit")
+    args, given, home, _ = _parse(parser, argv, "executor")
     from stower.executor.machine import host_name
     from stower.executor.service import Join, Options, serve
 
@@ -127,7 +138,8 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
         node=node,
         settings=config.build(ExecutorSettings, given),
         shares_engine=args.shares_engine,
-        stop_tasks=args.stop_tasks,
+        stop_tasks=args.stop_tasks or args.remove_tasks,
+        remove_tasks=args.remove_tasks,
     )
     daemon.run(home.folder / f"{node.name}.pid", f"node {node.name}", lambda d: serve(d, options))
 

@@ -23,19 +23,28 @@ class Layout:
         settings = config.Config(args, folder)
         self._given = {section: settings.given(section) for section in config.SECTIONS}
         config.build(FrameworkSettings, self._given["framework"])
+        self._pool = config.build_pool(self._given["pool"])
         self._record = [f"--record={args.record.absolute()}"] if args.record else []
         specs = [node for spec in args.node for node in config.parse_spec(spec)]
         self._nodes = _named(specs or settings.nodes)
 
     def children(self, folder: Path) -> list[Child]:
-        """With no nodes given: those that the folder had last time, or else this machine."""
-        nodes = self._nodes or saved_nodes(folder) or _named([{}])
+        """With no nodes given: those that the folder had last time, or else this machine,
+        unless it has a pool."""
+        nodes = self._nodes or saved_nodes(folder) or self._default_nodes()
         defaults = {"allow_host": "true"} | self._given["executor"]
         if len(nodes) > 1:  # Each would find the same GPUs.
             defaults.setdefault("gpus", "0")
         children = [
             _child("master", "master", folder, self._given["master"]),
-            _child("framework", "framework", folder, self._given["framework"], *self._record),
+            _child(
+                "framework",
+                "framework",
+                folder,
+                self._given["framework"],
+                *self._record,
+                *config.as_flags("pool", self._given["pool"]),
+            ),
             *executors(folder, [defaults | node for node in nodes]),
         ]
         for (
@@ -44,7 +53,15 @@ class Layout:
             child.env = {
                 f"STOWER_CLUSTER_{k.upper()}": v for k, v in self._given["cluster"].items()
             }
+        allow = (
+            {"allow_host": defaults["allow_host"]} if self._pool.provider.lower() == "local" else {}
+        )
+        for key, text in (allow | config.for_bought_nodes(self._given["executor"])).items():
+            children[1].env[f"STOWER_EXECUTOR_{key.upper()}"] = text
         return children
+
+    def _default_nodes(self) -> list[config.Given]:
+        return [] if self._pool.types else _named([{}])
 
     def exposes_host(self) -> bool:
         """Whether other people could run plain processes as this user."""
@@ -61,7 +78,9 @@ class Layout:
     def save(self, folder: Path) -> None:
         if self._nodes or not saved_nodes(folder):
             draft = folder / "nodes.draft"
-            draft.write_text(json.dumps({"format": FORMAT, "nodes": self._nodes or _named([{}])}))
+            draft.write_text(
+                json.dumps({"format": FORMAT, "nodes": self._nodes or self._default_nodes()})
+            )
             draft.replace(folder / "nodes.json")
 
 

@@ -24,6 +24,7 @@ from stower.common.settings import (
     ExecutorSettings,
     FrameworkSettings,
     MasterSettings,
+    PoolSettings,
 )
 from stower.common.units import plural
 
@@ -49,7 +50,13 @@ def up(parser: Parser, argv: list[str]) -> int:
     )
     add("--record", type=Path, metavar="FILE", help="record for `stower replay`")
     config.add_options(
-        parser, ClusterSettings, MasterSettings, FrameworkSettings, ExecutorSettings, without="name"
+        parser,
+        ClusterSettings,
+        MasterSettings,
+        FrameworkSettings,
+        PoolSettings,
+        ExecutorSettings,
+        without="name",
     )
     split = argv.index("--") if "--" in argv else len(argv)
     args, command = parser.parse(argv[:split]), argv[split + 1 :]
@@ -216,7 +223,8 @@ def down(parser: Parser, argv: list[str]) -> int:
         raise StowerError(f"no cluster is running in {folder}")
     nodes = [{"allow_host": "true"} | node for node in layout.saved_nodes(folder)]
     children = layout.executors(folder, nodes)
-    problems = Supervisor(folder, children).stop_tasks(children)
+    supervisor = Supervisor(folder, children)
+    problems = supervisor.stop_tasks(children) + supervisor.stop_pool()
     if problems:
         raise StowerError(problems[0])
     (folder / "up.pid").unlink()

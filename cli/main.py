@@ -38,6 +38,7 @@ COMMANDS = {
         "nodes": ("cluster", "list nodes and what is used of them"),
         "sites": ("cluster", "list sites, and how many of each flavor each can still take"),
         "volumes": ("volumes", "list volumes and their claims; create, release or remove one"),
+        "pool": ("pool", "show the machines that were bought for the queue, and their cost"),
         "queue": ("cluster", "list the containers that wait, and why"),
         "why": ("why", "say why a container waits, or why it runs where it does"),
         "shares": ("cluster", "list users, with what they have and may have"),

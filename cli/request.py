@@ -93,6 +93,7 @@ def add_options(parser: Parser) -> None:
     for name, (metavar, meaning) in _SCHEDULING.items():
         add(f"--{name}", action="append", default=[], metavar=metavar, help=meaning)
     add("--preemptible", action="store_true", help="let it be stopped and queued again for others")
+    add("--supervisor", action="store_true", help="it submits others, so leave room for them")
     add("image", metavar="IMAGE", help="an image, or 'host' for a plain process on the node")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND").required = False
 
@@ -113,7 +114,9 @@ def _labels(args: argparse.Namespace) -> dict[str, str]:
     given = [entry.partition("=")[::2] for entry in args.label]
     for name in _SCHEDULING:
         given += ((f"stower.{name}", text) for text in getattr(args, name.replace("-", "_")))
-    labels = {"stower.preemptible": "true"} if args.preemptible else {}
+    labels = {
+        f"stower.{name}": "true" for name in ("preemptible", "supervisor") if vars(args)[name]
+    }
     for key, text in given:
         adds_up = key in labels and key in _LISTS
         labels[key] = f"{labels[key]},{text}" if adds_up else text

@@ -11,14 +11,18 @@ from tqdm import tqdm
 from stower.cli import config
 from stower.cli.main import Parser, UsageError, complain
 from stower.cli.output import add_format_option, print_json
+from stower.cli.request import checked
 from stower.cli.simulation import report
 from stower.cli.simulation.cluster import Simulation
 from stower.cli.simulation.trace import read_trace
 from stower.common.errors import StowerError
-from stower.common.settings import FrameworkSettings
+from stower.common.settings import FrameworkSettings, PoolSettings
+from stower.common.units import parse_seconds
 from stower.framework.core.policy import Policy
 
 _PICTURES = (".png", ".svg", ".pdf")
+_OF_POOL = "types min_machines max_machines budget price_factor idle_limit"
+BOOT_SECONDS = 60.0
 
 
 def simulate(parser: Parser, argv: list[str]) -> None:
@@ -28,21 +32,31 @@ def simulate(parser: Parser, argv: list[str]) -> None:
         "that does not fit is passed over."
     )
     add = parser.add_argument
-    add("--nodes", type=Path, metavar="CSV", required=True)
+    add("--nodes", type=Path, metavar="CSV", help="may be left out if there is a pool")
     add("--tasks", type=Path, metavar="CSV", required=True)
     add("--placements", type=Path, metavar="FILE", help="write a CSV of name,node,gpus")
     add("--plot", type=Path, metavar="FILE", help=f"draw a picture: {', '.join(_PICTURES)}")
     add("--ignore-times", action="store_true", help="as if the tasks had no time columns")
     add_format_option(parser)
-    config.add_options(parser, FrameworkSettings, only=(*Policy.__struct_fields__, "flavors"))
+    add("--boot-time", type=checked(parse_seconds), metavar="TIME", help="of a pool (default: 60s)")
+    only = (*Policy.__struct_fields__, "flavors", *_OF_POOL.split())
+    config.add_options(parser, FrameworkSettings, PoolSettings, only=only)
     args = parser.parse(argv)
-    settings = config.build(FrameworkSettings, config.Config(args).given("framework"))
-    _check_outputs([args.nodes, args.tasks], args.placements, args.plot)
+    given = config.Config(args)
+    settings = config.build(FrameworkSettings, given.given("framework"))
+    pool = config.build(PoolSettings, given.given("pool"))
+    if not pool.types and (not args.nodes or given.given("pool") or args.boot_time is not None):
+        raise UsageError("give --nodes, or a pool with types, as in --config examples/pool.toml")
+    if (boot := BOOT_SECONDS if args.boot_time is None else args.boot_time) >= pool.boot_timeout:
+        raise UsageError("--boot-time: no machine would join within the pool's boot_timeout")
+    _check_outputs(list(filter(None, (args.nodes, args.tasks))), args.placements, args.plot)
     trace = read_trace(args.nodes, args.tasks, settings, args.ignore_times)
+    if pool.types and (args.plot or not trace.timed):
+        raise UsageError("a pool takes tasks with times, and no --plot")
     for note in trace.notes:
         complain(note)
 
-    simulation = Simulation(trace, Policy.of(settings))
+    simulation = Simulation(trace, Policy.of(settings, pool), boot)
     with tqdm(total=len(trace.tasks), unit=" tasks", leave=False, disable=None) as bar:
         simulation.run(bar.update)
     summary = report.summarize(trace, simulation)

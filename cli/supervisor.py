@@ -107,8 +107,17 @@ class Supervisor:
         self._end([c for c in self._children if c.name == "framework"], signal.SIGTERM)
         self._end(nodes, signal.SIGUSR1)
         problems = self.stop_tasks([c for c in nodes if not c.process or c.process.returncode])
+        problems += self.stop_pool()
         self._end(self._children, signal.SIGTERM)
         return problems
+
+    def stop_pool(self) -> list[str]:
+        """The machines of the provider `local` stop with the cluster. Any other's run on."""
+        if not (self.folder / "pool").exists():
+            return []
+        from stower.framework.providers.local import halt  # Slow to import.
+
+        return [f"{name}: cannot stop its containers" for name in halt(self.folder)]
 
     def stop_tasks(self, nodes: list[Child]) -> list[str]:
         """Stop what was left running by executors that are not there to do it."""

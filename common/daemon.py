@@ -80,7 +80,7 @@ def run(
         daemon, status = Daemon(reactor), 0
         daemon.on_signal(signal.SIGTERM, daemon.end)
         daemon.on_signal(signal.SIGINT, daemon.end)
-        if lifeline := os.environ.pop("STOWER_LIFELINE", None):
+        if lifeline := os.environ.get("STOWER_LIFELINE"):
             # It closes when `stower up` is gone.
             asyncio.get_running_loop().add_reader(int(lifeline), daemon.end)
         try:

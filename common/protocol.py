@@ -210,6 +210,7 @@ class Refresh(Message, frozen=True):
 class Forget(Message, frozen=True):
     node: str
     instance: str = ""
+    destroyed: bool = False
 
 
 class Drain(Message, frozen=True):

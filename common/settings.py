@@ -4,6 +4,7 @@ The configuration file, the STOWER_* variables and the flags are all derived fro
 """
 
 import ipaddress
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -57,6 +58,12 @@ def _memory(text: str) -> int:
     if (size := parse_bytes(text)) < 6 * MIB:  # An engine's own minimum.
         raise StowerError(f"{text!r} is less than 6m; give a unit, as in 512m or 8g")
     return size
+
+
+def _fraction(text: str) -> float:
+    if not 0 < (milli := parse_milli(text)) <= 1000:
+        raise StowerError(f"{text!r} is not a part of 1, such as 0.5")
+    return milli / 1000
 
 
 def _weight(text: str) -> float:
@@ -206,6 +213,9 @@ class FrameworkSettings:
     )
     holds: int = setting(8, parse_int, "for how many waiting containers or gangs room is held")
     backfill: bool = setting(True, parse_bool, "lend held room to what ends before it is needed")
+    supervisor_fraction: float = setting(
+        0.5, _fraction, "the part of the cluster that containers which submit others may take"
+    )
     max_containers: int = setting(
         500_000,
         _count,
@@ -264,3 +274,67 @@ class NodeSettings:
     address: str = setting("", _text, "where its published ports are reached")
     labels: dict[str, str] = setting({}, _text, "a label of the node")
     engine: str = setting("auto", _engine, "its Docker engine: auto, none or unix://PATH")
+
+
+def _money(text: str) -> int:
+    """In millionths."""
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?|[1-9](\.[0-9]+)?e-0[56]", text.strip()):
+        raise StowerError(f"{text[:40]!r} is not an amount such as 0.096, with no currency")
+    return round(float(text) * 1e6)
+
+
+def _factor(text: str) -> float:
+    if (milli := parse_milli(text)) < 1000:
+        raise StowerError(f"{text!r} is less than 1, which would allow no type")
+    return milli / 1000
+
+
+def _machines(text: str) -> int:
+    return parse_int(text, 0, 10_000)
+
+
+@dataclass(frozen=True, slots=True)
+class MachineType:
+    cpus: int = setting(0, _some(parse_milli), "CPUs that it offers")
+    memory: int = setting(0, _memory, "memory that it offers")
+    price: int = setting(0, _some(_money), "for an hour")
+    gpus: int = setting(0, _gpus, "GPUs that it offers")
+    disk: int = setting(0, parse_bytes, "room for volumes")
+    spot: bool = setting(
+        False, parse_bool, "it may be taken back, so only what can move goes on it"
+    )
+    site: str = setting("", parse_name, "the site that it stands in")
+    labels: dict[str, str] = setting({}, _text, "a label of its nodes")
+    instance_type: str = setting("", _text, "the provider's name for it (default: its own)")
+
+    def __post_init__(self) -> None:
+        if not (self.cpus and self.memory and self.price):
+            raise StowerError("it needs cpus, memory and price")
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSettings:
+    provider: str = setting("", _text, "where machines come from: local, ec2 or MODULE:CLASS")
+    provider_options: dict[str, str] = setting({}, str, "an option of that provider")
+    types: dict[str, MachineType] = named(MachineType, "of a machine type, as in small.cpus=2")
+    min_machines: int = setting(0, _machines, "keep this many, even idle")
+    max_machines: int = setting(64, _some(_machines), "never have more")
+    budget: int = setting(0, _some(_money), "the most that the machines may cost for an hour")
+    price_factor: float = setting(1.5, _factor, "pay up to so many times more if a type is out")
+    quota_estimate: int = setting(0, _some(_machines), "how many machines the provider will allow")
+    idle_limit: float = setting(60.0, _time_limit, "release a machine that is idle for this long")
+    boot_timeout: float = setting(600.0, _time_limit, "destroy one that has not joined by then")
+    silence_timeout: float = setting(600.0, _time_limit, "destroy one that is away for this long")
+    list_interval: float = setting(30.0, _time_limit, "read the provider's list this often")
+
+    def __post_init__(self) -> None:
+        if self.min_machines > self.max_machines:
+            raise StowerError("pool: min_machines is more than max_machines")
+        for name, each in self.types.items():
+            if len(name) > 40:
+                raise StowerError(f"types.{name}: the limit of a type's name is 40 characters")
+            if each.price > self.budget > 0:
+                raise StowerError(f"types.{name}: one machine costs more than the pool's budget")
+        cheapest = min((each.price for each in self.types.values()), default=0)
+        if self.min_machines * cheapest > self.budget > 0:
+            raise StowerError("pool: min_machines cost more than the budget")

@@ -68,6 +68,10 @@ def show_bytes(size: int) -> str:
     return f"{size} B"
 
 
+def show_money(amount: float) -> str:
+    return f"{amount:.2f}" if amount >= 1 else re.sub(r"0{1,2}$", "", f"{amount:.4f}")
+
+
 def show_age(seconds: float) -> str:
     """Round a time span the way that `docker ps` does, since scripts match on it."""
     whole, hours = int(seconds), int(seconds / 3600 + 0.5)

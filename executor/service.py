@@ -55,6 +55,7 @@ class Options:
     settings: ExecutorSettings
     shares_engine: bool  # Another node counts the containers started directly on the engine.
     stop_tasks: bool  # Do only that, and exit.
+    remove_tasks: bool  # With `stop_tasks`: remove their containers too.
 
 
 async def serve(daemon: Daemon, options: Options) -> None:
@@ -136,15 +137,19 @@ class _Executor:
         await self._links.dial(self._uplink, wire.EXECUTOR)
 
     async def _stop_tasks(self) -> None:
+        state = self._core.state
+
         async def all_ended() -> None:
-            while self._core.state.attempts:
+            while not self._core.has_shut_down:
                 await self._streams.state_changed.wait()
 
-        self.loop.submit(ShuttingDown())
+        self.loop.submit(ShuttingDown(self._options.remove_tasks))
         try:
             await within(self._daemon.reactor, _STOP_SECONDS, all_ended())
         except TimeoutError:
-            raise StowerError(f"cannot stop {', '.join(self._core.state.attempts)}") from None
+            raise StowerError(
+                f"cannot stop {', '.join(state.attempts or state.containers)}"
+            ) from None
         await self.loop.settled()
 
     def _deliver(self, *events: Event) -> None:

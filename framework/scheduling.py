@@ -105,6 +105,7 @@ LABELS: dict[str, tuple[str, Parse]] = {
     "stower.gpu-share": ("gpu_share", _gpu_share),
     "stower.gang": ("gang", _gang),
     "stower.user": ("user", _user),
+    "stower.supervisor": ("supervisor", parse_bool),
     "stower.flavor": ("flavors", parse_names),
     "stower.site": ("constraints", _sites),
     "stower.split": ("split", lambda text: parse_choice("split", Split, text)),

@@ -13,18 +13,20 @@ from stower.common.home import Home
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.server import Server
 from stower.common.loop import Loop
-from stower.common.settings import FrameworkSettings
+from stower.common.settings import FrameworkSettings, PoolSettings
 from stower.common.stores import Store
 from stower.common.stores.opening import leading
 from stower.common.trust.identity import Role
 from stower.framework.core.core import FrameworkCore, Saved
 from stower.framework.core.events import Answer, Effect, Notice, Refreshed
 from stower.framework.core.policy import Policy
+from stower.framework.core.pool.calls import ProviderCall
 from stower.framework.docker_api import routes
 from stower.framework.docker_api.callers import Callers
 from stower.framework.docker_api.door import Door
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.drivers.native import NativeDriver
+from stower.framework.providers.runner import Runner
 from stower.framework.recording import Recorder
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,9 @@ class Options:
     listen: str
     record: Path | None
     settings: FrameworkSettings
+    pool: PoolSettings
+    executor_flags: list[str]  # For the pool's machines, which then have these runtimes.
+    runtimes: tuple[str, ...]
 
 
 async def serve(daemon: Daemon, options: Options) -> None:
@@ -52,24 +57,46 @@ async def serve(daemon: Daemon, options: Options) -> None:
         if not ports:
             ports.append(server.listen(options.listen))
 
+    runner = _runner(daemon, options)
     server, ports = Server(daemon.reactor, stand_by, routes.HEADERS), list[Any]()
     async with leading(daemon, options.home, name, waiting) as store:
         for port in ports:
             await port.stopListening()
         server.cut(lambda _: True)
-        await _lead(daemon, options, store)
+        await _lead(daemon, options, store, runner)
 
 
-async def _lead(daemon: Daemon, options: Options, store: Store) -> None:
+def _runner(daemon: Daemon, options: Options) -> Runner | None:
+    if not options.pool.types:
+        return None
+    return Runner(
+        daemon.reactor,
+        options.home,
+        options.settings.name,
+        options.masters,
+        options.pool,
+        options.executor_flags,
+        options.runtimes,
+    )
+
+
+async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner | None) -> None:
     reactor, now = daemon.reactor, daemon.reactor.seconds()
     home, settings = options.home, options.settings
     saved = Saved.load(store)
-    policy = Policy.of(settings)
+    policy = Policy.of(settings, options.pool)
+    if saved.machines and runner is None:
+        log.warning(
+            "%d machines were bought, and no [pool] is there to release them", len(saved.machines)
+        )
     core = FrameworkCore(now, saved, policy)
 
     def perform(effect: Effect) -> None:
         if isinstance(effect, Answer | Notice | Refreshed):
             gateway.perform(effect)
+        elif isinstance(effect, ProviderCall):
+            assert runner is not None
+            runner.perform(effect, loop.submit)
         else:
             driver.send(effect)
 

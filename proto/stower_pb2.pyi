@@ -1136,18 +1136,22 @@ class Forget(_message.Message):
 
     NODE_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
+    DESTROYED_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     instance: _builtins.str
     """For a master that has lost its own record of the node."""
+    destroyed: _builtins.bool
+    """It cannot return, so the master keeps only the last thousand such."""
     def __init__(
         self,
         *,
         node: _builtins.str = ...,
         instance: _builtins.str = ...,
+        destroyed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["instance", b"instance", "node", b"node"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["destroyed", b"destroyed", "instance", b"instance", "node", b"node"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.cluster import Cluster
+from tests.support.ec2 import CREDENTIALS, Ec2
 from tests.support.engine import Engine
 from tests.support.postgres import Postgres
 from tests.support.registry import Registry
@@ -51,6 +52,20 @@ def registries(both_engines):
 def postgres():
     with Postgres() as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def moto():
+    with Ec2() as server:
+        yield server
+
+
+@pytest.fixture
+def ec2(moto, monkeypatch):
+    for name, value in CREDENTIALS.items():
+        monkeypatch.setenv(name, value)
+    moto.reset()
+    return moto
 
 
 @pytest.fixture

@@ -12,16 +12,18 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from stower.cli.simulation.cloud import Cloud
 from stower.cli.simulation.trace import Task, Trace
 from stower.common import protocol
 from stower.common.protocol import TaskState, Update
 from stower.common.resources import NOTHING, Resources
-from stower.common.step import Connected, LinkEvent, Received, Send
+from stower.common.step import Connected, Disconnected, LinkEvent, Received, Send
 from stower.common.values import Message
 from stower.framework.core import core as framework
 from stower.framework.core import events
 from stower.framework.core.container import Phase
 from stower.framework.core.policy import Policy
+from stower.framework.core.pool import calls
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master
 
@@ -38,9 +40,9 @@ class Sample(NamedTuple):
 
 
 class Simulation:
-    def __init__(self, trace: Trace, policy: Policy) -> None:
+    def __init__(self, trace: Trace, policy: Policy, boot_seconds: float = 0.0) -> None:
         self._trace = trace
-        self._now = _BEGINNING
+        self._now = self._changed_at = _BEGINNING
         self._master = master.MasterCore(self._now, master.Saved(), 5.0, {})
         self._framework = framework.FrameworkCore(self._now, framework.Saved(), policy)
         self._to_master: list[LinkEvent] = []
@@ -52,6 +54,12 @@ class Simulation:
         self._ends: list[tuple[float, int, str]] = []
         self._order = itertools.count()
         self._arrived = self._used = NOTHING
+        self._nodes: dict[int, protocol.Node] = {}  # By link.
+        self._links: dict[str, int] = {}
+        self._booting: deque[tuple[float, protocol.Node]] = deque()
+        self.boot_seconds = boot_seconds
+        self.cloud = Cloud(policy.pool, self._boot, self._halt) if policy.pool else None
+        self.pool = self._framework.pool
         self.samples: list[Sample] = []
         self.fairness = Fairness()
 
@@ -61,9 +69,10 @@ class Simulation:
         arrivals = deque(sorted(enumerate(self._trace.tasks, 1), key=lambda pair: pair[1].submit))
         while arrivals or self._ends or self._has_deadlines():
             arrival = _BEGINNING + arrivals[0][1].submit if arrivals else math.inf
-            self._advance(
-                min(arrival, self._ends[0][0] if self._ends else math.inf, *self._wake.values())
-            )
+            dues = (each[0][0] for each in (self._ends, self._booting) if each)
+            self._advance(min(arrival, *dues, *self._wake.values()))
+            while self._booting and self._booting[0][0] <= self._now:
+                self._join(self._booting.popleft()[1])
             while self._ends and self._ends[0][0] <= self._now:
                 self._end(heapq.heappop(self._ends)[-1], 0)
             while arrivals and _BEGINNING + arrivals[0][1].submit <= self._now:
@@ -77,11 +86,41 @@ class Simulation:
             waiting = len(self._framework.planner.queue)
             if not self.samples or self.samples[-1][1:] != (self._arrived, self._used, waiting):
                 self.fairness.confirm()
+                self._changed_at = self._now
+            elif self.cloud is not None:
+                continue
             self.samples.append(Sample(self._now - _BEGINNING, self._arrived, self._used, waiting))
+
+    def cost(self) -> float:
+        """Those that are left, for the minimum or for tasks with no end, count until now."""
+        return self.pool.machines.spent(self._now) / 1e6
 
     def _has_deadlines(self) -> bool:
         """Whether anything can still happen, once no task is due to arrive or end."""
+        if self.cloud is not None:  # A pool never stops asking its provider.
+            return self._now < self._changed_at + self._patience()
         return self._trace.timed and min(self._wake.values()) < math.inf
+
+    def _patience(self) -> float:
+        """For how long after the last change a pool could still make another."""
+        settings, queue = self.pool.settings, self._framework.planner.queue
+        limits = (each.spec.queue_timeout or 0 for each in queue.line_of)
+        waits = self.boot_seconds + settings.idle_limit + settings.list_interval
+        return 1 + waits + max(limits, default=0)
+
+    def _boot(self, node: protocol.Node) -> None:
+        self._booting.append((self._now + self.boot_seconds, node))
+
+    def _join(self, node: protocol.Node) -> None:
+        link = self._links[node.name] = len(self._nodes) + 1
+        self._nodes[link] = node
+        hello = (protocol.RegisterNode(node), protocol.Synced())
+        self._to_master += [Connected(link), *(Received(link, each) for each in hello)]
+
+    def _halt(self, name: str) -> None:
+        self._booting = deque(each for each in self._booting if each[1].name != name)
+        if name in self._links:
+            self._to_master.append(Disconnected(self._links.pop(name)))
 
     def _advance(self, to: float) -> None:
         planner = self._framework.planner
@@ -90,9 +129,8 @@ class Simulation:
         self._now = max(to, self._now)
 
     def _connect(self) -> None:
-        for link, node in enumerate(self._trace.nodes, 1):
-            hello = (protocol.RegisterNode(node), protocol.Synced())
-            self._to_master += [Connected(link), *(Received(link, each) for each in hello)]
+        for node in self._trace.nodes:
+            self._join(node)
         self._to_master.append(Connected(0))
         self._session.on_events(Connected(0))
         self._settle()
@@ -145,6 +183,9 @@ class Simulation:
                 self._to_framework.append(events.RemoveContainer(effect.definition.id))
             case events.Answer() | events.Notice() | events.Refreshed() | protocol.Resync():
                 pass
+            case calls.Check() | calls.Create() | calls.List() | calls.Destroy():
+                assert self.cloud is not None
+                self._to_framework.append(self.cloud.answer(effect))
             case _:
                 self._session.send(effect)
 
@@ -154,7 +195,7 @@ class Simulation:
             case _ if link == 0:
                 self._session.on_events(Received(link, order))
             case protocol.Launch(task=task):
-                node = self._trace.nodes[link - 1].name
+                node = self._nodes[link].name
                 update = Update(
                     task.id, node, TaskState.STARTING, order.framework, task.container, task.claim
                 )
@@ -179,7 +220,7 @@ class Simulation:
         self._live[task_id] = (link, update, task)
         self._report(link, update)
         self._used += update.claim.resources
-        node = self._trace.nodes[link - 1]
+        node = self._nodes[link]
         task.node, task.devices = node.labels.get("node", node.name), update.claim.devices
         task.started = self._now - _BEGINNING if task.started is None else task.started
         task.ended = None

@@ -11,7 +11,9 @@ from stower.cli.output import print_table
 from stower.cli.simulation.cluster import Sample, Simulation
 from stower.cli.simulation.trace import AMPLE, Task, Trace
 from stower.common.resources import NOTHING, WHOLE, Resources
-from stower.common.units import printable, show_milli, show_seconds
+from stower.common.units import printable, show_milli, show_money, show_seconds
+from stower.framework.core.container import Container, Definition, Status
+from stower.framework.core.placement.need import Need
 
 Summary = dict[str, Any]
 RESOURCES = ("cpus", "memory", "gpus")
@@ -20,6 +22,8 @@ _TITLES = {"cpus": "CPUs", "memory": "Memory", "gpus": "GPUs"}
 
 def capacity(trace: Trace) -> Resources:
     """Without what the table of nodes left out."""
+    if not trace.nodes:
+        return NOTHING
     total, first = sum((node.capacity for node in trace.nodes), NOTHING), trace.nodes[0].capacity
     return Resources(
         total.milli_cpus * (first.milli_cpus != AMPLE.milli_cpus),
@@ -35,7 +39,7 @@ def summarize(trace: Trace, simulation: Simulation) -> Summary:
     use = {
         name: _use(samples, dimension, whole, trace.timed)
         for dimension, (name, whole) in enumerate(zip(RESOURCES, total.amounts(), strict=True))
-        if whole
+        if whole and simulation.cloud is None
     }
     return {
         "nodes": len(trace.nodes),
@@ -53,6 +57,31 @@ def summarize(trace: Trace, simulation: Simulation) -> Summary:
         "by_size": _groups(tasks, _size_class),
         "by_user": _groups(tasks, lambda task: (0, 0, task.spec.user or "-")),
         "fairness": simulation.fairness.index,
+        "pool": _pool(trace, simulation),
+    }
+
+
+def _pool(trace: Trace, simulation: Simulation) -> Summary | None:
+    """Beside it: the cheapest machine for each task that ran on one, given up at its end."""
+    if simulation.cloud is None:
+        return None
+    fixed, pool, alone = {node.name for node in trace.nodes}, simulation.pool, []
+    for task in trace.tasks:
+        if task.started is not None and task.node not in fixed:
+            need = Need.of(Container(Definition("", "", "", 0, task.spec), Status()))
+            prices = (each.price for sized in need.sizes() for each in pool.types.holding(sized))
+            end = simulation.samples[-1].at if task.ended is None else task.ended
+            hours = (simulation.boot_seconds + min(task.duration, end - task.started)) / 3600
+            alone.append(min(prices, default=0) * hours / 1e6)
+    return {
+        "cost": simulation.cost(),
+        "bought": pool.machines.books.bought,
+        "peak": simulation.cloud.peak,
+        "one_each": {
+            "cost": math.fsum(alone),
+            "bought": len(alone),
+            "wait": simulation.boot_seconds,
+        },
     }
 
 
@@ -113,7 +142,8 @@ def print_summary(summary: Summary) -> None:
     ]
     counts += [f"{summary[word]} {word}" for word in ("refused", "preemptions") if summary[word]]
     took = f", in {show_seconds(summary['seconds'])}" if timed else ""
-    print(f"{summary['tasks']} tasks on {summary['nodes']} nodes{took}: {', '.join(counts)}.")
+    nodes = f"{summary['nodes']} nodes" + " and a pool" * bool(summary["pool"])
+    print(f"{summary['tasks']} tasks on {nodes}{took}: {', '.join(counts)}.")
     if summary["first_refusal"]:
         print(printable(f"The first to be refused was {summary['first_refusal']}"))
     print()
@@ -122,7 +152,7 @@ def print_summary(summary: Summary) -> None:
         [_TITLES[name], *(f"{use[head]:.2%}" for head in heads)]
         for name, use in summary["use"].items()
     )
-    print_table([["USE", *map(str.upper, heads)], *uses])
+    print_table(_costs(summary) if summary["pool"] else [["USE", *map(str.upper, heads)], *uses])
     for title, groups in (
         ("SIZE", [*summary["by_size"], summary["all"]]),
         ("USER", summary["by_user"]),
@@ -140,6 +170,24 @@ def print_summary(summary: Summary) -> None:
         print(f"\nFairness: {summary['fairness']:.3f} (Jain's index over users who wait).")
     elif timed:
         print("\nFairness: no two users waited at the same time.")
+
+
+def _costs(summary: Summary) -> list[list[object]]:
+    pool, alone = summary["pool"], summary["pool"]["one_each"]
+    mean, _, high, longest = _cells(summary["all"], timed=True)[3:]
+    wait = show_seconds(alone["wait"])
+    return [
+        ["", "COST", "MACHINES", "MEAN WAIT", "95%", "LONGEST"],
+        [
+            "the pool",
+            show_money(pool["cost"]),
+            f"{pool['bought']}, {pool['peak']} at once",
+            mean,
+            high,
+            longest,
+        ],
+        ["one for each task", show_money(alone["cost"]), alone["bought"], wait, wait, wait],
+    ]
 
 
 def _cells(group: Summary, timed: bool) -> list[object]:

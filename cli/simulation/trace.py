@@ -37,7 +37,9 @@ _NODE_COLUMNS = {
     "count": [],
 }
 # Each of these is the label stower.NAME.
-_OPTIONS = "priority user time_limit queue_timeout preemptible constraint affinity gang".split()
+_OPTIONS = (
+    "priority user time_limit queue_timeout preemptible supervisor constraint affinity gang".split()
+)
 _TASK_COLUMNS = {
     "name": ["task"],
     **_ROOM,
@@ -78,15 +80,18 @@ class Trace:
     notes: list[str]
 
 
-def read_trace(nodes: Path, tasks: Path, settings: FrameworkSettings, ignore_times: bool) -> Trace:
-    tables = Table(nodes, _NODE_COLUMNS), Table(tasks, _TASK_COLUMNS, ("qos", "pod_phase"))
-    found = _nodes(tables[0]), [_task(row, settings) for row in tables[1]]
-    for table, rows in zip(tables, found, strict=True):
+def read_trace(
+    nodes: Path | None, tasks: Path, settings: FrameworkSettings, ignore_times: bool
+) -> Trace:
+    tables = [Table(nodes, _NODE_COLUMNS)] if nodes else []
+    tables.append(Table(tasks, _TASK_COLUMNS, ("qos", "pod_phase")))
+    found = _nodes(tables[0]) if nodes else [], [_task(row, settings) for row in tables[-1]]
+    for table, rows in zip(tables, found[-len(tables) :], strict=True):
         if not {*_ROOM, "gpus"} & set(table.titles):
             raise StowerError(f"{table.path}: its first row has none of cpus, memory and gpus")
         if not rows:
             raise StowerError(f"{table.path} has no rows")
-    timed = not ignore_times and any(column in tables[1].titles for column in _TIMES)
+    timed = not ignore_times and any(column in tables[-1].titles for column in _TIMES)
     first = min(task.submit for task in found[1])
     for task in found[1]:
         task.submit, task.duration = (

@@ -54,7 +54,13 @@ class ExecutorCore(Core[Event, Effect]):
         self._surveyed: dict[str, None] = {}  # Since they last came up.
         self._admitted = False
         self._shutting_down = False
+        self._to_remove = self._removing = False
         self._resetting = False
+
+    @property
+    def has_shut_down(self) -> bool:
+        left = self.state.containers if self._removing else self.state.attempts
+        return self._shutting_down and not (self._to_remove or left)
 
     def _become(self, identity: Identity) -> None:
         self.identity = identity
@@ -73,7 +79,7 @@ class ExecutorCore(Core[Event, Effect]):
                 if link == state.link:
                     self._obey(message)
             case runtime.ShuttingDown():
-                self._shutting_down = True
+                self._shutting_down, self._to_remove = True, event.remove
                 for attempt in list(state.attempts.values()):
                     self._tasks.kill(
                         attempt, Kill(state.node, attempt.id, 0, SHUTDOWN_GRACE_SECONDS)
@@ -83,6 +89,9 @@ class ExecutorCore(Core[Event, Effect]):
 
     def _decide(self) -> None:
         state = self.state
+        if self._to_remove and not self._unheard:  # A runtime finds them only after its survey.
+            self._to_remove, self._removing = False, True
+            self._tasks.remove_all()
         if self._resetting and not state.containers:
             self._resetting = False
             self._tasks.forget_all()

@@ -94,6 +94,8 @@ class LaunchFailed(Value, frozen=True):
 class ShuttingDown(Value, frozen=True):
     """Stop every task and take no more."""
 
+    remove: bool = False  # Every container too.
+
 
 RuntimeEvent = (
     Seen

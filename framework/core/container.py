@@ -86,6 +86,7 @@ class Spec(Value, frozen=True):
     gang: Gang | None = None
     array: str = ""
     index: int = 0  # In its array.
+    supervisor: bool = False  # It submits others, and waits for them.
     group: str = ""  # For sticky volumes and sites, in place of its array's, gang's or own name.
     split: Split | None = None
     flavors: tuple[Flavor, ...] = ()  # By preference. `resources` is then that of the last placed.
@@ -96,6 +97,10 @@ class Spec(Value, frozen=True):
         """Seconds from the stop signal to SIGKILL, its own unless given. None for never."""
         timeout = self.stop_timeout if timeout is None else timeout
         return float(timeout) if timeout >= 0 else None
+
+    @property
+    def interruptible(self) -> bool:
+        return self.preemptible or self.reschedule_after is not None
 
     @property
     def least(self) -> Resources:

@@ -27,6 +27,9 @@ from stower.framework.core.offers import Offers
 from stower.framework.core.placement.demand import Demands
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.policy import Policy
+from stower.framework.core.pool import calls
+from stower.framework.core.pool.machines import MachineRecord, PoolRecord
+from stower.framework.core.pool.pool import Pool
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
@@ -49,6 +52,8 @@ class Saved(Value, frozen=True):
     epoch: int = 0
     revocations: dict[str, protocol.Revoke] = msgspec.field(default_factory=dict)
     abandoned: dict[str, Abandoned] = msgspec.field(default_factory=dict)
+    machines: dict[str, MachineRecord] = msgspec.field(default_factory=dict)
+    pool: PoolRecord = PoolRecord()
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -60,6 +65,8 @@ class Saved(Value, frozen=True):
             tables.load("framework", EpochRecord).get("epoch", EpochRecord()).epoch,
             tables.load("revocations", protocol.Revoke),
             tables.load("abandoned", Abandoned),
+            tables.load("machines", MachineRecord),
+            tables.load("pool", PoolRecord).get("pool", PoolRecord()),
         )
 
 
@@ -121,7 +128,19 @@ class FrameworkCore(Core[Event, Effect]):
         self._demand = protocol.Demand()
         self._demands = Demands(self.planner, self.ledger)
         self._gangs = Gangs(context, self.registry, self._lifecycle, self.planner)
-        self.explainer = Explainer(context, self.ledger, self.planner)
+        self.pool = Pool(
+            context,
+            self.registry,
+            self.ledger,
+            self.catalog,
+            self.ties,
+            self.planner,
+            self._lifecycle,
+            saved.machines,
+            saved.pool,
+            self.epoch,
+        )
+        self.explainer = Explainer(context, self.ledger, self.planner, self.pool.says)
         for container in self.registry.by_key.values():
             self._lifecycle.restore(container)
 
@@ -144,6 +163,7 @@ class FrameworkCore(Core[Event, Effect]):
             return self.explainer.preview(drafts)
 
     def _apply(self, event: Event) -> None:
+        self.pool.is_due = True
         match event:
             case protocol.Update():
                 self._reports.update(event)
@@ -168,6 +188,7 @@ class FrameworkCore(Core[Event, Effect]):
                 self._roster.node_changed(event)
                 if self.ledger.account(event.node.name).gone:
                     self.storage.node_gone(event.node.name)
+                self.pool.node_changed(event)
             case protocol.Synced():
                 self.ledger.set_connection(connected=True, complete=True)
                 self._roster.synced()
@@ -184,6 +205,14 @@ class FrameworkCore(Core[Event, Effect]):
             case events.ClientsChanged():
                 if (container := self.registry.by_id.get(event.id)) is not None:
                     container.attached = max(container.attached + event.change, 0)
+            case (
+                calls.Checked()
+                | calls.Created()
+                | calls.Listed()
+                | calls.Destroyed()
+                | calls.CallFailed()
+            ):
+                self.pool.answered(event)
             case events.Command():
                 self._command(event)
             case _:
@@ -202,6 +231,9 @@ class FrameworkCore(Core[Event, Effect]):
                     self._change_catalog(command)
                 case events.ReleaseVolume():
                     self.storage.release(command.name)
+                    self.context.emit(Answer(command.request))
+                case events.HoldMachine():
+                    self.pool.hold(command.name, not command.undo)
                     self.context.emit(Answer(command.request))
                 case events.RevokeCertificates():
                     self.revoked.revoke(command)
@@ -233,6 +265,7 @@ class FrameworkCore(Core[Event, Effect]):
         self.storage.refund()
         self._claims.follow(self.planner.reconsider)
         self._gangs.advance()
+        self.pool.seat_arrivals()
         self._plan()
         if self.offers.in_hand:
             self.offers.answer()
@@ -243,6 +276,8 @@ class FrameworkCore(Core[Event, Effect]):
                 if container in self.planner.queue:
                     self._must_wait(container)
             self._plan()  # One that gave up may have held room.
+        if self.pool.advance():
+            self._plan()
         self._resyncs.ask_late_nodes()
         if (demand := self._demands.current()) != self._demand:
             self._demand = demand

@@ -8,6 +8,7 @@ from stower.common.protocol import SIGKILL, ClusterEvent, FrameworkCall
 from stower.common.resources import Resources
 from stower.common.values import Message, Value
 from stower.framework.core.container import Definition, Spec, Status
+from stower.framework.core.pool.calls import ProviderAnswer, ProviderCall
 from stower.framework.core.shared import SharedRecord
 
 
@@ -122,6 +123,13 @@ class DrainNode(Command, frozen=True):
     undo: bool = False
 
 
+class HoldMachine(Command, frozen=True):
+    """It takes no work, and the pool never destroys it."""
+
+    name: str
+    undo: bool = False
+
+
 class ClientsChanged(Message, frozen=True):
     """A client has begun (1) or ceased (-1) to wait for the container's output."""
 
@@ -149,10 +157,11 @@ AnyCommand = (
     | TagImage
     | ForgetNode
     | DrainNode
+    | HoldMachine
     | RevokeCertificates
 )
 DriverEvent = ClusterConnected | ClusterLost | ClusterEvent
-Event = DriverEvent | AnyCommand | ClientsChanged
+Event = DriverEvent | AnyCommand | ClientsChanged | ProviderAnswer
 
 
 class Outcome(Enum):
@@ -199,4 +208,4 @@ class Refreshed(Value, frozen=True):
     id: int
 
 
-Effect = FrameworkCall | Answer | Notice | Refreshed
+Effect = FrameworkCall | Answer | Notice | Refreshed | ProviderCall

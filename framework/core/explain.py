@@ -3,7 +3,7 @@
 import contextlib
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
@@ -18,7 +18,7 @@ from stower.framework.core.placement.chooser import Seat
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.placement.quotas import OverQuota, Quotas
-from stower.framework.core.placement.reasons import MOST_NAMED, Survey, why_no_node
+from stower.framework.core.placement.reasons import MOST_NAMED, NO_NODES, Survey, why_no_node
 
 _GROUNDS = {
     "pack": "the node that fits with the least loss of room that others could use",
@@ -73,7 +73,14 @@ def show_choice(choice: Choice, node: str) -> str:
 
 
 class Explainer:
-    def __init__(self, context: Context[Effect], ledger: Ledger, planner: Planner) -> None:
+    def __init__(
+        self,
+        context: Context[Effect],
+        ledger: Ledger,
+        planner: Planner,
+        pool_says: Callable[[Container], str],
+    ) -> None:
+        self._pool_says = pool_says
         self._context = context
         self._ledger = ledger
         self._planner = planner
@@ -99,17 +106,22 @@ class Explainer:
         traits = (container.spec.longest, container.spec.confined, *container.spec.labels.items())
         key, known = (line, traits if planner.holds.on_node else ()), self._reasons[1]
         if earlier is not None and key in earlier:
-            return earlier[key]
+            return self._with_pool(container, earlier[key])
         if key not in known:
             known[key] = self._reason(line, container, planner.over_quota.get(line))
             self._reasons = (self._ledger.revision, known)  # A gang's trial counts as a change.
         if earlier is not None:
             earlier[key] = known[key]
-        return known[key]
+        return self._with_pool(container, known[key])
+
+    def _with_pool(self, container: Container, reason: str) -> str:
+        said = self._pool_says(container) if self._ledger.connected else ""
+        return said if said and reason == NO_NODES else "; ".join(filter(None, (said, reason)))
 
     def _reason(self, line: Line, container: Container, over: OverQuota | None) -> str:
         planner = self._planner
-        if text := why_no_node(planner.need(container), self._ledger):
+        text = why_no_node(planner.need(container), self._ledger)
+        if text and not (text == NO_NODES and (line.missing or over)):
             return text
         if line.gang and line.missing:
             return (
@@ -127,6 +139,12 @@ class Explainer:
         return f"{text}; preempting on {some(sorted(firm))}" if firm else text
 
     def _quota(self, line: Line, over: OverQuota) -> str:
+        if not over.excess:
+            count, part = (
+                self._planner.shares.supervisors.total(),
+                self._planner.policy.supervisor_fraction,
+            )
+            return f"supervisors may take {part:.0%} of the cluster, and that is used up by {count}"
         used, quota = self._planner.shares.used(line.user), self._planner.policy.quota(line.user)
         assert quota is not None
         units = zip(
@@ -264,7 +282,7 @@ class Explainer:
         return Explanation(
             container.name,
             "queued" if real else "would wait",
-            self._reason(line, container, over),
+            self._with_pool(container, self._reason(line, container, over)),
             position=len(ahead) + 1,
             queue_length=len(planner.queue) + (not real),
             ahead=tuple(_ahead(each, container) for each in ahead[:MOST_NAMED]),

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 from stower.common.book import Book
+from stower.common.labels import POOL_TYPE, SPOT
 from stower.common.protocol import DOCKER, Holding, Node
 from stower.common.resources import NOTHING, Claim, Resources
 from stower.framework.core.container import Container
@@ -23,6 +24,9 @@ class Account:
     node: Node | None = None  # None while we know only of claims on it.
     ready: bool = False
     draining: bool = False
+    leaving: bool = False  # The pool means to release it.
+    spot: bool = False
+    for_sale: bool = False  # It stands for a type of machine, and is no node.
     gone: bool = False  # By an operator's word.
     region: str = ""
     book: Book = field(default_factory=Book)
@@ -41,6 +45,16 @@ class Account:
     last_failure: str = ""
     failing: bool = False  # It gets nothing for a while. After that it is the last resort.
 
+    @classmethod
+    def imagined(cls, node: Node, region: str, for_sale: bool = False) -> "Account":
+        """An empty node that is in no ledger."""
+        spot, book = SPOT in node.labels, Book(node.capacity)
+        return cls(node.name, node, True, region=region, spot=spot, for_sale=for_sale, book=book)
+
+    @property
+    def is_bought(self) -> bool:
+        return self.node is not None and POOL_TYPE in self.node.labels
+
     @property
     def free_disk(self) -> int:
         return max(self.node.disk - self.disk_used, 0) if self.node else 0
@@ -55,6 +69,10 @@ class Ledger:
     def __init__(self, residents: Callable[[str], Mapping[Container, None]]) -> None:
         self._residents = residents
         self.capacity = NOTHING
+        self.fixed = NOTHING  # The capacity of the ready nodes that no pool has bought.
+        self.for_sale: dict[
+            Account, int
+        ] = {}  # The pool's types, and how many of each it may have.
         self.api_versions: Counter[str] = Counter()  # Of the nodes. "" for those with no engine.
         self.ready = 0
         self.engines: set[str] = set()  # The nodes whose engines answer.
@@ -80,6 +98,10 @@ class Ledger:
     def nodes(self) -> list[tuple[Node, Account]]:
         return [(account.node, account) for account in self.accounts.values() if account.node]
 
+    def possible(self) -> Iterator[Account]:
+        """The nodes, and those that the pool could add."""
+        return itertools.chain(self.for_sale, self.accounts.values())
+
     def changed_since(self, revision: int) -> Iterator[Account]:
         return itertools.takewhile(lambda a: a.revision > revision, reversed(self._by_revision))
 
@@ -89,7 +111,7 @@ class Ledger:
 
     def describe(self, node: Node, ready: bool, region: str) -> None:
         account = self.account(node.name)
-        account.gone, account.region = False, region
+        account.gone, account.region, account.spot = False, region, SPOT in node.labels
         self.capacity += node.capacity
         self.capacity -= account.node.capacity if account.node else NOTHING
         self._count(account, -1)
@@ -100,7 +122,7 @@ class Ledger:
 
     def lose_touch(self) -> None:
         """No node is ready any more."""
-        self.ready, self.engines = 0, set()
+        self.ready, self.engines, self.fixed = 0, set(), NOTHING
         self.restated = dict.fromkeys(self.accounts.values())
         for account in self.accounts.values():
             account.ready = False
@@ -111,6 +133,10 @@ class Ledger:
         self._count(account, -1)
         account.node, account.ready = None, False
         self.standing_changed(account)
+
+    def discard(self, account: Account) -> None:
+        """Of a node that is gone, and whose name will not be heard again."""
+        self.accounts.pop(account.name, None)
 
     def _count(self, account: Account, sign: int) -> None:
         if (node := account.node) is not None:
@@ -125,6 +151,8 @@ class Ledger:
                 self.engines.add(node.name)
             else:
                 self.engines.discard(node.name)
+            if account.ready and not account.is_bought:
+                self.fixed = self.fixed + node.capacity if sign > 0 else self.fixed - node.capacity
             if sign > 0:
                 self.sites.setdefault(node.site, {})[account] = None
                 if node.report_seconds:

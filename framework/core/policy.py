@@ -1,11 +1,13 @@
 """What the operator has chosen about placement. A recording holds it too."""
 
+import dataclasses
+
 import msgspec
 from msgspec.structs import replace
 
 from stower.common.protocol import Node
 from stower.common.resources import Resources
-from stower.common.settings import FrameworkSettings, SiteSettings
+from stower.common.settings import FrameworkSettings, PoolSettings, SiteSettings
 from stower.common.units import show_bytes, show_milli
 from stower.common.values import Value
 
@@ -17,15 +19,20 @@ class Policy(Value, frozen=True):
     strategy: str = "pack"
     holds: int = 8
     backfill: bool = True
+    supervisor_fraction: float = 0.5
     user_weights: dict[str, float] = msgspec.field(default_factory=dict)
     cpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
     memory_quotas: dict[str, int] = msgspec.field(default_factory=dict)
     gpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
     sites: dict[str, SiteSettings] = msgspec.field(default_factory=dict)
+    pool: PoolSettings | None = None
 
     @classmethod
-    def of(cls, settings: FrameworkSettings) -> "Policy":
-        return cls(**{name: getattr(settings, name) for name in cls.__struct_fields__})
+    def of(cls, settings: FrameworkSettings, pool: PoolSettings | None = None) -> "Policy":
+        """Without the provider's options, which may hold secrets."""
+        given = {name: getattr(settings, name) for name in cls.__struct_fields__ if name != "pool"}
+        pool = dataclasses.replace(pool, provider_options={}) if pool and pool.types else None
+        return cls(**given, pool=pool)
 
     def region(self, site: str) -> str:
         """A site that is in none is a region by itself."""

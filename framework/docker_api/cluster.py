@@ -22,7 +22,7 @@ def node_state(node: Node, account: Account) -> tuple[str, str]:
     """One word, and what an operator should know beyond it."""
     if not account.ready:
         return "unreachable", "it is drained" if account.draining else ""
-    if account.draining:
+    if account.draining or account.leaving:
         return ("draining" if account.book.claims else "drained"), ""
     if excess := account.used.beyond(node.capacity):
         return "overcommitted", f"by {excess}"

@@ -28,6 +28,8 @@ async def logs(gateway: Gateway, request: Request, reference: str) -> Response:
     if not (request.flag("stdout") or request.flag("stderr")):
         raise StowerError("Bad parameters: you must choose at least one stream")
     if not (request.flag("follow") and container.status.phase in (Phase.QUEUED, Phase.LAUNCHING)):
+        if container.status.started_at and not (container.status.node or container.active):
+            raise HttpError(409, f"the logs of {container.name} have gone with its node")
         if not container.status.on_node:
             return Response(200, b"", _headers(container, request))
         return await to_container(gateway, container, request, "logs")

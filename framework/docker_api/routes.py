@@ -18,6 +18,7 @@ from stower.framework.docker_api import (
     new_images,
     output,
     policy,
+    pool,
     relay,
     sites,
     system,
@@ -116,6 +117,9 @@ FOR_OPERATORS: dict[str, Serve] = {
     "DELETE /stower/v1/nodes/{}/drain": cluster.drain,
     "DELETE /stower/v1/nodes/{}": cluster.forget,
     "POST /stower/v1/volumes/{}/release": volumes.release,
+    "GET /stower/v1/pool": pool.show,
+    "PUT /stower/v1/pool/{}/hold": pool.hold,
+    "DELETE /stower/v1/pool/{}/hold": pool.hold,
     "GET /stower/v1/offers": cluster.offers,
     "POST /stower/v1/revocations": _whole(trust.revoke),
 }

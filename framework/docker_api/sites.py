@@ -18,9 +18,10 @@ from stower.framework.docker_api.views import Json, room
 def check_named(gateway: Gateway, spec: Spec) -> None:
     ledger = gateway.core.ledger
     if "stower.site" in spec.labels and ledger.complete:
-        known = {*ledger.sites, *gateway.settings.sites} - {""}
+        sold = (each.node.site for each in ledger.for_sale if each.node)
+        known = {*ledger.sites, *gateway.settings.sites, *sold} - {""}
         for name in scheduling.parse_names(spec.labels["stower.site"]):
-            if name not in known and ledger.sites:
+            if name not in known and (ledger.sites or ledger.for_sale):
                 raise StowerError(f"label stower.site: {unknown('site', name, known, True)}")
 
 

@@ -36,5 +36,8 @@ class Admission:
 
     def revoke(self, order: Revoke) -> None:
         if self.revocations.add(order) and order.kind == "node":
-            self.enrolled.pop(order.name, None)
-            self._context.write("enrolled", order.name, None)
+            self.free(order.name)
+
+    def free(self, name: str) -> None:
+        self.enrolled.pop(name, None)
+        self._context.write("enrolled", name, None)

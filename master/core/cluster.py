@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -26,6 +27,7 @@ class NodeRecord(Value, frozen=True):
     node: Node
     epoch: int
     draining: bool = False
+    destroyed: bool = False
 
 
 @dataclass(slots=True, eq=False)
@@ -119,6 +121,7 @@ class Cluster:
         self.tenants: dict[str, Tenant] = {}
         self.tasks: dict[str, TaskEntry] = {}
         self.forgotten: dict[tuple[str, str], Node] = {}  # By name and instance.
+        self.destroyed: deque[Node] = deque()  # Those of them that cannot return, oldest first.
         self.capacity = NOTHING
         self._weights = weights
 

@@ -59,12 +59,13 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
             cluster.describe(record.node, record.epoch).draining = record.draining
         for record in saved.forgotten.values():
             cluster.forgotten[record.node.name, record.node.instance] = record.node
+            cluster.destroyed += [record.node] * record.destroyed
         for name, framework in saved.frameworks.items():
             cluster.tenant(name).epoch = framework.epoch
         self._allocator = Allocator(cluster, self.epoch, offer_timeout)
         tasks = Tasks(cluster, self._allocator)
-        self._nodes = Nodes(cluster, self._allocator, tasks, self.epoch)
         self.admission = Admission(cluster, saved.enrolled, saved.revocations)
+        self._nodes = Nodes(cluster, self._allocator, tasks, self.admission, self.epoch)
         self._frameworks = Frameworks(
             cluster, self._allocator, tasks, self._nodes, self.admission, self.epoch
         )

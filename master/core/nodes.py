@@ -21,13 +21,19 @@ from stower.common.protocol import (
 from stower.common.resources import NOTHING
 from stower.common.step import Send
 from stower.common.values import Message
+from stower.master.core.admission import Admission
 from stower.master.core.allocator import Allocator
 from stower.master.core.cluster import Cluster, Member, NodeRecord
 from stower.master.core.tasks import Tasks
 
+MOST_DESTROYED = 1000
+
 
 class Nodes:
-    def __init__(self, cluster: Cluster, allocator: Allocator, tasks: Tasks, epoch: int) -> None:
+    def __init__(
+        self, cluster: Cluster, allocator: Allocator, tasks: Tasks, admission: Admission, epoch: int
+    ) -> None:
+        self._admission = admission
         self._cluster = cluster
         self._allocator = allocator
         self._tasks = tasks
@@ -81,9 +87,17 @@ class Nodes:
         cluster.forgotten[name, node.instance] = node
         cluster.context.write("nodes", name, None)
         cluster.context.write(
-            "forgotten", f"{name}/{node.instance}", NodeRecord(node, member.epoch)
+            "forgotten",
+            f"{name}/{node.instance}",
+            NodeRecord(node, member.epoch, destroyed=order.destroyed),
         )
         cluster.announce(NodeChanged(node, unreachable=True, forgotten=True))
+        cluster.destroyed += [node] * order.destroyed
+        if len(cluster.destroyed) > MOST_DESTROYED:
+            old = cluster.destroyed.popleft()
+            cluster.forgotten.pop((old.name, old.instance), None)
+            cluster.context.write("forgotten", f"{old.name}/{old.instance}", None)
+            self._admission.free(old.name)
 
     def _refusal(self, request: RegisterNode) -> Refused | None:
         node, known = request.node, self._cluster.members.get(request.node.name)

@@ -13,6 +13,7 @@ from stower.executor.core.events import Start
 from stower.executor.orders import Orders
 from stower.framework.core import core as framework_core
 from stower.framework.core.events import Answer, Notice
+from stower.framework.core.pool.calls import ProviderCall
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master_core
 from tests.sim.clock import Reactor
@@ -179,6 +180,11 @@ class Framework(Process):
         if isinstance(effect, Answer | Notice):
             if not self.retired:
                 self.world.on_told(effect)
+        elif isinstance(effect, ProviderCall):
+            reactor, loop = self.reactor, self.loop
+            self.world.cloud.call(
+                effect, lambda answer: reactor.deliver(lambda: loop.submit(answer))
+            )
         else:
             self._session.send(effect)
 

@@ -17,6 +17,7 @@ from stower.framework.core import events
 from stower.framework.core.container import Spec
 from stower.framework.core.policy import Policy
 from tests.sim.clock import Clock
+from tests.sim.cloud import Cloud
 from tests.sim.network import Network
 from tests.sim.processes import Executor, Framework, Master, Peer
 from tests.sim.violation import Violation, name_of
@@ -45,9 +46,9 @@ class World:
         self.answers, self.notices = {}, []
         self.ids, self.specs = {}, {}
         self._requests = itertools.count(1)
+        self.nodes, self.cloud, self.cut_short = {}, Cloud(self), []
         self.master = Master(self, "master").start()
         self.framework = Framework(self, "stower").start()
-        self.nodes = {}
         self.run(ROUND)
 
     # Setting the scene.
@@ -156,6 +157,9 @@ class World:
             for run in self.runs:
                 run.written_off |= run.node == message.node.name
         self._judged("on_sent", process, message)
+
+    def on_destroyed(self, machine, boxes):
+        self.cut_short += ((machine, name_of(box.name)) for box in boxes)
 
     def note(self, fault):
         self.faults.append((self.clock.now, fault))

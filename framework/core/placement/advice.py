@@ -32,6 +32,8 @@ def advice(
 ) -> Iterator[str]:
     if line.gang and line.missing:
         yield f"starting {line.missing} more with stower.gang={line.gang.name}:{line.gang.size}"
+    elif over is not None and not over.excess:
+        yield "the end of another supervisor, or a larger supervisor_fraction"
     elif over is not None:
         yield f"the end of other containers of {line.user}, or a larger quota"
     else:

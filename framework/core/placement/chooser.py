@@ -68,6 +68,10 @@ class Chooser:
             seat = self._seat(line, line.limited[0], need, list(self._holds.on_node))  # Backfill.
         return [seat] if seat else []
 
+    def seats_on(self, account: Account, line: Line, container: Container) -> list[Seat]:
+        seat = self._seat(line, container, self._needs.of(container), [account])
+        return [seat] if seat else []
+
     def _gang_seats(self, line: Line) -> list[Seat]:
         """All take their first flavor, or all their second, and so on."""
         members = _hardest_first(line.front())

@@ -13,7 +13,7 @@ from stower.framework.core.rules import Rule
 from stower.framework.core.shared import Access, SharedRecord
 
 _MOST_VERDICTS = 256
-_COUNTLESS = 1 << 40
+COUNTLESS = 1 << 40
 
 
 class Obstacle(Enum):
@@ -22,6 +22,8 @@ class Obstacle(Enum):
     ELSEWHERE = "elsewhere"
     NO_RUNTIME = "no runtime"
     CONSTRAINT = "constraint"
+    SPOT = "spot"
+    HAS_GPUS = "has gpus"
     TOO_SMALL = "too small"
     SMALL_DISK = "small disk"
     REGION = "region"
@@ -55,6 +57,10 @@ def never(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.NO_RUNTIME
     if need.constraints and broken_constraint(need.constraints, account):
         return Obstacle.CONSTRAINT
+    if account.spot and not need.interruptible:
+        return Obstacle.SPOT
+    if account.for_sale and node.capacity.milli_gpus and not need.resources.milli_gpus:
+        return Obstacle.HAS_GPUS
     if not node.capacity.covers(need.resources):
         return Obstacle.TOO_SMALL
     if (need.disk or need.sticky) and node.disk < disk_asked(need):
@@ -70,7 +76,7 @@ def unsuited(need: Need, account: Account) -> Obstacle | None:
         return found
     if not account.ready:
         return Obstacle.UNREACHABLE
-    if account.draining:
+    if account.draining or account.leaving:
         return Obstacle.DRAINING
     if account.name == need.not_on:
         return Obstacle.FAILED_IT
@@ -133,7 +139,7 @@ def places(need: Need, account: Account, empty: bool = False) -> int:
         return 0
     book, asked = account.book, need.resources
     alone = need.ports or any(rule.negated and not rule.soft for rule in need.own)
-    count = (book.capacity if empty else book.free).holds(asked, 1 if alone else _COUNTLESS)
+    count = (book.capacity if empty else book.free).holds(asked, 1 if alone else COUNTLESS)
     devices, part = split_gpus(asked.milli_gpus)
     if devices:
         gaps = [WHOLE] * len(book.gaps) if empty else book.gaps

@@ -27,6 +27,8 @@ class Need(Value, frozen=True, cache_hash=True):
     own: tuple[Rule, ...] = ()  # Those of its affinities that name containers like itself.
     strategy: str = ""
     confined: bool = False
+    interruptible: bool = False
+    supervisor: bool = False
     writes: tuple[str, ...] = ()
     sticky: tuple[SharedRecord, ...] = ()  # The volumes that it has yet to claim.
     flavors: tuple[Flavor, ...] = ()  # By preference. `resources` is then that of the least.
@@ -60,6 +62,8 @@ class Need(Value, frozen=True, cache_hash=True):
             own=tuple(rule for rule in spec.affinities if names(rule, container)),
             strategy=spec.strategy,
             confined=spec.confined,
+            interruptible=spec.interruptible,
+            supervisor=spec.supervisor,
             writes=container.writes,
         )
         if spec.sticky:

@@ -4,6 +4,8 @@ A line that finds no room may have victims stopped for it. Otherwise it is passe
 hold before anyone behind it is placed, or once it has stood first for a moment.
 """
 
+from collections.abc import Iterable
+
 from stower.common.resources import Resources
 from stower.common.step import Context
 from stower.framework.core.catalog import Catalog
@@ -106,7 +108,7 @@ class Planner:
 
     def has_other_node(self, container: Container) -> bool:
         need = self.need(container)
-        return any(not unsuited(need, account) for account in self._ledger.accounts.values())
+        return any(not unsuited(need, account) for account in self._ledger.possible())
 
     def has_victims(self, container: Container) -> bool:
         line = self.queue.line_of[container]
@@ -136,6 +138,14 @@ class Planner:
                 room -= need.resources
                 self.plans.end(container, None)
                 self.plans.make(self.chooser.seat_on(account, container, need, "offer"))
+
+    def serve_on(self, account: Account, containers: Iterable[Container]) -> None:
+        """A machine that was bought for these has joined. They go before the rest of the queue."""
+        self.ranking.learn()
+        for container in containers:
+            line = self.queue.line_of.get(container)
+            if line and not line.gang and not Quotas(self.shares).stop(line):
+                self._take(line, self.chooser.seats_on(account, line, container))
 
     def run(self) -> None:
         """Plan for all that fits."""
@@ -203,6 +213,10 @@ class Planner:
             passed.clear()
             seats = self._seats(line, opened) if made else seats
         line.blocked |= not seats
+        self._take(line, seats)
+        return bool(seats)
+
+    def _take(self, line: Line, seats: list[Seat]) -> None:
         for container, account, *_ in seats:
             self.queue.remove(container)
             self.holds.left(line, container, account)
@@ -212,7 +226,6 @@ class Planner:
                 self._ledger.wake(seat.account)
         if seats and line.gang:
             self.gangs.append(seats)
-        return bool(seats)
 
     def _seats(self, line: Line, opened: list[Account]) -> list[Seat]:
         if _needs_all_nodes(line, opened):
@@ -255,7 +268,9 @@ class Planner:
             )
             return found if len(found) == line.gang.size else []
         need = self.needs.resolve(line.need, line.containers[0])
-        return self.preemption.find(line, ((each, need) for each in line.containers.islice(served)))
+        most = self.shares.supervisor_places(need.resources) if need.supervisor else None
+        waiting = line.containers.islice(served, most)
+        return self.preemption.find(line, ((each, need) for each in waiting))
 
     def _preempt(self, line: Line) -> None:
         if evictions := self.evictions(line):

@@ -1,4 +1,4 @@
-"""Who waits for their user's quota."""
+"""Who waits for their user's quota, or for a place among the supervisors."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,7 @@ from stower.framework.core.placement.shares import Shares
 
 class OverQuota(NamedTuple):
     line: Line  # Its own, or an earlier one of its user's that it must not starve.
-    excess: Resources
+    excess: Resources  # Nothing, if it is the limit on supervisors.
 
 
 def asked_by(line: Line) -> Resources:
@@ -35,4 +35,10 @@ class Quotas:
         for over in self._waiting.get(line.user, ()):
             if any(map(min, zip(over.excess.amounts(), asked.amounts(), strict=True))):
                 return over
+        if line.need.supervisor and not self._has_places(line):
+            return OverQuota(line, NOTHING)
         return None
+
+    def _has_places(self, line: Line) -> bool:
+        places = self._shares.supervisor_places(line.need.resources)
+        return places >= len(line.front()) or not self._shares.supervisors

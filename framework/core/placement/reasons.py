@@ -28,13 +28,14 @@ from stower.framework.core.placement.need import Need
 from stower.framework.core.rules import Rule
 
 MOST_NAMED = 10
-ABOUT_TO = "about to be placed"
+ABOUT_TO, NO_NODES = "about to be placed", "no node has joined"
 # What is said of one node, and of several.
 _PHRASES = {
     Obstacle.NO_RUNTIME: ("has no {runtime} runtime", "have no {runtime} runtime"),
     Obstacle.CONSTRAINT: ("fails the constraint {rule}", "fail the constraint {rule}"),
     Obstacle.AFFINITY: ("fails the affinity {rule}{neighbour}", "fail the affinity {rule}"),
     Obstacle.HOLD: ("is held for {holders}", "are held for {holders}"),
+    Obstacle.SPOT: ("is a spot machine", "are spot machines"),
     Obstacle.TOO_SMALL: ("is too small", "are too small"),
     Obstacle.SMALL_DISK: ("has less than {disk} of disk", "have less than {disk} of disk"),
     Obstacle.DISK: ("has less than {disk} of disk free", "have less than {disk} of disk free"),
@@ -181,7 +182,7 @@ def why_no_node(need: Need, ledger: Ledger) -> str:
     """What stands before any question about nodes, if anything does."""
     if not ledger.connected:
         return "the master is unreachable"
-    return need.waits or ("" if ledger.capacity or need.node else "no node has joined")
+    return need.waits or ("" if ledger.capacity or need.node else NO_NODES)
 
 
 def why_waiting(need: Need, ledger: Ledger) -> str:
@@ -191,11 +192,16 @@ def why_waiting(need: Need, ledger: Ledger) -> str:
 def why_never(need: Need, ledger: Ledger) -> str | None:
     """Why no node could hold it even if empty. Until there are nodes, nothing is hopeless."""
     need = need if need.region is None else replace(need, region=None)  # That may yet change.
-    accounts = [ledger.account(need.node)] if need.node else ledger.accounts.values()
+    accounts = [ledger.account(need.node)] if need.node else None
     if not ledger.complete or any(
-        not never(sized, account) for sized in need.sizes() for account in accounts
+        not never(sized, each) for sized in need.sizes() for each in accounts or ledger.possible()
     ):
         return None
+    return _why_none_of(need, accounts or list(ledger.possible()))
+
+
+def _why_none_of(need: Need, accounts: list[Account]) -> str | None:
+    """Of nodes and types of which none could ever hold it."""
     if not (known := [(account.node, account) for account in accounts if account.node]):
         return None
     able = [(node, account) for node, account in known if need.runtime in node.runtimes]
@@ -209,6 +215,13 @@ def why_never(need: Need, ledger: Ledger) -> str | None:
         return f"{need.tied_by} on {need.node}, which fails the constraint {rule}"
     if not allowed:
         return _no_match([rule for rule in need.constraints if not rule.soft], [n for n, _ in able])
+    passed = {
+        never(need, account) for node, account in able if node.capacity.covers(need.resources)
+    }
+    if Obstacle.SPOT in passed:
+        return "only spot machines would do: let it be moved, with --preemptible or --reschedule"
+    if Obstacle.HAS_GPUS in passed:
+        return "only a type with GPUs would do, and none is bought for a container that needs none"
     if large := [node for node in allowed if node.capacity.covers(need.resources)]:
         most = max(node.disk for node in large)
         return (
@@ -242,14 +255,20 @@ def _no_match(rules: list[Rule], nodes: list[Node]) -> str:
 
 def why_never_together(needs: list[Need], ledger: Ledger) -> str | None:
     """Why even an empty cluster could not hold a gang. One that passes may still not fit."""
-    if not ledger.complete or not ledger.capacity:
+    if not ledger.complete or not (ledger.capacity or ledger.for_sale):
         return None
+    fixed = [each for each in ledger.accounts.values() if not (each.is_bought and ledger.for_sale)]
     for need, count in Counter(needs).items():
         regions: Counter[tuple[Need, str]] = Counter()
-        for sized, account in itertools.product(need.sizes(), ledger.accounts.values()):
+        for sized, account in itertools.product(need.sizes(), fixed):
             region = account.region if need.split is Split.ONE_REGION else ""
             regions[sized, region] += places(sized, account, empty=True)
-        if (most := max(regions.values())) < count:
+        bought = (
+            most * places(sized, each, empty=True)
+            for sized in need.sizes()
+            for each, most in ledger.for_sale.items()
+        )
+        if (most := max(regions.values(), default=0) + max(bought, default=0)) < count:
             disk = f" and {show_bytes(disk_asked(need))} of disk" * bool(disk_asked(need))
             where = "one region" if need.split is Split.ONE_REGION else "the nodes"
             return (
@@ -257,7 +276,7 @@ def why_never_together(needs: list[Need], ledger: Ledger) -> str | None:
                 f"and {where} could hold {most}"
             )
     total = sum((need.resources for need in needs), NOTHING)
-    if not ledger.capacity.covers(total):
+    if not (ledger.for_sale or ledger.capacity.covers(total)):
         return f"the gang can never fit: it needs {total}, and all nodes have {ledger.capacity}"
     return None
 

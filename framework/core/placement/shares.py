@@ -5,13 +5,15 @@ weight, and then whoever has waited longest.
 """
 
 import heapq
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from stower.common.resources import NOTHING, Resources
 from stower.framework.core.container import Container
 from stower.framework.core.ledger import Ledger
+from stower.framework.core.placement.filters import COUNTLESS
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.policy import Policy
 
@@ -22,6 +24,7 @@ class Shares:
         self._policy = policy
         self._counted: dict[Container, Resources] = {}
         self._used: dict[str, Resources] = {}
+        self.supervisors: Counter[Resources] = Counter()  # How many there are of each size.
         self.eased = False  # Whether anyone's use has fallen since the last round.
 
     def count(self, container: Container, resources: Resources) -> None:
@@ -32,6 +35,29 @@ class Shares:
         _put(self._counted, container, resources)
         _put(self._used, user, self.used(user) + resources - before)
         self.eased |= bool(before)
+        if container.spec.supervisor:
+            self.supervisors.update(filter(None, [resources]))
+            self.supervisors -= Counter([before])
+
+    def supervisor_places(
+        self, size: Resources, more: Mapping[Resources, int] | None = None
+    ) -> int:
+        """How many more of this size may start, beside `more`. The first always may.
+
+        Each takes one of the places that the cluster, with its pool at the limit, has for its size.
+        """
+        taken = self.supervisors + Counter(more)
+        used = sum(count / self._concurrency(each) for each, count in taken.items())
+        left = (self._policy.supervisor_fraction - used) * self._concurrency(size)
+        return max(math.floor(left + 1e-9), int(not taken))
+
+    def _concurrency(self, size: Resources) -> int:
+        each_type = (
+            (each.book.capacity.holds(size, COUNTLESS), most)
+            for each, most in self._ledger.for_sale.items()
+        )
+        bought = min((places * most for places, most in each_type if places), default=0)
+        return max(self._ledger.fixed.holds(size, COUNTLESS) + bought, 1)
 
     def users(self) -> list[str]:
         return list(self._used)

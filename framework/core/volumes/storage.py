@@ -133,6 +133,8 @@ class Storage:
             raise Refusal(Outcome.FAILED, "the master is unreachable")
         causes, able = Counter[str](), []
         for node, account in self._ledger.nodes():
+            if account.is_bought:  # It would keep that machine for a container that may never come.
+                continue
             if cause := _rules_out(record, account):
                 causes[cause] += 1
             else:
@@ -143,9 +145,13 @@ class Storage:
                 )
         if able:
             return replace(record, node=min(able)[-1])
-        if not causes:  # It comes to a node with its first container.
+        unsold = [_rules_out(record, each) for each in self._ledger.for_sale]
+        if not all(unsold) or not (
+            causes or unsold
+        ):  # It comes to a node with its first container.
             return record
         counts = "; ".join(f"{plural(count, 'node')}: {cause}" for cause, count in causes.items())
+        counts = "; ".join(filter(None, [counts, *(f"a type: {c}" for c in dict.fromkeys(unsold))]))
         raise Refusal(Outcome.INVALID, f"no node can take volume {record.name}: {counts}")
 
     def reported(self, change: HoldingChanged) -> None:

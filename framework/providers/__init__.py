@@ -1,0 +1,76 @@
+"""Where a pool's machines come from. docs/pool.md says how to write another provider."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from stower.common.errors import StowerError, unknown
+from stower.common.settings import MachineType
+from stower.framework.core.pool.calls import Checked, Failure, Instance
+
+__all__ = ["Checked", "Failure", "Instance", "Order", "Provider", "ProviderError", "Setup"]
+
+_BUILT_IN = {
+    "local": "stower.framework.providers.local:LocalProvider",
+    "ec2": "stower.framework.providers.ec2:Ec2Provider",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Setup:
+    cluster: str  # Tag each machine with this, and touch none that lacks the tag.
+    options: Mapping[str, str]
+    types: Mapping[str, MachineType]
+    runtimes: tuple[str, ...]  # Those that its executors are told to have.
+    folder: Path  # The framework's.
+    socket: str  # The master's Unix socket, or "" if it is reached only on TCP.
+    masters: str  # For `--join`, or "" if the cluster is not on TCP.
+
+
+@dataclass(frozen=True, slots=True)
+class Order:
+    name: str  # Of its node. It is never used for another machine.
+    type: str
+    zone: str
+    again: bool  # An earlier call with this name may have worked.
+    arguments: Sequence[str]  # For `stower executor`: its name, size, labels and settings.
+    token: str = field(repr=False)  # Good for one node of this name. "" without TCP.
+
+
+class ProviderError(StowerError):
+    def __init__(
+        self, failure: Failure, message: str, *, zonal: bool = False, also: Sequence[str] = ()
+    ) -> None:
+        super().__init__(message)
+        self.failure, self.zonal, self.also = failure, zonal, tuple(also)
+
+
+class Provider(Protocol):
+    """Made from a Setup. Its calls are made in a thread, may block, and do not retry."""
+
+    def check(self) -> Checked:
+        """Called first, until it works."""
+
+    def create(self, order: Order) -> str:
+        """Return the machine's id. A second call with the same name must not make another."""
+
+    def list(self) -> Sequence[Instance]:
+        """Every machine with the cluster's tag that is not being destroyed. It may be late."""
+
+    def destroy(self, id: str) -> None:
+        """It is no error if there is no such machine."""
+
+
+def load(name: str, setup: Setup) -> Provider:
+    module, colon, kind = _BUILT_IN.get(name.lower(), name).partition(":")
+    if not colon:
+        raise StowerError(f"pool: {unknown('provider', name, [*_BUILT_IN, 'MODULE:CLASS'], True)}")
+    try:
+        factory = getattr(importlib.import_module(module), kind)
+    except (ImportError, AttributeError, ValueError) as error:
+        extra = "; install Stower with its extra, as '.[ec2]'" * (name.lower() == "ec2")
+        raise StowerError(f"pool: cannot load the provider {name}: {error}{extra}") from None
+    provider: Provider = factory(setup)
+    return provider

@@ -1,0 +1,103 @@
+"""Carries out the pool's calls on its provider, off the reactor's thread."""
+
+import hashlib
+import logging
+from collections.abc import Callable, Sequence
+
+from stower.common.addresses import Endpoint
+from stower.common.audit import Audit
+from stower.common.home import Home
+from stower.common.settings import PoolSettings
+from stower.common.trust.identity import Role
+from stower.common.units import show_milli
+from stower.common.waiting import Reactor, in_thread, spawn, within
+from stower.framework import providers
+from stower.framework.core.pool import calls
+from stower.framework.core.pool.calls import CallFailed, Failure, ProviderAnswer, ProviderCall
+from stower.framework.core.pool.types import node_of
+
+log = logging.getLogger(__name__)
+
+CALL_SECONDS = 120.0
+
+
+class Runner:
+    def __init__(
+        self,
+        reactor: Reactor,
+        home: Home,
+        framework: str,
+        masters: Sequence[str | Endpoint],
+        settings: PoolSettings,
+        executor_flags: Sequence[str],
+        runtimes: tuple[str, ...],
+    ) -> None:
+        """Raises for a provider, or an option, that is wrong."""
+        self._reactor = reactor
+        self._home = home
+        self._settings = settings
+        self._flags = executor_flags
+        # It must outlast the database, and differ from that of any other cluster in the account.
+        origin = home.authority.certificate if home.secured else bytes(home.folder)
+        setup = providers.Setup(
+            cluster=f"{framework}-{hashlib.sha256(origin).hexdigest()[:16]}",
+            options=settings.provider_options,
+            types=settings.types,
+            runtimes=runtimes,
+            folder=home.folder,
+            socket=next((each for each in masters if isinstance(each, str)), ""),
+            masters=",".join(map(str, home.masters)),
+        )
+        self._provider = providers.load(settings.provider, setup)
+
+    def perform(self, call: ProviderCall, deliver: Callable[[ProviderAnswer], object]) -> None:
+        async def run() -> None:
+            try:
+                work = in_thread(self._reactor, self._answer, call)
+                deliver(await within(self._reactor, CALL_SECONDS, work))
+            except TimeoutError as error:
+                deliver(CallFailed(Failure.UNKNOWN, str(error)))
+
+        spawn(run())
+
+    def _answer(self, call: ProviderCall) -> ProviderAnswer:
+        try:
+            return self._call(call)
+        except providers.ProviderError as error:
+            failed = CallFailed(error.failure, str(error)[:300], error.zonal, error.also)
+        except Exception as error:  # A provider's bug must not take the scheduler down.
+            failed = CallFailed(Failure.UNKNOWN, f"{type(error).__name__}: {error}"[:300])
+        log.warning("the pool's provider failed at %s: %s", call, failed.message)
+        return failed
+
+    def _call(self, call: ProviderCall) -> ProviderAnswer:
+        match call:
+            case calls.Check():
+                checked = self._provider.check()
+                for name, trouble in checked.bad_types.items():
+                    log.warning("the pool cannot use the type %s: %s", name, trouble)
+                return checked
+            case calls.List():
+                return calls.Listed(tuple(self._provider.list()))
+            case calls.Create():
+                id = self._provider.create(self._order(call))
+                log.info("the pool has bought %s, as %s", call.name, id)
+                return calls.Created(id)
+            case calls.Destroy():
+                self._provider.destroy(call.id)
+                log.info("the pool has destroyed %s", call.id)
+                return calls.Destroyed()
+
+    def _order(self, call: calls.Create) -> providers.Order:
+        node = node_of(call.type, self._settings.types[call.type])
+        room, token = node.capacity, ""
+        arguments = [*self._flags, f"--name={call.name}", f"--cpus={show_milli(room.milli_cpus)}"]
+        arguments += [f"--memory={room.memory}", f"--gpus={show_milli(room.milli_gpus)}"]
+        arguments += [f"--disk={node.disk}", *[f"--site={node.site}"] * bool(node.site)]
+        arguments += (f"--label={key}={value}" for key, value in node.labels.items())
+        if self._home.secured:
+            life = self._settings.boot_timeout + CALL_SECONDS
+            token = self._home.authority.grant(Role.TOKEN, call.name, life, False).as_token()
+            now = self._reactor.seconds()
+            Audit(self._home.folder).record(now, "pool", "framework", "grant token", name=call.name)
+        return providers.Order(call.name, call.type, call.zone, call.again, arguments, token)

@@ -1,0 +1,241 @@
+"""How machines are kept, found again and given back."""
+
+import pytest
+
+from stower.common.units import GIB
+from stower.framework.core.events import DrainNode, ForgetNode, HoldMachine, RemoveShared
+from stower.framework.core.pool import calls
+from stower.framework.core.pool.calls import CallFailed, Failure
+from stower.framework.core.rules import parse_rules
+from stower.master.core import nodes as master_nodes
+from tests.support.pools import kind, pooled
+from tests.support.volumes import mounts
+
+BOOT = 12
+FOUR = {"four": kind(4, 0.10, disk=GIB)}
+
+
+def with_machine(types=FOUR, **settings):
+    """It has just become idle."""
+    world = pooled(types, **settings)
+    world.submit("first", seconds=5)
+    assert world.run(20, until=lambda: world.runs and world.runs[0].ended)
+    return world, world.cloud.bought[0]
+
+
+def is_forgotten(world):
+    core = world.framework.core
+    return not (
+        len(core.pool.machines) or core.ledger.accounts or world.master.core.cluster.members
+    )
+
+
+def test_an_idle_machine_is_released_and_leaves_its_cost_and_its_exit_statuses():
+    world, machine = with_machine()
+    world.run(59)
+    assert machine.ended is None
+    world.run(3)
+    assert machine.ended and is_forgotten(world)
+    world.framework.restart()
+    cost = world.framework.core.pool.machines.spent(0) / 1e6
+    assert cost == pytest.approx(0.10 * (machine.ended - machine.at) / 3600, rel=0.02)
+    assert (world.phase("first"), world.container("first").status.exit_code) == ("exited", 0)
+
+
+@pytest.mark.parametrize("at", [59.9, 60.1, 60.2, 60.21, 60.22, 60.23, 60.3, 60.5])
+def test_a_task_that_comes_as_the_idle_limit_ends_runs_once_and_to_its_end(at):
+    world, machine = with_machine()
+    world.nodes[machine.name].engine.latency = 1
+    world.run(at)
+    world.submit("late", seconds=5)
+    world.run(30)
+    [run] = world.runs_of("late")
+    assert run.exit_code == 0 and not world.cut_short
+    assert run.node == machine.name or at > 60
+
+
+def test_containers_that_run_elsewhere_do_not_keep_a_machine():
+    world, machine = with_machine()
+    world.add_node("fixed", cpus=64)
+    for number in range(12):
+        world.submit(f"c{number}", constraints=parse_rules("node==fixed"))
+        world.run(5)
+    world.run(1)
+    assert machine.ended
+
+
+def test_the_minimum_is_bought_with_no_work_and_kept():
+    world = pooled(FOUR | {"dear": kind(8, 1)}, min_machines=2)
+    world.submit_array("job", 3, cpus=4, seconds=5)
+    world.run(1000)
+    assert (world.cloud.types(), len(world.cloud.bought)) == (["four"] * 2, 3)
+
+
+def test_a_machine_with_a_volume_stays_even_if_it_is_silent_until_the_volume_goes():
+    world = pooled(FOUR)
+    world.submit("writer", seconds=1, auto_remove=True, **mounts("v"))
+    world.run(1000)
+    [machine] = world.cloud.alive()
+    world.nodes[machine.name].crash()
+    world.run(2000)
+    world.nodes[machine.name].start()
+    world.run(1)
+    assert machine.ended is None
+    world.answer(RemoveShared("volume", "v"))
+    world.run(65)
+    assert machine.ended
+
+
+def test_a_machine_that_never_joins_is_destroyed_and_its_container_gets_another():
+    world = pooled(FOUR)
+    delivers, world.cloud.delivers = world.cloud.delivers, lambda node: None
+    world.submit("job")
+    world.run(599)
+    [machine] = world.cloud.alive()
+    world.cloud.delivers = delivers
+    world.run(5)
+    assert machine.ended and "did not join in 10m" in world.reason("job")
+    world.run(60 + BOOT)
+    assert world.running() == ["job"]
+
+
+def test_a_silent_machine_is_destroyed_and_only_then_are_its_containers_lost():
+    world = pooled(FOUR)
+    world.submit("job")
+    world.run(BOOT)
+    [machine] = world.cloud.bought
+    world.cloud.fails = lambda call: (
+        isinstance(call, calls.Destroy) and CallFailed(Failure.UNKNOWN, "")
+    )
+    world.nodes[machine.name].crash()
+    world.run(700)
+    assert world.phase("job") == "running"
+    world.cloud.fails = lambda call: None
+    world.run(200)
+    assert machine.ended and is_forgotten(world)
+    assert world.container("job").status.exit_code == 255
+
+
+def test_no_machine_is_taken_for_silent_while_the_master_is_away():
+    world = pooled(FOUR)
+    world.submit("job")
+    world.run(BOOT)
+    world.master.crash()
+    world.run(2000)
+    world.master.start()
+    world.run(100)
+    assert world.running() == ["job"]
+
+
+def test_a_spot_notice_drains_and_what_ran_there_is_replaced():
+    world = pooled({"spot": kind(4, 0.03, spot=True)})
+    world.submit("a", preemptible=True)
+    world.submit("b", reschedule_after=30.0)
+    world.run(BOOT)
+    [machine] = world.cloud.bought
+    machine.doomed = True
+    world.run(30 + BOOT)
+    assert machine.ended and not world.cut_short
+    assert world.running() == ["a", "b"] and len(world.runs) == 4
+
+
+def test_a_machine_that_its_provider_has_taken_is_forgotten_with_the_next_listing():
+    world = pooled(FOUR)
+    world.submit("job")
+    world.run(BOOT)
+    world.cloud.end(world.cloud.bought[0])
+    world.run(32)
+    assert is_forgotten(world) and world.container("job").status.exit_code == 255
+
+
+def test_a_machine_that_is_still_listed_is_destroyed_again():
+    world, machine = with_machine(list_interval=5.0)
+    world.cloud.lists_late = 25
+    world.run(100)
+    first, second, *_ = world.cloud.times_of(calls.Destroy, id=machine.id)
+    assert second - first == pytest.approx(10, abs=1) and is_forgotten(world)
+
+
+def test_a_held_machine_takes_no_work_and_stays_across_a_restart():
+    world, machine = with_machine()
+    world.answer(HoldMachine(machine.name))
+    world.framework.restart()
+    world.run(1)
+    world.submit("job", seconds=1)
+    world.run(1000)
+    assert world.cloud.alive() == [machine] and world.runs_of("job")[0].node != machine.name
+    world.answer(HoldMachine(machine.name, undo=True))
+    world.run(62)
+    assert machine.ended
+
+
+def test_a_drained_machine_goes_when_it_is_empty():
+    world = pooled(FOUR, idle_limit=9000.0)
+    world.submit("job", seconds=30)
+    world.run(BOOT)
+    world.answer(DrainNode(world.cloud.bought[0].name))
+    world.run(35)
+    assert not (world.cloud.alive() or world.cut_short)
+
+
+def test_a_machine_that_was_declared_gone_is_destroyed():
+    world, machine = with_machine()
+    world.nodes[machine.name].crash()
+    world.run(1)
+    world.answer(ForgetNode(machine.name))
+    world.run(2)
+    assert machine.ended and is_forgotten(world)
+
+
+def test_a_create_whose_answer_was_lost_in_a_crash_buys_nothing_twice():
+    world = pooled(FOUR)
+    world.cloud.lists_late = 100
+    world.submit("job")
+    world.run(1, until=lambda: world.cloud.times_of(calls.Create))
+    world.framework.restart()
+    world.run(BOOT)
+    assert (len(world.cloud.bought), world.running()) == (1, ["job"])
+    assert [call.again for _, call in world.cloud.calls if hasattr(call, "again")] == [False, True]
+
+
+def test_after_the_loss_of_the_database_machines_are_found_by_their_tags_before_any_is_bought():
+    world, machine = with_machine()
+    world.framework.crash()
+    world.framework.disk.tables.clear()
+    world.framework.start()
+    world.run(1)
+    world.submit("job", cpus=4, seconds=1)
+    world.run(100)
+    assert world.cloud.bought == [machine] and machine.ended and world.runs_of("job")
+
+
+def test_an_orphan_that_never_answers_goes_and_so_does_one_of_a_type_that_is_no_more():
+    world = pooled(FOUR, idle_limit=9000.0)
+    old = world.cloud.add("old-1", "old", like="four")
+    world.cloud.delivers = lambda node: None
+    mute = world.cloud.add("four-1", "four")
+    world.run(40)
+    assert old.ended and not mute.ended
+    world.run(600)
+    assert mute.ended
+
+
+def test_a_second_machine_under_one_name_is_destroyed():
+    world = pooled(FOUR)
+    world.submit("job")
+    world.run(BOOT)
+    world.cloud.delivers = lambda node: None
+    twin = world.cloud.add(world.cloud.bought[0].name, "four", zone="other")
+    del world.nodes[twin.name]
+    world.run(40)
+    assert world.cloud.alive() == world.cloud.bought[:1]
+
+
+def test_the_master_remembers_only_so_many_destroyed_machines(monkeypatch):
+    monkeypatch.setattr(master_nodes, "MOST_DESTROYED", 2)
+    world = pooled(FOUR, idle_limit=1.0)
+    for number in range(4):
+        world.submit(f"c{number}", seconds=1)
+        world.run(20)
+        world.master.restart()
+    assert len(world.cloud.bought) == 4 and len(world.master.disk.tables["forgotten"]) == 2
