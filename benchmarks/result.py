@@ -20,7 +20,7 @@ def compare(work, ours, theirs, unit, peer="", *, at_least=None, at_most=None):
     """The target is a ratio."""
     ratio = ours / theirs
     margin = ratio / at_least if at_least else at_most / ratio
-    target = f"at least {at_least:.2g} times" if at_least else f"at most {at_most:.2g} times"
+    target = f"at least {at_least:.2g} times" if at_least else f"at most {at_most:.3g} times"
     others = show(theirs, unit) + (f" ({peer})" if peer else "")
     return Result(
         work, show(ours, unit), others, target, margin >= 1, round(ratio, 2), round(margin, 2)

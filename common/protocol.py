@@ -266,6 +266,7 @@ class ClaimChanged(Message, frozen=True):
 class Holding(Value, frozen=True):
     names: tuple[str, ...] = ()
     details: Payload = EMPTY
+    own: bool = False
 
 
 class HoldingChanged(Message, frozen=True):

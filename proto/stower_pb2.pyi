@@ -1511,8 +1511,11 @@ class Holding(_message.Message):
 
     NAMES_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
+    OWN_FIELD_NUMBER: _builtins.int
     details: _builtins.bytes
     """JSON: a network or volume as the engine lists it."""
+    own: _builtins.bool
+    """It is a volume that this node made for a task."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """An image's tags and digests."""
@@ -1522,10 +1525,11 @@ class Holding(_message.Message):
         *,
         names: _abc.Iterable[_builtins.str] | None = ...,
         details: _builtins.bytes = ...,
+        own: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "names", b"names"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "names", b"names", "own", b"own"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

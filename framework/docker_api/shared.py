@@ -10,7 +10,7 @@ import msgspec
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request
-from stower.common.labels import NETWORK_ID, OWNER
+from stower.common.labels import NETWORK_ID, NODE, OWNER
 from stower.common.networks import PREDEFINED
 from stower.common.protocol import NETWORK, VOLUME
 from stower.common.values import Payload
@@ -43,7 +43,7 @@ class Found(NamedTuple):
     @property
     def labels(self) -> dict[str, str]:
         labels = (self.listed or self.config).get("Labels") or {}
-        return {key: value for key, value in labels.items() if key not in (NETWORK_ID, OWNER)}
+        return {key: value for key, value in labels.items() if key not in (NETWORK_ID, NODE, OWNER)}
 
 
 def checked_name(kind: str, name: str, for_engine: bool = True) -> str:

@@ -141,4 +141,5 @@ def _view(gateway: Gateway, found: Found) -> Json:
     if found.record:
         view["Status"] |= {"ID": found.id, "State": gateway.core.storage.state(found.record).value}
         view["Options"] = view["Options"] or config.get("DriverOpts")
-    return view | ({"Labels": found.labels} if view["Labels"] else {})
+    unlabelled = None if config.get("Labels") is None else dict[str, str]()
+    return view | ({"Labels": found.labels or unlabelled} if view["Labels"] else {})

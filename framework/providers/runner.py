@@ -4,6 +4,8 @@ import hashlib
 import logging
 from collections.abc import Callable, Sequence
 
+import msgspec
+
 from stower.common.addresses import Endpoint
 from stower.common.audit import Audit
 from stower.common.home import Home
@@ -62,7 +64,8 @@ class Runner:
 
     def _answer(self, call: ProviderCall) -> ProviderAnswer:
         try:
-            return self._call(call)
+            answer = self._call(call)  # What is stored must be readable again.
+            return msgspec.convert(msgspec.to_builtins(answer), type(answer))
         except providers.ProviderError as error:
             failed = CallFailed(error.failure, str(error)[:300], error.zonal, error.also)
         except Exception as error:  # A provider's bug must not take the scheduler down.
@@ -73,16 +76,17 @@ class Runner:
     def _call(self, call: ProviderCall) -> ProviderAnswer:
         match call:
             case calls.Check():
-                checked = self._provider.check()
+                checked = msgspec.convert(self._provider.check(), calls.Checked)
                 for name, trouble in checked.bad_types.items():
                     log.warning("the pool cannot use the type %s: %s", name, trouble)
                 return checked
             case calls.List():
                 return calls.Listed(tuple(self._provider.list()))
             case calls.Create():
-                id = self._provider.create(self._order(call))
+                if not (id := self._provider.create(self._order(call))):
+                    raise TypeError("create must return the machine's id")
                 log.info("the pool has bought %s, as %s", call.name, id)
-                return calls.Created(id)
+                return calls.Created(str(id))
             case calls.Destroy():
                 self._provider.destroy(call.id)
                 log.info("the pool has destroyed %s", call.id)

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from stower.common.protocol import NETWORK
 from stower.common.units import GIB
-from stower.framework.core.container import Flavor, Gang
+from stower.framework.core.container import Flavor, Gang, Restart
 from stower.framework.core.events import CreateShared, Outcome, StartContainer
 from stower.framework.core.pool import calls
 from stower.framework.core.pool.calls import CallFailed, Failure
@@ -474,3 +474,65 @@ def test_one_supervisor_always_runs_and_those_that_wait_block_nobody():
     world.run(ROUND)
     assert world.running() == ["boss-0", "other"]
     assert world.reason("boss-1").startswith("supervisors may take 50% of the cluster")
+
+
+@pytest.mark.parametrize("size", [3, 4])
+def test_a_gang_beyond_the_quota_buys_few_machines_blocks_nobody_and_ends(size):
+    world = pooled(FOUR)
+    world.cloud.quota = 2
+    world.submit_array("rank", size, cpus=4, gang=Gang("g", size))
+    world.run(100)
+    world.submit("modest", seconds=5)
+    world.run(30)
+    assert world.runs_of("modest")
+    world.run(3600)
+    assert len(world.cloud.bought) <= 8 and not world.cloud.alive()
+    assert "refused a machine 3 times" in world.container("rank-0").status.error
+
+
+def test_a_quota_that_was_met_once_does_not_rule_a_gang_out_for_good():
+    world = pooled(FOUR)
+    world.cloud.quota = 1
+    world.submit_array("job", 2, cpus=4, seconds=1)
+    world.run(200)
+    world.cloud.quota = None
+    world.submit_array("rank", 4, cpus=4, gang=Gang("g", 4))
+    world.run(BOOT + 2)
+    assert len(world.running()) == 4
+
+
+def test_a_gang_whose_last_machine_is_not_to_be_had_gives_the_others_back():
+    world = pooled(FOUR)
+    world.cloud.fails = lambda call: len(world.cloud.alive()) > 1 and out_of("four")(call)
+    world.submit_array("rank", 3, cpus=4, gang=Gang("g", 3))
+    world.run(36_000)
+    assert world.framework.core.pool.machines.spent(0) < 0.05 * 2 * 10 * 100_000
+    assert "its gang will be tried again later: type four is out" in world.reason("rank-0")
+
+
+def test_the_minimum_does_not_make_way_again_and_again_for_a_type_that_is_out():
+    world = pooled({"s": kind(2, 0.1), "l": kind(8, 0.4)}, min_machines=1, max_machines=1)
+    world.cloud.fails = out_of("l")
+    world.submit("job", cpus=8)
+    world.run(3600)
+    assert len(world.cloud.bought) <= 3
+
+
+def test_a_machine_with_a_service_is_not_closed_for_the_next_in_line():
+    world = pooled({"s": kind(2, 0.1), "l": kind(8, 0.4)}, max_machines=1)
+    world.submit("service", restart=Restart.ALWAYS)
+    world.run(BOOT)
+    world.submit("large", cpus=8)
+    world.run(1)
+    world.submit("small")
+    world.run(1)
+    assert world.running() == ["service", "small"]
+
+
+def test_a_refusal_of_one_type_leaves_the_others_and_a_volume_keeps_off_spot_machines():
+    world = pooled(FOUR | {"spot": kind(4, 0.01, spot=True)})
+    world.cloud.fails = out_of("spot", failure=Failure.REFUSED)
+    world.submit("flexible", cpus=4, preemptible=True)
+    world.submit("keeps-data", cpus=4, preemptible=True, **sticky("data"))
+    world.run(BOOT)
+    assert world.running() == ["keeps-data"]

@@ -82,7 +82,8 @@ def test_a_machine_with_a_volume_stays_even_if_it_is_silent_until_the_volume_goe
     world.run(1)
     assert machine.ended is None
     world.answer(RemoveShared("volume", "v"))
-    world.run(65)
+    world.nodes[machine.name].engine.volumes.clear()
+    world.run(125)
     assert machine.ended
 
 
@@ -142,7 +143,7 @@ def test_a_spot_notice_drains_and_what_ran_there_is_replaced():
 def test_a_machine_that_its_provider_has_taken_is_forgotten_with_the_next_listing():
     world = pooled(FOUR)
     world.submit("job")
-    world.run(BOOT)
+    world.run(40)
     world.cloud.end(world.cloud.bought[0])
     world.run(32)
     assert is_forgotten(world) and world.container("job").status.exit_code == 255
@@ -239,3 +240,27 @@ def test_the_master_remembers_only_so_many_destroyed_machines(monkeypatch):
         world.run(20)
         world.master.restart()
     assert len(world.cloud.bought) == 4 and len(world.master.disk.tables["forgotten"]) == 2
+
+
+def test_a_machine_keeps_its_volume_when_the_database_is_lost():
+    world = pooled(FOUR)
+    world.submit("writer", seconds=1, auto_remove=True, **mounts("v"))
+    world.run(20)
+    world.framework.crash()
+    world.framework.disk.tables.clear()
+    world.framework.start()
+    world.run(1000)
+    assert len(world.cloud.alive()) == 1
+
+
+def test_a_machine_that_has_not_been_listed_yet_survives_a_moments_silence():
+    world = pooled(FOUR)
+    world.cloud.lists_late = 100
+    world.submit("job")
+    world.run(35)
+    node = world.nodes[world.cloud.bought[0].name]
+    node.crash()
+    world.run(5)
+    node.start()
+    world.run(200)
+    assert world.running() == ["job"] and not world.cut_short

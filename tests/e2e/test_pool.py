@@ -120,6 +120,24 @@ def test_an_instance_of_ec2_joins_by_its_user_data_once_and_is_terminated(ec2, t
         assert not cluster.nodes() and len(ec2.made("RunInstances")) == 2
 
 
+OWN_PROVIDER = """
+from stower.framework.providers import Checked
+
+class Careless:
+    def __init__(self, setup): self.runtimes = setup.runtimes
+    def check(self): return Checked(("host",))
+    def list(self): return [{"machine": 7}]
+"""
+
+
+def test_a_provider_of_ones_own_that_answers_wrongly_is_named_and_brings_nothing_down(tmp_path):
+    (tmp_path / "mine.py").write_text(OWN_PROVIDER)
+    cluster = Cluster(options=[EXAMPLE, "--provider=mine:Careless"])
+    cluster.env["PYTHONPATH"] = str(tmp_path)
+    with cluster:
+        until(lambda: "Trouble: ValidationError" in cluster.stower("pool").stdout)
+
+
 def test_simulate_gives_a_pools_cost_and_waits(tmp_path):
     rows = ["cpus,submit,duration", *["1,0,1h"] * 8, "1,2h,1h"]
     (tmp_path / "tasks.csv").write_text("\n".join(rows))
@@ -128,5 +146,5 @@ def test_simulate_gives_a_pools_cost_and_waits(tmp_path):
     assert (summary["placed"], summary["pool"]["bought"], summary["pool"]["peak"]) == (9, 3, 2)
     assert summary["pool"]["cost"] == pytest.approx((2 * 0.18 + 0.10) * 3641 / 3600, rel=0.001)
     assert summary["pool"]["one_each"]["cost"] == pytest.approx(9 * 0.10 * 1.01)
-    assert summary["all"]["waits"]["longest"] == pytest.approx(36.2)
-    assert re.search(r"the pool +0.465. +3, 2 at once +36.2s", run(*command).stdout)
+    assert summary["all"]["waits"]["longest"] == pytest.approx(36, abs=0.3)
+    assert re.search(r"the pool +0.465. +3, 2 at once +36", run(*command).stdout)

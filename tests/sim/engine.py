@@ -165,7 +165,9 @@ class Runtime:
         self._report_stock()
 
     def _report_stock(self):
-        self._report(events.Stocked(DOCKER, VOLUME, dict.fromkeys(self._engine.volumes, Holding())))
+        self._report(
+            events.Stocked(DOCKER, VOLUME, dict.fromkeys(self._engine.volumes, Holding(own=True)))
+        )
 
     async def look(self, container):
         await self._call()

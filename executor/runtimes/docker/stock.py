@@ -8,7 +8,7 @@ from twisted.internet.defer import DeferredLock
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
-from stower.common.labels import NETWORK_ID, OWNER
+from stower.common.labels import NETWORK_ID, NODE, OWNER
 from stower.common.protocol import DOCKER, IMAGE, NETWORK, VOLUME, Holding, Shared
 from stower.common.values import Payload
 from stower.common.waiting import spawn
@@ -20,7 +20,8 @@ _NO_CHANGE = ("mount", "unmount", "connect", "disconnect", "save")
 
 
 class Stock:
-    def __init__(self, engine: Engine, report: Report) -> None:
+    def __init__(self, engine: Engine, node: str, report: Report) -> None:
+        self._node = node
         self._engine = engine
         self._report = report
         # Listings of a kind take turns, so that an old one never follows a newer one.
@@ -48,7 +49,10 @@ class Stock:
                 found = await self._engine.call("GET", f"/{kind}s")
                 listed = found if kind == NETWORK else found["Volumes"] or []
                 holdings = {
-                    each["Name"]: Holding(details=Payload(msgspec.json.encode(each)))
+                    each["Name"]: Holding(
+                        details=Payload(msgspec.json.encode(each)),
+                        own=_label(each, NODE) == self._node,
+                    )
                     for each in listed
                 }
             self._report(Stocked(DOCKER, kind, holdings))
@@ -90,6 +94,7 @@ class Stock:
 
     async def _create_volume(self, body: dict[str, Any]) -> None:
         """An engine enforces a size only on a file system with quotas, and else refuses it."""
+        body = body | {"Labels": (body.get("Labels") or {}) | {NODE: self._node}}
         try:
             await self._engine.call("POST", "/volumes/create", body)
         except HttpError as error:

@@ -55,7 +55,7 @@ class Watcher:
         self._count_outside = count_outside
         self._report = report
         self._known: dict[str, _Known] = {}  # By the engine's id.
-        self.stock = Stock(engine, report)
+        self.stock = Stock(engine, node.name, report)
         self._ids: dict[str, str] = {}  # Of our containers, by name.
         self.creating: set[str] = set()  # Names whose create is awaited.
 

@@ -33,7 +33,7 @@ class Volumes:
     def take_stock(self) -> None:
         folders = (each.parent for each in self._root.glob("[!.]*/data"))
         holdings = {
-            each.name: Holding(details=Payload(msgspec.json.encode(self._view(each))))
+            each.name: Holding(details=Payload(msgspec.json.encode(self._view(each))), own=True)
             for each in folders
         }
         self._report(Stocked(HOST, VOLUME, holdings))

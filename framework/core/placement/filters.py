@@ -29,6 +29,7 @@ class Obstacle(Enum):
     REGION = "region"
     UNREACHABLE = "unreachable"
     DRAINING = "draining"
+    LEAVING = "leaving"
     FAILED_IT = "failed it"
     NO_IMAGE = "no image"
     NOT_HELD = "not held"
@@ -77,7 +78,7 @@ def unsuited(need: Need, account: Account) -> Obstacle | None:
     if not account.ready:
         return Obstacle.UNREACHABLE
     if account.draining or account.leaving:
-        return Obstacle.DRAINING
+        return Obstacle.LEAVING if account.leaving else Obstacle.DRAINING
     if account.name == need.not_on:
         return Obstacle.FAILED_IT
     if need.local_image and not held_image(need, account):

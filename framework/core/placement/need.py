@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stower.common.protocol import runtime_for
+from stower.common.protocol import VOLUME, runtime_for
 from stower.common.resources import Port, Resources
 from stower.common.values import Value
 from stower.framework.core.container import Container, Flavor, Split
@@ -27,7 +27,7 @@ class Need(Value, frozen=True, cache_hash=True):
     own: tuple[Rule, ...] = ()  # Those of its affinities that name containers like itself.
     strategy: str = ""
     confined: bool = False
-    interruptible: bool = False
+    interruptible: bool = False  # It would lose nothing but time with a spot machine.
     supervisor: bool = False
     writes: tuple[str, ...] = ()
     sticky: tuple[SharedRecord, ...] = ()  # The volumes that it has yet to claim.
@@ -62,7 +62,7 @@ class Need(Value, frozen=True, cache_hash=True):
             own=tuple(rule for rule in spec.affinities if names(rule, container)),
             strategy=spec.strategy,
             confined=spec.confined,
-            interruptible=spec.interruptible,
+            interruptible=spec.interruptible and not _has_volumes(container),
             supervisor=spec.supervisor,
             writes=container.writes,
         )
@@ -82,6 +82,10 @@ class Need(Value, frozen=True, cache_hash=True):
     def sizes(self) -> Sequence["Need"]:
         """In each of its flavors, by preference."""
         return list(map(self.narrowed, self.flavors)) if self.flavors else (self,)
+
+
+def _has_volumes(container: Container) -> bool:
+    return bool(container.spec.sticky) or any(kind == VOLUME for kind, _ in container.uses)
 
 
 def names(affinity: Rule, container: Container) -> bool:

@@ -45,6 +45,7 @@ _PHRASES = {
     ),
     Obstacle.UNREACHABLE: ("is unreachable", "are unreachable"),
     Obstacle.DRAINING: ("is drained", "are drained"),
+    Obstacle.LEAVING: ("is closed by the pool", "are closed by the pool"),
     Obstacle.FAILED_IT: ("failed to start it", "failed to start it"),
     Obstacle.NO_IMAGE: ("lacks the image {image}", "lack the image {image}"),
     Obstacle.NOT_HELD: ("lacks its {held}", "lack its {held}"),
@@ -219,7 +220,9 @@ def _why_none_of(need: Need, accounts: list[Account]) -> str | None:
         never(need, account) for node, account in able if node.capacity.covers(need.resources)
     }
     if Obstacle.SPOT in passed:
-        return "only spot machines would do: let it be moved, with --preemptible or --reschedule"
+        return (
+            "only spot machines would do: those take --preemptible or --reschedule, and no volume"
+        )
     if Obstacle.HAS_GPUS in passed:
         return "only a type with GPUs would do, and none is bought for a container that needs none"
     if large := [node for node in allowed if node.capacity.covers(need.resources)]:

@@ -25,6 +25,7 @@ class Shares:
         self._counted: dict[Container, Resources] = {}
         self._used: dict[str, Resources] = {}
         self.supervisors: Counter[Resources] = Counter()  # How many there are of each size.
+        self.pool_quota = COUNTLESS  # In machines.
         self.eased = False  # Whether anyone's use has fallen since the last round.
 
     def count(self, container: Container, resources: Resources) -> None:
@@ -56,7 +57,9 @@ class Shares:
             (each.book.capacity.holds(size, COUNTLESS), most)
             for each, most in self._ledger.for_sale.items()
         )
-        bought = min((places * most for places, most in each_type if places), default=0)
+        bought = min(
+            (places * min(most, self.pool_quota) for places, most in each_type if places), default=0
+        )
         return max(self._ledger.fixed.holds(size, COUNTLESS) + bought, 1)
 
     def users(self) -> list[str]:

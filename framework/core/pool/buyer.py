@@ -23,6 +23,7 @@ from stower.framework.core.placement.queue import Line
 from stower.framework.core.pool.limits import Allowance
 from stower.framework.core.pool.machines import Machine, Machines
 from stower.framework.core.pool.packing import Draft, Packer, Purchase, Wish
+from stower.framework.core.pool.patience import Patience
 from stower.framework.core.pool.types import Types
 from stower.framework.core.registry import Registry
 from stower.framework.core.shared import Key
@@ -59,10 +60,11 @@ class Buyer:
         self._types = types
         self._packer = packer
 
-    def look(self, allowance: Allowance, attempts: dict[Line, int]) -> Outlook:
+    def look(self, allowance: Allowance, patience: Patience) -> Outlook:
         """Lines that have used up attempts go last, so that a hopeless one blocks nobody."""
-        outlook, planner = Outlook(), self._planner
+        outlook, planner = Outlook(waits=patience.resting()), self._planner
         lines = [line for line in planner.queue if not (line.missing or line in planner.over_quota)]
+        lines = [line for line in lines if line not in outlook.waits]
         with contextlib.ExitStack() as trials:
             seats = {line: self._seat_some(line, trials) for line in lines if line.gang}
             seated = {seat.container for each in seats.values() for seat in each}
@@ -74,7 +76,7 @@ class Buyer:
                     filter(None, map(wishing.of, planner.shares.forecast(rows))), MOST_WISHES
                 )
             )
-        wishes.sort(key=lambda each: attempts.get(each.line, 0))
+        wishes.sort(key=lambda each: patience.attempts.get(each.line, 0))
         coming = sorted(outlook.coming.values(), key=lambda each: -len(each.wishes))
         wishes = [wish for wish in wishes if not any(each.take(wish) for each in coming)]
         outlook.purchase = self._whole_gangs(wishes, allowance)

@@ -9,6 +9,7 @@ from stower.framework.core.events import Effect
 from stower.framework.core.pool import calls
 from stower.framework.core.pool.calls import CallFailed, Failure, ProviderAnswer, ProviderCall
 from stower.framework.core.pool.fleet import Fleet
+from stower.framework.core.pool.limits import Limits
 from stower.framework.core.pool.machines import Machine, Machines, Stage
 from stower.framework.core.pool.types import Types
 
@@ -25,14 +26,16 @@ class Desk:
         machines: Machines,
         types: Types,
         fleet: Fleet,
-        on_quota: Callable[[Machine, str], object],
+        limits: Limits,
+        on_refusal: Callable[[Machine, CallFailed], object],
     ) -> None:
         self._context = context
         self._settings = settings
         self._machines = machines
         self._types = types
         self._fleet = fleet
-        self._on_quota = on_quota
+        self._limits = limits
+        self._on_refusal = on_refusal
         self._call: ProviderCall | None = None
         self._zones: list[str] = []  # The one that worked last is first. Empty until checked.
         self._refusals: dict[str, CallFailed] = {}  # Of the order under way, by zone.
@@ -161,11 +164,14 @@ class Desk:
         self._machines.remove(machine)
         self.troubles.pop(calls.Create, None)
         if failed.failure is Failure.QUOTA:
-            self._on_quota(machine, failed.message)
+            self._limits.refused(failed.message)
         elif failed.failure is Failure.CAPACITY:
             for name in (record.type, *failed.also):
                 self._types.take_out(name, failed.message)
         elif failed.failure is Failure.BAD_TYPE:
             self._types.strike(record.type, failed.message)
-        else:
-            self._pause(calls.Create, failed.message)
+        else:  # It may be about this type alone, as a right to buy spot machines is.
+            self._types.strike(
+                record.type, failed.message, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS
+            )
+        self._on_refusal(machine, failed)

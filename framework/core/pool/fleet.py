@@ -17,7 +17,7 @@ from stower.framework.core.registry import Registry
 
 REPEAT_SECONDS = 5.0  # An order to the master is lost if the connection breaks.
 MOST_ENDED = 10_000
-IDLE, UNLISTED = "it was idle", "its provider no longer lists it"
+IDLE = "it was idle"
 
 
 class Fleet:
@@ -53,12 +53,12 @@ class Fleet:
                 price = kind.price if (kind := self._types.by_name.get(each.type)) else 0
                 machine = self._machines.add(MachineRecord(each.name, each.type, price, now))
             self.exists(machine, each.id)
-            machine.seen = True
+            machine.seen = machine.listed = True
             if each.doomed:
                 self._machines.change(machine, doomed=True)
         for machine in self._machines:
             overdue = now > machine.record.since + self._settings.boot_timeout
-            expected = machine.seen or overdue or machine.record.stage is Stage.DESTROYING
+            expected = machine.listed or overdue or machine.record.stage is Stage.DESTROYING
             machine.unlisted = expected and machine.record.id not in ids
 
     def exists(self, machine: Machine, id: str) -> None:
@@ -68,7 +68,10 @@ class Fleet:
         )
 
     def volumes(self, machine: Machine) -> list[str]:
-        return [each.name for each in self._catalog.bound_to(machine.name) if each.kind == VOLUME]
+        """Its node's word counts too, since the framework's records may be from a backup."""
+        keys = [key for key, holding in self.account(machine).holdings.items() if holding.own]
+        keys += (each.key for each in self._catalog.bound_to(machine.name))
+        return [name for kind, name in keys if kind == VOLUME]
 
     def account(self, machine: Machine) -> Account:
         """A blank one, if it has not joined."""
@@ -101,17 +104,20 @@ class Fleet:
         machine.idle_since = None
         machine.away_since = now if machine.away_since is None else machine.away_since
         limit = settings.boot_timeout if machine.is_coming else settings.silence_timeout
-        if account.gone or (machine.unlisted and record.id):
-            self._destroy(machine, "it was declared gone" if account.gone else UNLISTED)
-        elif record.held or self.volumes(machine):
+        if account.gone:
+            self._destroy(machine, "it was declared gone")
+        elif (record.held or self.volumes(machine)) and not (record.doomed and machine.unlisted):
             return math.inf
+        elif machine.unlisted and record.id:
+            self._destroy(machine, "its provider no longer lists it")
         elif evicted and not account.book.claims:
             self._destroy(machine, "its place was needed")
         elif now < machine.away_since + limit:
             return machine.away_since + limit
         elif machine.is_coming:
             cause = f"did not join in {show_seconds(limit)}"
-            self._types.strike(record.type, f"{record.name} {cause}")
+            if record.id:
+                self._types.strike(record.type, f"{record.name} {cause}")
             self._destroy(machine, f"it {cause}")
         else:
             self._destroy(machine, f"it was silent for {show_seconds(limit)}")

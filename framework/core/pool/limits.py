@@ -30,28 +30,28 @@ class Limits:
         self._refused_at = 0  # How many there were.
         self.refused_until = 0.0
         self._refusal = ""
+        if settings.quota_estimate != machines.books.estimate:
+            machines.note(estimate=settings.quota_estimate, quota=settings.quota_estimate)
 
     @property
     def quota(self) -> int:
         """The most that are known to be allowed. 0 if there has been no sign of a quota."""
-        return self._machines.books.quota or self._settings.quota_estimate
+        return self._machines.books.quota
 
     def most(self, price: int) -> int:
-        """Of machines at this price."""
-        settings = self._settings
-        return min(filter(None, (settings.max_machines, self.quota, settings.budget // price)))
+        """Of machines at this price, whatever the quota, which may change."""
+        return min(filter(None, (self._settings.max_machines, self._settings.budget // price)))
 
-    def refused(self, message: str) -> int:
-        """Return how many machines there were."""
+    def refused(self, message: str) -> None:
         self._refused_at, self._refusal = sum(bool(m.record.id) for m in self._machines), message
         self.refused_until = self._context.now + (
             PROBE_SECONDS if self._refused_at else RETRY_SECONDS
         )
         if self._refused_at:
             self._machines.note(quota=self._refused_at)
-        return self._refused_at
 
-    def allowance(self) -> Allowance:
+    def allowance(self, probes: int = 1) -> Allowance:
+        """So many may be tried above the quota."""
         settings, count = self._settings, len(self._machines)
         if self.quota and (seen := sum(each.seen for each in self._machines)) > self.quota:
             self._machines.note(quota=seen)
@@ -65,8 +65,8 @@ class Limits:
             most = 0
             level = plural(self._refused_at, "machine")
             why = f"the provider's quota is reached at {level} ({self._refusal})"
-        elif self.quota and self.quota + 1 < most:
-            most = self.quota + 1
+        elif self.quota and self.quota + probes < most:
+            most = self.quota + probes
             why = f"the provider's quota allowed {self.quota}, so one more is tried at a time"
         money = settings.budget - self._machines.hourly if settings.budget else math.inf
         costly = f"the pool's budget of {show_money(settings.budget / 1e6)} an hour allows no more"

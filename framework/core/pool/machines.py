@@ -50,6 +50,7 @@ class PoolRecord(Value, frozen=True):
     spent: float = 0.0  # On the machines that are gone, in millionths.
     bought: int = 0
     quota: int = 0  # How many machines there were when the provider last refused one. 0 if unknown.
+    estimate: int = 0  # The operator's. A new one takes the place of what was learned.
 
 
 @dataclass(slots=True, eq=False)
@@ -57,7 +58,8 @@ class Machine:
     record: MachineRecord
     in_doubt: bool = True  # A call to create it may have worked.
     seen: bool = False  # In a listing, or as a node.
-    unlisted: bool = False  # It was missing from the last listing.
+    listed: bool = False  # Ever.
+    unlisted: bool = False  # It should have been in the last listing, and was not.
     away_since: float | None = None
     idle_since: float | None = None
     destroy_at: float = 0.0  # When the provider may next be asked to.

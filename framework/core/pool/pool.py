@@ -11,7 +11,7 @@ from stower.framework.core.container import Container, Restart
 from stower.framework.core.events import Effect, Outcome, Refusal
 from stower.framework.core.ledger import Ledger
 from stower.framework.core.lifecycle import Lifecycle
-from stower.framework.core.placement.filters import never, places
+from stower.framework.core.placement.filters import COUNTLESS, never, places
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.pool import calls
@@ -21,12 +21,13 @@ from stower.framework.core.pool.fleet import Fleet
 from stower.framework.core.pool.limits import Allowance, Limits
 from stower.framework.core.pool.machines import Machine, MachineRecord, Machines, PoolRecord, Stage
 from stower.framework.core.pool.packing import Draft, Packer, Wish
+from stower.framework.core.pool.patience import Patience
 from stower.framework.core.pool.types import Types
 from stower.framework.core.registry import Registry
 from stower.framework.core.ties import Ties
 
-GATHER_SECONDS = 0.2  # From a change until the pass. What comes meanwhile is packed with it.
-MOST_ATTEMPTS = 10  # At the quota, with no machines at all.
+GATHER_SECONDS = 0.2  # Between two passes, unless a machine has joined or been refused.
+DOUBT_SECONDS = 1800.0  # No machine makes way for a type that was refused so lately.
 WIDEN_SECONDS = 600.0  # One more machine is emptied for the next in line after so long.
 
 
@@ -48,20 +49,20 @@ class Pool:
         self._registry = registry
         self._ledger = ledger
         self._planner = planner
-        self._lifecycle = lifecycle
         self._epoch, self._ordered = epoch, 0
         self.settings = settings = planner.policy.pool or PoolSettings()
         self.machines = machines = Machines(context, saved, books)
         self.types = types = Types(context, planner.policy)
         self.limits = Limits(context, settings, machines)
         self.fleet = Fleet(context, registry, ledger, catalog, settings, machines, types)
-        self.desk = Desk(context, settings, machines, types, self.fleet, self._at_quota)
+        self.desk = Desk(context, settings, machines, types, self.fleet, self.limits, self._refused)
         self._packer = Packer(types.is_out, settings.price_factor)
         self._buyer = Buyer(registry, ties, planner, machines, types, self._packer)
         self._outlook = Outlook()
         self._drafts: list[Draft] = []  # Yet to be ordered.
         self._seats: dict[Container, Machine | Draft] = {}
-        self._attempts: dict[Line, int] = {}
+        self._patience = Patience(context, lifecycle, self._could_run)
+        self._passed_at = -math.inf
         self._arrivals: list[tuple[Machine, tuple[str, ...]]] = []
         self._next_in_line: tuple[Line | None, float] = (None, 0.0)  # And since when.
         self._passes = False
@@ -122,13 +123,14 @@ class Pool:
         """After the planner's turn. Return whether there was a pass, which may open nodes."""
         if not self.settings.types:
             return False
-        passes, timers = self._passes, self._context.timers
-        if passes:
+        timers, due = self._context.timers, self._passed_at + GATHER_SECONDS
+        if passes := self._passes or (self.is_due and due <= self._context.now):
             self._passes = self.is_due = False
+            self._passed_at = self._context.now
             timers.cancel("pool")
             self._wake("pool's review", self._pass(), self._pass_now)
         elif self.is_due and "pool" not in timers:
-            self._context.after(GATHER_SECONDS, "pool", self._pass_now)
+            timers.set("pool", due, self._pass_now)
         self._wake("pool's call", self.desk.call(self._order), lambda: None)
         return passes
 
@@ -148,10 +150,9 @@ class Pool:
             return math.inf
         if self._planner.is_behind:
             return now + GATHER_SECONDS
-        allowance = self.limits.allowance()
+        allowance, outlook = self._look()
+        self._outlook = outlook
         self._offer_types()
-        self._attempts = {line: n for line, n in self._attempts.items() if line.containers}
-        outlook = self._outlook = self._buyer.look(allowance, self._attempts)
         self._drafts = outlook.purchase.drafts + self._for_minimum(allowance, outlook)
         self._seats = {w.container: draft for draft in self._drafts for w in draft.wishes}
         for machine, draft in outlook.coming.items():
@@ -163,14 +164,28 @@ class Pool:
             self.limits.refused_until,
             *(each.out_until for each in self.types.by_name.values()),
         ]
+        ends += self._patience.ends()
         return min(dues + [each for each in ends if each > now])
+
+    def _look(self) -> tuple[Allowance, Outlook]:
+        allowance = self.limits.allowance()
+        outlook = self._buyer.look(allowance, self._patience)
+        if not (stopped := outlook.purchase.stopped) or not stopped.line.gang:
+            stuck = []
+        else:  # One more machine at a time would never tell whether the quota has room for it.
+            allowance = self.limits.allowance(probes=stopped.line.gang.size)
+            outlook = self._buyer.look(allowance, self._patience)
+            nothing_to_wait_for = not (len(self.machines) or outlook.purchase.drafts)
+            stuck = [stopped.line] * (nothing_to_wait_for and stopped.line in outlook.waits)
+        return self._look() if self._patience.rest(outlook.waits, stuck) else (allowance, outlook)
 
     def _offer_types(self) -> None:
         """A bad type is no reason to refuse a container: it waits, and is told of that."""
         types = self.types.by_name.values()
         for_sale = {each.real: self.limits.most(each.price) for each in types}
-        self._planner.shares.eased |= for_sale != self._ledger.for_sale  # For supervisors.
-        self._ledger.for_sale = for_sale
+        shares, quota = self._planner.shares, self.limits.quota or COUNTLESS
+        shares.eased |= (for_sale, quota) != (self._ledger.for_sale, shares.pool_quota)
+        self._ledger.for_sale, shares.pool_quota = for_sale, quota
 
     def _mean(self, machine: Machine, draft: Draft) -> None:
         self.machines.change(machine, meant=tuple(each.container.id for each in draft.wishes))
@@ -202,17 +217,13 @@ class Pool:
         self._mean(machine := self.machines.add(record), draft)
         return machine
 
-    def _at_quota(self, machine: Machine, message: str) -> None:
-        if self.limits.refused(message):
-            return  # The next in line waits for one of them, and loses nothing.
+    def _refused(self, machine: Machine, failed: calls.CallFailed) -> None:
         meant = filter(None, map(self._registry.by_id.get, machine.record.meant))
+        at_work = any(self.fleet.account(each).book.claims for each in self.machines)
         for line in dict.fromkeys(filter(None, map(self._planner.queue.line_of.get, meant))):
-            self._attempts[line] = self._attempts.get(line, 0) + 1
-            if self._attempts[line] >= MOST_ATTEMPTS and not self._could_run(line):
-                for each in list(line.containers):
-                    self._lifecycle.fail_start(
-                        each, f"the provider refused a machine {MOST_ATTEMPTS} times: {message}"
-                    )
+            alone = not at_work if line.gang else not len(self.machines)
+            hopeless = alone and failed.failure is calls.Failure.QUOTA
+            self._patience.refused(line, failed.message, hopeless)
 
     def _could_run(self, line: Line) -> bool:
         """On the machines and nodes that there are, once they have room."""
@@ -231,23 +242,28 @@ class Pool:
         now, line = self._context.now, stopped.line if stopped else None
         if line is not self._next_in_line[0]:
             self._next_in_line = (line, now)
-        if stopped is None or self._drafts:
+        types = stopped.types if stopped else ()
+        prices = [
+            each.price
+            for each in types
+            if each.refused_at < now - DOUBT_SECONDS and not self.types.is_out(each)
+        ]
+        if stopped is None or self._drafts or not prices:
             return []
         going = [each for each in self.machines if each.is_going and not self.fleet.volumes(each)]
         loads = {m: load for m in self.machines if (load := self._load(m, stopped)) is not None}
         able = sorted(loads, key=loads.__getitem__)
         if self._could_run(stopped.line):
             able = [each for each in able if not loads[each][0]]
-        price = min(each.price for each in stopped.types if not self.types.is_out(each))
         extra = int((now - self._next_in_line[1]) / WIDEN_SECONDS)
         for count in range(len(able) + 1):
             freed = [*going, *able[:count]]
             money = allowance.money + sum(each.record.price for each in freed)
-            if freed and money >= price:
+            if freed and money >= min(prices):
                 return able[: count + extra]
         return []
 
-    def _load(self, machine: Machine, wish: Wish) -> tuple[bool, bool, bool, int] | None:
+    def _load(self, machine: Machine, wish: Wish) -> tuple[bool, bool, int] | None:
         """Less is sooner gone. None for one that is to stay, or is of use to it."""
         coming, real = self._outlook.coming.get(machine), self.fleet.account(machine)
         account = coming.account if coming else real
@@ -255,5 +271,6 @@ class Pool:
         if stays or machine.is_going or not (account.node and never(wish.need, account)):
             return None
         restarts = (each.spec.restart for each in real.residents if each.status.task)
-        serves = any(each in (Restart.ALWAYS, Restart.UNLESS_STOPPED) for each in restarts)
-        return (bool(real.book.claims), serves, not real.leaving, len(real.book.claims))
+        if any(each in (Restart.ALWAYS, Restart.UNLESS_STOPPED) for each in restarts):
+            return None  # It will never be empty.
+        return (bool(real.book.claims), not real.leaving, len(real.book.claims))

@@ -1,5 +1,6 @@
 """The types of machine: what a node of each would be, and which are not to be had now."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -39,6 +40,7 @@ class Type:
     out_until: float = 0.0
     trouble: str = ""  # Why it is out.
     strikes: int = 0
+    refused_at: float = -math.inf  # Unless one has been bought since.
 
     @property
     def shortfall(self) -> str:
@@ -101,7 +103,7 @@ class Types:
             first = OUT_SECONDS if found is Obstacle.RUNTIME_DOWN else UNSUITED_SECONDS
             self.strike(name, f"{account.name} joined, and was of no use: {found.value}", first)
         else:
-            kind.strikes = 0
+            kind.strikes, kind.refused_at = 0, -math.inf
 
     def holding(self, need: Need) -> list[Type]:
         """Cheapest first, whether or not they are out."""
@@ -113,10 +115,16 @@ class Types:
     def take_out(self, name: str, trouble: str, seconds: float = OUT_SECONDS) -> None:
         if kind := self.by_name.get(name):
             kind.out_until = max(kind.out_until, self._context.now + seconds)
-            kind.trouble = trouble
+            kind.trouble, kind.refused_at = trouble, self._context.now
 
-    def strike(self, name: str, trouble: str, first: float = OUT_SECONDS) -> None:
+    def strike(
+        self,
+        name: str,
+        trouble: str,
+        first: float = OUT_SECONDS,
+        longest: float = LONGEST_OUT_SECONDS,
+    ) -> None:
         """For what is likely to happen again. Each time it is out for twice as long."""
         if (kind := self.by_name.get(name)) and not self.is_out(kind):
             kind.strikes += 1
-            self.take_out(name, trouble, back_off(kind.strikes, first, LONGEST_OUT_SECONDS))
+            self.take_out(name, trouble, back_off(kind.strikes, first, longest))
