@@ -25,13 +25,16 @@ proto: .venv/.dev view ## Generate the stubs from proto/*.proto
 bench: .venv/.bench tools build/peers/bin/nomad ## Measure Stower beside its peers (needs root and dockerd)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-tools: build/tools/bin/docker-compose ## The clients that the differential tests use (needs micromamba)
+tools: build/tools/bin/docker-compose build/kubernetes/bin/etcd ## Programs that tests use (needs micromamba)
 
 build/tools/bin/docker-compose:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge docker-cli=28 docker-compose
 
 build/peers/bin/nomad:
-	micromamba create --yes --quiet --prefix $(CURDIR)/build/peers --channel conda-forge kubernetes-server=1.34 etcd=3.4 nomad=1.11
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/peers --channel conda-forge nomad=1.11
+
+build/kubernetes/bin/etcd:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/kubernetes --channel conda-forge kubernetes-server=1.34 etcd=3.4
 
 clean:
 	rm -rf .venv build *.egg-info

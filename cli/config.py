@@ -15,7 +15,9 @@ from stower.common.settings import (
     ClusterSettings,
     ExecutorSettings,
     FrameworkSettings,
+    KubernetesSettings,
     MasterSettings,
+    MesosSettings,
     NodeSettings,
     PoolSettings,
     parse_name,
@@ -31,8 +33,11 @@ SECTIONS: dict[str, tuple[type, ...]] = {
     "master": (MasterSettings,),
     "framework": (FrameworkSettings,),
     "pool": (PoolSettings,),
+    "mesos": (MesosSettings,),
+    "kubernetes": (KubernetesSettings,),
     "executor": (ExecutorSettings, NodeSettings),
 }
+DRIVERS = ("mesos", "kubernetes")  # Besides the native one. Each has a section.
 
 Settings = TypeVar("Settings")
 Given = dict[str, str]  # Checked text by setting. An entry of a table is "labels.disk".
@@ -157,6 +162,11 @@ class Config:
 
     def given(self, section: str) -> Given:
         return self._file[section] | dict(self._variables(section)) | dict(self._flags(section))
+
+    def check_driver(self, driver: str) -> None:
+        for other in DRIVERS:
+            if other != driver and (given := self.given(other)):
+                raise StowerError(f"{min(given)} goes with `stower framework --driver {other}`")
 
     def _read(self, path: Path) -> None:
         with open_text(path) as file:

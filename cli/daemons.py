@@ -3,14 +3,14 @@
 import argparse
 import os
 from pathlib import Path
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from stower.cli import config
 from stower.cli.main import Parser, UsageError
 from stower.common import daemon, rpc, wire
 from stower.common.addresses import MASTER_PORT, Endpoint, endpoints
 from stower.common.api import address_in, chosen_dir
-from stower.common.errors import StowerError
+from stower.common.errors import StowerError, Unsupported
 from stower.common.home import Home
 from stower.common.paths import private_dir
 from stower.common.protocol import DOCKER, HOST
@@ -18,13 +18,18 @@ from stower.common.settings import (
     ClusterSettings,
     ExecutorSettings,
     FrameworkSettings,
+    KubernetesSettings,
     MasterSettings,
+    MesosSettings,
     NodeSettings,
     PoolSettings,
 )
 from stower.common.text import open_text
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import ANY_NODE, Role
+
+if TYPE_CHECKING:
+    from stower.framework.drivers import Kind
 
 
 class _Parsed(NamedTuple):
@@ -40,10 +45,15 @@ def _parse(parser: Parser, argv: list[str], section: str) -> _Parsed:
         parser.add_argument(
             "--master",
             metavar="ADDRESS",
-            help="a socket, or HOST[:PORT],... (default: that of DIR, or $STOWER_MASTER)",
+            help="a socket, or HOST[:PORT],... (default: that of DIR, or $STOWER_MASTER)"
+            + "; for Mesos, URL,..." * (section == "framework"),
         )
     kinds = config.SECTIONS[section] + (() if section == "executor" else (ClusterSettings,))
-    config.add_options(parser, *kinds, *[PoolSettings] * (section == "framework"))
+    config.add_options(
+        parser,
+        *kinds,
+        *(PoolSettings, MesosSettings, KubernetesSettings) * (section == "framework"),
+    )
     args = parser.parse(argv)
     settings = config.Config(args, chosen_dir(args.dir))
     given, cluster = (
@@ -79,15 +89,27 @@ def master(parser: Parser, argv: list[str]) -> NoReturn:
 def framework(parser: Parser, argv: list[str]) -> NoReturn:
     parser.add_argument("--listen", metavar="SOCKET", help="default: docker.sock in DIR")
     parser.add_argument("--record", type=Path, metavar="FILE", help="record for `stower replay`")
+    parser.add_argument(
+        "--driver",
+        type=str.lower,
+        choices=("native", *config.DRIVERS),
+        default="native",
+        help="the kind of cluster (default: native, with `stower master`)",
+    )
     args, given, home, settings = _parse(parser, argv, "framework")
     pool = config.build_pool(settings.given("pool"))
     for_pool = config.for_bought_nodes(settings.given("executor")) if pool.types else {}
     has_engine = config.build(NodeSettings, for_pool).engine != "none"
+    from stower.framework.drivers.abilities import Feature
     from stower.framework.service import Options, serve
 
+    driver = _driver(args, home, settings)
+    if pool.types and not driver.abilities.has(Feature.POOL):
+        raise StowerError(driver.abilities.refusal(Unsupported(Feature.POOL.value)))
     options = Options(
         home,
-        masters=_masters(args, home),
+        driver=driver,
+        masters=_masters(args, home) if pool.types else [],
         listen=args.listen or address_in(home.folder),
         record=args.record,
         settings=config.build(FrameworkSettings, given),
@@ -97,6 +119,30 @@ def framework(parser: Parser, argv: list[str]) -> NoReturn:
         + (HOST,) * config.build(ExecutorSettings, for_pool).allow_host,
     )
     daemon.run(home.folder / "framework.pid", "a framework", lambda d: serve(d, options))
+
+
+def _driver(args: argparse.Namespace, home: Home, settings: config.Config) -> "Kind":
+    settings.check_driver(name := args.driver)
+    try:
+        if name == "mesos":
+            from stower.framework.drivers.mesos import shell as mesos
+
+            if not args.master:
+                raise UsageError("--driver mesos needs --master URL, such as http://mesos:5050")
+            return mesos.kind(args.master, config.build(MesosSettings, settings.given(name)))
+        if name == "kubernetes":
+            from stower.framework.drivers.kubernetes import shell as kubernetes
+
+            if args.master:
+                raise UsageError("--driver kubernetes takes --kubeconfig, not --master")
+            return kubernetes.kind(config.build(KubernetesSettings, settings.given(name)))
+    except ModuleNotFoundError as error:
+        raise StowerError(
+            f"the {name} driver needs {error.name}: pip install 'stower[{name}]'"
+        ) from None
+    from stower.framework.drivers import native
+
+    return native.kind(home, _masters(args, home))
 
 
 def executor(parser: Parser, argv: list[str]) -> NoReturn:

@@ -22,6 +22,7 @@ class Layout:
     def __init__(self, args: argparse.Namespace, folder: Path | None) -> None:
         settings = config.Config(args, folder)
         self._given = {section: settings.given(section) for section in config.SECTIONS}
+        settings.check_driver("native")
         config.build(FrameworkSettings, self._given["framework"])
         self._pool = config.build_pool(self._given["pool"])
         self._record = [f"--record={args.record.absolute()}"] if args.record else []

@@ -7,6 +7,10 @@ class StowerError(Exception):
     """Its text is one line that names the cause. It is shown without a traceback."""
 
 
+class Unsupported(StowerError):
+    """Its text names something that a driver cannot do. The front door says which driver."""
+
+
 def unknown(what: str, word: str, known: Iterable[str], listed: bool = False) -> StowerError:
     """The error for a word that is not known. With `listed` it always names those that are."""
     import difflib  # Here, so that a command that has no mistake starts faster.

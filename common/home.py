@@ -23,6 +23,7 @@ class Home:
     def __init__(self, folder: Path, settings: ClusterSettings) -> None:
         self.folder = folder
         self.settings = settings
+        self._of_frameworks: dict[str, Callable[[], Bundle]] = {}
         self.secured = bool(settings.addresses)
         self.has_standbys = settings.store != SQLITE
         self.masters = [Endpoint(host, settings.master_port) for host in settings.addresses]
@@ -52,6 +53,13 @@ class Home:
 
     def credentials(self, role: Role, name: str, *hosts: str) -> Callable[[], Bundle]:
         return self.authority.own(role, name, self.settings.certificate_life, hosts)
+
+    def framework_credentials(self, name: str) -> Callable[[], Bundle] | None:
+        """One and the same for its door and for its calls to the master."""
+        if self.secured and name not in self._of_frameworks:
+            hosts = dict.fromkeys((*self.settings.addresses, "localhost", "127.0.0.1"))
+            self._of_frameworks[name] = self.credentials(Role.FRAMEWORK, name, *hosts)
+        return self._of_frameworks.get(name)
 
     def interfaces(self) -> list[str]:
         """The IP addresses to listen on. A cluster that is only for this machine stays there."""

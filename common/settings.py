@@ -247,6 +247,48 @@ class FrameworkSettings:
     )
 
 
+def _role(text: str) -> str:
+    if text.strip() != "*" and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", text.strip(), re.ASCII):
+        raise StowerError(f"{text[:80]!r} is not one role, such as batch or eng/batch")
+    return text.strip()
+
+
+def _namespace(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text.strip()):
+        raise StowerError(f"{text[:80]!r} is not up to 63 small letters, digits and '-'")
+    return text.strip()
+
+
+@dataclass(frozen=True, slots=True)
+class MesosSettings:
+    role: str = setting("*", _role, "the role to be offered room for")
+    principal: str = setting("", _text, "the name to authenticate with")
+    secret_file: str = setting("", str, "a file that holds the principal's secret")
+    ca_file: str = setting("", str, "the authority of an https master (default: the system's)")
+    run_as: str = setting("", _text, "the user of tasks on the agents (default: this one's name)")
+    allow_commands: bool = setting(False, parse_bool, "run the image 'host' as a plain command")
+    failover_timeout: float = setting(
+        7 * 86400.0, parse_life, "Mesos kills every task once the framework is away this long"
+    )
+
+    def __post_init__(self) -> None:
+        if self.secret_file and not self.principal:
+            raise StowerError("mesos: secret_file goes with a principal")
+
+
+@dataclass(frozen=True, slots=True)
+class KubernetesSettings:
+    kubeconfig: str = setting("", str, "a kubeconfig file (default: this pod's service account)")
+    context: str = setting("", _text, "one of its contexts (default: the current one)")
+    namespace: str = setting("", _namespace, "for the pods (default: the context's, or this pod's)")
+    tolerate: frozenset[str] = setting(frozenset(), _names, "the keys of taints to tolerate")
+    gpu_resource: str = setting("nvidia.com/gpu", _text, "the resource that --gpus asks for")
+
+    def __post_init__(self) -> None:
+        if self.context and not self.kubeconfig:
+            raise StowerError("kubernetes: context goes with a kubeconfig")
+
+
 @dataclass(frozen=True, slots=True)
 class ExecutorSettings:
     launch_timeout: float = setting(

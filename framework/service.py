@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stower.common import rpc
+from msgspec.structs import replace
+
 from stower.common.addresses import Endpoint
 from stower.common.audit import Audit
 from stower.common.daemon import Daemon
+from stower.common.errors import StowerError
 from stower.common.home import Home
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.server import Server
@@ -16,16 +18,16 @@ from stower.common.loop import Loop
 from stower.common.settings import FrameworkSettings, PoolSettings
 from stower.common.stores import Store
 from stower.common.stores.opening import leading
-from stower.common.trust.identity import Role
 from stower.framework.core.core import FrameworkCore, Saved
-from stower.framework.core.events import Answer, Effect, Notice, Refreshed
+from stower.framework.core.events import Answer, Effect, Notice, Refreshed, Remember
 from stower.framework.core.policy import Policy
 from stower.framework.core.pool.calls import ProviderCall
 from stower.framework.docker_api import routes
 from stower.framework.docker_api.callers import Callers
 from stower.framework.docker_api.door import Door
 from stower.framework.docker_api.gateway import Gateway
-from stower.framework.drivers.native import NativeDriver
+from stower.framework.drivers import Kind, Wiring
+from stower.framework.drivers.abilities import NATIVE
 from stower.framework.providers.runner import Runner
 from stower.framework.recording import Recorder
 
@@ -35,12 +37,13 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Options:
     home: Home
-    masters: list[str | Endpoint]
+    driver: Kind
+    masters: list[str | Endpoint]  # For the pool's machines to join.
     listen: str
     record: Path | None
     settings: FrameworkSettings
     pool: PoolSettings
-    executor_flags: list[str]  # For the pool's machines, which then have these runtimes.
+    executor_flags: list[str]  # For those machines, which then have these runtimes.
     runtimes: tuple[str, ...]
 
 
@@ -80,11 +83,22 @@ def _runner(daemon: Daemon, options: Options) -> Runner | None:
     )
 
 
+def _check_driver(saved: Saved, before: str, now: str) -> None:
+    if saved.containers and before != now:
+        raise StowerError(
+            f"its containers were made with --driver {before}, not {now}: "
+            "remove them first, or give another --dir"
+        )
+
+
 async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner | None) -> None:
     reactor, now = daemon.reactor, daemon.reactor.seconds()
     home, settings = options.home, options.settings
     saved = Saved.load(store)
-    policy = Policy.of(settings, options.pool)
+    policy = replace(Policy.of(settings, options.pool), offer_seconds=options.driver.offer_seconds)
+    notes = {key: note.text for key, note in saved.driver.items()}
+    abilities = options.driver.abilities
+    _check_driver(saved, notes.get("name", NATIVE.driver), abilities.driver)
     if saved.machines and runner is None:
         log.warning(
             "%d machines were bought, and no [pool] is there to release them", len(saved.machines)
@@ -103,11 +117,21 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
     recorder = Recorder(options.record, now, saved, policy) if options.record else None
     loop = Loop(reactor, core, store, perform, recorder.observe if recorder else None, store.fence)
     del saved  # This function's variables live as long as the process.
-    hosts = dict.fromkeys((*home.settings.addresses, "localhost", "127.0.0.1"))
-    credentials = home.credentials(Role.FRAMEWORK, settings.name, *hosts) if home.secured else None
-    uplink = rpc.Uplink(options.masters, credentials, home.patience)
-    driver = NativeDriver(reactor, uplink, settings.name, core.epoch, loop.submit, loop.congestion)
-    gateway = Gateway(reactor, core, driver, settings, loop.submit, store.trouble, home)
+    if notes.get("name", NATIVE.driver) != abilities.driver:
+        loop.submit(Remember("name", abilities.driver))
+    credentials = home.framework_credentials(settings.name)
+    driver = options.driver.start(
+        Wiring(
+            reactor,
+            settings.name,
+            core.epoch,
+            loop.submit,
+            loop.congestion,
+            notes,
+            core.registry.by_key.values(),
+        )
+    )
+    gateway = Gateway(reactor, core, driver, abilities, settings, loop.submit, store.trouble, home)
     callers = Callers(home, settings.operators, core.revoked, reactor.seconds)
     audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
     door = Door(gateway, callers, audit, store.fence)

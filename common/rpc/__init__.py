@@ -1,4 +1,4 @@
-"""gRPC under Twisted. Only this package crosses between Deferreds and asyncio."""
+"""gRPC under Twisted."""
 
 from stower.common.rpc.links import Links
 from stower.common.rpc.listener import Handler, Listener

@@ -9,9 +9,10 @@ from twisted.internet.defer import CancelledError, Deferred
 
 from stower.common import wire
 from stower.common.addresses import Endpoint
+from stower.common.crossing import cross
 from stower.common.errors import StowerError
 from stower.common.paths import vacant_socket
-from stower.common.rpc.stream import DeniedError, Stream, cross
+from stower.common.rpc.stream import DeniedError, Stream
 from stower.common.trust.bundle import Bundle
 
 Handler = Callable[[Stream], Coroutine[Any, Any, None]]

@@ -2,35 +2,13 @@
 
 import asyncio
 from collections.abc import Awaitable
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
-from twisted.internet.defer import Deferred
 
-T = TypeVar("T")
+from stower.common.crossing import cross
+
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
-
-
-async def cross(work: Awaitable[T]) -> T:
-    """Await asyncio's work from a Twisted coroutine. Cancelling the one cancels the other."""
-    future = asyncio.ensure_future(work)
-
-    def cancel(_: object) -> None:
-        future.cancel()
-
-    result: Deferred[T] = Deferred(cancel)
-
-    def deliver(_: object) -> None:
-        error = ConnectionError("the stream ended") if future.cancelled() else future.exception()
-        if result.called:
-            return
-        if error is None:
-            result.callback(future.result())
-        else:
-            result.errback(error)
-
-    future.add_done_callback(deliver)
-    return await result
 
 
 class DeniedError(ConnectionError):

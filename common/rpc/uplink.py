@@ -8,7 +8,8 @@ import grpc
 
 from stower.common import wire
 from stower.common.addresses import Endpoint
-from stower.common.rpc.stream import Stream, cross
+from stower.common.crossing import cross
+from stower.common.rpc.stream import Stream
 from stower.common.trust.bundle import Bundle
 from stower.common.waiting import first_of
 

@@ -92,6 +92,7 @@ class Spec(Value, frozen=True):
     flavors: tuple[Flavor, ...] = ()  # By preference. `resources` is then that of the last placed.
     writes: tuple[str, ...] = ()  # The volumes that it mounts writable, by the names that it gave.
     sticky: tuple[SharedRecord, ...] = ()  # What to make each of its sticky volumes from.
+    fresh_runs: bool = False  # It keeps no files between runs, so any node will do for the next.
 
     def grace(self, timeout: int | None = None) -> float | None:
         """Seconds from the stop signal to SIGKILL, its own unless given. None for never."""
@@ -180,6 +181,7 @@ class Status(Value, frozen=True):
     on_node: bool = False  # It has files on `node`, so it runs nowhere else.
     devices: tuple[int, ...] = ()  # With its files: the GPUs that it was created with.
     task: str = ""
+    last_run: str = ""  # If its runs are fresh: the last task that ran, which has its logs.
     claim: Claim = NO_CLAIM
     choice: Choice = Choice()
     muster: str = ""  # Names the attempt to start its gang that is under way.

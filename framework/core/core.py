@@ -21,7 +21,7 @@ from stower.framework.core.container import (
 from stower.framework.core.events import Answer, Effect, Event, Refusal
 from stower.framework.core.explain import Explainer, Explanation
 from stower.framework.core.gangs import Gangs
-from stower.framework.core.ledger import Ledger
+from stower.framework.core.ledger import NO_MASTER, Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.offers import Offers
 from stower.framework.core.placement.demand import Demands
@@ -54,6 +54,7 @@ class Saved(Value, frozen=True):
     abandoned: dict[str, Abandoned] = msgspec.field(default_factory=dict)
     machines: dict[str, MachineRecord] = msgspec.field(default_factory=dict)
     pool: PoolRecord = PoolRecord()
+    driver: dict[str, events.Remember] = msgspec.field(default_factory=dict)
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -67,6 +68,7 @@ class Saved(Value, frozen=True):
             tables.load("abandoned", Abandoned),
             tables.load("machines", MachineRecord),
             tables.load("pool", PoolRecord).get("pool", PoolRecord()),
+            tables.load("driver", events.Remember),
         )
 
 
@@ -195,7 +197,15 @@ class FrameworkCore(Core[Event, Effect]):
                 self.revoked.tell_master()
             case protocol.Revoke():
                 self.revoked.confirmed.add(event)
+            case events.NodeClosed():
+                self.ledger.close(event.node, event.reason)
+            case events.Remember():
+                self.context.write("driver", event.key, event)
+            case events.Confirm():
+                self.context.emit(event)
             case events.ClusterConnected() | events.ClusterLost():
+                if isinstance(event, events.ClusterLost):
+                    self.ledger.trouble = event.reason or NO_MASTER
                 self.ledger.set_connection(isinstance(event, events.ClusterConnected), False)
                 self.offers.in_hand.clear()
                 self._demand = protocol.Demand()

@@ -19,6 +19,28 @@ class ClusterConnected(Message, frozen=True):
 class ClusterLost(Message, frozen=True):
     """The driver's connection has broken, and every offer has ended with it."""
 
+    reason: str = ""
+
+
+class NodeClosed(Message, frozen=True):
+    """Its cluster lets nothing new onto it. With no reason, it is open again."""
+
+    node: str
+    reason: str = ""
+
+
+class Remember(Message, frozen=True):
+    """Store this for the driver's next start."""
+
+    key: str
+    text: str
+
+
+class Confirm(Message, frozen=True):
+    """Comes back to the driver once all that it delivered before is stored."""
+
+    number: int
+
 
 class Command(Message, frozen=True, kw_only=True):
     """Gets exactly one Answer, under the number of its request."""
@@ -160,7 +182,7 @@ AnyCommand = (
     | HoldMachine
     | RevokeCertificates
 )
-DriverEvent = ClusterConnected | ClusterLost | ClusterEvent
+DriverEvent = ClusterConnected | ClusterLost | NodeClosed | Remember | Confirm | ClusterEvent
 Event = DriverEvent | AnyCommand | ClientsChanged | ProviderAnswer
 
 
@@ -208,4 +230,5 @@ class Refreshed(Value, frozen=True):
     id: int
 
 
-Effect = FrameworkCall | Answer | Notice | Refreshed | ProviderCall
+DriverCall = FrameworkCall | Confirm
+Effect = DriverCall | Answer | Notice | Refreshed | ProviderCall

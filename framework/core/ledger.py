@@ -17,6 +17,8 @@ from stower.framework.core.container import Container
 from stower.framework.core.rules import Rule
 from stower.framework.core.shared import SharedRecord
 
+NO_MASTER = "the master is unreachable"
+
 
 @dataclass(slots=True, eq=False)
 class Account:
@@ -24,6 +26,7 @@ class Account:
     node: Node | None = None  # None while we know only of claims on it.
     ready: bool = False
     draining: bool = False
+    closed: str = ""  # Why its cluster lets nothing new onto it.
     leaving: bool = False  # The pool means to release it.
     spot: bool = False
     for_sale: bool = False  # It stands for a type of machine, and is no node.
@@ -79,6 +82,7 @@ class Ledger:
         self.accounts: dict[str, Account] = {}
         self.unindexed: dict[Account, None] = {}  # Changed since nodes were last ranked.
         self.connected = False
+        self.trouble = NO_MASTER  # Why we are not connected, while we are not.
         self.complete = False  # We have been told of every node.
         self.opened: dict[Account, None] = {}  # Gained room or became usable since the last round.
         self.disturbed: dict[Account, None] = {}  # Changed under the plans that are on them.
@@ -118,6 +122,11 @@ class Ledger:
         account.node, account.ready, account.book.capacity = node, ready, node.capacity
         self._count(account, 1)
         account.verdicts.clear()
+        self.standing_changed(account)
+
+    def close(self, node: str, reason: str) -> None:
+        account = self.account(node)
+        account.closed = reason
         self.standing_changed(account)
 
     def lose_touch(self) -> None:

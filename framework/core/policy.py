@@ -26,11 +26,18 @@ class Policy(Value, frozen=True):
     gpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
     sites: dict[str, SiteSettings] = msgspec.field(default_factory=dict)
     pool: PoolSettings | None = None
+    # A plan waits so long for its offer. Our master takes milliseconds, unless another framework
+    # sits on the room.
+    offer_seconds: float = 1.0
 
     @classmethod
     def of(cls, settings: FrameworkSettings, pool: PoolSettings | None = None) -> "Policy":
         """Without the provider's options, which may hold secrets."""
-        given = {name: getattr(settings, name) for name in cls.__struct_fields__ if name != "pool"}
+        given = {
+            name: getattr(settings, name)
+            for name in cls.__struct_fields__
+            if hasattr(settings, name)
+        }
         pool = dataclasses.replace(pool, provider_options={}) if pool and pool.types else None
         return cls(**given, pool=pool)
 

@@ -148,6 +148,8 @@ class Reports:
             registry.redefine(container, spec=replace(container.spec, resources=claim.resources))
         if before.phase is Phase.LAUNCHING:
             self._lifecycle.settle_on_node(container)
+            if container.spec.fresh_runs:
+                registry.change(container, last_run=update.task)
             if (limit := container.spec.time_limit) is not None:
                 registry.change(container, deadline=self._context.now + limit)
                 self._lifecycle.keep_time(container)

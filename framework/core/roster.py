@@ -46,7 +46,7 @@ class Roster:
         """The answer says only that the master is being asked. A NodeChanged follows."""
         account = self._ledger.accounts.get(command.name)
         if not self._ledger.complete:
-            raise Refusal(Outcome.FAILED, "the master is unreachable")
+            raise Refusal(Outcome.FAILED, self._ledger.trouble)
         instances = {each.status.instance for each in self._registry.on_node(command.name)}
         if account is not None and account.node is not None:
             instances = {account.node.instance}

@@ -14,7 +14,8 @@ from stower.common.waiting import Pipe, paced, sleep
 from stower.framework.core import events
 from stower.framework.core.container import Container, Definition, Phase, Status
 from stower.framework.docker_api import create
-from stower.framework.docker_api.containers import read_spec, signal_of
+from stower.framework.docker_api.containers import read_spec
+from stower.framework.docker_api.features import signal_of
 from stower.framework.docker_api.gateway import Gateway, http_error
 from stower.framework.docker_api.names import random_name
 from stower.framework.docker_api.views import Json
@@ -132,7 +133,7 @@ async def wait(gateway: Gateway, request: Request, name: str) -> Response:
 
 
 async def stop(gateway: Gateway, request: Request, name: str) -> Response:
-    signal = signal_of(request, default=0)
+    signal = signal_of(gateway.abilities, request, default=0)
     timeout = request.integer("t")
     return await _ask_each(
         gateway, find(gateway, name), lambda id: events.StopContainer(id, signal, timeout)
@@ -140,7 +141,7 @@ async def stop(gateway: Gateway, request: Request, name: str) -> Response:
 
 
 async def kill(gateway: Gateway, request: Request, name: str) -> Response:
-    signal = signal_of(request, default=SIGKILL)
+    signal = signal_of(gateway.abilities, request, default=SIGKILL)
     return await _ask_each(
         gateway, find(gateway, name), lambda id: events.KillContainer(id, signal)
     )

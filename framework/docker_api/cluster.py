@@ -26,6 +26,8 @@ def node_state(node: Node, account: Account) -> tuple[str, str]:
         return ("draining" if account.book.claims else "drained"), ""
     if excess := account.used.beyond(node.capacity):
         return "overcommitted", f"by {excess}"
+    if account.closed:
+        return "closed", account.closed
     if node.runtimes_down:
         return "degraded", f"its engine is down: {node.trouble}"
     if account.failures:
@@ -45,7 +47,7 @@ async def nodes(gateway: Gateway, request: Request) -> Response:
             {
                 "name": node.name,
                 "state": state,
-                "note": note if core.ledger.connected else "the master is unreachable",
+                "note": note if core.ledger.connected else core.ledger.trouble,
                 "site": node.site,
                 "address": node.address,
                 "labels": node.labels,

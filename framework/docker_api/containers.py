@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from msgspec.structs import replace
 
-from stower.common.errors import StowerError
+from stower.common.errors import StowerError, Unsupported
 from stower.common.http.exchange import (
     HttpError,
     Request,
@@ -18,7 +18,6 @@ from stower.common.http.exchange import (
     show_version,
 )
 from stower.common.protocol import HOST, SIGKILL
-from stower.common.signals import parse_signal
 from stower.common.values import Payload
 from stower.common.waiting import to_the_end, within
 from stower.framework.core import events
@@ -27,6 +26,7 @@ from stower.framework.core.shared import SharedRecord
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import (
     create,
+    features,
     image_names,
     images,
     mounts,
@@ -41,6 +41,7 @@ from stower.framework.docker_api.names import random_name
 from stower.framework.docker_api.references import References, with_image
 from stower.framework.docker_api.relay import require_files
 from stower.framework.docker_api.system import api_version
+from stower.framework.drivers.abilities import NATIVE, Feature
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +53,13 @@ async def read_spec(
 ) -> tuple[Spec, tuple[SharedRecord, ...], list[str]]:
     """What a create request asks for, the volumes that it needs, and warnings."""
     body = await request.json()
-    spec, warnings = create.translate(body, container_id, gateway.settings, gateway.caller.name)
+    spec, warnings = create.translate(body, gateway.settings, gateway.caller.name)
+    if (abilities := gateway.abilities) is not NATIVE:
+        spec = replace(spec, fresh_runs=not abilities.has(Feature.LASTING_FILES))
+        features.check_container(abilities, body, spec)
+        if request.text("platform"):
+            raise Unsupported("--platform")
+    create.name_host(body, container_id)
     gateway.noted["image"] = spec.image
     spec = ownership.owned(gateway, spec)
     sites.check_named(gateway, spec)
@@ -126,10 +133,6 @@ async def _bring_image(gateway: Gateway, container: Container) -> None:
             log.warning("cannot copy %s to %s: %s", name, target.name, error)
 
 
-def signal_of(request: Request, default: int) -> int:
-    return parse_signal(text) if (text := request.text("signal")) else default
-
-
 async def stop(gateway: Gateway, request: Request, reference: str) -> Response:
     return await _stop(gateway, request, gateway.find(reference), start_again=False)
 
@@ -141,7 +144,7 @@ async def restart(gateway: Gateway, request: Request, reference: str) -> Respons
 async def _stop(
     gateway: Gateway, request: Request, container: Container, start_again: bool
 ) -> Response:
-    signal = signal_of(request, default=0)
+    signal = features.signal_of(gateway.abilities, request, default=0)
     command = events.StopContainer(container.id, signal, request.integer("t"), start_again)
     response = await gateway.ask(command)
     if response.status == 204:
@@ -150,7 +153,7 @@ async def _stop(
 
 
 async def kill(gateway: Gateway, request: Request, reference: str) -> Response:
-    signal = signal_of(request, default=SIGKILL)
+    signal = features.signal_of(gateway.abilities, request, default=SIGKILL)
     try:
         return await gateway.ask(events.KillContainer(gateway.find(reference).id, signal))
     except HttpError as error:

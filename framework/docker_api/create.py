@@ -38,7 +38,7 @@ def container_name(text: str) -> str:
 
 
 def translate(
-    body: dict[str, Any], container_id: str, settings: FrameworkSettings, user: str
+    body: dict[str, Any], settings: FrameworkSettings, user: str
 ) -> tuple[Spec, list[str]]:
     """Check `body` and make it what an engine should get. Return its spec, and warnings."""
     config = forms.read(body, forms.Config)
@@ -48,8 +48,6 @@ def translate(
     warnings = normalize_limits(body["HostConfig"])
     if config.Image == HOST:
         policy.check_host_runtime(body)
-    elif container_id and not config.Hostname and not _shares_host_name(host):
-        body["Hostname"] = container_id[:12]
     declared = declared_resources(body["HostConfig"])
     restart, restart_limit = restart_policy(host.RestartPolicy, bool(host.AutoRemove))
     options = scheduling.read_options(config.Labels or {}, config.Env or ())
@@ -139,9 +137,13 @@ def restart_policy(given: forms.RestartPolicyForm | None, auto_remove: bool) -> 
     return restart, limit
 
 
-def _shares_host_name(host: forms.HostConfigForm) -> bool:
-    network = host.NetworkMode or ""
-    return network == "host" or network.startswith("container:") or host.UTSMode == "host"
+def name_host(body: dict[str, Any], container_id: str) -> None:
+    """After the container, as an engine does, unless it has a host name or shares another's."""
+    host = body["HostConfig"]
+    network = host.get("NetworkMode") or ""
+    shares = network == "host" or network.startswith("container:") or host.get("UTSMode") == "host"
+    if container_id and not (body["Image"] == HOST or body.get("Hostname") or shares):
+        body["Hostname"] = container_id[:12]
 
 
 def _gpus(host: forms.HostConfigForm) -> int:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from stower.common.api import RENEW_HEADER
 from stower.common.audit import Audit
 from stower.common.daemon import StartAfresh
-from stower.common.errors import StowerError
+from stower.common.errors import StowerError, Unsupported
 from stower.common.http.exchange import HttpError, Request, Response, respond, show_version
 from stower.common.http.router import Router
-from stower.framework.docker_api import routes, system
+from stower.framework.docker_api import features, routes, system
 from stower.framework.docker_api.callers import Callers
 from stower.framework.docker_api.gateway import Gateway
 
@@ -17,6 +17,8 @@ _RECORDED = "name kind count container repo tag t fromImage signal force path na
 _READS_DATA = ("/logs", "/archive", "/export", "/get")
 # An engine would take the fields of such a body before those of the query, which we have checked.
 _FORMS = ("application/x-www-form-urlencoded", "multipart/")
+# `docker inspect NAME` tries every kind of object in turn, and goes on only after a 404.
+_LOOK_UPS = ("GET /images/{}/json", "GET /networks/{}", "GET /volumes/{}")
 
 
 class Door:
@@ -75,7 +77,12 @@ class Door:
         route, serve, arguments = self._router.find(request)
         if route in routes.FOR_OPERATORS and not gateway.caller.operator:
             raise HttpError(403, f"only an operator may {route}, and {gateway.caller.name} is none")
-        return await serve(gateway, request, *arguments)
+        try:
+            features.check_route(gateway.abilities, route)
+            return await serve(gateway, request, *arguments)
+        except Unsupported as error:
+            status = 404 if route in _LOOK_UPS else 501
+            raise HttpError(status, gateway.abilities.refusal(error)) from None
 
     def _record(
         self,

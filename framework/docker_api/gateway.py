@@ -37,6 +37,7 @@ from stower.framework.docker_api.event_log import EventLog
 from stower.framework.docker_api.intake import Intake
 from stower.framework.docker_api.views import without_keys
 from stower.framework.drivers import Driver
+from stower.framework.drivers.abilities import Abilities
 
 T = TypeVar("T")
 
@@ -64,6 +65,7 @@ class Gateway:
         reactor: Reactor,
         core: FrameworkCore,
         driver: Driver,
+        abilities: Abilities,
         settings: FrameworkSettings,
         submit: Callable[..., object],
         trouble: Callable[[], Trouble | None],
@@ -72,6 +74,7 @@ class Gateway:
         self.reactor = reactor
         self.core = core  # To read. It is changed only by what is submitted.
         self.driver = driver
+        self.abilities = abilities
         self.settings = settings
         self.submit = submit
         self._trouble = trouble

@@ -18,7 +18,7 @@ _HOST_SUPPORTS = frozenset(
     "ContainerIDFile Binds Mounts".split()
 )
 _TMPFS_OPTIONS = re.compile(r"((size|uid|gid|mode|nr_inodes)=\w+(,|$))*")
-_UNSET = {"NetworkMode": ("default", "host"), "MemorySwappiness": (-1,)}
+_UNSET = (("NetworkMode", "default"), ("MemorySwappiness", -1))
 
 
 def check_powers(config: Config, allowed: frozenset[str], confined: bool) -> list[str]:
@@ -113,11 +113,22 @@ def check_host_runtime(body: Mapping[str, Any]) -> None:
             "size"
         }:
             raise StowerError("the image 'host' takes no volume driver, and no option but size")
-    for name, value in (*body.items(), *body["HostConfig"].items()):
-        # For these two, the keys are the request and the values are always empty.
-        given = value if name in ("Volumes", "ExposedPorts") else is_set(value)
-        if given and name not in _HOST_SUPPORTS and value not in _UNSET.get(name, ()):
+    for name in given_options(body):
+        if name not in _HOST_SUPPORTS and (name, host.get(name)) != ("NetworkMode", "host"):
             raise StowerError(
                 f"{name[:80]} is not supported for the image 'host', "
                 "which runs a plain process on the node"
             )
+
+
+def given_options(body: Mapping[str, Any]) -> list[str]:
+    """The names of those that a create request really asks for."""
+    return [
+        name
+        for name, value in (*body.items(), *body["HostConfig"].items())
+        # For these, the keys are the request and the values may be empty.
+        if (
+            value if name in ("Volumes", "ExposedPorts", "Tmpfs", "PortBindings") else is_set(value)
+        )
+        and (name, value) not in _UNSET
+    ]

@@ -13,6 +13,7 @@ from stower.common.values import EMPTY
 from stower.framework.core.container import CONTAINER, Spec
 from stower.framework.docker_api import policy, shared
 from stower.framework.docker_api.gateway import Gateway
+from stower.framework.drivers.abilities import Feature
 
 Json = dict[str, Any]
 
@@ -21,6 +22,7 @@ def with_image(gateway: Gateway, spec: Spec, must_exist: bool) -> Spec:
     """If no node has the image, this is a 404, upon which a client pulls it and tries again."""
     catalog, ledger = gateway.core.catalog, gateway.core.ledger
     ids = catalog.image_ids(spec.image)
+    must_exist &= gateway.abilities.has(Feature.IMAGES)  # Otherwise its node pulls it.
     if must_exist and not ids and ledger.complete and ledger.engines:
         raise HttpError(404, f"No such image: {full_name(spec.image)}")
     return replace(

@@ -42,7 +42,11 @@ async def version(gateway: Gateway, request: Request) -> Response:
         "Arch": _ARCHITECTURES.get(platform.machine(), platform.machine()),
         "KernelVersion": platform.release(),
     }
-    component = {"Name": "Stower", "Version": VERSION, "Details": {"Driver": gateway.driver.name}}
+    component = {
+        "Name": "Stower",
+        "Version": VERSION,
+        "Details": {"Driver": gateway.abilities.driver},
+    }
     engine = {"Name": "Engine", "Version": VERSION, "Details": facts | {"Experimental": "false"}}
     return Response.of(
         {"Platform": {"Name": "Stower"}, "Version": VERSION, "Components": [engine, component]}
@@ -93,7 +97,7 @@ async def info(gateway: Gateway, request: Request) -> Response:
             "IndexServerAddress": "https://index.docker.io/v1/",
             "Swarm": {"LocalNodeState": "inactive"},
             "Labels": [],
-            "Warnings": [] if core.ledger.connected else ["WARNING: the master is unreachable"],
+            "Warnings": [] if core.ledger.connected else [f"WARNING: {core.ledger.trouble}"],
         }
         | dict.fromkeys(abilities.split(), True)
     )

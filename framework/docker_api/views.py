@@ -248,6 +248,15 @@ def inspection(core: FrameworkCore, container: Container, engine: Json | None) -
     }
 
 
+def _bindings(details: Json) -> Json:
+    bindings: Json = {}
+    for port in details.get("Ports", ()):
+        if "PublicPort" in port:
+            binding = {"HostIp": port["IP"], "HostPort": str(port["PublicPort"])}
+            bindings.setdefault(f"{port['PrivatePort']}/{port['Type']}", []).append(binding)
+    return bindings
+
+
 def _from_record(container: Container) -> Json:
     config, details = config_of(container), details_of(container)
     host = {
@@ -270,7 +279,7 @@ def _from_record(container: Container) -> Json:
         "Mounts": details.get("Mounts", []),
         "NetworkSettings": {
             "IPAddress": "",
-            "Ports": {},
+            "Ports": _bindings(details) if container.status.phase is Phase.RUNNING else {},
             "Networks": details.get("Networks"),
         },
     }

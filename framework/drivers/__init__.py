@@ -1,24 +1,47 @@
 """How the framework reaches a cluster. Its core is the same whichever driver is used."""
 
-from typing import Protocol
+from collections.abc import Callable, Iterable, Mapping
+from typing import NamedTuple, Protocol
 
 from stower.common.http.exchange import Request, Response
-from stower.common.protocol import FrameworkCall
+from stower.common.loop import Congestion
+from stower.common.waiting import Reactor
+from stower.framework.core.container import Container
+from stower.framework.core.events import DriverCall
+from stower.framework.drivers.abilities import Abilities
 
 
 class Driver(Protocol):
     """Translates between a cluster's own protocol and the messages of `stower.proto`."""
 
-    name: str
-
     async def run(self) -> None:
-        """Stay connected, and deliver DriverEvents to the function that the driver was given.
+        """Stay connected, and deliver DriverEvents.
 
-        Ends only by raising a StowerError, if the cluster refuses us for good.
+        Ends only by raising: a StowerError if the cluster refuses us for good.
         """
 
-    def send(self, call: FrameworkCall) -> None:
+    def send(self, call: DriverCall) -> None:
         """May lose the call if the connection breaks: the core repeats whatever matters."""
 
     async def request(self, node: str, request: Request) -> Response:
         """Make an Engine API request to a node. Raises ConnectionError if it cannot be reached."""
+
+
+class Wiring(NamedTuple):
+    """What a driver is given by the framework that it serves."""
+
+    reactor: Reactor
+    name: str
+    epoch: int
+    deliver: Callable[..., object]
+    congestion: Congestion
+    notes: Mapping[str, str]  # What it has asked to have remembered.
+    containers: Iterable[Container]  # To be read at once.
+
+
+class Kind(NamedTuple):
+    """A driver whose settings have been checked."""
+
+    abilities: Abilities
+    start: Callable[[Wiring], Driver]
+    offer_seconds: float = 1.0

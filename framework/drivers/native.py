@@ -1,36 +1,34 @@
 """The driver for Stower's own master."""
 
-from collections.abc import Callable
-
 from stower.common import rpc, tunnel, wire
+from stower.common.addresses import Endpoint
+from stower.common.home import Home
 from stower.common.http.exchange import Request, Response
-from stower.common.loop import Congestion
-from stower.common.protocol import FrameworkCall
 from stower.common.step import LinkEvent
-from stower.common.waiting import Reactor
+from stower.framework.core.events import DriverCall
+from stower.framework.drivers import Kind, Wiring
+from stower.framework.drivers.abilities import NATIVE
 from stower.framework.drivers.session import Session
 
 
-class NativeDriver:
-    name = "native"
+def kind(home: Home, masters: list[str | Endpoint]) -> Kind:
+    def start(wiring: Wiring) -> NativeDriver:
+        credentials = home.framework_credentials(wiring.name)
+        return NativeDriver(wiring, rpc.Uplink(masters, credentials, home.patience))
 
-    def __init__(
-        self,
-        reactor: Reactor,
-        uplink: rpc.Uplink,
-        name: str,
-        epoch: int,
-        deliver: Callable[..., object],
-        congestion: Congestion,
-    ) -> None:
+    return Kind(NATIVE, start)
+
+
+class NativeDriver:
+    def __init__(self, wiring: Wiring, uplink: rpc.Uplink) -> None:
         self._uplink = uplink
-        self._links = rpc.Links(reactor, self._on_events, congestion)
-        self._session = Session(name, epoch, self._links.send, deliver)
+        self._links = rpc.Links(wiring.reactor, self._on_events, wiring.congestion)
+        self._session = Session(wiring.name, wiring.epoch, self._links.send, wiring.deliver)
 
     async def run(self) -> None:
         await self._links.dial(self._uplink, wire.FRAMEWORK)
 
-    def send(self, call: FrameworkCall) -> None:
+    def send(self, call: DriverCall) -> None:
         self._session.send(call)
 
     async def request(self, node: str, request: Request) -> Response:

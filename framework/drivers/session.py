@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from stower.common.protocol import FrameworkCall, Refused, Registered, RegisterFramework
+from stower.common.protocol import Refused, Registered, RegisterFramework
 from stower.common.step import Connected, Disconnected, LinkEvent, Received, Send
-from stower.framework.core.events import ClusterConnected, ClusterLost
+from stower.framework.core.events import ClusterConnected, ClusterLost, Confirm, DriverCall
 
 
 class Session:
@@ -18,7 +18,8 @@ class Session:
         self._master_epoch = 0
         self._link: int | None = None  # Set while we are registered.
 
-    def send(self, call: FrameworkCall) -> None:
+    def send(self, call: DriverCall) -> None:
+        assert not isinstance(call, Confirm)  # We ask for none: the core acknowledges.
         if self._link is not None:
             self._send(Send(self._link, call))
 

@@ -64,8 +64,11 @@ class LocalProvider:
         if child := self._children.pop(id, None):
             child.kill()
             child.wait()
-        _end([folder], signal.SIGKILL)  # Or it would report that its containers were removed.
-        if _run_to_end(folder, "--remove-tasks"):
+        for _ in range(2):  # One that is just booting shows itself only by getting in the way.
+            _end([folder], signal.SIGKILL)  # Or it would report that its containers were removed.
+            if not _run_to_end(folder, "--remove-tasks"):
+                break
+        else:
             raise ProviderError(Failure.UNKNOWN, f"cannot remove the containers of {id}")
         (folder / FILE).unlink()
         shutil.rmtree(folder, ignore_errors=True)

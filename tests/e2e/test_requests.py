@@ -48,7 +48,7 @@ def host(**fields):
         (host(WorkingDir="here"), "absolute path"),
         (host(StopSignal="NOPE"), "invalid signal"),
         (host(User="nobody"), "User is not supported for the image 'host'"),
-        (host(HostConfig={"Binds": ["/a:/b"]}), "Binds is not supported for the image 'host'"),
+        (host(HostConfig={"Binds": ["/a:/b"]}), "can mount named volumes only"),
         (host(Env=["A=" + "x" * (1 << 20)]), "larger than the limit"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

@@ -16,7 +16,9 @@ PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/
 def environment(**extra):
     """Ours, less whatever would point a test at the user's own cluster or engine."""
     kept = {
-        k: v for k, v in os.environ.items() if not k.startswith(("STOWER_", "DOCKER_", "COMPOSE_"))
+        k: v
+        for k, v in os.environ.items()
+        if not k.startswith(("STOWER_", "DOCKER_", "COMPOSE_", "KUBE"))
     }
     return kept | {"PATH": PATH, "DOCKER_CLI_HINTS": "false"} | extra
 

@@ -29,6 +29,7 @@ class Obstacle(Enum):
     REGION = "region"
     UNREACHABLE = "unreachable"
     DRAINING = "draining"
+    CLOSED = "closed"
     LEAVING = "leaving"
     FAILED_IT = "failed it"
     NO_IMAGE = "no image"
@@ -79,6 +80,8 @@ def unsuited(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.UNREACHABLE
     if account.draining or account.leaving:
         return Obstacle.LEAVING if account.leaving else Obstacle.DRAINING
+    if account.closed:
+        return Obstacle.CLOSED
     if account.name == need.not_on:
         return Obstacle.FAILED_IT
     if need.local_image and not held_image(need, account):

@@ -45,7 +45,7 @@ class Need(Value, frozen=True, cache_hash=True):
     @classmethod
     def of(cls, container: Container) -> "Need":
         spec, status = container.spec, container.status
-        pinned = status.on_node
+        pinned = status.on_node and not spec.fresh_runs
         local = not pinned and (spec.image_is_local or container.pull_failed)
         need = cls(
             runtime_for(spec.image),

@@ -76,7 +76,7 @@ class Planner:
             policy.strategy,
         )
         self.preemption = Preemption(context, registry, ledger, self.shares, self.holds)
-        self.plans = Plans(context, ledger, self.shares)
+        self.plans = Plans(context, ledger, self.shares, policy.offer_seconds)
         self.over_quota: dict[Line, OverQuota] = {}
         self.is_behind = False  # Some lines have not been served, for too many plans are open.
         # What the last rounds came to, for the caller to take.

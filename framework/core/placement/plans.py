@@ -16,12 +16,14 @@ from stower.framework.core.placement.filters import unsuited
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.shares import Shares
 
-OFFER_SECONDS = 1.0  # An offer takes milliseconds, unless another framework sits on the room.
 WITHHELD_SECONDS = 5.0
 
 
 class Plans:
-    def __init__(self, context: Context[Effect], ledger: Ledger, shares: Shares) -> None:
+    def __init__(
+        self, context: Context[Effect], ledger: Ledger, shares: Shares, offer_seconds: float
+    ) -> None:
+        self._offer_seconds = offer_seconds
         self._context = context
         self._ledger = ledger
         self._shares = shares
@@ -73,7 +75,7 @@ class Plans:
 
     def _await_offer(self, account: Account) -> None:
         key = ("offer", account)
-        self._context.after(OFFER_SECONDS, key, lambda: self._set_withheld(account, True))
+        self._context.after(self._offer_seconds, key, lambda: self._set_withheld(account, True))
 
     def _set_withheld(self, account: Account, withheld: bool) -> None:
         key = ("withheld", account)

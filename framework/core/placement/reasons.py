@@ -45,6 +45,7 @@ _PHRASES = {
     ),
     Obstacle.UNREACHABLE: ("is unreachable", "are unreachable"),
     Obstacle.DRAINING: ("is drained", "are drained"),
+    Obstacle.CLOSED: ("is closed ({closed})", "are closed ({first}: {closed})"),
     Obstacle.LEAVING: ("is closed by the pool", "are closed by the pool"),
     Obstacle.FAILED_IT: ("failed to start it", "failed to start it"),
     Obstacle.NO_IMAGE: ("lacks the image {image}", "lack the image {image}"),
@@ -133,6 +134,8 @@ class Survey:
         )
         phrase = _PHRASES[found][several].format(
             runtime=need.runtime,
+            first=first.name,
+            closed=first.closed,
             failing="" if need.confined else f" ({first.last_failure})",  # It may be about another.
             port=first.book.taken_port(need.ports),
             image=need.local_image,
@@ -182,7 +185,7 @@ class Survey:
 def why_no_node(need: Need, ledger: Ledger) -> str:
     """What stands before any question about nodes, if anything does."""
     if not ledger.connected:
-        return "the master is unreachable"
+        return ledger.trouble
     return need.waits or ("" if ledger.capacity or need.node else NO_NODES)
 
 

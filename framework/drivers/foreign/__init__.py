@@ -1,0 +1,1 @@
+"""What the drivers for clusters that are not Stower's own have in common."""

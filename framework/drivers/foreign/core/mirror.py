@@ -1,0 +1,81 @@
+"""The cluster as the framework has been told it, so that only changes are passed on."""
+
+from collections import defaultdict
+
+from stower.common.book import Book
+from stower.common.protocol import ClaimChanged, Node, NodeChanged, Synced
+from stower.common.resources import NOTHING, Claim
+from stower.common.step import Context
+from stower.common.values import Message, Value
+from stower.framework.core.events import ClusterConnected, ClusterLost, NodeClosed
+
+
+class Mirror:
+    def __init__(self, context: Context[Value]) -> None:
+        self._context = context
+        self.connected = False
+        self.nodes: dict[str, NodeChanged] = {}
+        self.books: defaultdict[str, Book] = defaultdict(Book)  # With the claims of our tasks too.
+        self.changed: set[str] = set()  # Nodes, for the caller to take.
+        self._closed: dict[str, str] = {}
+        self._others: dict[str, ClaimChanged] = {}
+
+    def is_reachable(self, name: str) -> bool:
+        return self.connected and name in self.nodes and not self.nodes[name].unreachable
+
+    def is_open(self, name: str) -> bool:
+        return self.is_reachable(name) and not self._closed[name]
+
+    def describe(self, node: Node, reachable: bool, closed: str = "") -> None:
+        if self._closed.get(node.name, "") != closed:
+            self._context.emit(NodeClosed(node.name, closed))
+            self.changed.add(node.name)
+        self._closed[node.name] = closed
+        if (event := NodeChanged(node, unreachable=not reachable)) != self.nodes.get(node.name):
+            self.nodes[node.name] = event
+            self.books[node.name].capacity = node.capacity
+            self._tell(node.name, event)
+
+    def forget(self, name: str, instance: str) -> None:
+        if name in self.nodes and self.nodes[name].node.instance == instance:
+            del self.nodes[name]
+            self.changed.add(name)
+        node = Node(name, NOTHING, instance)
+        self._context.emit(NodeChanged(node, unreachable=True, forgotten=True))
+
+    def set_own(self, node: str, task: str, claim: Claim | None) -> None:
+        self.books[node].set(("own", task), claim)
+        self.changed.add(node)
+
+    def set_other(self, node: str, key: str, claim: Claim | None) -> None:
+        """A key is on one node only."""
+        if (old := self._others.get(key)) and old.node != node:
+            self.set_other(old.node, key, None)
+        event = ClaimChanged(
+            node, key, claim if claim and (claim.resources or claim.ports) else None
+        )
+        if event != self._others.pop(key, ClaimChanged(node, key)):
+            self.books[node].set(key, event.claim)
+            self._tell(node, event)
+        if event.claim:
+            self._others[key] = event
+
+    def connect(self) -> None:
+        if not self.connected:
+            self.connected = True
+            for event in (
+                ClusterConnected(),
+                *self._others.values(),
+                *self.nodes.values(),
+                Synced(),
+            ):
+                self._context.emit(event)
+
+    def lose(self, reason: str) -> None:
+        self.connected = False
+        self._context.emit(ClusterLost(reason))
+
+    def _tell(self, node: str, event: Message) -> None:
+        self.changed.add(node)
+        if self.connected:
+            self._context.emit(event)

@@ -1,0 +1,140 @@
+"""The options of a create request that another kind of cluster can be given."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stower.common.errors import StowerError, Unsupported
+from stower.common.protocol import Task
+from stower.common.values import Payload
+
+# The framework itself sees to these, or they concern only the client.
+OURS = frozenset(
+    "Image Labels HostConfig AttachStdin AttachStdout AttachStderr StopTimeout ArgsEscaped "
+    "NanoCpus CpuShares CpuQuota CpuPeriod Memory MemoryReservation RestartPolicy AutoRemove "
+    "DeviceRequests ConsoleSize ContainerIDFile ExposedPorts".split()
+)
+FOREVER = 365 * 86400  # As a grace period, for clusters that need a number.
+
+Words = list[str] | str | None
+
+
+class Published(NamedTuple):
+    address: str
+    host: int
+    inside: int
+    protocol: str
+
+
+class Bind(NamedTuple):
+    source: str
+    target: str
+    read_only: bool
+
+
+class _Binding(msgspec.Struct):
+    HostIp: str | None = None
+    HostPort: str | None = None
+
+
+class _Host(msgspec.Struct):
+    NanoCpus: int | None = None
+    CpuQuota: int | None = None
+    Memory: int | None = None
+    NetworkMode: str | None = None
+    PortBindings: dict[str, list[_Binding] | None] | None = None
+    Binds: list[str] | None = None
+    Privileged: bool | None = None
+    ReadonlyRootfs: bool | None = None
+    CapAdd: Words = None
+    CapDrop: Words = None
+
+
+class Recipe(msgspec.Struct):
+    Entrypoint: Words = None
+    Cmd: Words = None
+    Env: list[str] | None = None
+    WorkingDir: str | None = None
+    Hostname: str | None = None
+    User: str | None = None
+    Tty: bool | None = None
+    OpenStdin: bool | None = None
+    StdinOnce: bool | None = None
+    StopTimeout: int | None = None
+    HostConfig: _Host = msgspec.field(default_factory=_Host)
+
+    @classmethod
+    def of(cls, config: Payload) -> "Recipe":
+        return msgspec.json.decode(config.data or b"{}", type=cls)
+
+    @classmethod
+    def checked(cls, body: Mapping[str, Any]) -> "Recipe":
+        try:
+            return msgspec.convert(body, cls)
+        except msgspec.ValidationError as error:
+            raise StowerError(str(error).replace("`", "")) from None
+
+    def check(self) -> None:
+        """Raise now what a launch would."""
+        _ = [*self.ports(), *self.binds()]
+
+    @property
+    def grace(self) -> int:
+        return 10 if self.StopTimeout is None else whole_grace(self.StopTimeout)
+
+    def command(self) -> tuple[list[str], list[str]]:
+        """What stands in for the image's entry point, if anything does, and the arguments."""
+        entry, arguments = words(self.Entrypoint), words(self.Cmd)
+        return (arguments[:1], arguments[1:]) if entry == [""] else (entry, arguments)
+
+    def environment(self, task: Task) -> dict[str, str]:
+        pairs = (entry.partition("=") for entry in (*(self.Env or ()), *task.env))
+        return {name: value for name, equals, value in pairs if equals}
+
+    def limits(self, task: Task) -> tuple[bool, bool]:
+        """Whether the CPUs that it claims are a limit too, and whether the memory is."""
+        host = self.HostConfig
+        cpus = bool(host.NanoCpus or (host.CpuQuota or 0) > 0)
+        return task.limited or cpus, task.limited or bool(host.Memory)
+
+    def ports(self) -> Iterator[Published]:
+        for exposed, bindings in (self.HostConfig.PortBindings or {}).items():
+            inside, _, protocol = exposed.partition("/")
+            for each in bindings or [_Binding()]:
+                host = each.HostPort or ""
+                if not (inside.isdecimal() and host.isdecimal() and int(host)):
+                    raise Unsupported("a published port without one host port")
+                yield Published(
+                    each.HostIp or "", int(host), int(inside), protocol.lower() or "tcp"
+                )
+
+    def binds(self) -> Iterator[Bind]:
+        for bind in self.HostConfig.Binds or ():
+            source, _, rest = bind.partition(":")
+            target, _, mode = rest.partition(":")
+            if not target or mode not in ("", "ro", "rw"):
+                raise Unsupported(f"the mount {bind[:200]!r}; give HOST_PATH:PATH[:ro]")
+            yield Bind(source, target, mode == "ro")
+
+    def details(self) -> Payload:
+        """As an Update carries them."""
+        ports = [
+            {"IP": address or "0.0.0.0", "PublicPort": host, "PrivatePort": inside, "Type": kind}
+            for address, host, inside, kind in self.ports()
+        ]
+        return Payload(msgspec.json.encode({"Ports": ports}) if ports else b"")
+
+
+def allow_only(given: Iterable[str], supported: Iterable[str], where: str = "") -> None:
+    for name in sorted(set(given) - OURS - set(supported)):
+        raise Unsupported(f"{name[:80]}{where}")
+
+
+def words(value: Words) -> list[str]:
+    return [value] if isinstance(value, str) else value or []
+
+
+def whole_grace(seconds: float | None) -> int:
+    return FOREVER if seconds is None or seconds < 0 else min(math.ceil(seconds), FOREVER)

@@ -1,0 +1,180 @@
+"""The framework's tasks, from its side: which are under way, and which it wants stopped.
+
+A driver lives and dies with its framework, so nothing between the two is lost, and this begins
+from the framework's own records. Whatever of ours the cluster has beyond them is a stranger.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from stower.common.protocol import SIGKILL, Fault, Kill, Remove, Removed, Task, TaskState, Update
+from stower.common.resources import NO_CLAIM, Claim
+from stower.common.step import Context
+from stower.common.units import show_seconds
+from stower.common.values import EMPTY, Payload, Value
+from stower.framework.core.container import Container, Phase, Removal
+from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.recipe import Recipe, whole_grace
+
+LAUNCH_SECONDS = 900.0  # Long, since nothing tells how a pull is getting on.
+
+
+@dataclass(slots=True, eq=False)
+class Run:
+    task: str
+    container: str
+    node: str
+    instance: str
+    claim: Claim = NO_CLAIM
+    own_grace: int = 0
+    details: Payload = EMPTY
+    attachments: int = 0  # Clients that are yet to come for its output from the beginning.
+    started_at: float = 0.0
+    grace: int | None = None  # Set once it is to be stopped.
+    ended: bool = False
+
+
+class Runs:
+    def __init__(
+        self,
+        context: Context[Value],
+        mirror: Mirror,
+        containers: Iterable[Container],
+        review: Callable[[Run], None],
+    ) -> None:
+        """`review` is called when a run is to be stopped, has ended or is no longer needed."""
+        self._context = context
+        self._mirror = mirror
+        self._review = review
+        self.live: dict[str, Run] = {}  # By task.
+        self.current: dict[str, Run] = {}  # The same, by container.
+        self.last: dict[str, Run] = {}  # By container: the latest to have run, which has its logs.
+        self._removals: dict[str, Remove] = {}
+        for container in containers:
+            self._restore(container)
+
+    def _restore(self, container: Container) -> None:
+        key, status = container.definition.key, container.status
+        if status.last_run and status.on_node:
+            self.last[key] = Run(status.last_run, key, status.node, status.instance, ended=True)
+        if status.task:
+            task = Task(status.task, status.claim, "", container.spec.config, key)
+            run = self._add(task, status.node, status.instance)
+            if status.phase is Phase.RUNNING:
+                run.started_at, self.last[key] = status.started_at, run
+            if status.removal is not Removal.NONE:
+                run.grace = 0
+            elif status.kill:
+                run.grace = _grace(run, status.kill)
+
+    def launch(self, task: Task, node: str, instance: str) -> Run:
+        run = self._add(task, node, instance)
+        if run.attachments:
+            self._tell(run, TaskState.STARTING)
+        return run
+
+    def _add(self, task: Task, node: str, instance: str) -> Run:
+        recipe = Recipe.of(task.config)
+        run = Run(task.id, task.container, node, instance, task.claim, recipe.grace)
+        run.details, run.attachments = recipe.details(), task.attachments
+        self.live[run.task] = self.current[run.container] = run
+        self._mirror.set_own(node, run.task, run.claim)
+        self._keep_time(run)
+        return run
+
+    def _keep_time(self, run: Run) -> None:
+        def give_up() -> None:
+            if run.started_at:
+                return
+            if self._mirror.is_reachable(run.node):
+                message = f"{run.node} did not start it in {show_seconds(LAUNCH_SECONDS)}"
+                self.end(run, TaskState.DROPPED, message, Fault.NODE)
+            else:  # It may be running.
+                self._keep_time(run)
+
+        self._context.after(LAUNCH_SECONDS, run, give_up)
+
+    def started(self, run: Run, at: float) -> None:
+        if not run.started_at:
+            self._context.timers.cancel(run)
+            run.started_at = at or self._context.now
+            self._tell(run, TaskState.RUNNING)
+            before, self.last[run.container] = self.last.get(run.container), run
+            if before:
+                self._review(before)
+
+    def exited(self, run: Run, exit_code: int, at: float, oom_killed: bool = False) -> None:
+        self.started(run, at)
+        finished_at = max(at or self._context.now, run.started_at)
+        facts = {"exit_code": exit_code, "finished_at": finished_at, "oom_killed": oom_killed}
+        self._finish(run, TaskState.EXITED, **facts)
+
+    def vanished(self, run: Run, message: str) -> None:
+        """It is certainly not running, and that is all that is known."""
+        if run.started_at and run.grace is not None:
+            self.exited(run, 128 + SIGKILL, 0)
+        else:
+            self.end(run, TaskState.LOST if run.started_at else TaskState.DROPPED, message)
+
+    def end(self, run: Run, state: TaskState, message: str, fault: Fault = Fault.NONE) -> None:
+        self._finish(run, state, message=message[:1000], fault=fault)
+
+    def _finish(self, run: Run, state: TaskState, **facts: Any) -> None:
+        self._tell(run, state, **facts)
+        self._close(run)
+        if removal := self._removals.pop(run.container, None):
+            self.remove(removal)
+
+    def _close(self, run: Run) -> None:
+        run.ended = True
+        del self.live[run.task], self.current[run.container]
+        self._context.timers.cancel(run)
+        self._mirror.set_own(run.node, run.task, None)
+        self._review(run)
+
+    def kill(self, kill: Kill) -> None:
+        if run := self.live.get(kill.task):
+            self._stop(run, _grace(run, kill))
+
+    def _stop(self, run: Run, grace: int) -> None:
+        run.grace = grace if run.grace is None else min(grace, run.grace)
+        self._review(run)
+
+    def remove(self, removal: Remove) -> None:
+        if run := self.current.get(removal.container):
+            self._removals[removal.container] = removal
+            self._stop(run, 0)
+            return
+        self._context.emit(Removed(removal.node, removal.container))
+        if last := self.last.pop(removal.container, None):
+            self._review(last)
+
+    def places(self) -> set[tuple[str, str]]:
+        """The nodes that we have anything on, each with its instance."""
+        return {(run.node, run.instance) for run in (*self.live.values(), *self.last.values())}
+
+    def lose_node(self, name: str, instance: str) -> None:
+        """It will not return. The framework draws the same conclusions by itself."""
+        for run in dict.fromkeys((*self.live.values(), *self.last.values())):
+            if (run.node, run.instance) == (name, instance):
+                if self.last.get(run.container) is run:
+                    del self.last[run.container]
+                if run.ended:
+                    self._review(run)
+                else:
+                    self._removals.pop(run.container, None)
+                    self._close(run)
+        self._mirror.forget(name, instance)
+
+    def _tell(self, run: Run, state: TaskState, **facts: Any) -> None:
+        facts |= {"container": run.container, "started_at": run.started_at, "details": run.details}
+        self._context.emit(Update(run.task, run.node, state, **facts))
+
+
+def _grace(run: Run, kill: Kill) -> int:
+    if kill.signal == SIGKILL:
+        return 0
+    if kill.signal and kill.grace_seconds is None:  # A bare TERM cannot be sent.
+        return run.own_grace
+    return whole_grace(kill.grace_seconds)

@@ -1,0 +1,122 @@
+"""The loop around a driver's own core, and staying connected."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Callable
+from typing import Any
+
+from twisted.internet.defer import Deferred
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Body, HttpError, Request, Response, chunks
+from stower.common.loop import Loop
+from stower.common.protocol import Update
+from stower.common.step import Core, Writes, back_off
+from stower.common.units import printable
+from stower.common.values import Message, Value
+from stower.common.waiting import Signal, first_of, sleep
+from stower.framework.core.events import ClusterLost, DriverCall
+from stower.framework.drivers import Wiring
+from stower.framework.drivers.foreign.core.runs import Run
+
+log = logging.getLogger(__name__)
+
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 0.25, 15.0
+_STABLE_SECONDS = 30.0
+
+
+class RefusedForGood(StowerError):
+    """Connecting again cannot help."""
+
+
+class _NoStore:
+    async def write(self, writes: Writes) -> None:
+        raise AssertionError("a driver stores by Remember")
+
+
+class Shell(ABC):
+    """Of its core's effects, a Message is for the framework, and any other is an order."""
+
+    def __init__(self, wiring: Wiring, core: Core[Any, Value]) -> None:
+        self._reactor = wiring.reactor
+        self._deliver = wiring.deliver
+        self._congestion = wiring.congestion
+        self._loop = Loop(wiring.reactor, core, _NoStore(), self._perform)
+        self._updated = Signal()
+        self.submit: Callable[..., None] = self._loop.submit
+
+    @property
+    @abstractmethod
+    def peer(self) -> str:
+        """Whom we are trying to reach, for messages."""
+
+    @abstractmethod
+    async def _follow(self) -> None:
+        """Connect, and feed the core until the connection breaks, which raises."""
+
+    @abstractmethod
+    def _carry_out(self, order: Any) -> None: ...
+
+    def send(self, call: DriverCall) -> None:
+        self.submit(call)
+
+    async def run(self) -> None:
+        async def failure() -> None:
+            await self._loop.failed
+
+        await first_of(failure(), self._stay_connected())
+
+    async def room(self) -> None:
+        """Wait until both cores can take more."""
+        waiter: Deferred[None] | None
+        while waiter := self._loop.congestion() or self._congestion():
+            await waiter
+
+    async def until_started(self, run: Run) -> None:
+        while not (run.started_at or run.ended):
+            await self._updated.wait()
+
+    async def _stay_connected(self) -> None:
+        failures = 0
+        self.submit(ClusterLost(f"{self.peer} has not answered yet"))
+        while True:
+            began = self._reactor.seconds()
+            try:
+                await self._follow()
+            except RefusedForGood:
+                raise
+            except (ConnectionError, TimeoutError, StowerError) as error:
+                failures = 1 if self._reactor.seconds() > began + _STABLE_SECONDS else failures + 1
+                pause = back_off(failures, FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
+                reason = printable(f"cannot use {self.peer}: {str(error)[:500]}")
+                log.warning("%s; trying again in %g s", reason, pause)
+                self.submit(ClusterLost(reason))
+                await sleep(self._reactor, pause)
+
+    def _perform(self, effect: Value) -> None:
+        if isinstance(effect, Message):
+            self._deliver(effect)
+            if isinstance(effect, Update):
+                self._updated.wake()
+        else:
+            self._carry_out(effect)
+
+
+def raw_stream(request: Request, body: AsyncIterator[bytes]) -> Response:
+    headers = {"content-type": "application/vnd.docker.raw-stream"}
+    return Response(200 if request.upgraded is None else 101, body, headers)
+
+
+async def lines(body: Body, longest: int) -> AsyncIterator[list[bytes]]:
+    """Those that have arrived together."""
+    rest = b""
+    async for chunk in chunks(body):
+        *whole, rest = (rest + chunk).split(b"\n")
+        if len(rest) > longest:
+            raise ConnectionError("its reply is malformed: a line does not end")
+        yield whole
+
+
+async def not_known(request: Request) -> Response:
+    """So the framework describes a container from its own records."""
+    raise HttpError(404, f"the cluster has no answer to {request.method} {request.path}")

@@ -1,0 +1,1 @@
+"""The driver for Kubernetes: nodes become offers, and tasks become pods that are already bound."""

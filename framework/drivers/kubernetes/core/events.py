@@ -1,0 +1,50 @@
+"""What the shell tells the core, and the orders that it gets."""
+
+from stower.common.protocol import Task
+from stower.common.values import Value
+from stower.framework.core.events import ClusterLost, DriverCall
+from stower.framework.drivers.kubernetes.core.objects import Machine, Pod
+
+
+class ListingBegan(Value, frozen=True):
+    """The next listing shows every pod whose creation has been answered so far."""
+
+    namespace: str
+
+
+class Listed(Value, frozen=True):
+    machines: tuple[Machine, ...]
+    pods: tuple[Pod, ...]
+
+
+class Watched(Value, frozen=True):
+    found: Machine | Pod
+    deleted: bool = False
+
+
+class Create(Value, frozen=True):
+    task: Task
+    node: str
+
+
+class Expire(Value, frozen=True):
+    """Give it a deadline that has passed. Its kubelet stops it, and its logs stay."""
+
+    pod: str
+
+
+class Delete(Value, frozen=True):
+    pod: str
+    grace: int
+
+
+Order = Create | Expire | Delete
+
+
+class Answered(Value, frozen=True):
+    order: Order
+    status: int  # 0 if there was no answer.
+    message: str = ""
+
+
+Event = DriverCall | ClusterLost | ListingBegan | Listed | Watched | Answered

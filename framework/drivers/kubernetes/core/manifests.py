@@ -1,0 +1,119 @@
+"""The pod for a task."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from stower.common.errors import Unsupported
+from stower.common.protocol import Task
+from stower.common.resources import WHOLE
+from stower.common.settings import KubernetesSettings
+from stower.framework.core.container import Spec
+from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only, words
+from stower.framework.drivers.kubernetes.core.objects import CONTAINER, MAIN, OWNER, TASK, pod_name
+
+Json = dict[str, Any]
+
+OPTIONS = (
+    "Cmd Entrypoint Env WorkingDir Hostname User Tty OpenStdin StdinOnce NetworkMode PortBindings "
+    "Binds Privileged ReadonlyRootfs CapAdd CapDrop"
+).split()
+# Unreachable is not dead. Left to itself, the cluster would evict after five minutes.
+_AWAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+
+
+def check_options(given: list[str], body: Mapping[str, Any], spec: Spec) -> None:
+    allow_only(given, OPTIONS)
+    recipe = Recipe.checked(body)
+    if (network := recipe.HostConfig.NetworkMode or "default") not in ("default", "bridge", "host"):
+        raise Unsupported(f"--network {network[:80]}")
+    if recipe.User and not re.fullmatch("[0-9]{1,9}(:[0-9]{1,9})?", recipe.User):
+        raise Unsupported("--user with a name; give UID[:GID]")
+    recipe.check()
+
+
+def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) -> Json:
+    recipe = Recipe.of(task.config)
+    binds = {f"bind-{number}": bind for number, bind in enumerate(recipe.binds())}
+    command, arguments = recipe.command()
+    container = {
+        "name": MAIN,
+        "image": task.image,
+        "imagePullPolicy": "IfNotPresent",
+        "command": list(map(_literal, command)),
+        "args": list(map(_literal, arguments)),
+        "env": [{"name": k, "value": _literal(v)} for k, v in recipe.environment(task).items()],
+        "workingDir": recipe.WorkingDir,
+        "tty": recipe.Tty,
+        "stdin": recipe.OpenStdin,
+        "stdinOnce": recipe.StdinOnce,
+        "resources": _resources(task, recipe, settings.gpu_resource),
+        "ports": [
+            {"hostIP": address, "hostPort": host, "containerPort": inside, "protocol": kind.upper()}
+            for address, host, inside, kind in recipe.ports()
+        ],
+        "volumeMounts": [
+            {"name": name, "mountPath": bind.target, "readOnly": bind.read_only}
+            for name, bind in binds.items()
+        ],
+        "securityContext": _security(recipe),
+    }
+    spec = {
+        "containers": [_without_empty(container)],
+        "hostname": recipe.Hostname,
+        "hostNetwork": recipe.HostConfig.NetworkMode == "host",
+        "volumes": [{"name": name, "hostPath": {"path": b.source}} for name, b in binds.items()],
+    }
+    return {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "name": pod_name(task.container, task.id),
+            "labels": {"app.kubernetes.io/managed-by": "stower", OWNER: owner},
+            "annotations": {TASK: task.id, CONTAINER: task.container},
+        },
+        "spec": _without_empty(spec)
+        | {
+            "nodeName": node,
+            "restartPolicy": "Never",
+            "terminationGracePeriodSeconds": max(recipe.grace, 1),  # With 0, nothing waits for it.
+            "automountServiceAccountToken": False,
+            "enableServiceLinks": False,
+            "tolerations": [{"key": k, "operator": "Exists"} for k in sorted(settings.tolerate)]
+            + [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _AWAY],
+        },
+    }
+
+
+def _literal(text: str) -> str:
+    """A kubelet expands $(NAME), and reads $$ as $."""
+    return text.replace("$", "$$")
+
+
+def _resources(task: Task, recipe: Recipe, gpu: str) -> Json:
+    claimed = task.claim.resources
+    requests = {"cpu": f"{claimed.milli_cpus}m", "memory": str(claimed.memory)}
+    limited = zip(requests.items(), recipe.limits(task), strict=True)
+    limits = dict(pair for pair, is_limit in limited if is_limit)
+    if claimed.milli_gpus:
+        limits[gpu] = requests[gpu] = str(claimed.milli_gpus // WHOLE)
+    return {"requests": requests, "limits": limits}
+
+
+def _security(recipe: Recipe) -> Json:
+    host = recipe.HostConfig
+    capabilities = {
+        how: [name.upper().removeprefix("CAP_") for name in words(names)]
+        for how, names in (("add", host.CapAdd), ("drop", host.CapDrop))
+    }
+    context = {
+        "privileged": host.Privileged,
+        "readOnlyRootFilesystem": host.ReadonlyRootfs,
+        "capabilities": _without_empty(capabilities),
+    }
+    ids = map(int, recipe.User.split(":")) if recipe.User else ()
+    return _without_empty(context) | dict(zip(("runAsUser", "runAsGroup"), ids, strict=False))
+
+
+def _without_empty(fields: Mapping[str, Any]) -> Json:
+    return {name: value for name, value in fields.items() if value}

@@ -1,0 +1,67 @@
+"""Which nodes take pods, and why the others do not."""
+
+from collections import Counter, defaultdict
+
+from stower.common.step import Context, back_off
+from stower.common.values import Value
+from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.runs import Runs
+from stower.framework.drivers.kubernetes.core.objects import Machine
+
+ALL = ""  # As a node's name.
+FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 30.0
+
+
+class Nodes:
+    def __init__(self, context: Context[Value], mirror: Mirror) -> None:
+        self._context = context
+        self._mirror = mirror
+        self.machines: dict[str, Machine] = {}
+        self._pods: defaultdict[str, set[str]] = defaultdict(set)  # That count against its limit.
+        self._pauses: dict[str, str] = {}
+        self._refusals: Counter[str] = Counter()
+
+    def describe(self, machine: Machine, runs: Runs) -> None:
+        old = self.machines.get(name := machine.node.name)
+        if old and old.node.instance != machine.node.instance:
+            self.remove(name, runs)
+        self.machines[name] = machine
+        self._restate(name)
+
+    def remove(self, name: str, runs: Runs) -> None:
+        if machine := self.machines.pop(name, None):
+            runs.lose_node(name, machine.node.instance)
+
+    def count(self, node: str, pod: str, counts: bool) -> None:
+        was_full = not self.slots(node)
+        (self._pods[node].add if counts else self._pods[node].discard)(pod)
+        if was_full != (not self.slots(node)):
+            self._restate(node)
+
+    def slots(self, node: str) -> int:
+        most = self.machines[node].most_pods if node in self.machines else 0
+        return max(most - len(self._pods[node]), 0)
+
+    def pause(self, node: str, reason: str) -> None:
+        """After a refusal that our books do not explain. Those of one moment count as one."""
+        if node not in self._pauses:
+            self._refusals[node] += 1
+            self._pauses[node] = reason
+            seconds = back_off(self._refusals[node], FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS)
+            self._context.after(seconds, ("pause", node), lambda: self.resume(node))
+            self._restate(node)
+
+    def resume(self, node: str) -> None:
+        if self._pauses.pop(node, None):
+            self._context.timers.cancel(("pause", node))
+            self._restate(node)
+
+    def took_one(self, node: str) -> None:
+        del self._refusals[node]
+
+    def _restate(self, name: str) -> None:
+        for each in self.machines if name == ALL else {name} & self.machines.keys():
+            machine = self.machines[each]
+            full = "" if self.slots(each) else f"it has its limit of {machine.most_pods} pods"
+            paused = self._pauses.get(each) or self._pauses.get(ALL, "")
+            self._mirror.describe(machine.node, machine.ready, machine.closed or full or paused)

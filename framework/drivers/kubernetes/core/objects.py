@@ -1,0 +1,293 @@
+"""The fields of the API server's objects that we read, and the little that we keep of them."""
+
+import functools
+import math
+import re
+from collections.abc import Mapping
+from decimal import Decimal
+
+import msgspec
+from msgspec import field
+
+from stower.common.protocol import DOCKER, Node
+from stower.common.resources import NOTHING, WHOLE, Claim, Port, Resources
+from stower.common.settings import KubernetesSettings
+from stower.common.values import Value
+
+OWNER, TASK, CONTAINER = "stower/owner", "stower/task", "stower/container"
+MAIN = "main"  # The container of our pods. Admission may add others.
+
+_QUANTITY = re.compile(
+    r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE]([+-]?[0-9]{1,2})|([KMGTPE]i|[numkMGTPE]))?"
+)
+_SCALES = {
+    **{unit: Decimal(1000) ** power for power, unit in enumerate("num kMGTPE", -3)},
+    **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
+}
+_CLOSING_EFFECTS = ("NoSchedule", "NoExecute")
+Amounts = dict[str, str]
+
+
+class _Form(msgspec.Struct, rename="camel", frozen=True, gc=False):
+    pass
+
+
+class Metadata(_Form, frozen=True):
+    name: str = ""
+    namespace: str = ""
+    uid: str = ""
+    resource_version: str = ""
+    labels: dict[str, str] = field(default_factory=dict)
+    annotations: dict[str, str] = field(default_factory=dict)
+    deletion_timestamp: str | None = None
+    next_page: str = field(default="", name="continue")
+
+
+class _Condition(_Form, frozen=True):
+    type: str
+    status: str
+    reason: str = ""
+    message: str = ""
+
+
+class _Taint(_Form, frozen=True):
+    key: str
+    effect: str
+
+
+class _NodeSpec(_Form, frozen=True):
+    unschedulable: bool = False
+    taints: tuple[_Taint, ...] = ()
+
+
+class _Address(_Form, frozen=True):
+    type: str
+    address: str
+
+
+class _NodeStatus(_Form, frozen=True):
+    allocatable: Amounts = field(default_factory=dict)
+    conditions: tuple[_Condition, ...] = ()
+    addresses: tuple[_Address, ...] = ()
+
+
+class NodeObject(_Form, frozen=True):
+    metadata: Metadata
+    spec: _NodeSpec = _NodeSpec()
+    status: _NodeStatus = _NodeStatus()
+
+
+class _Requirements(_Form, frozen=True):
+    requests: Amounts = field(default_factory=dict)
+
+
+class _Port(_Form, frozen=True):
+    host_port: int = 0
+    protocol: str = "TCP"
+    address: str = field(default="", name="hostIP")
+
+
+class _Container(_Form, frozen=True):
+    name: str
+    resources: _Requirements = _Requirements()
+    ports: tuple[_Port, ...] = ()
+    restart_policy: str = ""
+    tty: bool = False
+    stdin: bool = False
+
+
+class _PodSpec(_Form, frozen=True):
+    node_name: str = ""
+    containers: tuple[_Container, ...] = ()
+    init_containers: tuple[_Container, ...] = ()
+    overhead: Amounts = field(default_factory=dict)
+    resources: _Requirements = _Requirements()
+    active_deadline_seconds: int = 0
+
+
+class Moment(float):
+    """Seconds since 1970. Whoever decodes reads it from its text."""
+
+
+def seconds(moment: Moment | None) -> float:
+    return max(float(moment or 0), 0)
+
+
+class Process(_Form, frozen=True):
+    reason: str = ""
+    message: str = ""
+    exit_code: int = 0
+    started_at: Moment | None = None
+    finished_at: Moment | None = None
+
+
+class State(_Form, frozen=True):
+    waiting: Process | None = None
+    running: Process | None = None
+    terminated: Process | None = None
+
+
+class _ContainerStatus(_Form, frozen=True):
+    name: str
+    state: State = State()
+    allocated_resources: Amounts = field(default_factory=dict)
+
+
+class _PodStatus(_Form, frozen=True):
+    phase: str = ""
+    reason: str = ""
+    message: str = ""
+    conditions: tuple[_Condition, ...] = ()
+    container_statuses: tuple[_ContainerStatus, ...] = ()
+    init_container_statuses: tuple[_ContainerStatus, ...] = ()
+
+
+class PodObject(_Form, frozen=True):
+    metadata: Metadata
+    spec: _PodSpec = _PodSpec()
+    status: _PodStatus = _PodStatus()
+
+
+class Machine(Value, frozen=True):
+    node: Node
+    ready: bool
+    closed: str
+    most_pods: int
+
+
+class Own(Value, frozen=True):
+    """More of a pod that is ours."""
+
+    task: str
+    container: str
+    state: State
+    reason: str = ""  # The kubelet's, for refusing or ending the whole pod.
+    message: str = ""
+    disruption: str = ""  # What is being done to it by others.
+    deleting: bool = False
+    has_deadline: bool = False
+    tty: bool = False
+    stdin: bool = False
+
+
+class Pod(Value, frozen=True):
+    key: str  # Its namespace and name.
+    node: str
+    claim: Claim | None  # None once it has ended.
+    own: Own | None = None
+
+
+@functools.lru_cache(4096)
+def quantity(text: str, scale: int = 1) -> int:
+    """Rounded up, as the API server does."""
+    if not (match := _QUANTITY.fullmatch(text)):
+        raise ValueError(f"{text[:40]!r} is not a quantity")
+    number, exponent, unit = match.groups()
+    amount = Decimal(number).scaleb(int(exponent or 0)) * _SCALES[unit or " "]
+    return math.ceil(amount * scale)
+
+
+def _room(amounts: Mapping[str, str], gpu: str) -> Resources:
+    get = amounts.get
+    cpus, memory = quantity(get("cpu", "0"), WHOLE), quantity(get("memory", "0"))
+    return Resources(cpus, memory, quantity(get(gpu, "0")) * WHOLE)
+
+
+def machine(found: NodeObject, settings: KubernetesSettings) -> Machine:
+    meta, status = found.metadata, found.status
+    node = Node(
+        meta.name,
+        _room(status.allocatable, settings.gpu_resource),
+        meta.uid,
+        runtimes=(DOCKER,),
+        address=next((each.address for each in status.addresses if each.type == "InternalIP"), ""),
+        site=meta.labels.get("topology.kubernetes.io/zone", ""),
+        labels=meta.labels,
+    )
+    closed = ["it is cordoned"] * found.spec.unschedulable + [
+        f"it has the taint {each.key}"
+        for each in found.spec.taints
+        if each.effect in _CLOSING_EFFECTS and each.key not in settings.tolerate
+    ]
+    if (system := meta.labels.get("kubernetes.io/os", "linux")) != "linux":
+        closed.append(f"it runs {system}")
+    ready = any((each.type, each.status) == ("Ready", "True") for each in status.conditions)
+    return Machine(
+        node, ready, next(iter(closed), ""), quantity(status.allocatable.get("pods", "0"))
+    )
+
+
+def pod(found: PodObject, gpu: str, owner: str, namespace: str) -> Pod:
+    meta, spec, status = found.metadata, found.spec, found.status
+    ended = status.phase in ("Succeeded", "Failed")
+    claim = None if ended else Claim(_requests(found, gpu), _ports(spec))
+    ours = meta.namespace == namespace and meta.labels.get(OWNER) == owner
+    # A copy, as `kubectl debug` makes, is not ours.
+    ours = ours and meta.name == pod_name(
+        meta.annotations.get(CONTAINER, ""), meta.annotations.get(TASK, "")
+    )
+    return Pod(
+        f"{meta.namespace}/{meta.name}", spec.node_name, claim, _own(found) if ours else None
+    )
+
+
+def pod_name(container: str, task: str) -> str:
+    name = re.sub("[^a-z0-9]+", "-", container.rpartition(".")[0][:24].lower()).strip("-")
+    return f"{name or 'c'}-{task.replace('.', '-')}"
+
+
+def _own(found: PodObject) -> Own:
+    meta, status = found.metadata, found.status
+    main = next((each for each in found.spec.containers if each.name == MAIN), _Container(MAIN))
+    disruptions = (
+        each.message or each.reason
+        for each in status.conditions
+        if (each.type, each.status) == ("DisruptionTarget", "True")
+    )
+    return Own(
+        meta.annotations[TASK],
+        meta.annotations[CONTAINER],
+        next((each.state for each in status.container_statuses if each.name == MAIN), State()),
+        status.reason,
+        status.message,
+        next(disruptions, ""),
+        meta.deletion_timestamp is not None,
+        bool(found.spec.active_deadline_seconds),
+        main.tty,
+        main.stdin,
+    )
+
+
+def _requests(found: PodObject, gpu: str) -> Resources:
+    """As kube-scheduler counts: the most that it needs at any time, and its overhead."""
+    spec, status = found.spec, found.status
+    # While a container shrinks in place, it still has what it had.
+    allocated = {
+        each.name: _room(each.allocated_resources, gpu)
+        for each in (*status.container_statuses, *status.init_container_statuses)
+        if each.allocated_resources
+    }
+
+    def asked(each: _Container) -> Resources:
+        return _room(each.resources.requests, gpu).at_least(allocated.get(each.name, NOTHING))
+
+    sidecars = at_start = NOTHING
+    for each in spec.init_containers:
+        at_start = at_start.at_least(sidecars + asked(each))
+        sidecars += asked(each) if each.restart_policy == "Always" else NOTHING
+    most = sum(map(asked, spec.containers), sidecars).at_least(at_start)
+    if spec.resources.requests:
+        most = most.at_least(_room(spec.resources.requests, gpu))
+    return most + _room(spec.overhead, gpu) if spec.overhead else most
+
+
+def _ports(spec: _PodSpec) -> tuple[Port, ...]:
+    sidecars = (each for each in spec.init_containers if each.restart_policy == "Always")
+    return tuple(
+        Port(
+            port.host_port, port.protocol.lower(), "" if port.address == "0.0.0.0" else port.address
+        )
+        for each in (*spec.containers, *sidecars)
+        for port in each.ports
+        if port.host_port
+    )

@@ -1,0 +1,69 @@
+"""Offers, made of the free room of the nodes that the framework asks for by name.
+
+Nothing is set aside: another scheduler may take the room, and the kubelet has the last word.
+"""
+
+from stower.common.protocol import Accept, Decline, Demand, Offer, Rescind, Shape
+from stower.common.step import Context
+from stower.common.values import Value
+from stower.framework.drivers.foreign.core.mirror import Mirror
+
+
+class Offers:
+    def __init__(self, context: Context[Value], mirror: Mirror) -> None:
+        self._context = context
+        self._mirror = mirror
+        self._wanted: dict[str, set[Shape]] = {}  # By node.
+        self._open: dict[str, tuple[Offer, set[Shape]]] = {}  # By node, with what it was made for.
+        self._nodes: dict[str, str] = {}  # By offer.
+        self._declined: dict[str, set[Shape]] = {}  # Until the node changes, or for a while.
+        self._due: set[str] = set()
+        self._made = 0
+
+    def demand(self, demand: Demand) -> None:
+        """Shapes that name no one node need no offer: the framework sees room come free."""
+        before, self._wanted = self._wanted, {}
+        for shape in demand.shapes:
+            if len(shape.nodes) == 1:
+                self._wanted.setdefault(shape.nodes[0], set()).add(shape)
+        self._due |= {node for node, shapes in self._wanted.items() if shapes != before.get(node)}
+
+    def answered(self, answer: Accept | Decline) -> bool:
+        """Whether all of its offers were still open."""
+        nodes = [self._nodes.pop(each) for each in answer.offers if each in self._nodes]
+        for node in nodes:
+            _, shapes = self._open.pop(node)
+            self._due.add(node)
+            if isinstance(answer, Decline):
+                self._filter(node, shapes, answer.refuse_seconds or 0)
+        return len(nodes) == len(answer.offers)
+
+    def end_all(self) -> None:
+        self._wanted, self._open, self._nodes = {}, {}, {}
+
+    def make(self) -> None:
+        mirror = self._mirror
+        changed, due, mirror.changed, self._due = mirror.changed, self._due, set(), set()
+        for node in sorted(changed | due):
+            free = mirror.books[node].free
+            if node in changed:
+                self._declined.pop(node, None)
+            if node in self._open and not mirror.is_open(node):
+                offer, _ = self._open.pop(node)
+                del self._nodes[offer.id]
+                self._context.emit(Rescind(offer.id, f"{node} takes no pods"))
+            shapes = self._wanted.get(node, set()) - self._declined.get(node, set())
+            shapes = {each for each in shapes if free.covers(each.resources)}
+            if shapes and node not in self._open and mirror.is_open(node):
+                self._made += 1
+                offer = Offer(str(self._made), node, free)
+                self._open[node], self._nodes[offer.id] = (offer, shapes), node
+                self._context.emit(offer)
+
+    def _filter(self, node: str, shapes: set[Shape], seconds: float) -> None:
+        def lift() -> None:
+            self._declined.pop(node, None)
+            self._due.add(node)
+
+        self._declined.setdefault(node, set()).update(shapes)
+        self._context.after(seconds, ("filter", node), lift)

@@ -1,0 +1,180 @@
+"""Brings the cluster's pods in line with the framework's tasks, and tells it of all the others."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stower.common.protocol import Task, TaskState
+from stower.common.resources import Claim
+from stower.common.step import Context, back_off
+from stower.common.values import Value
+from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.runs import Run, Runs
+from stower.framework.drivers.kubernetes.core import outcomes
+from stower.framework.drivers.kubernetes.core.events import Answered, Create, Delete, Expire
+from stower.framework.drivers.kubernetes.core.nodes import ALL, Nodes
+from stower.framework.drivers.kubernetes.core.objects import Pod, pod_name
+
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30.0
+# These refuse every pod for now, rather than this one for good.
+_OF_THE_NAMESPACE = (
+    "exceeded quota",
+    "status unknown for quota",
+    "cannot create resource",
+    "is being terminated",
+    "error looking up service account",
+)
+
+
+@dataclass(slots=True, eq=False)
+class _Errand:
+    order: Create | Expire | Delete
+    failures: int = 0
+
+
+class Pods:
+    def __init__(self, context: Context[Value], mirror: Mirror, nodes: Nodes, runs: Runs) -> None:
+        self._context = context
+        self._mirror = mirror
+        self._nodes = nodes
+        self._runs = runs
+        self.namespace = ""
+        self.known: dict[str, Pod] = {}
+        self._creations: dict[str, _Errand] = {}  # By task, until one is answered.
+        self._stops: dict[str, _Errand] = {}  # By pod, until it is gone.
+        self._expected: list[Run] = []
+
+    def key(self, run: Run) -> str:
+        return f"{self.namespace}/{pod_name(run.container, run.task)}"
+
+    def launch(self, task: Task, run: Run) -> None:
+        self._creations[run.task] = errand = _Errand(Create(task, run.node))
+        self._nodes.count(run.node, self.key(run), True)
+        self._context.emit(errand.order)
+
+    def listing_began(self) -> None:
+        self._expected = [
+            run for run in self._runs.live.values() if run.task not in self._creations
+        ]
+
+    def listed(self, pods: tuple[Pod, ...]) -> None:
+        present = {pod.key for pod in pods}
+        for pod in [pod for key, pod in self.known.items() if key not in present]:
+            self.deleted(pod)
+        for pod in pods:
+            self.seen(pod)
+        expected, self._expected = self._expected, []
+        for run in expected:
+            if not run.ended and self.key(run) not in present:
+                self._runs.vanished(run, "its pod is gone")
+
+    def seen(self, pod: Pod) -> None:
+        if (old := self.known.get(pod.key)) and old.node != pod.node:  # Another of the same name.
+            self.deleted(old)
+        self.known[pod.key] = pod
+        self._follow(pod)
+        self._review(pod)
+        if pod.claim is None and pod.own is None:
+            del self.known[pod.key]
+
+    def deleted(self, pod: Pod) -> None:
+        self.known.pop(pod.key, None)
+        self._follow(pod)
+        if pod.own and (run := self._runs.live.get(pod.own.task)):
+            self._runs.vanished(run, outcomes.interference(pod.own) or "its pod was deleted")
+        self._stops.pop(pod.key, None)
+        self._book(pod, None)
+
+    def review(self, run: Run) -> None:
+        if pod := self.known.get(key := self.key(run)):
+            self._review(pod)
+        elif run.ended:
+            self._nodes.count(run.node, key, False)
+        if run.ended and run.started_at:  # That may have made room in a quota.
+            self._nodes.resume(ALL)
+
+    def _follow(self, pod: Pod) -> None:
+        if not (pod.own and (run := self._runs.live.get(pod.own.task))):
+            return
+        book = self._mirror.books[run.node]
+        explained = book.excess or not self._nodes.slots(run.node)
+        outcomes.follow(self._runs, run, pod.own, pod_ended=pod.claim is None)
+        if run.started_at:
+            self._nodes.took_one(run.node)
+        elif outcomes.lacked_room(pod.own) and not explained:
+            self._nodes.pause(run.node, f"it has refused a pod: {pod.own.reason}")
+
+    def _review(self, pod: Pod) -> None:
+        own = pod.own
+        run = self._runs.live.get(own.task) if own else None
+        if run and pod.claim:  # Admission may have made it larger than its task.
+            self._book(pod, Claim(pod.claim.resources.beyond(run.claim.resources)))
+        else:
+            self._book(pod, pod.claim)
+        if own is None:
+            return
+        last = self._runs.last.get(own.container)
+        if run is None:
+            if not (last and last.task == own.task):
+                self._stop(pod, Delete(pod.key, 1))
+            elif pod.claim and not (own.has_deadline or own.deleting):  # Others run on in it.
+                self._stop(pod, Expire(pod.key))
+        elif run.grace == run.own_grace and run.started_at:
+            self._stop(pod, Expire(pod.key))
+        elif run.grace is not None:  # With 0, the pod would be gone before its process is.
+            self._stop(pod, Delete(pod.key, max(run.grace, 1) if run.started_at else 1))
+
+    def _book(self, pod: Pod, claim: Claim | None) -> None:
+        self._mirror.set_other(pod.node, pod.key, claim)
+        self._nodes.count(pod.node, pod.key, claim is not None)
+
+    def _stop(self, pod: Pod, order: Expire | Delete) -> None:
+        old = self._stops[pod.key].order if pod.key in self._stops else None
+        if order != old and not (isinstance(old, Delete) and isinstance(order, Expire)):
+            self._stops[pod.key] = _Errand(order)
+            self._context.emit(order)
+
+    def answered(self, answer: Answered) -> None:
+        order, status = answer.order, answer.status
+        if isinstance(order, Create):
+            self._created(order, answer)
+        elif not (200 <= status < 300 or status == 404) and (errand := self._stops.get(order.pod)):
+            self._again(errand, lambda: self._stops.get(order.pod) is errand)
+
+    def _created(self, order: Create, answer: Answered) -> None:
+        task, status, message = order.task.id, answer.status, answer.message
+        errand, run = self._creations.pop(task), self._runs.live.get(task)
+        if 200 <= status < 300 or (status == 409 and "already exists" in message):
+            self._nodes.took_one(ALL)
+        elif run is None or self.key(run) in self.known:
+            return
+        elif errand.failures or not 400 <= status < 500 or status in (401, 408, 409, 429):
+            self._in_doubt(errand, run, answer)
+        else:
+            self._refused(run, answer)
+
+    def _in_doubt(self, errand: _Errand, run: Run, answer: Answered) -> None:
+        """Its name makes it safe to ask again. If we give up and it appears, it is a stranger."""
+        if run.grace is not None:
+            self._runs.vanished(run, "it was stopped before its pod was made")
+        elif answer.status in (400, 403, 404, 413, 422) and errand.failures > 2:
+            self._refused(run, answer)  # By now we would have seen a pod that was made before.
+        else:
+            self._nodes.pause(ALL, f"pods cannot be created: {answer.message}")
+            self._creations[run.task] = errand
+            self._again(errand, lambda: True)
+
+    def _refused(self, run: Run, answer: Answered) -> None:
+        for_now = answer.status == 404 or any(each in answer.message for each in _OF_THE_NAMESPACE)
+        if for_now:
+            cause = answer.message.partition("is forbidden: ")[2] or answer.message
+            self._nodes.pause(ALL, f"pods cannot be created: {cause}")
+        self._runs.end(run, TaskState.DROPPED if for_now else TaskState.FAILED, answer.message)
+
+    def _again(self, errand: _Errand, is_wanted: Callable[[], bool]) -> None:
+        def send() -> None:
+            if is_wanted():
+                self._context.emit(errand.order)
+
+        errand.failures += 1
+        pause = back_off(errand.failures, FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
+        self._context.after(pause, errand, send)

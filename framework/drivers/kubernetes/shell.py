@@ -1,0 +1,149 @@
+"""The driver for Kubernetes, as the framework sees it."""
+
+import contextlib
+import logging
+import secrets
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request, Response
+from stower.common.http.router import Route, Router
+from stower.common.settings import KubernetesSettings
+from stower.common.units import printable
+from stower.common.waiting import Pipe, first_of, sleep, spawn, within
+from stower.framework.core.events import Remember
+from stower.framework.drivers import Kind, Wiring
+from stower.framework.drivers.abilities import Abilities, Feature
+from stower.framework.drivers.foreign.shell import RefusedForGood, Shell, not_known
+from stower.framework.drivers.kubernetes.api import Api, check_source
+from stower.framework.drivers.kubernetes.core import events, manifests, objects
+from stower.framework.drivers.kubernetes.core.core import KubernetesCore
+from stower.framework.drivers.kubernetes.execs import Execs
+from stower.framework.drivers.kubernetes.streams import Streams, pod_path
+from stower.framework.drivers.kubernetes.watching import Expired, Watcher
+
+log = logging.getLogger(__name__)
+
+ABILITIES = Abilities(
+    "kubernetes", frozenset({Feature.EXEC, Feature.INPUT}), manifests.check_options
+)
+CREATES_AT_A_TIME, STOPS_AT_A_TIME = 32, 8
+READ_SECONDS = 30  # A pod that has ended is kept so long for clients that are reading its log.
+
+
+def kind(settings: KubernetesSettings) -> Kind:
+    check_source(settings)
+    return Kind(ABILITIES, lambda wiring: KubernetesDriver(wiring, settings))
+
+
+class KubernetesDriver(Shell):
+    def __init__(self, wiring: Wiring, settings: KubernetesSettings) -> None:
+        self._core = core = KubernetesCore(wiring.reactor.seconds(), wiring.containers)
+        super().__init__(wiring, core)
+        self._settings = settings
+        # Not our name: another framework of that name would take our pods for strangers.
+        self._owner = wiring.notes.get("kubernetes owner") or secrets.token_hex(8)
+        self._namespace = wiring.notes.get("kubernetes namespace", "") if core.runs.places() else ""
+        wiring.deliver(Remember("kubernetes owner", self._owner))
+        self._api = api = Api(wiring.reactor, settings)
+        self._creates: Pipe[events.Order] = Pipe()
+        self._stops: Pipe[events.Order] = Pipe()
+        for orders in [self._creates] * CREATES_AT_A_TIME + [self._stops] * STOPS_AT_A_TIME:
+            spawn(self._work(orders))
+        self._streams = streams = Streams(api, core, self.until_started)
+        execs = Execs(api, streams.path_of)
+        routes: dict[str, Route] = {
+            "GET /containers/{}/logs": streams.logs,
+            "POST /containers/{}/attach": streams.attach,
+            "POST /containers/{}/exec": execs.create,
+            "POST /containers/{}/exec/{}/start": execs.start,
+            "POST /containers/{}/exec/{}/resize": execs.resize,
+            "GET /containers/{}/exec/{}/json": execs.inspect,
+            "POST /containers/{}/resize": streams.resize,
+        }
+        self._router = Router(routes, not_known)
+
+    @property
+    def peer(self) -> str:
+        return f"the API server {self._api.server}".strip()
+
+    async def request(self, node: str, request: Request) -> Response:
+        return await self._router(request)
+
+    async def _follow(self) -> None:
+        api, settings, reactor = self._api, self._settings, self._reactor
+        await api.prepare()
+        if self._namespace not in ("", api.namespace):
+            raise RefusedForGood(
+                f"its pods are in the namespace {self._namespace}, not {api.namespace}: "
+                "remove its containers first, or give another --dir"
+            )
+        self._deliver(Remember("kubernetes namespace", api.namespace))
+        nodes = Watcher(
+            reactor,
+            api,
+            "/api/v1/nodes",
+            objects.NodeObject,
+            lambda n: objects.machine(n, settings),
+        )
+        pods = Watcher(
+            reactor,
+            api,
+            "/api/v1/pods",
+            objects.PodObject,
+            lambda pod: objects.pod(pod, settings.gpu_resource, self._owner, api.namespace),
+            "spec.nodeName!=",
+        )
+
+        def tell(found: objects.Machine | objects.Pod, deleted: bool) -> None:
+            self.submit(events.Watched(found, deleted))
+
+        while True:
+            with contextlib.suppress(Expired):
+                self.submit(events.ListingBegan(api.namespace))
+                self.submit(events.Listed(await nodes.list_all(), await pods.list_all()))
+                log.info("following %s, with pods in the namespace %s", self.peer, api.namespace)
+                await first_of(nodes.watch(tell, self.room), pods.watch(tell, self.room))
+            await sleep(reactor, 1)
+
+    def _carry_out(self, order: events.Order) -> None:
+        if isinstance(order, events.Create):
+            self._creates.put(order)
+        elif isinstance(order, events.Delete) and self._is_only_read(order.pod):
+            spawn(self._delete_later(order))
+        else:
+            self._stops.put(order)
+
+    def _is_only_read(self, key: str) -> bool:
+        pod = self._core.pods.known.get(key)
+        return bool(pod and pod.own and pod.own.state.terminated and self._streams.is_read(key))
+
+    async def _delete_later(self, order: events.Delete) -> None:
+        with contextlib.suppress(TimeoutError):
+            await within(self._reactor, READ_SECONDS, self._streams.until_unread(order.pod))
+        self._stops.put(order)
+
+    async def _work(self, orders: Pipe[events.Order]) -> None:
+        async for order in orders:
+            try:
+                await self._call(order)
+            except (StowerError, ConnectionError) as error:
+                status = getattr(error, "status", 0)
+                if status != 404 and not isinstance(order, events.Create):
+                    log.warning("cannot stop the pod %s: %s", order.pod, printable(str(error)))
+                self.submit(events.Answered(order, status, str(error)))
+            else:
+                self.submit(events.Answered(order, 200))
+
+    async def _call(self, order: events.Order) -> None:
+        match order:
+            case events.Create(task=task):
+                run = self._core.runs.live.get(task.id)
+                if run is None or run.grace is not None:
+                    raise ConnectionError("it is no longer wanted")
+                pod = manifests.manifest(task, order.node, self._owner, self._settings)
+                await self._api.call("POST", f"/api/v1/namespaces/{self._api.namespace}/pods", pod)
+            case events.Expire():
+                patch = {"spec": {"activeDeadlineSeconds": 1}}
+                await self._api.call("PATCH", pod_path(order.pod), patch)
+            case events.Delete():
+                await self._api.call("DELETE", pod_path(order.pod), gracePeriodSeconds=order.grace)

@@ -1,0 +1,77 @@
+"""Agents as nodes. A node is named after its host, and its instance is the agent's id."""
+
+from stower.common.protocol import DOCKER, HOST, Node
+from stower.common.resources import NOTHING
+from stower.common.settings import MesosSettings
+from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.runs import Runs
+from stower.framework.drivers.mesos.core import forms, room
+
+USUAL_PORT = 5051
+
+
+class Agents:
+    def __init__(self, mirror: Mirror, runs: Runs, settings: MesosSettings) -> None:
+        self._mirror = mirror
+        self._runs = runs
+        self._role = settings.role
+        self._runtimes = (DOCKER, HOST) if settings.allow_commands else (DOCKER,)
+        self.registered: dict[str, forms.Agent] = {}  # By id.
+        self.names: dict[str, str] = {}
+        self._ids: dict[str, str] = {}
+        for name, agent in sorted(runs.places()):  # They are away until we hear of them.
+            self.names[agent], self._ids[name] = name, agent
+            mirror.describe(Node(name, NOTHING, agent, self._runtimes), reachable=False)
+
+    def replace_all(self, agents: tuple[forms.Agent, ...]) -> None:
+        found = {each.agent_info.id.value: each for each in agents}
+        for gone in sorted(self.registered.keys() - found.keys()):
+            self.remove(gone)
+        self.registered = found
+        self.refresh(agents)
+
+    def refresh(self, agents: tuple[forms.Agent, ...]) -> None:
+        """The events say who is registered: a list may be older than they are."""
+        for each in agents:
+            if each.agent_info.id.value in self.registered:
+                self.add(each)
+
+    def add(self, agent: forms.Agent) -> None:
+        info = agent.agent_info
+        self.registered[info.id.value] = agent
+        if info.id.value not in self.names:
+            if not agent.active:
+                return
+            self._name(info)
+        labels = {each.name: each.text.value for each in info.attributes if each.text}
+        labels |= {each.name: f"{each.scalar.value:g}" for each in info.attributes if each.scalar}
+        node = Node(
+            self.names[info.id.value],
+            room.total(room.usable(agent.total_resources, self._role)),
+            info.id.value,
+            self._runtimes,
+            address=agent.pid.partition("@")[2].rpartition(":")[0] or info.hostname,
+            site=labels.get("site", ""),
+            labels=labels,
+        )
+        drained = agent.deactivated or agent.drain_info is not None
+        self._mirror.describe(node, agent.active, "Mesos has deactivated it" * drained)
+
+    def remove(self, agent: str) -> None:
+        """It may return, with its tasks still running."""
+        self.registered.pop(agent, None)
+        if agent in self.names:
+            self._mirror.describe(self._mirror.nodes[self.names[agent]].node, reachable=False)
+
+    def forget(self, agent: str) -> None:
+        if (name := self.names.pop(agent, None)) is not None:
+            del self._ids[name]
+            self._runs.lose_node(name, agent)
+
+    def _name(self, info: forms.AgentInfo) -> None:
+        name = info.hostname if info.port == USUAL_PORT else f"{info.hostname}-{info.port}"
+        if (other := self._ids.get(name)) in self.registered and self.registered[other].active:
+            name += f"-{info.id.value[-6:]}"
+        elif other:  # The same machine, which has started afresh.
+            self.forget(other)
+        self.names[info.id.value], self._ids[name] = name, info.id.value

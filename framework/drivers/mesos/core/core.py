@@ -1,0 +1,156 @@
+"""The state machine between the framework's core and a Mesos master."""
+
+from collections.abc import Iterable
+
+from stower.common.protocol import (
+    Accept,
+    Decline,
+    Demand,
+    Fault,
+    Forget,
+    Kill,
+    Remove,
+    Resync,
+    Revoke,
+    TaskState,
+)
+from stower.common.settings import MesosSettings
+from stower.common.step import Core
+from stower.common.values import Value
+from stower.framework.core.container import Container
+from stower.framework.core.events import ClusterLost, Confirm
+from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.runs import Run, Runs
+from stower.framework.drivers.mesos.core import events, forms, room
+from stower.framework.drivers.mesos.core.agents import Agents
+from stower.framework.drivers.mesos.core.launches import task_info
+from stower.framework.drivers.mesos.core.offers import Offers
+from stower.framework.drivers.mesos.core.tasks import Tasks
+
+LIST_SECONDS = 30.0
+
+
+class MesosCore(Core[events.Event, Value]):
+    def __init__(
+        self, now: float, containers: Iterable[Container], settings: MesosSettings
+    ) -> None:
+        super().__init__()
+        context = self.context
+        context.now = now
+        self._role = settings.role
+        self._mirror = Mirror(context)
+        self.runs: Runs = Runs(
+            context, self._mirror, containers, lambda run: self._tasks.review(run)
+        )
+        self.agents = Agents(self._mirror, self.runs, settings)
+        self._tasks = Tasks(context, self._mirror, self.agents, self.runs, self._role)
+        self._offers = Offers(context, self._mirror, self._role)
+        self._declines: list[Decline] = []
+
+    def _apply(self, event: events.Event) -> None:
+        match event:
+            case events.Connected():
+                self.agents.replace_all(event.state.get_agents.agents)
+                self._tasks.connected(event.framework_id, event.state.get_tasks)
+                self._offers.end_all()
+                self._mirror.connect()
+                self._list_later()
+            case ClusterLost():
+                self._offers.end_all()
+                self._mirror.lose(event.reason)
+            case events.Rejected():
+                for run in filter(None, map(self.runs.live.get, event.tasks)):
+                    self.runs.end(run, TaskState.FAILED, f"Mesos refused it: {event.message}")
+            case forms.Form():
+                self._from_mesos(event)
+            case Demand():
+                self._offers.demand(event)
+            case Accept():
+                self._accept(event)
+            case Decline():
+                self._declines.append(event)
+            case Kill():
+                self.runs.kill(event)
+            case Remove():
+                self.runs.remove(event)
+            case Confirm():
+                self._tasks.stored(event)
+            case Forget():
+                self.agents.forget(event.instance)
+            case Resync():
+                self._list()
+            case Revoke():
+                self.context.emit(event)
+            case _:  # We acknowledge and reconcile unasked, and the front door refuses the rest.
+                pass
+
+    def _from_mesos(self, event: forms.Form) -> None:
+        match event:
+            case forms.Offers():
+                for offer in event.offers:
+                    self._offers.receive(offer, self.agents.names.get(offer.agent_id.value))
+            case forms.Rescind():
+                self._offers.rescind(event.offer_id.value)
+            case forms.Update():
+                self._tasks.status(event.status)
+            case forms.TaskAdded():
+                self._tasks.added(event.task)
+            case forms.TaskUpdated():
+                self._tasks.updated(event)
+            case forms.AgentAdded():
+                self.agents.add(event.agent)
+                self._tasks.agent_changed(event.agent.agent_info.id.value)
+            case forms.AgentRemoved():
+                self.agents.remove(event.agent_id.value)
+                self._tasks.agent_changed(event.agent_id.value)
+            case forms.Agents():
+                named = set(self.agents.names)
+                self.agents.refresh(event.agents)
+                for agent in sorted(self.agents.names.keys() - named):
+                    self._tasks.agent_changed(agent)
+
+    def _decide(self) -> None:
+        declines, self._declines = self._declines, []
+        for each in declines:  # After the demand that came with them, which sets their filters.
+            self._offers.decline(each.offers)
+        self._offers.settle()
+
+    def _list(self) -> None:
+        self.context.emit(events.ListAgents())
+        self._list_later()
+
+    def _list_later(self) -> None:
+        self.context.after(LIST_SECONDS, "list", self._list)
+
+    def _accept(self, accept: Accept) -> None:
+        offers, known = self._offers.take(accept.offers), self._mirror.nodes.get(accept.node)
+        agent = known.node.instance if known else ""
+        offered = [
+            r for each in offers or () if each.agent_id.value == agent for r in each.resources
+        ]
+        purse, infos, launched = room.Purse(room.usable(offered, self._role)), [], []
+        for task in accept.tasks:
+            run = self.runs.launch(task, accept.node, agent)
+            if resources := purse.take(task.claim):
+                infos.append(task_info(task, agent, resources))
+                launched.append(run)
+                self._tasks.review(run)
+            else:
+                self._drop(run)
+        if infos:
+            self._offers.accept(accept.node, accept.offers, infos)
+            self._tasks.doubt(launched)
+        else:
+            self._offers.decline(accept.offers)
+
+    def _drop(self, run: Run) -> None:
+        agent = self.agents.registered.get(run.instance)
+        has = room.usable(agent.total_resources, self._role) if agent else []
+        for port in run.claim.ports if agent else ():
+            if not room.with_port(has, port.number):
+                spans = (span for each in has if each.name == "ports" for span in each.ranges.range)
+                listed = ", ".join(f"{each.begin}-{each.end}" for each in spans) or "none"
+                message = f"{run.node} does not offer the port {port.number}; its ports: {listed}"
+                self.runs.end(run, TaskState.DROPPED, message, Fault.UNKNOWN)
+                return
+        self.runs.end(run, TaskState.DROPPED, "the offer has ended")

@@ -1,0 +1,37 @@
+"""What the shell tells the core, and the orders that it gets."""
+
+from stower.common.values import Value
+from stower.framework.core.events import ClusterLost, DriverCall
+from stower.framework.drivers.mesos.core import forms
+
+
+class Connected(Value, frozen=True):
+    """Both streams are open, and offers are suppressed."""
+
+    framework_id: str
+    state: forms.State
+
+
+class Call(Value, frozen=True):
+    """Of the scheduler API. Calls are made in order, and one that fails ends the connection."""
+
+    type: str
+    body: forms.Json
+
+    def __repr__(self) -> str:
+        return f"<{self.type}>"  # A launch holds an environment.
+
+
+class Rejected(Value, frozen=True):
+    """The master found these tasks' call malformed."""
+
+    tasks: tuple[str, ...]
+    message: str
+
+
+class ListAgents(Value, frozen=True):
+    """No event tells of reservations, or of an agent that is drained or has lost its connection."""
+
+
+Order = Call | ListAgents
+Event = DriverCall | ClusterLost | Connected | Rejected | forms.Body | forms.Agents

@@ -1,0 +1,178 @@
+"""The fields of Mesos's messages that we read. Its JSON leaves empty lists out."""
+
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+Json = dict[str, Any]
+
+
+class Form(msgspec.Struct, frozen=True, gc=False):
+    pass
+
+
+class Id(Form, frozen=True):
+    value: str
+
+
+class Scalar(Form, frozen=True):
+    value: Amount = 0
+
+
+class Range(Form, frozen=True):
+    begin: int
+    end: int
+
+
+class Ranges(Form, frozen=True):
+    range: tuple[Range, ...] = ()
+
+
+class Resource(Form, frozen=True):
+    name: str
+    scalar: Scalar = Scalar()
+    ranges: Ranges = Ranges()
+    role: str = "*"
+    reservations: tuple[Json, ...] = ()  # A task must repeat them exactly.
+    revocable: Json | None = None
+
+
+class _Number(Form, frozen=True):
+    value: float
+
+
+class Attribute(Form, frozen=True):
+    name: str
+    text: Id | None = None
+    scalar: _Number | None = None
+
+
+class AgentInfo(Form, frozen=True):
+    hostname: str
+    id: Id
+    port: int = 5051
+    attributes: tuple[Attribute, ...] = ()
+
+
+class Agent(Form, frozen=True):
+    agent_info: AgentInfo
+    active: bool
+    deactivated: bool = False
+    drain_info: Json | None = None
+    pid: str = ""
+    total_resources: tuple[Resource, ...] = ()
+
+
+class Status(Form, frozen=True):
+    task_id: Id
+    state: str
+    message: str = ""
+    reason: str = ""
+    agent_id: Id | None = None
+    timestamp: Annotated[float, Meta(ge=0, le=1e11)] = 0
+    uuid: str = ""
+
+
+class Task(Form, frozen=True):
+    task_id: Id
+    framework_id: Id
+    agent_id: Id
+    state: str
+    resources: tuple[Resource, ...] = ()
+    statuses: tuple[Status, ...] = ()
+
+
+class Offer(Form, frozen=True):
+    id: Id
+    agent_id: Id
+    resources: tuple[Resource, ...] = ()
+
+
+class Agents(Form, frozen=True):
+    agents: tuple[Agent, ...] = ()
+
+
+class Tasks(Form, frozen=True):
+    tasks: tuple[Task, ...] = ()
+    completed_tasks: tuple[Task, ...] = ()
+
+
+class State(Form, frozen=True):
+    get_agents: Agents = Agents()
+    get_tasks: Tasks = Tasks()
+
+
+class Subscribed(Form, frozen=True):
+    framework_id: Id | None = None  # From the scheduler API.
+    get_state: State | None = None  # From the operator API.
+    heartbeat_interval_seconds: Annotated[float, Meta(gt=0, le=86400)] = 15
+
+
+class Offers(Form, frozen=True):
+    offers: tuple[Offer, ...] = ()
+
+
+class Rescind(Form, frozen=True):
+    offer_id: Id
+
+
+class Update(Form, frozen=True):
+    status: Status
+
+
+class Error(Form, frozen=True):
+    message: str
+
+
+class TaskAdded(Form, frozen=True):
+    task: Task
+
+
+class TaskUpdated(Form, frozen=True):
+    framework_id: Id
+    status: Status
+    state: str  # The latest. The status may be behind it.
+
+
+class AgentAdded(Form, frozen=True):
+    agent: Agent
+
+
+class AgentRemoved(Form, frozen=True):
+    agent_id: Id
+
+
+Body = (
+    Subscribed
+    | Offers
+    | Rescind
+    | Update
+    | Error
+    | TaskAdded
+    | TaskUpdated
+    | AgentAdded
+    | AgentRemoved
+)
+
+
+class Event(Form, frozen=True):
+    """Of either API. Its body is under the name of its type."""
+
+    type: str
+    subscribed: Subscribed | None = None
+    offers: Offers | None = None
+    rescind: Rescind | None = None
+    update: Update | None = None
+    error: Error | None = None
+    task_added: TaskAdded | None = None
+    task_updated: TaskUpdated | None = None
+    agent_added: AgentAdded | None = None
+    agent_removed: AgentRemoved | None = None
+
+    @property
+    def body(self) -> Body | None:
+        """None for the types that say nothing to us."""
+        name = self.type.lower()
+        return getattr(self, name) if name in self.__struct_fields__[1:] else None

@@ -1,0 +1,102 @@
+"""The TaskInfo for a task."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stower.common.errors import Unsupported
+from stower.common.protocol import HOST, Task
+from stower.framework.core.container import Spec
+from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only, words
+from stower.framework.drivers.mesos.core.forms import Json
+from stower.framework.drivers.mesos.core.room import in_thousandths
+
+OF_COMMANDS = "Cmd Entrypoint Env NetworkMode".split()
+WITH_GPUS = [*OF_COMMANDS, "Binds"]
+OPTIONS = [
+    *WITH_GPUS,
+    *"WorkingDir Hostname User PortBindings Privileged ReadonlyRootfs CapAdd CapDrop".split(),
+]
+_NETWORKS = {"default": "BRIDGE", "bridge": "BRIDGE", "host": "HOST", "none": "NONE"}
+
+
+def check_options(given: list[str], body: Mapping[str, Any], spec: Spec) -> None:
+    allow_only(given, OPTIONS)
+    recipe = Recipe.checked(body)
+    recipe.check()
+    if (network := recipe.HostConfig.NetworkMode or "default") not in _NETWORKS:
+        raise Unsupported(f"--network {network[:80]}")
+    if any(each.address not in ("", "0.0.0.0") for each in recipe.ports()):
+        raise Unsupported("a port that is published on one address")
+    if any("\n" in entry for entry in recipe.Env or ()) and spec.image != HOST:
+        raise Unsupported("a variable of several lines")  # An agent writes them into a file.
+    if spec.image == HOST:
+        allow_only(given, OF_COMMANDS, " for the image 'host'")
+    elif spec.resources.milli_gpus or any(each.resources.milli_gpus for each in spec.flavors):
+        allow_only(given, WITH_GPUS, " with GPUs")
+        if network != "host":
+            raise Unsupported("GPUs without --network host")
+
+
+def task_info(task: Task, agent: str, resources: list[Json]) -> Json:
+    recipe = Recipe.of(task.config)
+    amounts = in_thousandths(task.claim.resources)
+    variables = [{"name": k, "value": v} for k, v in recipe.environment(task).items()]
+    command: Json = {"shell": False, "environment": {"variables": variables}}
+    info: Json = {
+        "name": task.alias,
+        "task_id": {"value": task.id},
+        "agent_id": {"value": agent},
+        "resources": resources,
+        # Left out, they would be what is reserved, which is little if nothing was asked for.
+        "limits": {
+            name: {"value": amounts[name] / 1000 if is_limit else "Infinity"}
+            for name, is_limit in zip(("cpus", "mem"), recipe.limits(task), strict=True)
+            if amounts[name]
+        },
+        "kill_policy": kill_policy(recipe.grace),
+        "command": command,
+    }
+    entry, arguments = recipe.command()
+    volumes = [
+        {"host_path": source, "container_path": target, "mode": "RO" if read_only else "RW"}
+        for source, target, read_only in recipe.binds()
+    ]
+    if task.image != HOST and not amounts["gpus"]:
+        command["arguments"] = [*entry[1:], *arguments]
+        info["container"] = _docker(task.image, recipe, entry[:1]) | {"volumes": volumes}
+        return info
+    if whole := [*entry, *arguments]:
+        command |= {"value": whole[0], "arguments": whole}
+    if task.image != HOST:  # Only Mesos's own containerizer hands out GPUs.
+        image = {"type": "DOCKER", "docker": {"name": task.image}}
+        info["container"] = {"type": "MESOS", "mesos": {"image": image}, "volumes": volumes}
+    return info
+
+
+def kill_policy(grace: int) -> Json:
+    return {"grace_period": {"nanoseconds": grace * 10**9}}
+
+
+def _docker(image: str, recipe: Recipe, entry: list[str]) -> Json:
+    host = recipe.HostConfig
+    parameters = [
+        *(("entrypoint", program) for program in entry),
+        ("workdir", recipe.WorkingDir),
+        ("user", recipe.User),
+        ("read-only", "true" if host.ReadonlyRootfs else ""),
+        *(("cap-add", name) for name in words(host.CapAdd)),
+        *(("cap-drop", name) for name in words(host.CapDrop)),
+    ]
+    docker = {
+        "image": image,
+        "network": _NETWORKS[host.NetworkMode or "default"],
+        "privileged": bool(host.Privileged),
+        "parameters": [{"key": key, "value": value} for key, value in parameters if value],
+        "port_mappings": [
+            {"host_port": each.host, "container_port": each.inside, "protocol": each.protocol}
+            for each in recipe.ports()
+        ],
+    }
+    return {"type": "DOCKER", "docker": docker} | (
+        {"hostname": recipe.Hostname} if recipe.Hostname else {}
+    )

@@ -1,0 +1,117 @@
+"""Mesos's offers, passed on as they come, and the filters, suppressing and reviving around them.
+
+Reviving clears every filter, so it is done at most once in a while. Until it may be done again,
+nothing is set that only reviving would undo: filters are short, and offers are not suppressed.
+"""
+
+import math
+from collections.abc import Iterable
+
+from stower.common.protocol import Demand, Offer, Rescind, Shape
+from stower.common.resources import Resources
+from stower.common.step import Context
+from stower.common.values import Value
+from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.mesos.core import forms, room
+from stower.framework.drivers.mesos.core.events import Call
+
+REVIVE_SECONDS = 5.0
+SHORT_FILTER_SECONDS, LONG_FILTER_SECONDS = 1.0, 120.0
+
+
+class Offers:
+    def __init__(self, context: Context[Value], mirror: Mirror, role: str) -> None:
+        self._context = context
+        self._mirror = mirror
+        self._role = role
+        self._revived_at = -math.inf
+        self.end_all()
+
+    def end_all(self) -> None:
+        self._open: dict[str, tuple[str, forms.Offer]] = {}  # By id, with its node.
+        self._declined: dict[float, list[str]] = {}  # By filter, to go in one call.
+        self._filtered: dict[str, Resources] = {}  # What was free when a long filter was set.
+        self._wanted: dict[str, set[Shape]] = {}  # By the one node that they name.
+        self._new: set[str] = set()
+        self._idle = self._suppressed = True
+
+    def receive(self, offer: forms.Offer, node: str | None) -> None:
+        if node is None or not self._mirror.connected:
+            self._declined.setdefault(SHORT_FILTER_SECONDS, []).append(offer.id.value)
+        elif offer.id.value not in self._open:
+            self._open[offer.id.value] = (node, offer)
+            self._filtered.pop(node, None)
+            usable = room.usable(offer.resources, self._role)
+            self._context.emit(Offer(offer.id.value, node, room.total(usable)))
+
+    def rescind(self, offer: str) -> None:
+        if self._open.pop(offer, None):
+            self._context.emit(Rescind(offer, "Mesos has taken it back"))
+
+    def take(self, ids: tuple[str, ...]) -> list[forms.Offer] | None:
+        """For an accept. One that has ended would void the whole call, so then none is used."""
+        if all(each in self._open for each in ids):
+            found = [self._open[each][1] for each in ids]
+            if len({each.agent_id.value for each in found}) == 1:
+                return found
+        self.decline(ids)
+        return None
+
+    def accept(self, node: str, ids: tuple[str, ...], tasks: list[forms.Json]) -> None:
+        for each in ids:
+            del self._open[each]
+        launch = {"type": "LAUNCH", "launch": {"task_infos": tasks}}
+        self._context.emit(
+            Call("ACCEPT", _answer(ids, self._filter(node)) | {"operations": [launch]})
+        )
+
+    def decline(self, ids: Iterable[str]) -> None:
+        for each in ids:
+            if found := self._open.pop(each, None):
+                self._declined.setdefault(self._filter(found[0]), []).append(each)
+
+    def demand(self, demand: Demand) -> None:
+        before, self._wanted, self._idle = self._wanted, {}, not demand.shapes
+        for shape in demand.shapes:
+            if len(shape.nodes) == 1:
+                self._wanted.setdefault(shape.nodes[0], set()).add(shape)
+        self._new |= {
+            node for node, shapes in self._wanted.items() if shapes - before.get(node, set())
+        }
+
+    def settle(self) -> None:
+        declined, new, self._declined, self._new = self._declined, self._new, {}, set()
+        for seconds, ids in declined.items():
+            self._context.emit(Call("DECLINE", _answer(ids, seconds)))
+        if not self._mirror.connected:
+            return
+        if (self._suppressed and not self._idle) or any(map(self._is_hidden, new)):
+            self._suppressed, self._filtered, self._revived_at = False, {}, self._context.now
+            self._context.emit(Call("REVIVE", {"roles": [self._role]}))
+            self._context.after(REVIVE_SECONDS, "revive", lambda: None)
+        elif self._idle and not self._suppressed and self._may_revive():
+            self._suppressed = True
+            self._context.emit(Call("SUPPRESS", {"roles": [self._role]}))
+
+    def _may_revive(self) -> bool:
+        return self._context.now >= self._revived_at + REVIVE_SECONDS
+
+    def _is_wanted(self, node: str) -> bool:
+        free = self._mirror.books[node].free
+        return any(free.covers(each.resources) for each in self._wanted.get(node, ()))
+
+    def _is_hidden(self, node: str) -> bool:
+        """A filter ends by itself once more is free than was refused."""
+        refused = self._filtered.get(node)
+        free = self._mirror.books[node].free
+        return refused is not None and refused.covers(free) and self._is_wanted(node)
+
+    def _filter(self, node: str) -> float:
+        if self._is_wanted(node) or not self._may_revive():
+            return SHORT_FILTER_SECONDS
+        self._filtered[node] = self._mirror.books[node].free
+        return LONG_FILTER_SECONDS
+
+
+def _answer(ids: Iterable[str], seconds: float) -> forms.Json:
+    return {"offer_ids": [{"value": each} for each in ids], "filters": {"refuse_seconds": seconds}}

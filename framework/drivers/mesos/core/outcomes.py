@@ -1,0 +1,48 @@
+"""What a status means for the task that it is about."""
+
+import re
+import signal
+
+from stower.common.protocol import SIGKILL, Fault, TaskState
+from stower.framework.drivers.foreign.core.runs import Run, Runs
+from stower.framework.drivers.mesos.core.forms import Status
+
+UNDER_WAY = ("TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING")
+# The last three are not certain. If such a task turns up after all, it is a stranger.
+_GONE = ("TASK_DROPPED", "TASK_GONE", "TASK_GONE_BY_OPERATOR", "TASK_UNKNOWN", "TASK_LOST")
+_ENDING = re.compile(
+    r"(?:Command|Container) (?:exited with status ([0-9]{1,3})|terminated with signal ([^(]+))"
+)
+_SIGNALS = {signal.strsignal(number): number for number in range(1, 32)}
+
+
+def exit_code(status: Status) -> int | None:
+    """An executor gives it only in words."""
+    if status.state == "TASK_FINISHED":
+        return 0
+    if not (match := _ENDING.match(status.message)):
+        return None
+    return int(match[1]) if match[1] else 128 + _SIGNALS.get(match[2].strip(), SIGKILL)
+
+
+def follow(runs: Runs, run: Run, status: Status) -> None:
+    state, message, code = status.state, status.message or status.state, exit_code(status)
+    if state == "TASK_RUNNING":
+        runs.started(run, status.timestamp)
+    elif state == "TASK_ERROR":
+        runs.end(run, TaskState.FAILED, f"Mesos refused it: {message}")
+    elif state in _GONE:
+        runs.vanished(run, f"Mesos has lost it: {message}")
+    elif state == "TASK_KILLED" and (run.grace is None or code is None):
+        runs.vanished(run, f"Mesos killed it: {message}")
+    elif state not in ("TASK_FINISHED", "TASK_FAILED", "TASK_KILLED"):
+        return
+    elif status.reason == "REASON_CONTAINER_LIMITATION_MEMORY":
+        runs.exited(run, 128 + SIGKILL, status.timestamp, oom_killed=True)
+    elif code is not None:
+        runs.exited(run, code, status.timestamp)
+    elif run.started_at or status.reason == "REASON_RECONCILIATION":  # It may have run.
+        runs.end(run, TaskState.LOST, f"it failed, with no exit status: {message}")
+    else:
+        no_image = re.search(r"\bpull\b|manifest|[Ff]ailed to (fetch|provision)", message)
+        runs.end(run, TaskState.DROPPED, message, Fault.IMAGE if no_image else Fault.UNKNOWN)

@@ -1,0 +1,85 @@
+"""Mesos's resources as our room. Its scalars have three decimals, so we count in thousandths."""
+
+from collections.abc import Iterable
+
+from stower.common.resources import Claim, Port, Resources
+from stower.common.units import MIB
+from stower.framework.drivers.mesos.core.forms import Json, Resource
+
+_PROTOCOLS = ("tcp", "udp", "sctp")  # Mesos gives out a number for all at once.
+
+
+def usable(resources: Iterable[Resource], role: str) -> list[Resource]:
+    """What is open to all, or reserved for the role or for one above it."""
+
+    def is_usable(each: Resource) -> bool:
+        holder = each.reservations[-1].get("role") if each.reservations else each.role
+        return each.revocable is None and (holder == "*" or f"{role}/".startswith(f"{holder}/"))
+
+    return list(filter(is_usable, resources))
+
+
+def total(resources: Iterable[Resource]) -> Resources:
+    amounts = dict.fromkeys(("cpus", "mem", "gpus"), 0)
+    for each in resources:
+        if each.name in amounts:
+            amounts[each.name] += _milli(each)
+    return Resources(amounts["cpus"], amounts["mem"] * MIB // 1000, amounts["gpus"])
+
+
+def claim(resources: list[Resource]) -> Claim:
+    ranges = (span for each in resources if each.name == "ports" for span in each.ranges.range)
+    numbers = (n for span in ranges for n in range(max(span.begin, 1), min(span.end, 65535) + 1))
+    return Claim(total(resources), whole_ports(numbers))
+
+
+def whole_ports(numbers: Iterable[int]) -> tuple[Port, ...]:
+    return tuple(Port(number, protocol) for number in numbers for protocol in _PROTOCOLS)
+
+
+def with_port(resources: Iterable[Resource], number: int) -> Resource | None:
+    ports = (each for each in resources if each.name == "ports")
+    return next((p for p in ports if any(r.begin <= number <= r.end for r in p.ranges.range)), None)
+
+
+def in_thousandths(resources: Resources) -> dict[str, int]:
+    """Memory is rounded down, so that tasks that fit by our count fit by Mesos's too."""
+    memory = resources.memory * 1000 // MIB
+    return {"cpus": resources.milli_cpus, "mem": memory, "gpus": resources.milli_gpus}
+
+
+class Purse:
+    """What is left of some offers. What is reserved is spent first, since only we can use it."""
+
+    def __init__(self, resources: Iterable[Resource]) -> None:
+        self._resources = sorted(resources, key=lambda each: -len(each.reservations))
+        self._left = list(map(_milli, self._resources))
+        self._ports: set[int] = set()
+
+    def take(self, wanted: Claim) -> list[Json] | None:
+        """The resources of a task, or None, and nothing is spent."""
+        left, taken = list(self._left), []
+        for name, amount in in_thousandths(wanted.resources).items():
+            missing = amount
+            for at, each in enumerate(self._resources):
+                if each.name == name and (part := min(missing, left[at])):
+                    missing, left[at] = missing - part, left[at] - part
+                    taken.append(_part_of(each, "scalar", {"value": part / 1000}))
+            if missing:
+                return None
+        numbers = {port.number for port in wanted.ports}
+        for number in sorted(numbers):
+            if number in self._ports or not (source := with_port(self._resources, number)):
+                return None
+            taken.append(_part_of(source, "ranges", {"range": [{"begin": number, "end": number}]}))
+        self._left, self._ports = left, self._ports | numbers
+        return taken
+
+
+def _part_of(source: Resource, kind: str, value: Json) -> Json:
+    reservations = {"reservations": source.reservations} if source.reservations else {}
+    return {"name": source.name, "type": kind.upper(), kind: value, **reservations}
+
+
+def _milli(resource: Resource) -> int:
+    return round(resource.scalar.value * 1000)
