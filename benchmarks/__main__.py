@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from benchmarks import (
+    driver,
     failover,
     overhead,
     packing,
@@ -28,6 +29,7 @@ BENCHMARKS = {
     "kills": recovery.kills,
     "failover": failover.run,
     "speed": speed.run,
+    "driver": driver.run,
     "scale": scale.run,
     "storage": storage.run,
     "waits": waits.run,

@@ -29,8 +29,12 @@ def measure(name, *arguments):
     )
 
 
-def start(stack, folder, name, *arguments, **options):
+def check_isolated():
     assert list(psutil.net_if_addrs()) == ["lo"], "a peer must have nothing to reach"
+
+
+def start(stack, folder, name, *arguments, **options):
+    check_isolated()
     log = stack.enter_context((folder / f"{name}.log").open("w"))
     process = psutil.Popen(
         [BIN / name, *arguments],

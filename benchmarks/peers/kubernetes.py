@@ -7,62 +7,33 @@ import re
 import socket
 import ssl
 import sys
-import tempfile
 import threading
 import time
-from pathlib import Path
 
 from benchmarks import load
-from benchmarks.peers import answers, start
-from tests.support.tools import run
+from benchmarks.peers import answers, check_isolated
+from tests.support.kubernetes.control import ADMIN, ControlPlane
 
+_BOUND = "spec.nodeName%21%3D"
 PODS = "/api/v1/namespaces/default/pods"
-KUBECONFIG = {
-    "apiVersion": "v1",
-    "kind": "Config",
-    "clusters": [
-        {
-            "name": "c",
-            "cluster": {"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": True},
-        }
-    ],
-    "users": [{"name": "u", "user": {"token": "bench"}}],
-    "contexts": [{"name": "x", "context": {"cluster": "c", "user": "u"}}],
-    "current-context": "x",
-}
-# The client's limits are those of Kubernetes' own scheduler benchmarks.
-SCHEDULER = {
-    "apiVersion": "kubescheduler.config.k8s.io/v1",
-    "kind": "KubeSchedulerConfiguration",
-    "clientConnection": {"kubeconfig": "kubeconfig", "qps": 5000, "burst": 5000},
-    "leaderElection": {"leaderElect": False},
-}
-API_SERVER = """
-    --etcd-servers=http://127.0.0.1:2379 --cert-dir=certs --token-auth-file=tokens
-    --service-account-issuer=https://localhost --service-account-key-file=key.pem
-    --service-account-signing-key-file=key.pem --bind-address=127.0.0.1
-    --advertise-address=127.0.0.1 --endpoint-reconciler-type=none
-    --enable-priority-and-fairness=false
-    --disable-admission-plugins=ServiceAccount,TaintNodesByCondition
-""".split()
 
 
-def connect():
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
-    connection = socket.create_connection(("127.0.0.1", 6443))
+@contextlib.contextmanager
+def control_plane():
+    """With its nodes."""
+    check_isolated()
+    with ControlPlane("--enable-priority-and-fairness=false") as control:
+        for number in range(load.NODES):
+            control.add_node(f"node-{number}", load.CPUS)
+        yield control
+
+
+def connect(control):
+    context = ssl.create_default_context(cafile=control.folder / "certs/apiserver.crt")
+    connection = socket.create_connection(("127.0.0.1", control.port))
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return load.Client(context.wrap_socket(connection), "Authorization: Bearer bench\r\n")
-
-
-def add_node(client, name, cpus=load.CPUS):
-    room = {"cpu": str(cpus), "memory": f"{4 * cpus}Gi", "pods": "110"}
-    status = {
-        "capacity": room,
-        "allocatable": room,
-        "conditions": [{"type": "Ready", "status": "True"}],
-    }
-    client.call("POST", "/api/v1/nodes", {"metadata": {"name": name}, "status": status})
+    secured = context.wrap_socket(connection, server_hostname="127.0.0.1")
+    return load.Client(secured, f"Authorization: Bearer {ADMIN}\r\n")
 
 
 def add_pod(client, name, cpus=1):
@@ -74,21 +45,27 @@ def add_pod(client, name, cpus=1):
     client.call("POST", PODS, {"metadata": {"name": name}, "spec": {"containers": [container]}})
 
 
-def watch_bindings(version, bound):
-    """The server ends watches under load, so this resumes from the last event."""
-    while True:
-        path = f"{PODS}?watch=1&resourceVersion={version}&fieldSelector=spec.nodeName%21%3D"
-        for line in connect().lines("GET", path):
-            version = re.search(rb'"resourceVersion":"(\d+)"', line)[1].decode()
-            if line.startswith(b'{"type":"ADDED"'):
-                bound.put(None)
+def bindings(control):
+    """A queue with an entry for each pod that is bound from now on."""
+    bound = queue.SimpleQueue()
+
+    def watch(version):
+        """The server ends watches under load, so this resumes from the last event."""
+        with contextlib.suppress(OSError, IndexError):  # It has been stopped.
+            while True:
+                path = f"/api/v1/pods?watch=1&resourceVersion={version}&fieldSelector={_BOUND}"
+                for line in connect(control).lines("GET", path):
+                    version = re.search(rb'"resourceVersion":"(\d+)"', line)[1].decode()
+                    if line.startswith(b'{"type":"ADDED"'):
+                        bound.put(None)
+
+    version = control.call("GET", PODS)["metadata"]["resourceVersion"]
+    threading.Thread(target=watch, args=[version], daemon=True).start()
+    return bound
 
 
-def measure(processes, clients):
-    client, bound = connect(), queue.SimpleQueue()
-    load.from_clients(connect, lambda each, number: add_node(each, f"node-{number}"), load.NODES)
-    version = json.loads(client.call("GET", PODS))["metadata"]["resourceVersion"]
-    threading.Thread(target=watch_bindings, args=(version, bound), daemon=True).start()
+def measure(control, clients, rate_only):
+    client, bound = connect(control), bindings(control)
 
     def one(name, cpus=1):
         add_pod(client, name, cpus)
@@ -96,7 +73,10 @@ def measure(processes, clients):
 
     def all_of_them():
         load.from_clients(
-            connect, lambda each, number: add_pod(each, f"c{number}"), load.CONTAINERS, clients
+            lambda: connect(control),
+            lambda each, number: add_pod(each, f"c{number}"),
+            load.CONTAINERS,
+            clients,
         )
         for _ in range(load.CONTAINERS):
             bound.get(timeout=120)
@@ -112,39 +92,22 @@ def measure(processes, clients):
 
     one("warm")
     figures = {"rate": load.CONTAINERS / load.timed(all_of_them)}
-    if clients != load.CLIENTS:
+    if rate_only or clients != load.CLIENTS:
         return figures
-    figures["memory"] = sum(each.memory_info().rss for each in processes)
+    figures["memory"] = sum(each.memory_info().rss for each in control.processes.values())
     figures["one"] = load.spread(
         [load.timed(one, f"one{number}") for number in range(load.SAMPLES)]
     )
-    add_node(client, "large", 2 * load.CPUS)
+    control.add_node("large", 2 * load.CPUS)
     one("large0", 2 * load.CPUS)
     return figures | {"freed": load.spread(list(map(free_room, range(load.SAMPLES // 4))))}
 
 
-def main():
-    with tempfile.TemporaryDirectory() as name, contextlib.ExitStack() as stack:
-        folder = Path(name)
-        run("openssl", "genrsa", "-out", folder / "key.pem", "2048")
-        (folder / "tokens").write_text("bench,bench,1,system:masters\n")
-        (folder / "kubeconfig").write_text(json.dumps(KUBECONFIG))
-        (folder / "scheduler.json").write_text(json.dumps(SCHEDULER))
-        processes = [
-            start(stack, folder, "etcd", "--data-dir=etcd"),
-            start(stack, folder, "kube-apiserver", *API_SERVER),
-        ]
-        answers(
-            lambda: (
-                connect().call("GET", "/readyz")
-                and connect().call("GET", "/api/v1/namespaces/default")
-            )
-        )
-        processes.append(
-            start(stack, folder, "kube-scheduler", "--config=scheduler.json", "--secure-port=0")
-        )
-        print(json.dumps(measure(processes, int(sys.argv[1]))), flush=True)
+def main(clients, rate_only=""):
+    with control_plane() as control:
+        control.start_scheduler()
+        print(json.dumps(measure(control, int(clients), rate_only)), flush=True)
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:])

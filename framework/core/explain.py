@@ -182,7 +182,9 @@ class Explainer:
                 known_gang = container.spec.knows(first.spec) and hold.line.gang
                 return f"gang {known_gang.name}" if known_gang else container.name_of(first)
 
-            return Survey(need, self._ledger, held_for, site), len(seats)
+            settling = need.uses and not (need.node or need.waits)
+            homes = set(self._planner.needs.homes_for(need)) if settling else None
+            return Survey(need, self._ledger, held_for, site, homes), len(seats)
 
     def why(self, container: Container) -> Explanation:
         status, name = container.status, container.name

@@ -29,7 +29,8 @@ def pod_of(kubelets, name):
 def test_a_pod_is_what_was_asked_for_and_goes_with_its_container(control, kubelets, on_kubernetes):
     kubelets.add_node("n1", cpus=4, **{"nvidia.com/gpu": "2"})
     cluster = on_kubernetes("--allow=all").connected()
-    options = "--cpus 1.5 --memory-reservation 1g --gpus 1 -p 8080:80 -u 7:8 -w /tmp -v /a:/b:ro --read-only"
+    options = "--cpus 1.5 --memory-reservation 1g --gpus 1 -p 8080:80 -u 7:8 -w /tmp"
+    options += " -v /a:/b:ro --read-only"
     cluster.docker("run", "-d", "--name=My_Job", *options.split(), *SLEEP)
     [pod] = control.pods()
     spec, [container] = pod["spec"], pod["spec"]["containers"]
@@ -126,6 +127,21 @@ def test_what_went_while_the_framework_was_away_is_noticed(control, kubelets, cl
     cluster.kill()
     refusal = run("stower", "framework", f"--dir={cluster.folder}", status=2)
     assert "made with --driver kubernetes, not native" in refusal.stderr
+
+
+def test_an_outage_of_the_api_server_is_a_reason_and_loses_nothing(control, kubelets, cluster):
+    for name in "ab":
+        cluster.stower("run", "-d", f"--name={name}", *SLEEP)
+    control.stop("kube-apiserver")
+    try:
+        until(lambda: "Connection refused" in cluster.warnings())
+        cluster.stower("run", "-d", "--name=c", *SLEEP)
+        assert reason(cluster, "c").startswith(f"cannot use the API server {control.url}: ")
+        cluster.stower("rm", "-f", "a")
+    finally:
+        control.start_api_server()
+    until(lambda: sorted(each.name for each in kubelets.running()) == ["b", "c"])
+    assert len(kubelets.runs()) == 3 and cluster.state("b") == "running"
 
 
 def test_two_frameworks_of_one_name_count_each_others_pods_and_leave_them(
@@ -255,7 +271,7 @@ def test_a_wrong_server_or_file_is_named(control, on_kubernetes):
             "Connection refused",
         ),
         ("users: [token: hunter2", "is not YAML at line 1"),
-        ("just words", "is not a kubeconfig file"),
+        ("just words", "Invalid kube-config file"),
     ]:
         path.write_text(text)
         cluster.kill()

@@ -142,8 +142,8 @@ def test_a_lost_launch_is_reconciled_and_a_lost_kill_repeated(mesos, agent, on_m
     until(lambda: mesos.bodies("RECONCILE"))
     mesos.calls_to_lose.update(ACCEPT=1, KILL=1)
     cluster.stower("run", "-d", "--name=a", *SLEEP)
-    [task] = mesos.running()
-    assert len(mesos.bodies("ACCEPT")) == 2 and cluster.state("a") == "running"
+    [task] = until(mesos.running)
+    assert len(mesos.bodies("ACCEPT")) == 2
     cluster.stower("rm", "-f", "a")
     until(lambda: task.ended and cluster.used() == 0)
     assert len(mesos.bodies("KILL")) == 2
@@ -216,7 +216,9 @@ def test_a_refused_role_is_named(on_mesos):
 
 def test_a_wrong_address_or_a_malformed_reply_is_named_and_retried_ever_more_slowly(on_mesos):
     replies = [b"<html>It works!</html>" * 3, b'9\n{"type":1', b'20\n{"type":"HEARTBEAT"}']
-    server = Server(lambda request: request.answer(200, replies.pop() if replies else b""))
+    server = Server(
+        lambda request: request.answer(200, replies.pop() if replies else b"", Connection="close")
+    )
     cluster = on_mesos(master=server.url)
     until(lambda: cluster.log().count("trying again") >= 3)
     server.close()

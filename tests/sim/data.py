@@ -35,7 +35,7 @@ def _never_heard_of(world, run, volume):
     return run.written_off and not any(each.definition.key == run.container for each in told)
 
 
-def check_books(world, healthy):
+def check_books(world, user, healthy):
     core = world.framework.core
     records = [each for each in core.catalog.shared.values() if each.kind == VOLUME]
     for name, node in healthy.items():
@@ -50,7 +50,8 @@ def check_books(world, healthy):
             require(not each.tentative, f"{each.name} was not refunded", each.name)
     claims = [each.claim for each in records if each.claim]
     require(len(set(claims)) == len(claims), "a slot has two volumes")
-    slots = [each.status.slot for each in core.registry if each.wanted and each.status.slot]
+    fillers = (each for each in core.registry if each.wanted and each.name not in user.meddled)
+    slots = [each.status.slot for each in fillers if each.status.slot]
     require(len(set(slots)) == len(slots), "two containers fill one slot")
     for each in core.registry:
         if each.spec.sticky and each.status.phase is Phase.RUNNING:

@@ -203,11 +203,13 @@ class Faults:
         engine, box = self._box()
         if box is not None:
             self._user.meddled.add(name_of(box.name))
+            # One that its node has lost track of would be an outside container, as below.
+            startable = not (box.job.get("unstartable") or (box.run and box.run.written_off))
             self._random.choice(
                 [
                     lambda: engine.remove(box.name),
                     lambda: engine.stop(box),
-                    lambda: engine.start(box, by_us=False),
+                    lambda: startable and engine.start(box, by_us=False),
                 ]
             )()
 

@@ -104,7 +104,7 @@ def check_at_rest(world, user):
         name: node for name, node in world.nodes.items() if name not in world.network.isolated
     }
     _check_books(world, healthy)
-    data.check_books(world, healthy)
+    data.check_books(world, user, healthy)
     for name, job in user.jobs.items():
         _check_job(world, user, name, job, framework.registry.by_name.get(name), healthy)
     for request, life in user.requests.items():

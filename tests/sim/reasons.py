@@ -58,12 +58,14 @@ class Truth:
         return status.on_node and any(self.gaps(node)[device] < part for device in status.devices)
 
     def user_has(self):
-        running = (
-            self._everyone.get(name_of(run.container))
-            for run in self._world.runs
-            if run.ended is None
+        found = (
+            (self._everyone.get(name_of(r.container)), r)
+            for r in self._world.runs
+            if r.ended is None
         )
-        mine = (each for each in running if each and each.spec.user == self._spec.user)
+        # One that was given up on may still run, as an outside container.
+        running = (c for c, run in found if c and (c.status.task or not run.written_off))
+        mine = (each for each in running if each.spec.user == self._spec.user)
         return sum((each.spec.resources for each in mine), NOTHING)
 
     def check(self, reason):
@@ -177,10 +179,15 @@ class Truth:
             "the constraint": self.breaks_constraint(node),
             "the affinity": self.breaks_affinity(node),
             "of disk free": self._lacks_disk(node),
+            "those that share": self.has_room(node) and self._has_company(),
             "port 80": self.port_is_taken(node),
             "that it was created with": self.lacks_own_gpu(node),
         }
         return any(fact and words in text for words, fact in facts.items())
+
+    def _has_company(self):
+        others = (each for each in self._everyone.values() if each is not self._container)
+        return any(set(each.uses) & set(self._container.uses) for each in others)
 
     def _may_hold(self, holder):
         if holder.startswith("gang "):

@@ -43,6 +43,7 @@ class Obstacle(Enum):
     GPUS = "gpus"
     CPUS = "cpus"
     MEMORY = "memory"
+    COMPANY = "company"  # It would not do for those that have to follow.
     HOLD = "hold"  # `Holds` says this: it depends on who asks.
     WITHHELD = "withheld"
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from difflib import get_close_matches
 from typing import NamedTuple
 
@@ -34,6 +34,10 @@ _PHRASES = {
     Obstacle.NO_RUNTIME: ("has no {runtime} runtime", "have no {runtime} runtime"),
     Obstacle.CONSTRAINT: ("fails the constraint {rule}", "fail the constraint {rule}"),
     Obstacle.AFFINITY: ("fails the affinity {rule}{neighbour}", "fail the affinity {rule}"),
+    Obstacle.COMPANY: (
+        "does not suit those that share its network or volume",
+        "do not suit those that share its network or volume",
+    ),
     Obstacle.HOLD: ("is held for {holders}", "are held for {holders}"),
     Obstacle.SPOT: ("is a spot machine", "are spot machines"),
     Obstacle.TOO_SMALL: ("is too small", "are too small"),
@@ -77,6 +81,7 @@ class Survey:
         ledger: Ledger,
         held_for: Callable[[Account], str] = lambda _: "",
         site: str | None = None,
+        homes: Collection[Account] | None = None,
     ) -> None:
         self.need = need
         self._holders: dict[Account, str] = {}
@@ -87,6 +92,8 @@ class Survey:
             accounts = [a for _, a in ledger.nodes()] if site is None else list(ledger.sites[site])
         for account in () if need.waits else accounts:
             found = obstacle(need, account)
+            if found is None and homes is not None and account not in homes:
+                found = Obstacle.COMPANY
             if found in (None, Obstacle.WITHHELD) and (holder := held_for(account)):
                 found, self._holders[account] = Obstacle.HOLD, holder
             if found is not None:

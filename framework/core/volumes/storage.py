@@ -177,9 +177,13 @@ class Storage:
         ]
 
     def node_gone(self, node: str) -> None:
-        """Those that never came to be there have nothing to lose."""
+        """Those that never came to be there have nothing to lose.
+
+        A master tells again of each instance that was ever gone. A later one may have a launch.
+        """
         for record in self._catalog.bound_to(node):
-            if record.kind == VOLUME and not record.made:
+            launched = any(each.status.node == node for each in self._ties.users(record.key))
+            if record.kind == VOLUME and not (record.made or launched):
                 self.unplace(record)
 
     def refund(self) -> None:

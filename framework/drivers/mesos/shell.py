@@ -23,7 +23,7 @@ from stower.framework.drivers.mesos.sandbox import Sandbox
 
 log = logging.getLogger(__name__)
 
-FEATURES = frozenset({Feature.HOST, Feature.FORGET})
+ABILITIES = Abilities("mesos", frozenset({Feature.HOST, Feature.FORGET}), launches.check_options)
 OFFER_SECONDS = 4.0  # A short filter, an allocation or two, and some slack.
 _CAPABILITIES = "MULTI_ROLE PARTITION_AWARE GPU_RESOURCES RESERVATION_REFINEMENT".split()
 _ID_NOTE = "mesos framework"
@@ -40,8 +40,7 @@ def kind(masters: str, settings: MesosSettings) -> Kind:
         api.read_secret(settings)
     if settings.ca_file and not all(url.startswith("https") for url in urls):
         raise StowerError("mesos: ca_file goes with an https:// master")
-    abilities = Abilities("mesos", FEATURES, launches.check_options)
-    return Kind(abilities, lambda wiring: MesosDriver(wiring, urls, settings), OFFER_SECONDS)
+    return Kind(ABILITIES, lambda wiring: MesosDriver(wiring, urls, settings), OFFER_SECONDS)
 
 
 class MesosDriver(Shell):

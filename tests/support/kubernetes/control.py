@@ -63,8 +63,7 @@ class ControlPlane:
             clients = [f"--{how}-client-urls={self.etcd}" for how in ("listen", "advertise")]
             peers = f"--listen-peer-urls=http://127.0.0.1:{free_port()}"
             self._start("etcd", "--data-dir=etcd", peers, *clients)
-            self._start("kube-apiserver", *self._flags)
-            until(self._is_ready, seconds=120, pause=0.2)
+            self.start_api_server()
             for each in yaml.safe_load_all((ROOT / "examples/kubernetes.yaml").read_text()):
                 self.create(each)
             self.token = self.token_of("stower")
@@ -75,6 +74,10 @@ class ControlPlane:
         for name in list(self.processes):
             self.stop(name)
         shutil.rmtree(self.folder)
+
+    def start_api_server(self):
+        self._start("kube-apiserver", *self._flags)
+        until(self._is_ready, seconds=120, pause=0.2)
 
     def start_scheduler(self):
         """Its client's limits are those of Kubernetes' own scheduler benchmarks."""
@@ -170,9 +173,9 @@ class ControlPlane:
             self._local.connection.request(method, path, body and json.dumps(body), headers)
             response = self._local.connection.getresponse()
             data = response.read()
-        except OSError:
+        except (OSError, http.client.HTTPException) as error:
             vars(self._local).pop("connection").close()
-            raise
+            raise ApiError(503, error) from None
         if response.status >= 300:
             raise ApiError(response.status, data.decode())
         return json.loads(data) if data.startswith(b"{") else data

@@ -1,5 +1,6 @@
 """Plays the kubelets: admits pods by their requests, and runs their commands as plain processes."""
 
+import contextlib
 import re
 import threading
 import time
@@ -83,26 +84,23 @@ class Kubelets:
 
     def _keep_syncing(self):
         while not self._ended.wait(0.03):
-            pods = self._control.call("GET", "/api/v1/pods?fieldSelector=spec.nodeName!%3D")[
-                "items"
-            ]
-            present = {pod["metadata"]["uid"] for pod in pods}
-            for uid, each in self.admitted.items():
-                if (
-                    uid not in present
-                    and not each.ended
-                    and each.pod["spec"]["nodeName"] not in self._away
-                ):
-                    each.ended = True
-                    if each.process:
-                        each.process.close()
-            for pod in sorted(pods, key=lambda each: int(each["metadata"]["resourceVersion"])):
-                if pod["spec"]["nodeName"] in self._cpus.keys() - self._away:
-                    try:
-                        self._sync(pod)
-                    except ApiError as error:
-                        if error.status != 404:
-                            raise
+            with contextlib.suppress(ApiError):  # The server is away, or a pod has just gone.
+                self._sync_all(self._control.call("GET", "/api/v1/pods")["items"])
+
+    def _sync_all(self, pods):
+        present = {pod["metadata"]["uid"] for pod in pods}
+        for uid, each in self.admitted.items():
+            if (
+                uid not in present
+                and not each.ended
+                and each.pod["spec"]["nodeName"] not in self._away
+            ):
+                each.ended = True
+                if each.process:
+                    each.process.close()
+        for pod in sorted(pods, key=lambda each: int(each["metadata"]["resourceVersion"])):
+            if pod["spec"].get("nodeName") in self._cpus.keys() - self._away:
+                self._sync(pod)
 
     def _sync(self, pod):
         meta, spec = pod["metadata"], pod["spec"]

@@ -34,7 +34,7 @@ class Mesos:
         self.lock = threading.RLock()
         self.calls = []  # Of the scheduler API, each with its time.
         self.silent = False
-        self.calls_to_lose = Counter()  # By type. They are answered with 202 all the same.
+        self.calls_to_lose = Counter()  # By type: taken by the master, and lost on the way on.
         self._folder = Path(tempfile.mkdtemp(prefix="mesos-"))
         self._ids = itertools.count(1)
         self._ended = threading.Event()
@@ -183,6 +183,8 @@ class Mesos:
             try:
                 if self.calls_to_lose[kind]:
                     self.calls_to_lose[kind] -= 1
+                    if kind == "ACCEPT":
+                        self.master.decline(framework, call["accept"])
                 else:
                     getattr(self.master, kind.lower())(framework, call.get(kind.lower()))
             except (KeyError, TypeError) as error:
