@@ -6,7 +6,7 @@ from twisted.internet import reactor
 
 from stower.common.crossing import cross
 from stower.common.settings import KubernetesSettings
-from stower.common.waiting import first_of, sleep
+from stower.common.waiting import first_of, sleep, within
 from stower.framework.drivers.kubernetes import watching
 from stower.framework.drivers.kubernetes.api import Api
 from stower.framework.drivers.kubernetes.core.objects import PodObject
@@ -54,7 +54,8 @@ async def test_a_watch_that_the_server_ends_goes_on_where_it_was(control, watche
         while sum(deleted for _, deleted in told) < 2:
             await sleep(reactor, 0.02)
 
-    await first_of(script(), watcher.watch(lambda *event: told.append(event), no_congestion))
+    watch = watcher.watch(lambda *event: told.append(event), no_congestion)
+    await within(reactor, 20, first_of(script(), watch))
     assert told[:2] == [("a", False), ("b", False)]
     assert sorted(name for name, deleted in told if deleted) == ["a", "b"]
 
@@ -76,7 +77,10 @@ async def test_it_resumes_from_a_bookmark_and_names_a_malformed_event(control):
 
 
 @pytest_twisted.ensureDeferred
-async def test_a_watch_from_too_long_ago_has_expired(watcher):
-    watcher._version = "1"
+async def test_a_watch_from_too_long_ago_has_expired(control, watcher):
+    await watcher.list_all()
+    for name in "abc":
+        control.add_pod(name, 1)
+    control.compact()
     with pytest.raises(watching.Expired):
-        await watcher.watch(print, no_congestion)
+        await within(reactor, 20, watcher.watch(print, no_congestion))
