@@ -82,4 +82,9 @@ async def serve(process, folder, name, count, cpus):
 
 if __name__ == "__main__":
     folder, name, count, cpus = Path(sys.argv[1]), sys.argv[2], *map(int, sys.argv[3:])
-    daemon.run(folder / f"{name}.pid", "a fleet", lambda d: serve(d, folder, name, count, cpus))
+    daemon.run(
+        folder / f"{name}.pid",
+        "a fleet",
+        lambda d: serve(d, folder, name, count, cpus),
+        daemon.Watching(),
+    )

@@ -5,7 +5,7 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from stower.cli import config
+from stower.cli import config, watching
 from stower.cli.main import Parser, UsageError
 from stower.common import daemon, rpc, wire
 from stower.common.addresses import MASTER_PORT, Endpoint, endpoints
@@ -48,6 +48,7 @@ def _parse(parser: Parser, argv: list[str], section: str) -> _Parsed:
             help="a socket, or HOST[:PORT],... (default: that of DIR, or $STOWER_MASTER)"
             + "; for Mesos, URL,..." * (section == "framework"),
         )
+    watching.add_options(parser)
     kinds = config.SECTIONS[section] + (() if section == "executor" else (ClusterSettings,))
     config.add_options(
         parser,
@@ -61,6 +62,10 @@ def _parse(parser: Parser, argv: list[str], section: str) -> _Parsed:
         config.build(ClusterSettings, settings.given("cluster")),
     )
     return _Parsed(args, given, Home(private_dir(chosen_dir(args.dir)), cluster), settings)
+
+
+def _watching(args: argparse.Namespace) -> daemon.Watching:
+    return daemon.Watching(args.log_format == "json", args.monitor)
 
 
 def _masters(args: argparse.Namespace, home: Home) -> list[str | Endpoint]:
@@ -83,7 +88,12 @@ def master(parser: Parser, argv: list[str]) -> NoReturn:
     os.umask(0o077)  # For the socket, which gRPC makes.
     from stower.master.service import serve
 
-    daemon.run(home.folder / "master.pid", "a master", lambda d: serve(d, home, listen, settings))
+    daemon.run(
+        home.folder / "master.pid",
+        "a master",
+        lambda d: serve(d, home, listen, settings),
+        _watching(args),
+    )
 
 
 def framework(parser: Parser, argv: list[str]) -> NoReturn:
@@ -118,7 +128,9 @@ def framework(parser: Parser, argv: list[str]) -> NoReturn:
         runtimes=(DOCKER,) * has_engine
         + (HOST,) * config.build(ExecutorSettings, for_pool).allow_host,
     )
-    daemon.run(home.folder / "framework.pid", "a framework", lambda d: serve(d, options))
+    daemon.run(
+        home.folder / "framework.pid", "a framework", lambda d: serve(d, options), _watching(args)
+    )
 
 
 def _driver(args: argparse.Namespace, home: Home, settings: config.Config) -> "Kind":
@@ -187,7 +199,12 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
         stop_tasks=args.stop_tasks or args.remove_tasks,
         remove_tasks=args.remove_tasks,
     )
-    daemon.run(home.folder / f"{node.name}.pid", f"node {node.name}", lambda d: serve(d, options))
+    daemon.run(
+        home.folder / f"{node.name}.pid",
+        f"node {node.name}",
+        lambda d: serve(d, options),
+        _watching(args),
+    )
 
 
 def _token(text: str) -> Bundle | None:

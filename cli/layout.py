@@ -6,7 +6,7 @@ import json
 import os
 from pathlib import Path
 
-from stower.cli import config
+from stower.cli import config, watching
 from stower.cli.supervisor import Child
 from stower.common.errors import StowerError
 from stower.common.paths import usual_engines
@@ -26,6 +26,7 @@ class Layout:
         config.build(FrameworkSettings, self._given["framework"])
         self._pool = config.build_pool(self._given["pool"])
         self._record = [f"--record={args.record.absolute()}"] if args.record else []
+        self._monitor, self._log_format = watching.monitor_flags(args), args.log_format
         specs = [node for spec in args.node for node in config.parse_spec(spec)]
         self._nodes = _named(specs or settings.nodes)
 
@@ -44,16 +45,15 @@ class Layout:
                 folder,
                 self._given["framework"],
                 *self._record,
+                *self._monitor,
                 *config.as_flags("pool", self._given["pool"]),
             ),
             *executors(folder, [defaults | node for node in nodes]),
         ]
-        for (
-            child
-        ) in children:  # Not as flags, which anyone could read: `store` may hold a password.
-            child.env = {
-                f"STOWER_CLUSTER_{k.upper()}": v for k, v in self._given["cluster"].items()
-            }
+        # Not as flags, which anyone could read: `store` may hold a password.
+        cluster = {f"STOWER_CLUSTER_{k.upper()}": v for k, v in self._given["cluster"].items()}
+        for child in children:
+            child.env = cluster | {"STOWER_LOG_FORMAT": self._log_format}
         allow = (
             {"allow_host": defaults["allow_host"]} if self._pool.provider.lower() == "local" else {}
         )

@@ -12,7 +12,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from stower.cli import config, layout
+from stower.cli import config, layout, watching
 from stower.cli.main import Parser, UsageError, complain
 from stower.cli.supervisor import Supervisor
 from stower.cli.where import chosen_api
@@ -49,6 +49,7 @@ def up(parser: Parser, argv: list[str]) -> int:
         "every key is optional (default: one node, this machine)",
     )
     add("--record", type=Path, metavar="FILE", help="record for `stower replay`")
+    watching.add_options(parser, whose="the framework's")
     config.add_options(
         parser,
         ClusterSettings,

@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import sys
+from collections.abc import Callable
 from typing import NoReturn
 
 from stower.common import VERSION
@@ -35,6 +36,7 @@ COMMANDS = {
         "version": ("cluster", "print the versions of this command and of the cluster"),
     },
     "The cluster's side": {
+        "dashboard": ("dashboard", "show the cluster in a browser"),
         "nodes": ("cluster", "list nodes and what is used of them"),
         "sites": ("cluster", "list sites, and how many of each flavor each can still take"),
         "volumes": ("volumes", "list volumes and their claims; create, release or remove one"),
@@ -56,12 +58,20 @@ COMMANDS = {
         "revoke": ("trust", "shut out a user, a node, a framework or all tokens"),
         "migrate": ("state", "move the state between SQLite and PostgreSQL"),
     },
+    "This installation": {
+        "doctor": (
+            "doctor",
+            "check the engine, sockets, certificates and clocks, and say what to do",
+        ),
+        "completion": ("completion", "print what a shell needs to complete these commands"),
+    },
     "One process each": {
         "master": ("daemons", "run a master"),
         "framework": ("daemons", "run the framework, which serves the Docker API"),
         "executor": ("daemons", "run a node"),
     },
 }
+ALL_COMMANDS = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
 
 
 class Parser(argparse.ArgumentParser):
@@ -69,6 +79,12 @@ class Parser(argparse.ArgumentParser):
         """argparse makes one for each option, and its way to find the width is slow to import."""
         width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
         return argparse.HelpFormatter(self.prog, width=(width or 80) - 2)
+
+    def format_help(self) -> str:
+        from stower.cli.examples import EXAMPLES
+
+        lines = "".join(f"  {line}\n" for line in EXAMPLES[self.prog.split()[-1]])
+        return f"{super().format_help()}\nexamples:\n{lines}"
 
     def error(self, message: str) -> NoReturn:
         raise UsageError(f"{message} (see `{self.prog} --help`)")
@@ -90,7 +106,21 @@ class UsageError(StowerError):
     pass
 
 
+def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
+    """As the type of an option."""
+
+    def convert(text: str) -> object:
+        try:
+            return parse(text)
+        except StowerError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
 def main() -> NoReturn:
+    if "_ARGCOMPLETE" in os.environ:
+        importlib.import_module("stower.cli.completion").complete()
     name, *argv = sys.argv[1:] or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -114,17 +144,22 @@ def complain(problem: object) -> None:
 
 
 def _dispatch(name: str, argv: list[str]) -> int:
-    commands = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
+    if name == "help" and argv:
+        name, argv = argv[0], ["--help"]
     if name in ("-h", "--help", "help"):
         print(_overview())
         return 0
     if name == "--version":
         print(f"stower {VERSION}")
         return 0
-    if name not in commands:
-        raise UsageError(str(unknown("command", name, commands)))
-    module, purpose = commands[name]
-    parser = Parser(
+    if name not in ALL_COMMANDS:
+        raise UsageError(str(unknown("command", name, ALL_COMMANDS)))
+    return run_command(name, argv)
+
+
+def run_command(name: str, argv: list[str], kind: type[Parser] = Parser) -> int:
+    module, purpose = ALL_COMMANDS[name]
+    parser = kind(
         prog=f"stower {name}", description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
     )
     command = getattr(importlib.import_module(f"stower.cli.{module}"), name)
@@ -141,4 +176,5 @@ def _overview() -> str:
     for title, group in COMMANDS.items():
         lines += ["", f"{title}:"]
         lines += [f"  {name:<11}{purpose}" for name, (_, purpose) in group.items()]
+    lines += ["", "To begin with:", "  stower up -- stower run host echo hello"]
     return "\n".join(lines)

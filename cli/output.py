@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import os
+import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +11,15 @@ from stower.common.units import printable, show_bytes
 
 Row = Mapping[str, Any]
 Columns = Mapping[str, Callable[[Row], object]]
+
+_BOLD, _RED, _GREEN, _YELLOW = "1", "31", "32", "33"
+_STYLES = {
+    **dict.fromkeys(("ready", "ok"), _GREEN),
+    **dict.fromkeys(("draining", "drained", "closed", "warning"), _YELLOW),
+    **dict.fromkeys(
+        ("unreachable", "degraded", "overcommitted", "lost", "silent", "problem"), _RED
+    ),
+}
 
 
 def add_format_option(parser: argparse.ArgumentParser) -> None:
@@ -23,14 +34,38 @@ def print_rows(args: argparse.Namespace, rows: Sequence[Row], columns: Columns) 
     if args.format == "json":
         print_json(rows)
     else:
-        print_table([columns, *([cell(row) for cell in columns.values()] for row in rows)])
+        print_table(
+            [columns, *([cell(row) for cell in columns.values()] for row in rows)], heading=True
+        )
 
 
-def print_table(rows: Iterable[Iterable[object]]) -> None:
+def print_table(rows: Iterable[Iterable[object]], heading: bool = False) -> None:
     cells = [[printable(str(cell)) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for row in cells:
-        print("   ".join(map(str.ljust, row, widths)).rstrip())
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+    states = [heading and name == "STATE" for name in cells[0]] if cells else []
+    coloured = wants_colour()
+    for number, row in enumerate(cells):
+        line = ""
+        for cell, width, is_state in zip(row, widths, states, strict=True):
+            style = _BOLD if heading and not number else _STYLES.get(cell) if is_state else None
+            line += f"\x1b[{style}m{cell}\x1b[0m" if coloured and style else cell
+            line += " " * (width - _width(cell) + 3)
+        print(line.rstrip())
+
+
+def wants_colour() -> bool:
+    return (
+        sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    )
+
+
+def _width(text: str) -> int:
+    """In a terminal's columns."""
+    if text.isascii():
+        return len(text)
+    from wcwidth import wcswidth
+
+    return max(int(wcswidth(text)), 0)
 
 
 def show_room(room: Row) -> str:

@@ -3,12 +3,10 @@
 import argparse
 import os
 import re
-from collections.abc import Callable
 from typing import Any
 
-from stower.cli.main import Parser, UsageError
+from stower.cli.main import Parser, UsageError, checked
 from stower.cli.where import add_host_option
-from stower.common.errors import StowerError
 from stower.common.units import parse_bytes, parse_int, parse_milli
 
 # Each is the label stower.NAME, which the cluster checks.
@@ -96,18 +94,6 @@ def add_options(parser: Parser) -> None:
     add("--supervisor", action="store_true", help="it submits others, so leave room for them")
     add("image", metavar="IMAGE", help="an image, or 'host' for a plain process on the node")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND").required = False
-
-
-def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """As the type of an option."""
-
-    def convert(text: str) -> object:
-        try:
-            return parse(text)
-        except StowerError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return convert
 
 
 def _labels(args: argparse.Namespace) -> dict[str, str]:

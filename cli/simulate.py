@@ -9,9 +9,8 @@ from pathlib import Path
 from tqdm import tqdm
 
 from stower.cli import config
-from stower.cli.main import Parser, UsageError, complain
+from stower.cli.main import Parser, UsageError, checked, complain
 from stower.cli.output import add_format_option, print_json
-from stower.cli.request import checked
 from stower.cli.simulation import report
 from stower.cli.simulation.cluster import Simulation
 from stower.cli.simulation.trace import read_trace

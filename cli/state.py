@@ -8,8 +8,7 @@ import shutil
 from pathlib import Path
 
 from stower.cli import config
-from stower.cli.main import Parser
-from stower.cli.request import checked
+from stower.cli.main import Parser, checked
 from stower.cli.where import chosen_api
 from stower.common.errors import StowerError
 from stower.common.paths import AUTHORITY, CONFIG_FILE, private_dir

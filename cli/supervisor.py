@@ -1,6 +1,7 @@
 """Keeps the processes of a local cluster running, and stops them in order."""
 
 import contextlib
+import json
 import os
 import select
 import signal
@@ -163,7 +164,10 @@ class Supervisor:
 
     def _last_words(self, child: Child) -> str:
         lines = self._log(child).read_text(errors="replace").strip().splitlines()
-        return lines[-1].removeprefix("stower: ") if lines else "it gave no reason"
+        last = lines[-1] if lines else "it gave no reason"
+        with contextlib.suppress(ValueError, KeyError, TypeError):
+            return str(json.loads(last)["message"])
+        return last.removeprefix("stower: ")
 
     def _sleep(self, seconds: float | None) -> None:
         """Until any signal comes, a child's death among them."""

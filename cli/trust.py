@@ -8,8 +8,7 @@ import time
 from pathlib import Path
 
 from stower.cli import config
-from stower.cli.main import Parser, UsageError, complain
-from stower.cli.request import checked
+from stower.cli.main import Parser, UsageError, checked, complain
 from stower.cli.where import add_host_option, chosen_api
 from stower.common.addresses import MASTER_PORT, Endpoint
 from stower.common.api import chosen_dir

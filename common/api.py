@@ -61,6 +61,11 @@ def why_path(name: str) -> str:
     return f"/stower/v1/why/{quote(name, safe='')}"
 
 
+def _target(path: str, query: dict[str, object]) -> str:
+    given = {name: value for name, value in query.items() if value not in (None, "")}
+    return f"{path}?{urlencode(given, errors='replace')}"
+
+
 class Reply:
     """A response whose head has arrived. Iterating over it gives the body, as that arrives."""
 
@@ -190,12 +195,16 @@ class Api:
         return self.call("POST", path, config, **query)
 
     def open(self, method: str, path: str, body: object = None, **query: object) -> Reply:
-        return self._exchange(method, path, body, query, "Connection: close")
+        return self.open_target(method, _target(path, query), body)
+
+    def open_target(self, method: str, target: str, body: object = None) -> Reply:
+        """With a query that is encoded already."""
+        return self._exchange(method, target, body, "Connection: close")
 
     def upgrade(self, path: str, body: object = None, **query: object) -> Wire:
         """Return the raw two-way stream of an attach or exec."""
         headers = "Connection: Upgrade\r\nUpgrade: tcp"
-        return self._exchange("POST", path, body, query, headers).connection
+        return self._exchange("POST", _target(path, query), body, headers).connection
 
     def lines(self, reply: Reply) -> Iterator[Any]:
         rest = b""
@@ -220,14 +229,10 @@ class Api:
             raise StowerError(f"cannot reach {self.address}: {error.strerror or error}") from None
         return connection
 
-    def _exchange(
-        self, method: str, path: str, body: object, query: dict[str, object], headers: str
-    ) -> Reply:
+    def _exchange(self, method: str, target: str, body: object, headers: str) -> Reply:
         data = b"" if body is None else json.dumps(body).encode()
-        given = {name: value for name, value in query.items() if value not in (None, "")}
-        arguments = urlencode(given, errors="replace")
         head = (
-            f"{method} {path}?{arguments} HTTP/1.1\r\nHost: stower\r\n{headers}\r\n"
+            f"{method} {target} HTTP/1.1\r\nHost: stower\r\n{headers}\r\n"
             f"Content-Type: application/json\r\nContent-Length: {len(data)}\r\n\r\n"
         )
         with contextlib.ExitStack() as on_failure:

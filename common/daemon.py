@@ -1,4 +1,4 @@
-"""What the three daemons do alike: the reactor, logging, signals and a clean exit."""
+"""What the three daemons do alike: the reactor, signals, being watched and a clean exit."""
 
 import asyncio
 import contextlib
@@ -11,13 +11,16 @@ import signal
 import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from twisted.internet.defer import Deferred, ensureDeferred
-from twisted.logger import LogLevel, STDLibLogObserver, globalLogBeginner
 from twisted.python.failure import Failure
 
+from stower.common import logs
+from stower.common.addresses import Endpoint
 from stower.common.errors import StowerError
+from stower.common.health import Health
+from stower.common.http.server import Server
 from stower.common.paths import hold_pid_file
 from stower.common.reactor import install
 from stower.common.units import printable
@@ -26,7 +29,6 @@ from stower.common.waiting import Reactor
 log = logging.getLogger(__name__)
 
 EXIT_MISCONFIGURED = 2  # Starting again cannot help. Any other failure exits with 1.
-LARGEST_LOG = 16 << 20
 # Nearly all that a daemon keeps is long-lived, and a search for cycles in all of it stops the loop.
 _COLLECT_AFTER = (5000, 3, 1000)
 
@@ -39,11 +41,19 @@ class Ended(Exception):
     """It was told to stop before it had begun to serve."""
 
 
+class Watching(NamedTuple):
+    json_logs: bool = False
+    monitor: Endpoint | None = (
+        None  # For metrics, health and readiness, to anyone who can reach it.
+    )
+
+
 class Daemon:
     """A running process, as its service sees it."""
 
     def __init__(self, reactor: Reactor) -> None:
         self.reactor = reactor
+        self.health = Health()
         self.ended: Deferred[None] = Deferred()
 
     def end(self, failure: Failure | None = None) -> None:
@@ -63,12 +73,15 @@ class Daemon:
 
 
 def run(
-    pid_file: Path, what: str, serve: Callable[[Daemon], Coroutine[Any, Any, None]]
+    pid_file: Path,
+    what: str,
+    serve: Callable[[Daemon], Coroutine[Any, Any, None]],
+    watching: Watching,
 ) -> NoReturn:
     """Run `serve` until it returns, which it should do once `Daemon.ended` has fired."""
     hold_pid_file(pid_file, what)
     environment = dict(os.environ)
-    _log_to_stderr()
+    logs.begin(watching.json_logs)
     _keep_buffers()
     gc.set_threshold(*_COLLECT_AFTER)
     with contextlib.suppress(ValueError, OSError):  # Every attached client is an open file.
@@ -84,6 +97,8 @@ def run(
             # It closes when `stower up` is gone.
             asyncio.get_running_loop().add_reader(int(lifeline), daemon.end)
         try:
+            if watching.monitor:
+                Server(reactor, daemon.health.serve, {}).listen_plainly(watching.monitor)
             await serve(daemon)
         except Ended:
             pass
@@ -91,7 +106,10 @@ def run(
             log.warning("%s; starting afresh", reason)
             os.execve(sys.executable, sys.orig_argv, environment)
         except StowerError as error:
-            print(f"stower: {printable(str(error))}", file=sys.stderr)
+            if watching.json_logs:
+                log.error("%s", error)
+            else:
+                print(f"stower: {printable(str(error))}", file=sys.stderr)
             status = EXIT_MISCONFIGURED
         except Exception:
             log.exception("stopping after an internal error")
@@ -113,29 +131,3 @@ def _keep_buffers() -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, 4 << 20)
         mallopt(trim_threshold, 16 << 20)
-
-
-def _rotate(path: Path) -> bool:
-    """Under `stower up`, standard error is this file. It and one before it are kept."""
-    with contextlib.suppress(OSError):
-        if os.fstat(2).st_size > LARGEST_LOG:
-            path.replace(path.with_suffix(".log.1"))
-            with path.open("ab") as fresh:
-                os.dup2(fresh.fileno(), 1)
-                os.dup2(fresh.fileno(), 2)
-    return True
-
-
-def _log_to_stderr() -> None:
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.raiseExceptions = False  # The log's disk may be the one that is full.
-    if path := os.environ.pop("STOWER_LOG", None):
-        logging.root.handlers[0].addFilter(lambda _record: _rotate(Path(path)))
-    forward = STDLibLogObserver()
-
-    def warnings_only(event: dict[str, Any]) -> None:
-        if event["log_level"] not in (LogLevel.debug, LogLevel.info):
-            forward(event)
-
-    observers: list[Any] = [warnings_only]
-    globalLogBeginner.beginLoggingTo(observers, redirectStandardIO=False)

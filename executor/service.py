@@ -13,6 +13,7 @@ from stower.common import rpc, tunnel, wire
 from stower.common.addresses import Endpoint
 from stower.common.daemon import Daemon
 from stower.common.errors import StowerError
+from stower.common.health import Metric
 from stower.common.loop import Loop
 from stower.common.protocol import DOCKER, HOST, OpenStream
 from stower.common.settings import ExecutorSettings, NodeSettings
@@ -116,6 +117,7 @@ class _Executor:
 
     async def run(self) -> None:
         daemon = self._daemon
+        daemon.health.objection, daemon.health.measure = self._objection, self._measure
         daemon.end_with(self.loop.failed)
         for runtime in self._runtimes.values():
             daemon.end_with(runtime.watch())
@@ -125,6 +127,20 @@ class _Executor:
         else:
             daemon.end_with(self._connect())
         await daemon.ended
+
+    def _objection(self) -> str:
+        if self._core.state.link is None:
+            return "the master is unreachable"
+        node = self._core.node
+        return f"its engine is down: {node.trouble}" if node.runtimes_down else ""
+
+    async def _measure(self) -> list[Metric]:
+        state = self._core.state
+        return [
+            Metric("executor_tasks", "Tasks that are under way.", len(state.attempts)),
+            Metric("executor_containers", "Ours, ended ones too.", len(state.containers)),
+            Metric("executor_outside_containers", "Running, and not ours.", len(state.outside)),
+        ]
 
     async def _connect(self) -> None:
         options = self._options

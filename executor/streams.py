@@ -1,6 +1,7 @@
 """Answers the requests that frameworks send to this node on data streams."""
 
 import re
+import time
 from collections.abc import Mapping
 
 from stower.common.http.exchange import HttpError, Request, Response
@@ -22,6 +23,8 @@ class Streams:
         self.state_changed = Signal()
 
     async def handle(self, request: Request) -> Response:
+        if request.path == "/stower/clock":
+            return Response.of(time.time())
         match = _CONTAINER_PATH.fullmatch(request.path)
         if match is None:
             folders = self._state.stock.get((HOST, VOLUME), {})

@@ -22,7 +22,7 @@ from stower.framework.core.core import FrameworkCore, Saved
 from stower.framework.core.events import Answer, Effect, Notice, Refreshed, Remember
 from stower.framework.core.policy import Policy
 from stower.framework.core.pool.calls import ProviderCall
-from stower.framework.docker_api import routes
+from stower.framework.docker_api import metrics, routes
 from stower.framework.docker_api.callers import Callers
 from stower.framework.docker_api.door import Door
 from stower.framework.docker_api.gateway import Gateway
@@ -51,7 +51,9 @@ async def serve(daemon: Daemon, options: Options) -> None:
     """A standby says so on its socket, and does not listen on TCP, so that clients try the next."""
     state, name = "starting", f"framework/{options.settings.name}"
 
-    async def stand_by(_: Request) -> Response:
+    async def stand_by(request: Request) -> Response:
+        if request.path in ("/healthz", "/readyz"):
+            return await daemon.health.serve(request)
         raise HttpError(503, state)
 
     def waiting(reason: str) -> None:
@@ -60,7 +62,7 @@ async def serve(daemon: Daemon, options: Options) -> None:
         if not ports:
             ports.append(server.listen(options.listen))
 
-    runner = _runner(daemon, options)
+    runner, daemon.health.objection = _runner(daemon, options), lambda: state
     server, ports = Server(daemon.reactor, stand_by, routes.HEADERS), list[Any]()
     async with leading(daemon, options.home, name, waiting) as store:
         for port in ports:
@@ -131,13 +133,22 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
             core.registry.by_key.values(),
         )
     )
-    gateway = Gateway(reactor, core, driver, abilities, settings, loop.submit, store.trouble, home)
+    gateway = Gateway(
+        reactor, core, driver, abilities, settings, loop.submit, store.trouble, home, daemon.health
+    )
     callers = Callers(home, settings.operators, core.revoked, reactor.seconds)
     audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
     door = Door(gateway, callers, audit, store.fence)
     server = Server(reactor, door, routes.HEADERS, callers.party)
     gateway.cut_revoked = lambda: server.cut(callers.is_revoked)
     daemon.end_with(loop.failed)
+
+    def objection() -> str:
+        if trouble := store.trouble():
+            return trouble.message
+        return "" if core.ledger.complete else core.ledger.trouble
+
+    daemon.health.objection, daemon.health.measure = objection, lambda: metrics.measure(gateway)
 
     async def connect() -> None:
         await loop.settled()  # The master must not learn of an epoch that a crash could lose.

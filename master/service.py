@@ -6,6 +6,7 @@ import logging
 from stower.common import rpc, wire
 from stower.common.addresses import Endpoint
 from stower.common.daemon import Daemon
+from stower.common.health import Metric
 from stower.common.home import Home
 from stower.common.loop import Loop
 from stower.common.protocol import OpenStream, Revoke
@@ -22,7 +23,10 @@ log = logging.getLogger(__name__)
 
 
 async def serve(daemon: Daemon, home: Home, listen: str, settings: MasterSettings) -> None:
-    async with leading(daemon, home, "master") as store:
+    def waiting(reason: str) -> None:
+        daemon.health.objection = lambda: reason
+
+    async with leading(daemon, home, "master", waiting) as store:
         await _lead(daemon, home, listen, settings, store)
 
 
@@ -70,9 +74,27 @@ async def _lead(
     for port in ports:
         listener.add_port(port, home.credentials(Role.MASTER, "master", MASTER_NAME))
     await listener.start()
+
+    async def measure() -> list[Metric]:
+        return _metrics(core)
+
+    daemon.health.objection = lambda: trouble.message if (trouble := store.trouble()) else ""
+    daemon.health.measure = measure
     log.info("master listening on %s", ", ".join(map(str, [listen, *ports])))
     try:
         await daemon.ended
     finally:
         loop.stop()
         await listener.stop()
+
+
+def _metrics(core: MasterCore) -> list[Metric]:
+    members, tenants = core.cluster.members.values(), core.cluster.tenants.values()
+    away = sum(each.link is None for each in members)
+    nodes = {"connected": len(members) - away, "unreachable": away}
+    return [
+        Metric("master_nodes", "Nodes that the master knows.", nodes, "state"),
+        Metric("master_frameworks", "Connected ones.", sum(t.link is not None for t in tenants)),
+        Metric("master_offers", "Open offers.", sum(len(each.offers) for each in tenants)),
+        Metric("master_tasks", "Tasks whose end is not acknowledged.", len(core.cluster.tasks)),
+    ]

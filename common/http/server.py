@@ -68,6 +68,13 @@ class Server:
             self.crowd.expect(made)
             return made
 
+        return self._listen_on(endpoint, connection)
+
+    def listen_plainly(self, endpoint: Endpoint) -> Any:
+        """Its callers are unknown."""
+        return self._listen_on(endpoint, self.connection)
+
+    def _listen_on(self, endpoint: Endpoint, connection: Callable[[], Connection]) -> Any:
         factory = Factory.forProtocol(connection)
         try:
             return self.reactor.listenTCP(endpoint.port, factory, MAX_CONNECTIONS, endpoint.host)

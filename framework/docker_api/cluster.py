@@ -1,7 +1,11 @@
 """Stower's own routes: nodes, offers, the queue and who waits for what."""
 
+import contextlib
+import functools
+import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
+from typing import TypeVar
 
 from stower.common.http.exchange import HttpError, Request, Response, json_list
 from stower.common.protocol import Node
@@ -14,52 +18,54 @@ from stower.framework.core.explain import Reasons
 from stower.framework.core.ledger import Account
 from stower.framework.core.policy import UNLIMITED
 from stower.framework.docker_api import arrays
+from stower.framework.docker_api.census import node_state
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.views import Json, room
 
+T = TypeVar("T")
 
-def node_state(node: Node, account: Account) -> tuple[str, str]:
-    """One word, and what an operator should know beyond it."""
-    if not account.ready:
-        return "unreachable", "it is drained" if account.draining else ""
-    if account.draining or account.leaving:
-        return ("draining" if account.book.claims else "drained"), ""
-    if excess := account.used.beyond(node.capacity):
-        return "overcommitted", f"by {excess}"
-    if account.closed:
-        return "closed", account.closed
-    if node.runtimes_down:
-        return "degraded", f"its engine is down: {node.trouble}"
-    if account.failures:
-        return "degraded", f"it is failing launches: {account.last_failure}"
-    return "ready", ""
+_MOST_CLOCKS, _CLOCK_SECONDS = 64, 2
+
+
+def node_row(gateway: Gateway, node: Node, account: Account) -> Json:
+    ledger, (state, note) = gateway.core.ledger, node_state(node, account)
+    if gateway.user is not None:  # The cause of a failure may be about another's container.
+        note = note.partition(":")[0]
+    return {
+        "name": node.name,
+        "state": state,
+        "note": note if ledger.connected else ledger.trouble,
+        "site": node.site,
+        "address": node.address,
+        "labels": node.labels,
+        "runtimes": node.runtimes,
+        "total": room(node.capacity),
+        "used": room(account.used),
+        "disk": {"total": node.disk, "used": account.disk_used},
+        "containers": sum(bool(each.status.task) for each in account.residents),
+        "others": len(account.others),
+    }
 
 
 async def nodes(gateway: Gateway, request: Request) -> Response:
-    core = gateway.core
-    tasks = Counter(each.status.node for each in core.registry.by_task.values())
-    rows = []
-    for node, account in sorted(core.ledger.nodes(), key=lambda pair: pair[0].name):
-        state, note = node_state(node, account)
-        if gateway.user is not None:  # The cause of a failure may be about another's container.
-            note = note.partition(":")[0]
-        rows.append(
-            {
-                "name": node.name,
-                "state": state,
-                "note": note if core.ledger.connected else core.ledger.trouble,
-                "site": node.site,
-                "address": node.address,
-                "labels": node.labels,
-                "runtimes": node.runtimes,
-                "total": room(node.capacity),
-                "used": room(account.used),
-                "disk": {"total": node.disk, "used": account.disk_used},
-                "containers": tasks[node.name],
-                "others": len(account.others),
-            }
-        )
-    return Response.of(rows)
+    found = sorted(gateway.core.ledger.nodes(), key=lambda pair: pair[0].name)
+    pages = paced(gateway.reactor, found, lambda pair: node_row(gateway, *pair))
+    return Response(200, json_list(pages), {"content-type": "application/json"})
+
+
+async def clocks(gateway: Gateway, request: Request) -> Response:
+    """By how many seconds each of some nodes is certainly ahead of us. None if it did not say."""
+    ahead: dict[str, float | None] = {}
+
+    async def ask(node: str) -> None:
+        ahead[node], began = None, time.time()
+        theirs = float(await gateway.call(node, Request("GET", "/stower/clock"), _CLOCK_SECONDS))
+        ahead[node] = round(theirs - min(max(theirs, began), time.time()), 3)
+
+    ready = sorted(node.name for node, account in gateway.core.ledger.nodes() if account.ready)
+    with contextlib.suppress(HttpError, ConnectionError):
+        await gateway.for_each(ready[:: len(ready) // _MOST_CLOCKS + 1], ask)
+    return Response.of(ahead)
 
 
 async def forget(gateway: Gateway, request: Request, name: str) -> Response:
@@ -99,29 +105,39 @@ async def offers(gateway: Gateway, request: Request) -> Response:
     )
 
 
-async def queue(gateway: Gateway, request: Request) -> Response:
-    planner, reasons = gateway.core.planner, Reasons()
+def queue_pages(
+    gateway: Gateway, make: Callable[[int, Container], T | None]
+) -> AsyncIterator[list[T]]:
+    """What is made of the caller's containers that wait, in order, each with its place."""
+    planner = gateway.core.planner
     lines = [
         *(list(line.containers) for line in planner.queue),
         *([c] for c in planner.plans.seats),
     ]
 
-    def entry(numbered: tuple[int, Container]) -> Json | None:
+    def entry(numbered: tuple[int, Container]) -> T | None:
         position, container = numbered
-        if container.status.phase is not Phase.QUEUED or not gateway.sees(container.spec.user):
-            return None
-        return {
-            "position": position,
-            "id": container.id,
-            "name": container.name,
-            "user": container.spec.user,
-            "priority": container.spec.priority,
-            "needs": room(container.spec.resources),
-            "waited": round(gateway.reactor.seconds() - container.status.queued_at, 3),
-            "reason": gateway.core.explainer.reason(container, reasons),
-        }
+        seen = container.status.phase is Phase.QUEUED and gateway.sees(container.spec.user)
+        return make(position, container) if seen else None
 
-    pages = paced(gateway.reactor, enumerate(planner.shares.forecast(lines), 1), entry)
+    return paced(gateway.reactor, enumerate(planner.shares.forecast(lines), 1), entry)
+
+
+def queue_row(gateway: Gateway, reasons: Reasons, position: int, container: Container) -> Json:
+    return {
+        "position": position,
+        "id": container.id,
+        "name": container.name,
+        "user": container.spec.user,
+        "priority": container.spec.priority,
+        "needs": room(container.spec.resources),
+        "waited": round(gateway.reactor.seconds() - container.status.queued_at, 3),
+        "reason": gateway.core.explainer.reason(container, reasons),
+    }
+
+
+async def queue(gateway: Gateway, request: Request) -> Response:
+    pages = queue_pages(gateway, functools.partial(queue_row, gateway, Reasons()))
     return Response(200, json_list(pages), {"content-type": "application/json"})
 
 

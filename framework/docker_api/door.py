@@ -38,6 +38,7 @@ class Door:
         try:
             response = await respond(lambda _: self._noting_refusal(gateway, request), request)
             status = response.status
+            gateway.tally.statuses[status // 100] += 1
         finally:  # A change may be made though its client has hung up.
             changes = request.method not in ("GET", "HEAD")
             if changes or status == 403 or request.path.endswith(_READS_DATA):

@@ -51,6 +51,11 @@ class EventLog:
             elif user in (None, owner) and _matches(event, filters):
                 reader.put(event)
 
+    def about(self, container_id: str) -> list[Notice]:
+        """Those that are still remembered."""
+        notices = (entry for _, entry in self._history if isinstance(entry, Notice))
+        return [each for each in notices if each.definition.id == container_id]
+
     def stream(self, reactor: Reactor, request: Request, user: str | None) -> Response:
         """Of one user's things, or with None of everyone's."""
         filters = Filters(request, _FILTERS)

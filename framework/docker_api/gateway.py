@@ -10,6 +10,7 @@ from weakref import WeakValueDictionary
 from msgspec.structs import replace
 from twisted.internet.defer import Deferred, DeferredLock
 
+from stower.common.health import Health
 from stower.common.home import Home
 from stower.common.http.exchange import HttpError, Request, Response, fetch
 from stower.common.protocol import Refresh
@@ -33,8 +34,10 @@ from stower.framework.core.events import (
 )
 from stower.framework.docker_api.anonymous import left_behind
 from stower.framework.docker_api.callers import Caller
+from stower.framework.docker_api.census import Census
 from stower.framework.docker_api.event_log import EventLog
 from stower.framework.docker_api.intake import Intake
+from stower.framework.docker_api.tally import Tally
 from stower.framework.docker_api.views import without_keys
 from stower.framework.drivers import Driver
 from stower.framework.drivers.abilities import Abilities
@@ -70,6 +73,7 @@ class Gateway:
         submit: Callable[..., object],
         trouble: Callable[[], Trouble | None],
         home: Home,
+        health: Health,
     ) -> None:
         self.reactor = reactor
         self.core = core  # To read. It is changed only by what is submitted.
@@ -79,6 +83,9 @@ class Gateway:
         self.submit = submit
         self._trouble = trouble
         self.home = home
+        self.health = health
+        self.census = Census(reactor, core.ledger)
+        self.tally = Tally()
         self.caller = Caller("")
         self.user: str | None = ""  # Whose things alone are seen. None for an operator.
         self.subjects: dict[str, None] = {}  # The containers that its request has named.
@@ -184,6 +191,7 @@ class Gateway:
                 answered.callback(effect)
             return
         self.events.add_notice(effect)
+        self.tally.add(effect)
         for record in left_behind(self.core.catalog, effect) if effect.action == "destroy" else ():
             self.submit(CreateShared(record))
         if array := effect.definition.spec.array:

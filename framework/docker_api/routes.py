@@ -7,6 +7,7 @@ from stower.common import VERSION
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.units import printable
 from stower.common.waiting import to_the_end
+from stower.framework.dashboard import files, pages
 from stower.framework.docker_api import (
     arrays,
     cluster,
@@ -45,6 +46,8 @@ FOR_USERS: dict[str, Serve] = {
     "GET /version": system.version,
     "GET /info": system.info,
     "GET /events": system.events,
+    "GET /healthz": system.health,
+    "GET /readyz": system.health,
     "GET /containers/json": listing.list_containers,
     "POST /containers/create": containers.create_container,
     "POST /containers/{}/start": containers.start,
@@ -111,6 +114,13 @@ FOR_USERS: dict[str, Serve] = {
     "POST /stower/v1/arrays/{}/stop": _whole(arrays.stop),
     "POST /stower/v1/arrays/{}/kill": _whole(arrays.kill),
     "DELETE /stower/v1/arrays/{}": _whole(arrays.remove),
+    "GET /dashboard/api/summary": pages.summary,
+    "GET /dashboard/api/nodes": pages.nodes,
+    "GET /dashboard/api/queue": pages.queue,
+    "GET /dashboard/api/containers": pages.containers,
+    "GET /dashboard/api/containers/{}": pages.story,
+    "GET /dashboard/": files.serve,
+    "GET /dashboard/{}": files.serve,
 }
 FOR_OPERATORS: dict[str, Serve] = {
     "PUT /stower/v1/nodes/{}/drain": cluster.drain,
@@ -120,6 +130,8 @@ FOR_OPERATORS: dict[str, Serve] = {
     "GET /stower/v1/pool": pool.show,
     "PUT /stower/v1/pool/{}/hold": pool.hold,
     "DELETE /stower/v1/pool/{}/hold": pool.hold,
+    "GET /metrics": system.health,
+    "GET /stower/v1/clocks": cluster.clocks,
     "GET /stower/v1/offers": cluster.offers,
     "POST /stower/v1/revocations": _whole(trust.revoke),
 }

@@ -1,7 +1,8 @@
-"""Ping, version, info and events."""
+"""Ping, version, info, events and health."""
 
 import itertools
 import platform
+import time
 from collections import Counter
 
 from stower.common import VERSION
@@ -9,7 +10,7 @@ from stower.common.http.exchange import Request, Response, Version, read_version
 from stower.common.resources import WHOLE
 from stower.common.times import show_time
 from stower.framework.core.container import Phase
-from stower.framework.docker_api.cluster import node_state
+from stower.framework.docker_api.census import node_state
 from stower.framework.docker_api.gateway import Gateway
 
 OLDEST_API, NEWEST_API = (1, 24), (1, 51)
@@ -93,7 +94,7 @@ async def info(gateway: Gateway, request: Request) -> Response:
             "OperatingSystem": "Stower",
             "Architecture": platform.machine(),
             "KernelVersion": platform.release(),
-            "SystemTime": show_time(gateway.reactor.seconds()),
+            "SystemTime": show_time(time.time()),
             "IndexServerAddress": "https://index.docker.io/v1/",
             "Swarm": {"LocalNodeState": "inactive"},
             "Labels": [],
@@ -105,3 +106,7 @@ async def info(gateway: Gateway, request: Request) -> Response:
 
 async def events(gateway: Gateway, request: Request) -> Response:
     return gateway.events.stream(gateway.reactor, request, gateway.user)
+
+
+async def health(gateway: Gateway, request: Request) -> Response:
+    return await gateway.health.serve(request)

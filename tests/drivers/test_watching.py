@@ -81,6 +81,7 @@ async def test_a_watch_from_too_long_ago_has_expired(control, watcher):
     await watcher.list_all()
     for name in "abc":
         control.add_pod(name, 1)
-    control.compact()
+    control.stop("kube-apiserver")  # It keeps history in its memory.
+    control.start_api_server()
     with pytest.raises(watching.Expired):
         await within(reactor, 20, watcher.watch(print, no_congestion))

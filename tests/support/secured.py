@@ -1,6 +1,5 @@
 """A cluster that `stower init` has made, on loopback."""
 
-import socket
 import time
 
 from stower.common.api import Api
@@ -9,12 +8,8 @@ from stower.common.trust.authority import Authority
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import Identity
 from tests.support.cluster import Cluster
+from tests.support.serving import free_port
 from tests.support.tools import docker_cli, environment, run
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
 
 
 class Secured(Cluster):

@@ -155,11 +155,6 @@ class ControlPlane:
         """Ours."""
         return self.call("GET", PODS)["items"]
 
-    def compact(self):
-        """Drop all history, as the API server does every few minutes."""
-        now = self.call("GET", "/api/v1/pods")["metadata"]["resourceVersion"]
-        run(BIN / "etcdctl", f"--endpoints={self.etcd}", "compaction", now)
-
     def clear(self):
         self.call("DELETE", "/api/v1/nodes")
         for namespace in ("default", "stower"):

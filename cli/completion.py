@@ -1,0 +1,83 @@
+"""Completion in a shell, by argcomplete: commands, options, and names from the cluster."""
+
+import argparse
+import contextlib
+import json
+import os
+import re
+import signal
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import argcomplete
+
+from stower.cli.main import ALL_COMMANDS, Parser, run_command
+from stower.common.api import Api
+from stower.common.errors import StowerError
+
+PATIENCE_SECONDS = 2
+MOST_NAMES = 500
+
+
+def completion(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = 'Or put this in your shell\'s start-up file: eval "$(stower completion zsh)"'
+    parser.add_argument("shell", type=str.lower, choices=("bash", "zsh", "fish"))
+    print(argcomplete.shellcode(["stower"], shell=parser.parse(argv).shell))
+
+
+class Described(Exception):
+    def __init__(self, parser: Parser) -> None:
+        self.parser = parser
+
+
+class _Describing(Parser):
+    def parse(self, argv: list[str], intermixed: bool = False) -> NoReturn:
+        raise Described(self)
+
+
+def parser_of(name: str) -> Parser:
+    """Every command begins by building its parser. It is stopped when it would use it."""
+    try:
+        run_command(name, [], _Describing)
+    except Described as described:
+        return described.parser
+    raise AssertionError(f"{name} parses no arguments")
+
+
+def complete() -> None:
+    """Answer the shell that has started us, and exit."""
+    signal.alarm(3 * PATIENCE_SECONDS)  # A list of addresses would wait for a new leader.
+    top = argparse.ArgumentParser(prog="stower")
+    commands, words = top.add_subparsers(), os.environ.get("COMP_LINE", "").split()
+    for name, (_, purpose) in ALL_COMMANDS.items():
+        parents = [parser_of(name)] if words[1:2] == [name] else []
+        for action in commands.add_parser(
+            name, help=purpose, parents=parents, add_help=False
+        )._actions:
+            if names := _NAMES.get(action.dest if not action.option_strings else ""):
+                setattr(action, "completer", _from_cluster(names))  # noqa: B010
+    argcomplete.autocomplete(top, always_complete_options=False)
+
+
+def _containers(api: Api, prefix: str) -> list[str]:
+    filters = json.dumps({"name": [f"^{re.escape(prefix)}"]})
+    listed = api.call("GET", "/containers/json", all=1, limit=MOST_NAMES, filters=filters)
+    arrays = (each["Labels"].get("stower.array") for each in listed)
+    return [*filter(None, dict.fromkeys(arrays)), *(each["Names"][0][1:] for each in listed)]
+
+
+def _nodes(api: Api, prefix: str) -> list[str]:
+    return [each["name"] for each in api.call("GET", "/stower/v1/nodes")]
+
+
+_NAMES = {"container": _containers, "containers": _containers, "node": _nodes}
+
+
+def _from_cluster(names: Callable[[Api, str], list[str]]) -> Callable[..., list[str]]:
+    def completer(prefix: str, parsed_args: argparse.Namespace, **_: Any) -> list[str]:
+        with contextlib.suppress(StowerError):
+            address = Api.find(parsed_args.host, parsed_args.dir).address
+            return names(Api(address, PATIENCE_SECONDS), prefix)
+        return []
+
+    return completer

@@ -1,0 +1,66 @@
+"""What each command's --help ends with. A test parses every line."""
+
+_TEXT = """
+stower up -- stower run host echo hello
+stower up -d --node count=4,cpus=2,memory=4g
+stower up --dir /var/lib/stower --config stower.toml
+stower down
+stower down --dir /var/lib/stower
+stower run --rm --cpus 2 -m 4g python:3 python -c 'print(1)'
+stower run -d --name sweep --count 500 --gpus 1 trainer
+stower run --dry-run --gpus 8 --constraint disk==ssd trainer
+stower create --name web -p 80:80 nginx
+stower exec -it web sh
+stower ps -a
+stower ps -q -f status=queued
+stower arrays
+stower arrays sweep
+stower logs -f --tail 20 web
+stower wait sweep
+stower start web
+stower stop -t 30 web
+stower kill -s HUP web
+stower rm -f web sweep
+stower inspect web
+stower events --since 10m -f event=die
+stower info
+stower version
+stower dashboard
+stower dashboard --no-open --port 8080
+stower nodes
+stower nodes --format json
+stower sites
+stower volumes
+stower volumes create data --size 100g --constraint disk==ssd
+stower pool
+stower pool --hold small-1a2b3c
+stower queue
+stower why sweep-17
+stower shares
+stower offers
+stower drain node-3
+stower drain --undo node-3
+stower forget node-3
+stower backup /backups/monday
+stower simulate --nodes nodes.csv --tasks tasks.csv --plot packing.png
+stower replay examples/offers.jsonl
+stower init --dir /var/lib/stower --address head.example.org
+stower token --dir /var/lib/stower --expires 10m
+stower user add ann --dir /var/lib/stower --out ann
+stower revoke user ann
+stower revoke token
+stower migrate --dir /var/lib/stower --to postgresql://stower@db/stower
+stower doctor
+stower doctor --dir /var/lib/stower
+stower completion bash > ~/.local/share/bash-completion/completions/stower
+stower completion fish > ~/.config/fish/completions/stower.fish
+stower master --dir /var/lib/stower --monitor 9464
+stower framework --dir /var/lib/stower --log-format json
+stower framework --driver kubernetes --kubeconfig ~/.kube/config --dir state
+stower framework --driver mesos --master http://mesos:5050 --role batch --dir state
+stower executor --dir /var/lib/stower --join head.example.org --token TOKEN
+"""
+
+EXAMPLES: dict[str, list[str]] = {}
+for _line in _TEXT.strip().splitlines():
+    EXAMPLES.setdefault(_line.split()[1], []).append(_line)

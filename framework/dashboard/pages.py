@@ -1,0 +1,218 @@
+"""What the dashboard shows. An answer is a sum or one page, however large the cluster is."""
+
+import heapq
+import itertools
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from stower.common.http.exchange import Request, Response
+from stower.common.waiting import paced
+from stower.framework.core.container import Container, Phase
+from stower.framework.core.explain import Reasons
+from stower.framework.core.ledger import Account
+from stower.framework.docker_api import cluster, views
+from stower.framework.docker_api.census import Entry
+from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.views import Json, room
+
+T = TypeVar("T")
+
+NODES_ON_A_PAGE, ROWS_ON_A_PAGE = 48, 50
+MOST_DRAWN = 40  # Containers on one node. The smaller ones are drawn as one.
+LONGEST_COMMAND = 2000
+_TOLD = {
+    "start": "started on {node}",
+    "die": "exited with {code}",
+    "kill": "was sent signal {signal}",
+    "oom": "ran out of memory",
+    "preempt": "was preempted for {preemptor}",
+}
+
+
+async def summary(gateway: Gateway, request: Request) -> Response:
+    core, count = gateway.core, await gateway.census.take()
+    return Response.of(
+        {
+            "name": gateway.settings.name,
+            "driver": gateway.abilities.driver,
+            "user": gateway.caller.name,
+            "operator": gateway.caller.operator,
+            "trouble": gateway.health.objection(),
+            "has_pool": bool(core.pool.types.by_name or len(core.pool.machines)),
+            "nodes": count.states,
+            "total": room(core.ledger.capacity),
+            "used": room(count.used),
+            "containers": {
+                phase.value: number for phase, number in (await _phases(gateway)).items()
+            },
+        }
+    )
+
+
+async def _phases(gateway: Gateway) -> Counter[Phase]:
+    phases: Counter[Phase] = Counter()
+    if gateway.user is None:
+        for (phase, _), number in gateway.core.registry.phases.items():
+            phases[phase] += number
+    else:
+        async for page in paced(gateway.reactor, gateway.containers(), lambda c: c.status.phase):
+            phases.update(page)
+    return phases
+
+
+async def nodes(gateway: Gateway, request: Request) -> Response:
+    """With a map of all that match: a digit for how full each is, or `!` if it is not ready."""
+    entries, wanted = (await gateway.census.take()).entries, request.text("filter").lower()
+
+    def matches(entry: Entry) -> bool:
+        node = entry.node
+        words = (node.name, entry.state, node.site, *map("=".join, node.labels.items()))
+        return any(wanted in each.lower() for each in words)
+
+    def digit(entry: Entry) -> str:
+        share = entry.used.dominant_share(entry.node.capacity)
+        return "!" if entry.state != "ready" else str(min(int(share * 8 + 0.999), 8))
+
+    def row(entry: Entry) -> Json | None:
+        account = gateway.core.ledger.accounts.get(entry.node.name)
+        if account is None or account.node is None:
+            return None
+        return cluster.node_row(gateway, account.node, account) | _packing(gateway, account)
+
+    entries = await _chosen(gateway, entries, matches) if wanted else entries
+    digits = "".join(["".join(page) async for page in paced(gateway.reactor, entries, digit)])
+    return Response.of(
+        await _page(gateway, request, entries, row, NODES_ON_A_PAGE) | {"map": digits}
+    )
+
+
+def _packing(gateway: Gateway, account: Account) -> Json:
+    """The caller's largest containers. What is used beyond them is the page's to work out."""
+    own = (c for c in account.residents if c.status.task and _is_seen(gateway, c))
+    capacity = account.book.capacity
+    drawn = heapq.nlargest(
+        MOST_DRAWN, own, key=lambda c: c.status.claim.resources.dominant_share(capacity)
+    )
+    parts = [
+        {
+            "id": each.id,
+            "name": each.name,
+            "user": each.spec.user,
+            **room(each.status.claim.resources),
+        }
+        for each in drawn
+    ]
+    return {"parts": parts}
+
+
+async def queue(gateway: Gateway, request: Request) -> Response:
+    total = (await _phases(gateway))[Phase.QUEUED]
+    end = (_page_number(request, total, ROWS_ON_A_PAGE) + 1) * ROWS_ON_A_PAGE
+    waiting: list[tuple[int, Container]] = []
+    async for page in cluster.queue_pages(gateway, lambda *numbered: numbered):
+        waiting += page
+        if len(waiting) >= end:
+            break
+    reasons = Reasons()
+
+    def row(numbered: tuple[int, Container]) -> Json | None:
+        waits = numbered[1].status.phase is Phase.QUEUED and _is_seen(gateway, numbered[1])
+        return cluster.queue_row(gateway, reasons, *numbered) if waits else None
+
+    return Response.of(await _page(gateway, request, waiting[:end], row) | {"total": total})
+
+
+async def containers(gateway: Gateway, request: Request) -> Response:
+    wanted, reasons = request.text("filter").lower(), Reasons()
+    if node := request.text("node"):
+        there = gateway.core.registry.on_node(node)[::-1]
+        found = [each for each in there if each.status.task and _is_seen(gateway, each)]
+    else:
+        found = gateway.containers()[::-1]
+
+    def matches(each: Container) -> bool:
+        status = each.status
+        return wanted in f"{each.name} {each.spec.user} {status.node} {status.phase.value}".lower()
+
+    chosen = await _chosen(gateway, found, matches) if wanted else found
+    return Response.of(await _page(gateway, request, chosen, lambda c: _row(gateway, c, reasons)))
+
+
+def _is_seen(gateway: Gateway, container: Container) -> bool:
+    return container.id in gateway.core.registry.by_id and gateway.sees(container.spec.user)
+
+
+def _row(gateway: Gateway, container: Container, reasons: Reasons) -> Json:
+    spec, status = container.spec, container.status
+    return {
+        "id": container.id,
+        "name": container.name,
+        "user": spec.user,
+        "image": spec.image,
+        "node": status.node,
+        "phase": status.phase.value,
+        "failed": status.phase is Phase.EXITED and status.exit_code != 0,
+        "status": views.status_text(gateway.core, container, gateway.reactor.seconds(), reasons),
+        "needs": room(spec.resources),
+    }
+
+
+async def story(gateway: Gateway, request: Request, reference: str) -> Response:
+    """Never its environment."""
+    container, core = gateway.find(reference), gateway.core
+    status, reasons = container.status, Reasons()
+    listed = views.summary(core, container, gateway.reactor.seconds(), reasons)
+    return Response.of(
+        _row(gateway, container, reasons)
+        | {
+            "command": listed["Command"][:LONGEST_COMMAND],
+            "labels": listed["Labels"],
+            "priority": container.spec.priority,
+            "restarts": status.restarts,
+            "tty": bool(views.config_of(container).get("Tty")),
+            "started_at": status.started_at,
+            "why": core.explainer.why(container),
+            "events": _events(gateway, container),
+        }
+    )
+
+
+def _events(gateway: Gateway, container: Container) -> list[Json]:
+    """Its record has the latest of each kind. The cluster's recent events may have more."""
+    status = container.status
+    told = [(container.definition.created_at, "created"), (status.queued_at, "joined the queue")]
+    notices = [each for each in gateway.events.about(container.id) if each.action != "create"]
+    if not any(each.action == "start" for each in notices):
+        told.append((status.started_at, _TOLD["start"].format(node=status.node or "its node")))
+    if not any(each.action == "die" for each in notices):
+        told.append((status.finished_at, _TOLD["die"].format(code=status.exit_code)))
+    for each in notices:
+        facts = {"node": each.status.node, "code": each.status.exit_code, **each.attributes}
+        told.append(
+            (each.at, _TOLD.get(each.action, each.action.partition(":")[0]).format(**facts))
+        )
+    return [{"at": at, "what": what} for at, what in sorted(told, key=lambda pair: pair[0]) if at]
+
+
+async def _chosen(gateway: Gateway, items: Sequence[T], matches: Callable[[T], bool]) -> list[T]:
+    pages = paced(gateway.reactor, items, lambda each: each if matches(each) else None)
+    return list(itertools.chain.from_iterable([page async for page in pages]))
+
+
+async def _page(
+    gateway: Gateway,
+    request: Request,
+    items: Sequence[T],
+    row: Callable[[T], Json | None],
+    size: int = ROWS_ON_A_PAGE,
+) -> Json:
+    number = _page_number(request, len(items), size)
+    pages = paced(gateway.reactor, items[number * size : (number + 1) * size], row)
+    rows = [each async for page in pages for each in page]
+    return {"rows": rows, "total": len(items), "page": number + 1, "size": size}
+
+
+def _page_number(request: Request, total: int, size: int) -> int:
+    """From 0. One past the end stands for the last, since lists shrink while they are read."""
+    return max(min((request.integer("page") or 1) - 1, (total - 1) // size), 0)

@@ -1,0 +1,84 @@
+// Follows one container's output.
+
+import { h } from "./dom.js";
+
+const TAIL_LINES = 500;
+const MOST_CHARACTERS = 200_000;
+const PAUSE_MS = 100; // Between reads, so that a flood waits on the node instead of in this tab.
+const HEADER = 8;
+const STDERR = 2;
+const ESCAPES = /\x1b\[[0-9;?]*[ -/]*[@-~]/g;
+
+const section = document.getElementById("logs");
+const output = document.getElementById("output");
+let current = null;
+
+// With null it stops. It begins anew for each run, and after a stream has broken.
+export function follow(container) {
+  const key = container && `${container.id} ${container.started_at}`;
+  section.hidden = !container;
+  if (current && current.key === key && !current.broken) return;
+  current?.stop.abort();
+  current = null;
+  if (!container) return output.replaceChildren();
+  const own = (current = { key, stop: new AbortController(), characters: 0 });
+  if (!container.started_at) return output.replaceChildren(h("span", { class: "quiet" }, "It has not run yet."));
+  read(container, own).catch((error) => {
+    if (own !== current) return;
+    own.broken = !error.lasting;
+    output.querySelector(".note")?.remove();
+    output.append(h("div", { class: "note" }, error.message));
+  });
+}
+
+async function read({ id, tty }, own) {
+  const path = `../containers/${id}/logs?stdout=1&stderr=1&follow=1&tail=${TAIL_LINES}`;
+  const response = await fetch(path, { signal: own.stop.signal });
+  if (!response.ok) throw Object.assign(new Error((await response.json()).message), { lasting: response.status < 500 });
+  output.replaceChildren();
+  const reader = response.body.getReader();
+  const pieces = tty ? (data) => [[1, data]] : unframer();
+  const decoders = [new TextDecoder(), new TextDecoder(), new TextDecoder()];
+  for (let next; !(next = await reader.read()).done && own === current; ) {
+    const texts = [...pieces(next.value)].map(([stream, data]) => [stream, decoders[stream].decode(data, { stream: true })]);
+    append(own, texts);
+    await new Promise((resume) => setTimeout(resume, PAUSE_MS));
+  }
+}
+
+// Docker puts a stream's number and a length before each piece. Chunks may end anywhere.
+function unframer() {
+  let [header, stream, left] = [[], 1, 0];
+  return function* (data) {
+    for (let at = 0; at < data.length; ) {
+      if (left) {
+        const piece = data.subarray(at, at + left);
+        [at, left] = [at + piece.length, left - piece.length];
+        yield [stream, piece];
+      } else if (header.push(data[at++]) === HEADER) {
+        stream = header[0] === STDERR ? STDERR : 1;
+        left = new DataView(new Uint8Array(header).buffer).getUint32(4);
+        header = [];
+      }
+    }
+  };
+}
+
+function append(own, texts) {
+  const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 30;
+  const runs = [];
+  for (const [stream, text] of texts) {
+    if (runs.at(-1)?.[0] === stream) runs.at(-1)[1] += text;
+    else runs.push([stream, text]);
+  }
+  for (const [stream, whole] of runs) {
+    const text = whole.slice(-MOST_CHARACTERS).replace(ESCAPES, "");
+    own.characters += text.length;
+    output.append(h("span", { class: stream === STDERR && "stderr" }, text));
+  }
+  while (own.characters > MOST_CHARACTERS && output.childNodes.length > 1) {
+    own.characters -= output.firstChild.textContent.length;
+    output.firstChild.remove();
+  }
+  if (atEnd) output.scrollTop = output.scrollHeight;
+}
