@@ -181,10 +181,8 @@ def channel_options(silence: float = PATIENCE_SECONDS) -> list[tuple[str, int | 
         ("grpc.enable_http_proxy", 0),
         ("grpc.initial_reconnect_backoff_ms", 100),
         ("grpc.max_reconnect_backoff_ms", int(silence * 100)),
-        (
-            "grpc.min_reconnect_backoff_ms",
-            int(silence * 1000),
-        ),  # For one attempt, despite its name.
+        # The time for one attempt, despite its name.
+        ("grpc.min_reconnect_backoff_ms", int(silence * 1000)),
         ("grpc.so_reuseport", 0),
         ("grpc.dns_min_time_between_resolutions_ms", 1000),
         ("grpc.service_config_disable_resolution", 1),

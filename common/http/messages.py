@@ -129,9 +129,8 @@ class Reader:
                 raise MalformedError(413, f"the body is larger than the limit of {limit} bytes")
             if reader._parts or not (data := data or await self._connection.read()):
                 raise _malformed()
-            size = (
-                left - taken if left else data.find(b"\n") + 1 or len(data)
-            )  # Never past its end.
+            # Never past the body's end.
+            size = left - taken if left else data.find(b"\n") + 1 or len(data)
             piece, data = data[:size], data[size:]
             taken += len(piece)
             reader._feed(piece)

@@ -37,9 +37,8 @@ class Stream:
         except grpc.aio.AioRpcError as error:
             raise _broken(error.code(), error.details()) from None
         except _BROKEN:
-            if (
-                isinstance(self.call, grpc.aio.Call) and self.call.done()
-            ):  # A write does not say why.
+            # A write does not say why it failed.
+            if isinstance(self.call, grpc.aio.Call) and self.call.done():
                 raise _broken(*await cross(_status(self.call))) from None
             raise ConnectionError("the stream ended") from None
 

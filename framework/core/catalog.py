@@ -155,9 +155,8 @@ class Catalog:
         name, ids = command.name, command.ids
         known = {*self.named.get(name, {}).values()}
         if not self._ledger.complete or any(not each.ready for _, each in self._ledger.nodes()):
-            known.update(
-                self._tags.get(name, Tag()).outdated
-            )  # They may be on a node that is away.
+            # They may be on a node that is away.
+            known.update(self._tags.get(name, Tag()).outdated)
         owner = command.owner if ids else ""
         outdated = tuple(sorted(known - {*ids}))
         self._tags[name] = Tag(

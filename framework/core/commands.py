@@ -199,9 +199,8 @@ class Commands:
         status = container.status
         if status.paused:
             raise Refusal(Outcome.CONFLICT, "cannot start a paused container, try unpause instead")
-        if (
-            container.active and status.stopped and status.kill is not None
-        ):  # Its user may think that it has stopped.
+        if container.active and status.stopped and status.kill is not None:
+            # Its user may think that it has stopped.
             self._registry.change(container, start_again=True)
             self._context.emit(Answer(request))
             return

@@ -12,12 +12,7 @@ from stower.framework.core import events
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.changes import Changes
 from stower.framework.core.commands import Commands
-from stower.framework.core.container import (
-    Container,
-    Definition,
-    Status,
-    Tag,
-)
+from stower.framework.core.container import Container, Definition, Status, Tag
 from stower.framework.core.events import Answer, Effect, Event, Refusal
 from stower.framework.core.explain import Explainer, Explanation
 from stower.framework.core.gangs import Gangs

@@ -71,10 +71,8 @@ async def read_spec(
         if powers := policy.check_powers(config, gateway.allowed, spec.confined):
             gateway.noted["permitted"] = powers[:20]
         spec, referred = with_image(gateway, spec, must_exist=not dry), References(gateway, body)
-        spec, inherited = (
-            replace(spec, uses=referred.uses),
-            list(map(gateway.find, referred.volumes_from)),
-        )
+        spec = replace(spec, uses=referred.uses)
+        inherited = list(map(gateway.find, referred.volumes_from))
         warnings += image_names.warnings(gateway, spec.image)
     spec, volumes = mounts.with_volumes(gateway, spec, body["HostConfig"])
     warnings += mounts.warnings(gateway, spec, body["HostConfig"], bool(request.text("name")))

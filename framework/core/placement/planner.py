@@ -112,9 +112,9 @@ class Planner:
 
     def has_victims(self, container: Container) -> bool:
         line = self.queue.line_of[container]
-        return line in self.holds.of_line and line.containers.index(container) < self.holds.firm(
-            line
-        )
+        if line not in self.holds.of_line:
+            return False
+        return line.containers.index(container) < self.holds.firm(line)
 
     def reconsider(self, container: Container) -> None:
         """Call when what a container needs has changed. It keeps its place, if it has one."""
@@ -261,11 +261,9 @@ class Planner:
         """What could be stopped for those in a line that have no victims yet."""
         served = self.holds.firm(line)
         if line.gang:
-            found = (
-                []
-                if served or line.seeks_itself
-                else self.preemption.find(line, self.chooser.members(line.front()))
-            )
+            if served or line.seeks_itself:
+                return []
+            found = self.preemption.find(line, self.chooser.members(line.front()))
             return found if len(found) == line.gang.size else []
         need = self.needs.resolve(line.need, line.containers[0])
         most = self.shares.supervisor_places(need.resources) if need.supervisor else None

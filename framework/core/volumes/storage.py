@@ -146,10 +146,8 @@ class Storage:
         if able:
             return replace(record, node=min(able)[-1])
         unsold = [_rules_out(record, each) for each in self._ledger.for_sale]
-        if not all(unsold) or not (
-            causes or unsold
-        ):  # It comes to a node with its first container.
-            return record
+        if not all(unsold) or not (causes or unsold):
+            return record  # It comes to a node with its first container.
         counts = "; ".join(f"{plural(count, 'node')}: {cause}" for cause, count in causes.items())
         counts = "; ".join(filter(None, [counts, *(f"a type: {c}" for c in dict.fromkeys(unsold))]))
         raise Refusal(Outcome.INVALID, f"no node can take volume {record.name}: {counts}")
