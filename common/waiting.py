@@ -100,6 +100,14 @@ def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
     return Deferred.fromCoroutine(work).addErrback(report)
 
 
+async def all_of(running: Iterable[Deferred[Any]]) -> None:
+    """Wait for all, or raise as the first to fail does. The others then go on."""
+    try:
+        await gatherResults(running, consumeErrors=True)
+    except FirstError as error:
+        error.subFailure.raiseException()
+
+
 async def each_of(
     work: Callable[[T], Coroutine[Any, Any, object]], items: Iterable[T], width: int
 ) -> None:
@@ -112,9 +120,7 @@ async def each_of(
 
     workers = [Deferred.fromCoroutine(worker()) for _ in range(width)]
     try:
-        await gatherResults(workers, consumeErrors=True)
-    except FirstError as error:
-        error.subFailure.raiseException()
+        await all_of(workers)
     finally:
         for each in workers:
             each.cancel()

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import AsyncIterator, Callable
 
 from msgspec.structs import replace
-from twisted.internet.defer import Deferred, FirstError, gatherResults
+from twisted.internet.defer import Deferred
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response, json_line, json_list
 from stower.common.protocol import SIGKILL
-from stower.common.waiting import Pipe, paced, sleep
+from stower.common.waiting import Pipe, all_of, paced, sleep
 from stower.framework.core import events
 from stower.framework.core.container import Container, Definition, Phase, Status
 from stower.framework.docker_api import create
@@ -172,8 +172,5 @@ async def _ask_each(
         asked.append(Deferred.fromCoroutine(ask(member)))
         if number % _AT_A_TIME == 0:
             await sleep(gateway.reactor, 0)
-    try:
-        await gatherResults(asked, consumeErrors=True)
-    except FirstError as error:
-        error.subFailure.raiseException()
+    await all_of(asked)
     return Response(204)
