@@ -9,7 +9,7 @@ from twisted.internet.base import DelayedCall
 from twisted.internet.defer import Deferred
 
 from stower.common.step import Core, Effect, Event, Step, Writes, back_off
-from stower.common.waiting import Reactor, sleep
+from stower.common.waiting import Reactor, Signal, sleep
 
 log = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 1.0
@@ -53,9 +53,9 @@ class Loop(Generic[Event, Effect]):
         self._committing = False
         self._turn: DelayedCall | None = None
         self._alarm: DelayedCall | None = None
-        self._wake = 0.0
-        self._waiters: list[Deferred[None]] = []
-        self._held_back: list[Deferred[None]] = []
+        self._alarm_at = 0.0
+        self._settled = Signal()
+        self._progressed = Signal()
         self._stopped = False
         # Fails if the core raises. Its state is then unknown, so the process must start afresh.
         self.failed: Deferred[Any] = Deferred()
@@ -70,16 +70,12 @@ class Loop(Generic[Event, Effect]):
         behind = len(self._pending.writes) + len(self._pending.effects)
         if len(self._inbox) < _MOST_UNDECIDED and behind < _MOST_UNCOMMITTED:
             return None
-        waiter: Deferred[None] = Deferred()
-        self._held_back.append(waiter)
-        return waiter
+        return self._progressed.next_wake()
 
     async def settled(self) -> None:
         """Return when all that was submitted so far is decided, durable and carried out."""
-        waiter: Deferred[None] = Deferred()
-        self._waiters.append(waiter)
         self.submit()
-        await waiter
+        await self._settled.wait()
 
     def stop(self) -> None:
         self._stopped = True
@@ -104,16 +100,16 @@ class Loop(Generic[Event, Effect]):
         if not self._committing:
             self._committing = True
             Deferred.fromCoroutine(self._drain())
-        _wake(self._held_back)
+        self._progressed.wake()
 
     def _set_alarm(self, now: float, wake: float | None) -> None:
         """An alarm that is too early costs one idle step, which is less than moving it often."""
         if self._alarm is not None and self._alarm.active():
-            if wake is None or wake >= self._wake:
+            if wake is None or wake >= self._alarm_at:
                 return
             self._alarm.cancel()
         if wake is not None:
-            self._wake = wake
+            self._alarm_at = wake
             self._alarm = self._reactor.callLater(max(wake - now, 0), self.submit)
 
     async def _drain(self) -> None:
@@ -126,12 +122,12 @@ class Loop(Generic[Event, Effect]):
                 if step.writes:
                     await self._commit(step.writes)
                 self._carry_out(step.effects)
-                _wake(self._held_back)
+                self._progressed.wake()
         except Exception:
             self._fail()
         self._committing = False
         if self._turn is None:
-            _wake(self._waiters)
+            self._settled.wake()
 
     def _carry_out(self, effects: list[Effect]) -> None:
         self._fence()
@@ -153,9 +149,3 @@ class Loop(Generic[Event, Effect]):
         self.stop()
         if not self.failed.called:
             self.failed.errback()
-
-
-def _wake(waiters: list[Deferred[None]]) -> None:
-    woken, waiters[:] = list(waiters), []
-    for waiter in woken:
-        waiter.callback(None)

@@ -159,9 +159,12 @@ class Signal:
         self._waiters: list[Deferred[None]] = []
 
     async def wait(self) -> None:
+        await self.next_wake()
+
+    def next_wake(self) -> Deferred[None]:
         waiter: Deferred[None] = Deferred(self._forget)
         self._waiters.append(waiter)
-        await waiter
+        return waiter
 
     def _forget(self, waiter: Deferred[None]) -> None:
         if waiter in self._waiters:
