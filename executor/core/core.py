@@ -27,6 +27,8 @@ from stower.common.settings import ExecutorSettings
 from stower.common.step import Connected, Core, Disconnected, LinkEvent, Received, Send, next_epoch
 from stower.common.values import Message
 from stower.executor.core import events as runtime
+from stower.executor.core.removals import Removals
+from stower.executor.core.sightings import Sightings
 from stower.executor.core.state import Identity, Saved, State
 from stower.executor.core.tasks import Tasks
 
@@ -45,7 +47,9 @@ class ExecutorCore(Core[Event, Effect]):
         self.node = node
         self._become(replace(last, epoch=next_epoch(now, last.epoch)))
         self.state = State(self.context, node.name, saved)
-        self._tasks = Tasks(self.state, settings.launch_timeout)
+        self._removals = Removals(self.state)
+        self._tasks = Tasks(self.state, self._removals, settings.launch_timeout)
+        self._sightings = Sightings(self.state, self._tasks, self._removals)
         self._resync_interval = node.report_seconds or settings.resync_interval
         self._master_epoch = 0
         self._link: int | None = None
@@ -94,7 +98,7 @@ class ExecutorCore(Core[Event, Effect]):
             self._tasks.remove_all()
         if self._resetting and not state.containers:
             self._resetting = False
-            self._tasks.forget_all()
+            self._removals.forget_all()
             self._become(replace(self.identity, resets=self.identity.resets + 1))
         if self._link is None or state.link is not None or self._unheard or self._resetting:
             return
@@ -131,7 +135,7 @@ class ExecutorCore(Core[Event, Effect]):
             case Remove():
                 tasks.remove(order)
             case Acknowledge():
-                tasks.acknowledge(order)
+                self._removals.acknowledge(order)
             case Refresh():
                 record = self.state.containers.get(order.container)
                 name = record.runtime if record else self.node.runtimes[0]  # The engine, if any.
@@ -151,9 +155,9 @@ class ExecutorCore(Core[Event, Effect]):
         state, tasks = self.state, self._tasks
         match event:
             case runtime.Seen():
-                tasks.seen(event)
+                self._sightings.seen(event)
             case runtime.Vanished():
-                tasks.vanished(event)
+                self._sightings.vanished(event)
             case runtime.SeenOutside(id=name, claim=claim) if claim != state.outside.get(name):
                 if claim is None:
                     del state.outside[name]
@@ -176,7 +180,7 @@ class ExecutorCore(Core[Event, Effect]):
                 tasks.drop_unstarted(event.runtime, self._obstacle(event.runtime) or "")
             case runtime.Surveyed():
                 self._surveyed[event.runtime] = None
-                tasks.resume_removals(event.runtime)
+                self._removals.resume(event.runtime)
                 if self._admitted:
                     tasks.resume_starts(event.runtime)
                 self._set_health(event.runtime, "")

@@ -6,11 +6,23 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from stower.common.protocol import DOCKER, HOST, ExecutorReport, Holding, Kill, Removed, Update
+from stower.common.protocol import (
+    DOCKER,
+    HOST,
+    ExecutorReport,
+    Fault,
+    Holding,
+    Kill,
+    Removed,
+    TaskState,
+    Update,
+)
 from stower.common.resources import Claim
 from stower.common.step import Context, Send, Tables
 from stower.common.values import Value
 from stower.executor.core.events import Order, Prepare
+
+REPEAT_SECONDS = 3.0  # SIGKILL and removal are repeated until they are seen to have worked.
 
 
 class Identity(Value, frozen=True):
@@ -113,7 +125,16 @@ class State:
             self.context.write("tasks", update.task, update)
             self.tell(update)
 
+    def end(self, attempt: Attempt, update: Update) -> None:
+        del self.attempts[attempt.container]
+        self.context.timers.cancel(attempt)
+        self.publish(update)
+
     def change(self, container: str, **changes: object) -> ContainerRecord:
         record = self.containers[container] = replace(self.containers[container], **changes)
         self.context.write("containers", container, record)
         return record
+
+
+def ended(update: Update, state: TaskState, message: str, fault: Fault = Fault.NONE) -> Update:
+    return replace(update, state=state, message=message, fault=fault, pid=0, paused=False)
