@@ -5,6 +5,7 @@ hold before anyone behind it is placed, or once it has stood first for a moment.
 """
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from stower.common.resources import Resources
 from stower.common.step import Context
@@ -39,6 +40,19 @@ REVIEW_SECONDS = 1.0
 # A hold that has lasted this long takes one more node, and so on at doubling intervals, since it
 # may be waiting for something that never ends.
 WIDEN_SECONDS, LONGEST_WIDEN_SECONDS = 600.0, 30 * 86400.0
+
+
+@dataclass(slots=True)
+class _News:
+    """What has changed since the last round."""
+
+    opened: list[Account]
+    grown: set[Line]
+    review: bool
+
+    def hopeful(self, lines: Iterable[Line]) -> set[Line]:
+        opened, grown = self.opened, self.grown
+        return {line for line in lines if line in grown or _may_fit(line, opened)}
 
 
 class Planner:
@@ -163,29 +177,51 @@ class Planner:
 
     def _round(self) -> None:
         self.holds.check()
+        self.is_behind = False
+        if (news := self._take_news()) is None:
+            return
+        for line in self.over_quota:  # They have not seen the nodes that opened meanwhile.
+            line.blocked = False
+        self.over_quota = {}
+        self._ledger.revision += 1
+        passed = self._serve_in_order(news)
+        if self.is_behind:
+            self._put_back(news)
+            return
+        self._seekers = any(line.need.affinities or line.gang for line in self.queue)
+        if news.review:
+            self._hold_first(passed)
+        elif any(line.blocked for line in self.queue):
+            self._review_later()
+
+    def _take_news(self) -> _News | None:
+        """None, if a round could change nothing."""
         opened, self._ledger.opened = list(self._ledger.opened), {}
         grown, self._grown = self._grown, set()
         review, self._review = self._review, False
         eased, self.shares.eased = self.shares.eased, False
-        self.is_behind = False
         if not (opened or grown or review or eased or any(not line.blocked for line in self.queue)):
-            return
+            return None
         if eased:  # A hold may now yield.
             opened = list(dict.fromkeys([*opened, *self.holds.on_node]))
-        for line in self.over_quota:  # They have not seen the nodes that opened meanwhile.
-            line.blocked = False
-        quotas, self.over_quota = Quotas(self.shares), {}
-        self._ledger.revision += 1
-        passed: list[Line] = []
+        return _News(opened, grown, review)
+
+    def _put_back(self, news: _News) -> None:
+        self._grown, self._review = news.grown, news.review
+        self._ledger.opened |= dict.fromkeys(news.opened)
+
+    def _serve_in_order(self, news: _News) -> list[Line]:
+        """Serve lines while any may fit. Return those passed over since the last was served."""
+        opened, grown, review = news.opened, news.grown, news.review
+        quotas, passed = Quotas(self.shares), list[Line]()
         whole = review or self.policy.quota("") is not None  # Then each line has a verdict due.
-        hopeful = {line for line in self.queue if whole or line in grown or _may_fit(line, opened)}
+        hopeful = set(self.queue) if whole else news.hopeful(self.queue)
         for line in self.shares.in_order(self.queue) if hopeful else ():
             if not hopeful:
                 break
             if len(self.plans.seats) >= MOST_PLANS:
-                self.is_behind, self._grown, self._review = True, grown, review
-                self._ledger.opened |= dict.fromkeys(opened)
-                return
+                self.is_behind = True
+                break
             if over := quotas.stop(line):
                 self.over_quota[line], line.blocked = over, True
                 self.holds.drop(self.holds.of_line.get(line, ()))
@@ -197,14 +233,8 @@ class Planner:
                 passed.append(line)
                 hopeful.discard(line)
             elif line.blocked and not whole and not self._seekers:  # The room that opened shrinks.
-                hopeful = {each for each in hopeful if each in grown or _may_fit(each, opened)}
-        self._seekers = any(line.need.affinities or line.gang for line in self.queue)
-        if review:
-            for line in passed:
-                if line in self.holds.of_line or self._hold(line):
-                    break
-        elif any(line.blocked for line in self.queue):
-            self._review_later()
+                hopeful = news.hopeful(hopeful)
+        return passed
 
     def _serve(self, line: Line, opened: list[Account], passed: list[Line]) -> bool:
         seats = self._seats(line, opened)
@@ -243,6 +273,11 @@ class Planner:
             self._retry(found)
         self.holds.add(found)
         return bool(found)
+
+    def _hold_first(self, passed: list[Line]) -> None:
+        for line in passed:
+            if line in self.holds.of_line or self._hold(line):
+                break
 
     def _retry(self, holds: list[Hold]) -> None:
         """The arrangement that was found for a gang may be free already."""
