@@ -31,11 +31,9 @@ class Authority:
 
     @classmethod
     def create(cls, folder: Path) -> "Authority":
-        draft, key, now = (
-            private_dir(folder / f"{AUTHORITY}.draft"),
-            certificates.new_key(),
-            time.time(),
-        )
+        draft = private_dir(folder / f"{AUTHORITY}.draft")
+        key = certificates.new_key()
+        now = time.time()
         name = f"Stower cluster {secrets.token_hex(4)}"
         write_private(draft / "key.pem", key)
         write_private(draft / "ca.pem", certificates.sign_authority(key, name, now, now + LIFE))

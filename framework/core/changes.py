@@ -129,10 +129,8 @@ class Changes:
         if status.task and status.phase is not Phase.RUNNING:
             raise Refusal(Outcome.CONFLICT, f"container {container.name} is starting; try again")
         if status.task:
-            account, growth = (
-                self._ledger.account(status.node),
-                wanted.beyond(status.claim.resources),
-            )
+            account = self._ledger.account(status.node)
+            growth = wanted.beyond(status.claim.resources)
             if not account.ready:
                 raise Refusal(Outcome.FAILED, f"node {status.node} is unreachable")
             if not account.book.free.covers(growth):

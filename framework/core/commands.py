@@ -155,9 +155,8 @@ class Commands:
         """Refuse what could never run."""
         first = alike[0]
         need, spec = Need.of(first), first.spec
-        if reason := self._ties.conflict(need) or why_never(
-            self._planner.need(first), self._ledger
-        ):
+        reason = self._ties.conflict(need) or why_never(self._planner.need(first), self._ledger)
+        if reason:
             raise Refusal(Outcome.INVALID, reason)
         self._storage.check(first)
         for each in alike if starting else ():

@@ -140,10 +140,8 @@ class Explainer:
 
     def _quota(self, line: Line, over: OverQuota) -> str:
         if not over.excess:
-            count, part = (
-                self._planner.shares.supervisors.total(),
-                self._planner.policy.supervisor_fraction,
-            )
+            count = self._planner.shares.supervisors.total()
+            part = self._planner.policy.supervisor_fraction
             return f"supervisors may take {part:.0%} of the cluster, and that is used up by {count}"
         used, quota = self._planner.shares.used(line.user), self._planner.policy.quota(line.user)
         assert quota is not None

@@ -119,8 +119,11 @@ class Lifecycle:
         )
         self._claims.take(container)
         self._catalog.bind(container, tentative=True)
-        env = [*container.gang_env, *[f"STOWER_INDEX={spec.index}"] * bool(spec.array)]
-        env += [f"STOWER_FLAVOR={container.status.choice.flavor}"] * bool(spec.flavors)
+        env = list(container.gang_env)
+        if spec.array:
+            env.append(f"STOWER_INDEX={spec.index}")
+        if spec.flavors:
+            env.append(f"STOWER_FLAVOR={container.status.choice.flavor}")
         image, tag = self._catalog.image_on(account, spec)
         return Task(
             container.status.task,

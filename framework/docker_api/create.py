@@ -78,10 +78,10 @@ def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigFor
         raise StowerError("Image: it is missing; name an image, or 'host' for a plain process")
     if not _IMAGE.fullmatch(config.Image):
         raise StowerError("Image: invalid reference format")
-    if config.Image == HOST and not any(
-        [*forms.words(config.Entrypoint), *forms.words(config.Cmd)]
-    ):
-        raise StowerError("no command specified")
+    if config.Image == HOST:
+        command = [*forms.words(config.Entrypoint), *forms.words(config.Cmd)]
+        if not any(command):
+            raise StowerError("no command specified")
     check_labels(config.Labels or {})
     for entry in config.Env or ():
         if not entry.partition("=")[0] or "\0" in entry:

@@ -181,10 +181,8 @@ async def _prune_own(gateway: Gateway, request: Request) -> Response:
 async def prune(gateway: Gateway, request: Request) -> Response:
     if gateway.user is not None:
         return await _prune_own(gateway, request)
-    catalog, all_unused = (
-        gateway.core.catalog,
-        Filters(request, _PRUNE_FILTERS).flag("dangling") is False,
-    )
+    catalog = gateway.core.catalog
+    all_unused = Filters(request, _PRUNE_FILTERS).flag("dangling") is False
     # An engine spares only the images of the containers that it has.
     for container in list(gateway.core.registry):
         spec = container.spec

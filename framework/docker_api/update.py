@@ -50,10 +50,8 @@ def _changed(container: Container, changes: views.Json) -> Spec:
     config, before = views.config_of(container), container.spec.resources
     host = config["HostConfig"] = config["HostConfig"] | changes
     create.check_cpu_options(forms.read(host, forms.Limits))
-    declared, touched = (
-        declared_resources(host),
-        declared_resources(changes | _period(changes, host)),
-    )
+    declared = declared_resources(host)
+    touched = declared_resources(changes | _period(changes, host))
     resources = Resources(
         declared.milli_cpus if touched.milli_cpus else before.milli_cpus,
         declared.memory if touched.memory else before.memory,

@@ -74,10 +74,8 @@ class Ec2Provider:
             if subnets := self._words("subnets"):
                 self._client.describe_subnets(SubnetIds=subnets)
             bad = {name: text for name in self._setup.types if (text := self._fault_of(name))}
-        device, disks = (
-            images[0].get("RootDeviceName", ""),
-            images[0].get("BlockDeviceMappings", ()),
-        )
+        device = images[0].get("RootDeviceName", "")
+        disks = images[0].get("BlockDeviceMappings", ())
         sizes = (
             each.get("Ebs", {}).get("VolumeSize", 0)
             for each in disks

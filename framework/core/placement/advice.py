@@ -59,9 +59,8 @@ def _remedies(
         if planner.policy.backfill and 1 <= left < math.inf:
             yield f"a time limit under {show_seconds(math.floor(left))}, to use {node} meanwhile"
     elif found in (Obstacle.CONSTRAINT, Obstacle.AFFINITY):
-        if roomy := next(
-            (each for each in finding.accounts if each.book.fits(need.resources)), None
-        ):
+        fitting = (each for each in finding.accounts if each.book.fits(need.resources))
+        if roomy := next(fitting, None):
             yield f"making the {found.value} soft, with ~ after == or !=: {roomy.name} has room"
     elif found is Obstacle.GPUS:
         yield _lack(node, need.resources.milli_gpus, most, lambda n: f"{show_milli(n)} GPU")

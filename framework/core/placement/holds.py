@@ -145,11 +145,10 @@ class Holds:
     def check(self) -> None:
         """Drop those that can no longer come true."""
         for hold in list(self):
-            if hold.checked == hold.account.revision or hold not in self.on_node.get(
-                hold.account, ()
-            ):
+            account = hold.account
+            if hold.checked == account.revision or hold not in self.on_node.get(account, ()):
                 continue
-            hold.checked = hold.account.revision
+            hold.checked = account.revision
             if not lacks_only_room(hold.need, hold.account) or not self._is_in_sight(hold):
                 self.drop(self.of_line[hold.line] if hold.line.gang else [hold])
 

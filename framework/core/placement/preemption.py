@@ -100,9 +100,8 @@ class _Search:
             self._member = container
             if need != last:
                 ways, last, unseen = {}, need, iter(accounts)
-            if self._shares.over_quota(
-                self._line.user, self._gaining[self._line.user] + need.resources
-            ):
+            user = self._line.user
+            if self._shares.over_quota(user, self._gaining[user] + need.resources):
                 return
             if (account := self._best(ways, unseen, need)) is None:
                 return

@@ -57,10 +57,8 @@ class Limits:
             self._machines.note(quota=seen)
         if count < self._refused_at:
             self.refused_until = 0.0
-        most, why = (
-            settings.max_machines,
-            f"the pool is at its maximum of {plural(settings.max_machines, 'machine')}",
-        )
+        most = settings.max_machines
+        why = f"the pool is at its maximum of {plural(settings.max_machines, 'machine')}"
         if self.refused_until > self._context.now:
             most = 0
             level = plural(self._refused_at, "machine")
