@@ -37,7 +37,7 @@ _ALWAYS = {
 
 
 def dashboard(parser: Parser, argv: list[str]) -> None:
-    parser.epilog = "It prints an address, which is good until Ctrl-C. It shows what you may see, and changes nothing."
+    parser.epilog = "It prints an address, which is good until Ctrl-C. The page changes nothing."
     port = checked(lambda text: parse_int(text, 0, 65535))
     parser.add_argument("--port", type=port, default=0, help="on 127.0.0.1 (default: any free one)")
     parser.add_argument("--no-open", action="store_true", help="do not start a browser")

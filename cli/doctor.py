@@ -1,4 +1,4 @@
-"""`stower doctor`: looks at this machine and at its cluster, and says what to do. It changes nothing."""
+"""`stower doctor`: looks at this machine and at its cluster, and says what to do."""
 
 import contextlib
 import json

@@ -15,7 +15,7 @@ def add_options(parser: Parser, whose: str = "its") -> None:
         "--monitor",
         type=checked(_address),
         metavar="[IP:]PORT",
-        help=f"serve {whose} /metrics, /healthz and /readyz there, to anyone (default IP: 127.0.0.1)",
+        help=f"serve {whose} /metrics, /healthz and /readyz to anyone (default IP: 127.0.0.1)",
     )
     parser.add_argument(
         "--log-format",

@@ -74,8 +74,11 @@ class Loop(Generic[Event, Effect]):
 
     async def settled(self) -> None:
         """Return when all that was submitted so far is decided, durable and carried out."""
-        self.submit()
-        await self._settled.wait()
+        if not self._stopped:
+            self.submit()
+            await self._settled.wait()
+        if self._stopped:
+            raise ConnectionError("this process is stopping, and may not have stored that")
 
     def stop(self) -> None:
         self._stopped = True
@@ -149,3 +152,4 @@ class Loop(Generic[Event, Effect]):
         self.stop()
         if not self.failed.called:
             self.failed.errback()
+        self._settled.wake()

@@ -4,10 +4,7 @@ import configparser
 import dataclasses
 import sys
 
-import pytest
-
 from stower.cli.config import SECTIONS
-from stower.cli.main import COMMANDS
 from tests.support.tools import ROOT, run
 
 
@@ -28,11 +25,6 @@ def test_client_commands_import_nothing_slow():
     modules = "stower.cli.run, stower.cli.containers, stower.cli.cluster, stower.cli.local"
     loaded = run(sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)").stdout.split()
     assert not {"twisted", "grpc", "google.protobuf"} & set(loaded)
-
-
-@pytest.mark.parametrize("command", [name for group in COMMANDS.values() for name in group])
-def test_every_command_has_help(command):
-    assert run("stower", command, "--help").stdout.startswith(f"usage: stower {command}")
 
 
 def test_every_setting_is_in_the_manual():

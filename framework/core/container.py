@@ -233,6 +233,7 @@ class Container:
         None  # A node that failed it, perhaps by its own fault, and how.
     )
     gang_env: tuple[str, ...] = ()  # For its next launch.
+    delay: str = ""  # What holds up its launch, if its node has said.
     at_gate: bool = False  # Its node could start it at once.
     pull_failed: bool = False  # So it goes only where its image is.
     reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.

@@ -95,6 +95,8 @@ class Explainer:
         if status.phase is Phase.LAUNCHING:
             if not self._ledger.account(status.node).ready:
                 return f"starting on {status.node}, which is unreachable"
+            if container.delay:
+                return f"starting on {status.node}: {container.delay}"
             gated = container.spec.gang and not status.released
             return f"starting on {status.node}{', with the rest of its gang' if gated else ''}"
         if container in planner.plans:

@@ -179,7 +179,7 @@ class Lifecycle:
         self._ledger.set_claim(status.node, status.task, None)
         self._planner.shares.count(container, NOTHING)
         self._context.timers.cancel(("limit", container))
-        container.at_gate = False
+        container.at_gate, container.delay = False, ""
         self._registry.change(
             container,
             task="",

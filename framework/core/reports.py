@@ -60,7 +60,7 @@ class Reports:
         elif not container.active:
             self._installing(container, update)
         elif update.state is TaskState.STARTING:
-            container.at_gate = update.at_gate
+            container.at_gate, container.delay = update.at_gate, update.message
             self._registry.notify(container, STARTING)
         elif update.state is TaskState.RUNNING:
             self._running(container, update)

@@ -1,1 +1,1 @@
-"""The dashboard: a page in `static/`, and what it asks for. Its routes are not for other clients."""
+"""The dashboard: a page in `static/`, and what it asks for. Its routes are internal."""

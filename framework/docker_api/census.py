@@ -1,4 +1,4 @@
-"""Sums over all nodes. They are taken a few at a time, and shared by all who ask within a second."""
+"""Sums over all nodes. They are taken a few at a time, and are shared for a second."""
 
 import math
 from collections import Counter

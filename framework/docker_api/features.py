@@ -47,7 +47,6 @@ def check_container(abilities: Abilities, body: Mapping[str, Any], spec: Spec) -
     asked = {
         Feature.HOST: spec.image == HOST,
         Feature.INPUT: body.get("Tty") or body.get("OpenStdin"),
-        Feature.SIGNALS: body.get("StopSignal"),
         Feature.NETWORKS: any(map(is_user_network, (host.get("NetworkMode") or "", *endpoints))),
         Feature.VOLUMES: body.get("Volumes") or host.get("VolumesFrom") or any(named_volumes(host)),
         Feature.GPU_SHARES: any(each.milli_gpus % WHOLE for each in sizes),

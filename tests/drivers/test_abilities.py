@@ -17,7 +17,9 @@ EVERYWHERE = {
     "pause a": "pause, top or stats",
     "update --cpus 2 a": "update",
     "kill -s HUP a": "signals other than INT, TERM and KILL",
-    "create --stop-signal USR1 busybox": "signals other than INT, TERM and KILL",
+    "create --stop-signal USR1 busybox": "StopSignal",
+    "create --network host -p 80:80 busybox": "a published port with --network host",
+    "create --network host -h a busybox": "--hostname with --network host",
     "create -v v:/v busybox": "volumes",
     "create -v /v busybox": "volumes",
     "create --network n busybox": "networks",
@@ -41,6 +43,7 @@ ONLY = {
         "create -p 127.0.0.1:31000:80 busybox": "a port that is published on one address",
         "create --gpus 1 busybox": "GPUs without --network host",
         "create --gpus 1 --network host -w /x busybox": "WorkingDir with GPUs",
+        "create --gpus 1 --network host -e A=b busybox": "-e with GPUs, unless a command is given",
         "create -w /x host true": "WorkingDir for the image 'host'",
     },
     "kubernetes": {

@@ -16,6 +16,7 @@ from stower.common.protocol import (
     Update,
 )
 from stower.common.resources import Claim, Resources
+from stower.framework.core.events import NodeClosed
 from stower.framework.drivers.foreign.core.runs import LAUNCH_SECONDS
 from stower.framework.drivers.kubernetes.core import events, objects
 from stower.framework.drivers.kubernetes.core.core import KubernetesCore
@@ -114,6 +115,39 @@ def test_a_pod_that_never_starts_is_given_up_unless_its_node_is_away(driver):
 
 
 @pytest.mark.parametrize(
+    "end",
+    [
+        pytest.param(ours(State(), None, reason="Evicted"), id="a node under pressure refuses it"),
+        pytest.param(events.Watched(ours(State()).found, True), id="something deletes it at once"),
+    ],
+)
+def test_a_pod_that_ends_before_it_starts_closes_its_node_for_a_while(driver, end):
+    driver.launch()
+    effects = driver.do(end)
+    assert states(effects) == [TaskState.DROPPED]
+    assert [each.reason[:20] for each in effects if isinstance(each, NodeClosed)] == [
+        "it has refused a pod"
+    ]
+    assert driver.do(after=1) == [NodeClosed("n1")]
+
+
+@pytest.mark.parametrize(
+    ("reason", "message", "state"),
+    [
+        ("ErrImagePull", "pull QPS exceeded", TaskState.STARTING),
+        ("ErrImagePull", "pull access denied", TaskState.DROPPED),
+        ("InvalidImageName", "could not parse it", TaskState.DROPPED),
+        ("CreateContainerError", "context deadline exceeded", TaskState.STARTING),
+        ("CreateContainerError", "no command specified", TaskState.FAILED),
+    ],
+)
+def test_a_kubelet_may_try_again_what_may_pass(driver, reason, message, state):
+    driver.launch()
+    update = driver.do(ours(State(waiting=Process(reason, message))))[0]
+    assert (update.state, update.message) == (state, message)
+
+
+@pytest.mark.parametrize(
     ("text", "scale", "amount"),
     [
         ("1500m", 1000, 1500),
@@ -123,6 +157,7 @@ def test_a_pod_that_never_starts_is_given_up_unless_its_node_is_away(driver):
         ("1E", 1, 10**18),
         ("123Mi", 1, 123 << 20),
         ("1.5Gi", 1, 3 << 29),
+        ("1e102", 1, 1 << 60),
         ("2k", 1, 2000),
     ],
 )

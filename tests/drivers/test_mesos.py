@@ -72,8 +72,14 @@ def test_containers_commands_and_gpus_are_launched_each_in_their_way(mesos, on_m
     options = (
         "-m 100000000 --cpus 0.5 -w /tmp -u nobody -v /a:/b:ro --cap-drop ALL --entrypoint echo"
     )
-    assert cluster.docker("run", "--name=a", *options.split(), "busybox", "x").stdout == "x\n"
+    assert (
+        cluster.docker(
+            "run", "--name=a", "-e", "LD_X=a\nb", *options.split(), "busybox", "x"
+        ).stdout
+        == "x\n"
+    )
     info = mesos.tasks("a")[0].info
+    assert "environment" not in info["command"]
     assert info["limits"] == {"cpus": {"value": 0.5}, "mem": {"value": 95.367}}
     assert info["container"]["volumes"] == [
         {"host_path": "/a", "container_path": "/b", "mode": "RO"}
@@ -81,6 +87,7 @@ def test_containers_commands_and_gpus_are_launched_each_in_their_way(mesos, on_m
     parameters = {each["key"]: each["value"] for each in info["container"]["docker"]["parameters"]}
     assert parameters == {
         "entrypoint": "echo",
+        "env": "LD_X=a\nb",
         "workdir": "/tmp",
         "user": "nobody",
         "cap-drop": "ALL",
@@ -90,8 +97,11 @@ def test_containers_commands_and_gpus_are_launched_each_in_their_way(mesos, on_m
     )
     assert result.stderr == "e\n" and "container" not in mesos.tasks("b")[0].info
     assert mesos.tasks("b")[0].info["limits"]["mem"] == {"value": "Infinity"}
-    cluster.docker("run", "--name=c", "--gpus=2", "--network=host", "busybox", "true")
+    cluster.docker(
+        "run", "--name=c", "--gpus=2", "--network=host", "-e", "A=b", "busybox", "printenv", "A"
+    )
     [task] = mesos.tasks("c")
+    assert task.info["command"]["environment"] == {"variables": []}
     assert (task.info["container"]["type"], amount(task.resources, "gpus")) == ("MESOS", 2)
     assert mesos.bodies("SUBSCRIBE")[0]["framework_info"]["user"] == "batch"
     assert "docker pull nothing" in cluster.stower("run", "nothing", status=125).stderr

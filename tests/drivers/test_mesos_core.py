@@ -8,7 +8,17 @@ import msgspec
 import pytest
 import pytest_twisted
 
-from stower.common.protocol import Accept, Decline, Demand, Offer, Shape, Task, TaskState, Update
+from stower.common.protocol import (
+    Accept,
+    Decline,
+    Demand,
+    Kill,
+    Offer,
+    Shape,
+    Task,
+    TaskState,
+    Update,
+)
 from stower.common.resources import Claim, Resources
 from stower.common.settings import MesosSettings
 from stower.framework.core.events import ClusterLost, Confirm
@@ -127,6 +137,15 @@ def test_reconciliation_is_repeated_ever_more_slowly_until_it_is_answered(driver
     assert [second for second in range(1, 20) if driver.kinds(after=1)] == [2, 6, 14]
     assert states(driver.do(status("TASK_UNREACHABLE"))) == []
     assert driver.kinds(after=60) == []
+
+
+def test_a_kill_that_has_arrived_is_not_repeated_within_its_grace(driver):
+    driver.launch()
+    driver.do(status("TASK_RUNNING"))
+    assert driver.kinds(Kill("n1", TASK.id, 0, 100)) == ["KILL"]
+    driver.do(status("TASK_KILLING"))
+    assert driver.kinds(Kill("n1", TASK.id, 0, 100), after=100) == []
+    assert driver.kinds(Kill("n1", TASK.id)) == ["KILL"]
 
 
 @pytest.mark.parametrize(

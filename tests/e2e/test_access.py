@@ -31,6 +31,12 @@ JOIN = {"Container": BOX}
 # By route: what another user gets who aims it at Ann's things, and the query and body for that.
 RULES = {
     **dict.fromkeys(["GET /_ping", "HEAD /_ping", "GET /version", "GET /info"], (SEEN,)),
+    **dict.fromkeys(["GET /healthz", "GET /readyz", "GET /dashboard/"], (SEEN,)),
+    **{
+        f"GET /dashboard/api/{name}": (SEEN,)
+        for name in ("summary", "nodes", "queue", "containers")
+    },
+    **dict.fromkeys(["GET /dashboard/api/containers/{}", "GET /dashboard/{}"], (HIDDEN,)),
     "GET /events": (SEEN, "since=1&until={now}"),
     "GET /containers/json": (SEEN, "all=1"),
     "POST /containers/create": (TAKEN, f"name={BOX}", {"Image": "busybox"}),
@@ -100,6 +106,8 @@ RULES = {
             "PUT /stower/v1/nodes/{}/drain",
             "DELETE /stower/v1/nodes/{}/drain",
             "DELETE /stower/v1/nodes/{}",
+            "GET /metrics",
+            "GET /stower/v1/clocks",
             "GET /stower/v1/offers",
             "GET /stower/v1/pool",
             "PUT /stower/v1/pool/{}/hold",

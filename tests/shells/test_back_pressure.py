@@ -1,5 +1,6 @@
 """A peer that sends too fast is made to wait."""
 
+import pytest
 import pytest_twisted
 from twisted.internet import reactor
 from twisted.internet.defer import Deferred
@@ -7,6 +8,7 @@ from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
 from stower.common import rpc, wire
+from stower.common.daemon import StartAfresh
 from stower.common.http.crowd import REQUESTS_IN_A_TURN
 from stower.common.http.exchange import Response
 from stower.common.http.server import Server
@@ -83,3 +85,24 @@ def test_requests_that_one_party_sends_at_once_take_turns_with_anothers():
         connection.dataReceived(b"GET %b HTTP/1.1\r\n\r\n" % path * count)
     clock.advance(0)
     assert len(served) == 501 and served.index("/one") == REQUESTS_IN_A_TURN
+
+
+@pytest_twisted.ensureDeferred
+async def test_nothing_counts_as_settled_after_a_commit_has_failed():
+    class Writing(Core):
+        def _apply(self, event):
+            self.context.write("t", "k", None)
+
+        def _decide(self):
+            pass
+
+    class Lost:
+        async def write(self, writes):
+            raise StartAfresh("another has taken the lease")
+
+    loop = Loop(reactor, Writing(), Lost(), print)
+    loop.failed.addErrback(lambda _: None)
+    loop.submit("anything")
+    for _ in range(2):
+        with pytest.raises(ConnectionError, match="may not have stored"):
+            await loop.settled()

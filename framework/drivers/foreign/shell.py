@@ -2,13 +2,12 @@
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 
 from twisted.internet.defer import Deferred
 
 from stower.common.errors import StowerError
-from stower.common.http.exchange import Body, HttpError, Request, Response, chunks
 from stower.common.loop import Loop
 from stower.common.protocol import Update
 from stower.common.step import Core, Writes, back_off
@@ -100,23 +99,3 @@ class Shell(ABC):
                 self._updated.wake()
         else:
             self._carry_out(effect)
-
-
-def raw_stream(request: Request, body: AsyncIterator[bytes]) -> Response:
-    headers = {"content-type": "application/vnd.docker.raw-stream"}
-    return Response(200 if request.upgraded is None else 101, body, headers)
-
-
-async def lines(body: Body, longest: int) -> AsyncIterator[list[bytes]]:
-    """Those that have arrived together."""
-    rest = b""
-    async for chunk in chunks(body):
-        *whole, rest = (rest + chunk).split(b"\n")
-        if len(rest) > longest:
-            raise ConnectionError("its reply is malformed: a line does not end")
-        yield whole
-
-
-async def not_known(request: Request) -> Response:
-    """So the framework describes a container from its own records."""
-    raise HttpError(404, f"the cluster has no answer to {request.method} {request.path}")

@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from stower.common.crossing import cross
-from stower.common.http.exchange import Response, read_all
+from stower.common.http.exchange import Body, Response, chunks, read_all
 
 T = TypeVar("T")
 
@@ -84,3 +84,13 @@ def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
         return msgspec.json.decode(data, type=kind)
     except (ValueError, RecursionError) as error:
         raise ConnectionError(f"its reply is malformed: {error}") from None
+
+
+async def lines(body: Body, longest: int) -> AsyncIterator[list[bytes]]:
+    """Those that have arrived together."""
+    rest = b""
+    async for chunk in chunks(body):
+        *whole, rest = (rest + chunk).split(b"\n")
+        if len(rest) > longest:
+            raise ConnectionError("its reply is malformed: a line does not end")
+        yield whole

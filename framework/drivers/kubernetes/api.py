@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import os
+import ssl
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -151,6 +152,8 @@ class Api:
             return f"{source} is not YAML" + (f" at line {mark.line + 1}" if mark else "")
         if isinstance(error, TimeoutError):
             return f"{source}: its credential plugin did not answer in {PLUGIN_SECONDS:g} s"
+        if isinstance(error, OSError) and not isinstance(error, ssl.SSLError):
+            return f"{source}: cannot use a file or the credential plugin that it names: {error}"
         if isinstance(error, config.ConfigException | OSError | ValueError):
             return f"{source}: {error}"
         return f"{source} is not a kubeconfig file"

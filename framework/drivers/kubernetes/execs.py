@@ -8,7 +8,7 @@ import msgspec
 
 from stower.common.errors import StowerError, Unsupported
 from stower.common.http.exchange import HttpError, Request, Response
-from stower.framework.drivers.foreign.shell import raw_stream
+from stower.framework.drivers.foreign.answers import raw_stream
 from stower.framework.drivers.kubernetes.api import Api
 from stower.framework.drivers.kubernetes.channels import Channels
 from stower.framework.drivers.kubernetes.core.objects import MAIN

@@ -13,7 +13,8 @@ from stower.common.waiting import Pipe, first_of, sleep, spawn, within
 from stower.framework.core.events import Remember
 from stower.framework.drivers import Kind, Wiring
 from stower.framework.drivers.abilities import Abilities, Feature
-from stower.framework.drivers.foreign.shell import RefusedForGood, Shell, not_known
+from stower.framework.drivers.foreign.answers import not_known
+from stower.framework.drivers.foreign.shell import RefusedForGood, Shell
 from stower.framework.drivers.kubernetes.api import Api, check_source
 from stower.framework.drivers.kubernetes.core import events, manifests, objects
 from stower.framework.drivers.kubernetes.core.core import KubernetesCore

@@ -10,12 +10,14 @@ from stower.common.frames import STDOUT, frame
 from stower.common.http.exchange import HttpError, Request, Response, chunks
 from stower.common.times import read_timestamp, show_time
 from stower.common.waiting import Signal
+from stower.framework.drivers.foreign.answers import raw_stream
 from stower.framework.drivers.foreign.core.runs import Run
-from stower.framework.drivers.foreign.shell import raw_stream
 from stower.framework.drivers.kubernetes.api import Api
 from stower.framework.drivers.kubernetes.channels import Channels
 from stower.framework.drivers.kubernetes.core.core import KubernetesCore
 from stower.framework.drivers.kubernetes.core.objects import MAIN, Own
+
+_ONE_LOG = "standard error by itself: a pod has one log"
 
 
 def pod_path(key: str) -> str:
@@ -49,7 +51,7 @@ class Streams:
         if read_timestamp("until", request.text("until")):
             raise Unsupported("logs --until")
         if not request.flag("stdout"):
-            raise Unsupported("standard error by itself: a pod has one log")
+            raise Unsupported(_ONE_LOG)
         since = read_timestamp("since", request.text("since"))
         pod, own = self._pod(self._core.runs.last.get(container))
         self._hold(request, pod)
@@ -63,6 +65,8 @@ class Streams:
 
     async def attach(self, request: Request, container: str) -> Response:
         """A pod cannot be held back until we are attached, so early output comes from its log."""
+        if request.flag("stderr") and not request.flag("stdout"):
+            raise Unsupported(_ONE_LOG)
         runs = self._core.runs
         run = runs.current.get(container) or runs.last.get(container)
         if run is None:
@@ -83,7 +87,7 @@ class Streams:
         pod, own = self._pod(run)
         source = request.upgraded if request.flag("stdin") and own.stdin else None
         # A log has whole lines only, so a prompt would not show in it.
-        from_log = whole and not (own.tty and source)
+        from_log = whole and request.flag("stdout") and not (own.tty and source)
         if request.flag("stream") and not run.ended and (source or not from_log):
             try:
                 channels = await self._open(request, run, own, source, with_output=not from_log)
@@ -93,7 +97,7 @@ class Streams:
             else:
                 if not from_log:
                     return channels.output()
-        if not whole:
+        if not (whole and request.flag("stdout")):
             return chunks(b"")
         return await self._log(request, pod, own, follow=int(request.flag("stream")))
 

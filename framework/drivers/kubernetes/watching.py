@@ -9,7 +9,7 @@ import msgspec
 
 from stower.common.http.exchange import HttpError
 from stower.common.waiting import Reactor, sleep
-from stower.framework.drivers.foreign.shell import lines
+from stower.framework.drivers.foreign.web import lines
 from stower.framework.drivers.kubernetes.api import Api
 from stower.framework.drivers.kubernetes.core.objects import Metadata, Moment
 

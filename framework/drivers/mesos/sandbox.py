@@ -10,8 +10,8 @@ from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.times import read_timestamp
 from stower.common.waiting import Reactor, sleep
 from stower.framework.drivers.foreign import web
+from stower.framework.drivers.foreign.answers import raw_stream
 from stower.framework.drivers.foreign.core.runs import Run
-from stower.framework.drivers.foreign.shell import raw_stream
 from stower.framework.drivers.mesos.api import OPERATOR, Api
 from stower.framework.drivers.mesos.core.core import MesosCore
 
@@ -90,7 +90,12 @@ class Sandbox:
         while True:
             is_last, behind = run.ended or not follow, False  # Looked at before the files are.
             for stream, offset in offsets.items():
-                piece = await self._read(run, stream, offset, PIECE)
+                try:
+                    piece = await self._read(run, stream, offset, PIECE)
+                except ConnectionError:
+                    if is_last:
+                        raise
+                    break  # Its agent may be back soon.
                 if piece.data:
                     offsets[stream] += len(piece.data)
                     behind, pause = behind or offsets[stream] < piece.size, FIRST_POLL_SECONDS

@@ -15,7 +15,8 @@ from stower.framework.core.events import Remember
 from stower.framework.drivers import Kind, Wiring
 from stower.framework.drivers.abilities import Abilities, Feature
 from stower.framework.drivers.foreign import web
-from stower.framework.drivers.foreign.shell import RefusedForGood, Shell, not_known
+from stower.framework.drivers.foreign.answers import not_known
+from stower.framework.drivers.foreign.shell import RefusedForGood, Shell
 from stower.framework.drivers.mesos import api
 from stower.framework.drivers.mesos.core import events, forms, launches
 from stower.framework.drivers.mesos.core.core import MesosCore
@@ -25,7 +26,9 @@ log = logging.getLogger(__name__)
 
 ABILITIES = Abilities("mesos", frozenset({Feature.HOST, Feature.FORGET}), launches.check_options)
 OFFER_SECONDS = 4.0  # A short filter, an allocation or two, and some slack.
-_CAPABILITIES = "MULTI_ROLE PARTITION_AWARE GPU_RESOURCES RESERVATION_REFINEMENT".split()
+_CAPABILITIES = (
+    "MULTI_ROLE PARTITION_AWARE GPU_RESOURCES RESERVATION_REFINEMENT TASK_KILLING_STATE".split()
+)
 _ID_NOTE = "mesos framework"
 
 

@@ -64,6 +64,7 @@ class Agent:
         sandbox = self.file(f"/frameworks/{task.framework}/executors/{task.id}/runs/latest")
         sandbox.mkdir(parents=True)
         env = {v["name"]: v["value"] for v in command.get("environment", {}).get("variables", [])}
+        env |= (p["value"].split("=", 1) for p in docker.get("parameters", []) if p["key"] == "env")
         self._report(task, "TASK_STARTING")
         with (sandbox / "stdout").open("wb") as out, (sandbox / "stderr").open("wb") as err:
             streams = {"stdin": subprocess.DEVNULL, "stdout": out, "stderr": err}
@@ -74,6 +75,8 @@ class Agent:
     def kill(self, task, policy=None):
         policy = policy or task.info.get("kill_policy", {"grace_period": {"nanoseconds": 3e9}})
         if task.workload and not task.ended:
+            if not task.killed:
+                self._report(task, "TASK_KILLING")
             task.killed = True
             task.workload.stop(policy["grace_period"]["nanoseconds"] / 1e9)
 

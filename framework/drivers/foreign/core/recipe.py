@@ -78,7 +78,11 @@ class Recipe(msgspec.Struct):
 
     def check(self) -> None:
         """Raise now what a launch would."""
-        _ = [*self.ports(), *self.binds()]
+        ports, _, network = list(self.ports()), list(self.binds()), self.HostConfig.NetworkMode
+        if ports and network in ("host", "none"):
+            raise Unsupported(f"a published port with --network {network}")
+        if self.Hostname and network == "host":
+            raise Unsupported("--hostname with --network host")
 
     @property
     def grace(self) -> int:

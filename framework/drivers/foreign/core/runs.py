@@ -95,6 +95,9 @@ class Runs:
 
         self._context.after(LAUNCH_SECONDS, run, give_up)
 
+    def delayed(self, run: Run, cause: str) -> None:
+        self._tell(run, TaskState.STARTING, message=cause[:300])
+
     def started(self, run: Run, at: float) -> None:
         if not run.started_at:
             self._context.timers.cancel(run)

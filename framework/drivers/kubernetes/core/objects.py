@@ -18,12 +18,13 @@ OWNER, TASK, CONTAINER = "stower/owner", "stower/task", "stower/container"
 MAIN = "main"  # The container of our pods. Admission may add others.
 
 _QUANTITY = re.compile(
-    r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE]([+-]?[0-9]{1,2})|([KMGTPE]i|[numkMGTPE]))?"
+    r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE]([+-]?[0-9]{1,18})|([KMGTPE]i|[numkMGTPE]))?"
 )
 _SCALES = {
     **{unit: Decimal(1000) ** power for power, unit in enumerate("num kMGTPE", -3)},
     **{f"{unit}i": Decimal(1024) ** power for power, unit in enumerate("KMGTPE", 1)},
 }
+_LARGEST = 1 << 60  # The API server lets anyone ask for 1e102.
 _CLOSING_EFFECTS = ("NoSchedule", "NoExecute")
 Amounts = dict[str, str]
 
@@ -183,8 +184,8 @@ def quantity(text: str, scale: int = 1) -> int:
     if not (match := _QUANTITY.fullmatch(text)):
         raise ValueError(f"{text[:40]!r} is not a quantity")
     number, exponent, unit = match.groups()
-    amount = Decimal(number).scaleb(int(exponent or 0)) * _SCALES[unit or " "]
-    return math.ceil(amount * scale)
+    amount = Decimal(number).scaleb(max(min(int(exponent or 0), 99), -99)) * _SCALES[unit or " "]
+    return min(math.ceil(amount * scale), _LARGEST)
 
 
 def _room(amounts: Mapping[str, str], gpu: str) -> Resources:

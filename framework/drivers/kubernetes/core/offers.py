@@ -6,6 +6,7 @@ Nothing is set aside: another scheduler may take the room, and the kubelet has t
 from stower.common.protocol import Accept, Decline, Demand, Offer, Rescind, Shape
 from stower.common.step import Context
 from stower.common.values import Value
+from stower.framework.drivers.foreign.core.demand import by_node
 from stower.framework.drivers.foreign.core.mirror import Mirror
 
 
@@ -21,11 +22,7 @@ class Offers:
         self._made = 0
 
     def demand(self, demand: Demand) -> None:
-        """Shapes that name no one node need no offer: the framework sees room come free."""
-        before, self._wanted = self._wanted, {}
-        for shape in demand.shapes:
-            if len(shape.nodes) == 1:
-                self._wanted.setdefault(shape.nodes[0], set()).add(shape)
+        before, self._wanted = self._wanted, by_node(demand)
         self._due |= {node for node, shapes in self._wanted.items() if shapes != before.get(node)}
 
     def answered(self, answer: Accept | Decline) -> bool:

@@ -1,5 +1,7 @@
 """What the state of one of our pods means for its task."""
 
+import re
+
 from stower.common.protocol import Fault, TaskState
 from stower.framework.drivers.foreign.core.runs import Run, Runs
 from stower.framework.drivers.kubernetes.core.objects import Own, Process, seconds
@@ -8,10 +10,23 @@ _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidIm
 _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _NO_START = ("StartError", "ContainerCannotRun")
 _NOT_SEEN = "ContainerStatusUnknown"  # A kubelet makes this end up, if it has found no container.
+# A kubelet tries again after any error. Only its words tell whether that may help.
+_WILL_NOT_PULL = re.compile(
+    "not found|not present|does not exist|denied|unauthorized|forbidden|"
+    "manifest unknown|no match for|invalid",
+    re.IGNORECASE,
+)
+_MAY_PASS = re.compile("deadline exceeded|time(d )?out|is reserved|already in use|[Uu]navailable")
 
 
 def lacked_room(own: Own) -> bool:
     return own.reason.startswith("OutOf") or own.reason == "NodePorts"
+
+
+def was_refused(run: Run, own: Own) -> bool:
+    """Of a run that has ended. A node that is under pressure gives "Evicted" as its reason."""
+    turned_away = own.reason or own.deleting
+    return bool(turned_away) and not run.started_at and run.grace is None
 
 
 def follow(runs: Runs, run: Run, own: Own, pod_ended: bool) -> None:
@@ -31,10 +46,16 @@ def follow(runs: Runs, run: Run, own: Own, pod_ended: bool) -> None:
                 run, TaskState.DROPPED, message, Fault.NONE if lacked_room(own) else Fault.NODE
             )
     elif waiting and not run.started_at:
-        if waiting.reason in _NO_IMAGE:
-            runs.end(run, TaskState.DROPPED, waiting.message or waiting.reason, Fault.IMAGE)
-        elif waiting.reason in _NO_CONTAINER:
-            runs.end(run, TaskState.FAILED, waiting.message or waiting.reason)
+        _waiting(runs, run, waiting.reason, waiting.message or waiting.reason)
+
+
+def _waiting(runs: Runs, run: Run, reason: str, message: str) -> None:
+    if reason in _NO_IMAGE and _WILL_NOT_PULL.search(f"{reason} {message}"):
+        runs.end(run, TaskState.DROPPED, message, Fault.IMAGE)
+    elif reason in _NO_CONTAINER and not _MAY_PASS.search(message):
+        runs.end(run, TaskState.FAILED, message)
+    elif reason in (*_NO_IMAGE, *_NO_CONTAINER):
+        runs.delayed(run, message)
 
 
 def interference(own: Own) -> str:

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from msgspec.structs import replace
+
 from stower.common.protocol import Task, TaskState
 from stower.common.resources import Claim
 from stower.common.step import Context, back_off
@@ -78,9 +80,7 @@ class Pods:
 
     def deleted(self, pod: Pod) -> None:
         self.known.pop(pod.key, None)
-        self._follow(pod)
-        if pod.own and (run := self._runs.live.get(pod.own.task)):
-            self._runs.vanished(run, outcomes.interference(pod.own) or "its pod was deleted")
+        self._follow(pod, deleted=True)
         self._stops.pop(pod.key, None)
         self._book(pod, None)
 
@@ -92,16 +92,17 @@ class Pods:
         if run.ended and run.started_at:  # That may have made room in a quota.
             self._nodes.resume(ALL)
 
-    def _follow(self, pod: Pod) -> None:
+    def _follow(self, pod: Pod, deleted: bool = False) -> None:
         if not (pod.own and (run := self._runs.live.get(pod.own.task))):
             return
-        book = self._mirror.books[run.node]
-        explained = book.excess or not self._nodes.slots(run.node)
-        outcomes.follow(self._runs, run, pod.own, pod_ended=pod.claim is None)
+        own = replace(pod.own, deleting=True) if deleted else pod.own
+        is_full = self._mirror.books[run.node].excess or not self._nodes.slots(run.node)
+        is_explained = is_full and outcomes.lacked_room(own)
+        outcomes.follow(self._runs, run, own, pod_ended=deleted or pod.claim is None)
         if run.started_at:
             self._nodes.took_one(run.node)
-        elif outcomes.lacked_room(pod.own) and not explained:
-            self._nodes.pause(run.node, f"it has refused a pod: {pod.own.reason}")
+        elif run.ended and outcomes.was_refused(run, own) and not is_explained:
+            self._nodes.pause(run.node, f"it has refused a pod: {own.reason or 'deleted'}")
 
     def _review(self, pod: Pod) -> None:
         own = pod.own

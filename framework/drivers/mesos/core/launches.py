@@ -1,4 +1,8 @@
-"""The TaskInfo for a task."""
+"""The TaskInfo for a task.
+
+An agent gives a command's environment to its executor too, which runs on the host and often as
+root. So a user's variables for a container never go there.
+"""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,21 +31,20 @@ def check_options(given: list[str], body: Mapping[str, Any], spec: Spec) -> None
         raise Unsupported(f"--network {network[:80]}")
     if any(each.address not in ("", "0.0.0.0") for each in recipe.ports()):
         raise Unsupported("a port that is published on one address")
-    if any("\n" in entry for entry in recipe.Env or ()) and spec.image != HOST:
-        raise Unsupported("a variable of several lines")  # An agent writes them into a file.
     if spec.image == HOST:
         allow_only(given, OF_COMMANDS, " for the image 'host'")
     elif spec.resources.milli_gpus or any(each.resources.milli_gpus for each in spec.flavors):
         allow_only(given, WITH_GPUS, " with GPUs")
         if network != "host":
             raise Unsupported("GPUs without --network host")
+        if recipe.Env and not any(recipe.command()):
+            raise Unsupported("-e with GPUs, unless a command is given")
 
 
 def task_info(task: Task, agent: str, resources: list[Json]) -> Json:
     recipe = Recipe.of(task.config)
     amounts = in_thousandths(task.claim.resources)
-    variables = [{"name": k, "value": v} for k, v in recipe.environment(task).items()]
-    command: Json = {"shell": False, "environment": {"variables": variables}}
+    command: Json = {"shell": False}
     info: Json = {
         "name": task.alias,
         "task_id": {"value": task.id},
@@ -63,9 +66,13 @@ def task_info(task: Task, agent: str, resources: list[Json]) -> Json:
     ]
     if task.image != HOST and not amounts["gpus"]:
         command["arguments"] = [*entry[1:], *arguments]
-        info["container"] = _docker(task.image, recipe, entry[:1]) | {"volumes": volumes}
+        info["container"] = _docker(task, recipe, entry[:1]) | {"volumes": volumes}
         return info
-    if whole := [*entry, *arguments]:
+    whole, env = [*entry, *arguments], recipe.environment(task)
+    if task.image != HOST and recipe.Env:
+        whole, env = ["env", "--", *map("=".join, env.items()), *whole], {}
+    command["environment"] = {"variables": [{"name": k, "value": v} for k, v in env.items()]}
+    if whole:
         command |= {"value": whole[0], "arguments": whole}
     if task.image != HOST:  # Only Mesos's own containerizer hands out GPUs.
         image = {"type": "DOCKER", "docker": {"name": task.image}}
@@ -77,10 +84,11 @@ def kill_policy(grace: int) -> Json:
     return {"grace_period": {"nanoseconds": grace * 10**9}}
 
 
-def _docker(image: str, recipe: Recipe, entry: list[str]) -> Json:
+def _docker(task: Task, recipe: Recipe, entry: list[str]) -> Json:
     host = recipe.HostConfig
     parameters = [
         *(("entrypoint", program) for program in entry),
+        *(("env", "=".join(pair)) for pair in recipe.environment(task).items()),
         ("workdir", recipe.WorkingDir),
         ("user", recipe.User),
         ("read-only", "true" if host.ReadonlyRootfs else ""),
@@ -88,7 +96,7 @@ def _docker(image: str, recipe: Recipe, entry: list[str]) -> Json:
         *(("cap-drop", name) for name in words(host.CapDrop)),
     ]
     docker = {
-        "image": image,
+        "image": task.image,
         "network": _NETWORKS[host.NetworkMode or "default"],
         "privileged": bool(host.Privileged),
         "parameters": [{"key": key, "value": value} for key, value in parameters if value],

@@ -11,6 +11,7 @@ from stower.common.protocol import Demand, Offer, Rescind, Shape
 from stower.common.resources import Resources
 from stower.common.step import Context
 from stower.common.values import Value
+from stower.framework.drivers.foreign.core.demand import by_node
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.mesos.core import forms, room
 from stower.framework.drivers.mesos.core.events import Call
@@ -71,10 +72,7 @@ class Offers:
                 self._declined.setdefault(self._filter(found[0]), []).append(each)
 
     def demand(self, demand: Demand) -> None:
-        before, self._wanted, self._idle = self._wanted, {}, not demand.shapes
-        for shape in demand.shapes:
-            if len(shape.nodes) == 1:
-                self._wanted.setdefault(shape.nodes[0], set()).add(shape)
+        before, self._wanted, self._idle = self._wanted, by_node(demand), not demand.shapes
         self._new |= {
             node for node, shapes in self._wanted.items() if shapes - before.get(node, set())
         }

@@ -1,5 +1,6 @@
 """Every task on the cluster: ours are followed, killed and reconciled, and the others counted."""
 
+import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class Tasks:
         self._seen: dict[tuple[str, str], _Seen] = {}  # Those under way, by framework and task.
         self._doubtful: dict[str, None] = {}  # Ours that the master has yet to speak of.
         self._questions = 0
+        self._dying: dict[str, int] = {}  # Those that a kill has reached, with its grace.
         self._acknowledgements: dict[int, forms.Json] = {}
         self._confirmations = 0
 
@@ -68,6 +70,8 @@ class Tasks:
         elif status.reason == "REASON_RECONCILIATION" and status.agent_id and key not in self._seen:
             self._set(key, _Seen(status.agent_id.value, NO_CLAIM))
         self._doubtful.pop(status.task_id.value, None)
+        if status.state == "TASK_KILLING" and (run := self._runs.live.get(status.task_id.value)):
+            self._let_die(run)
         self._follow(status)
         if status.uuid and status.agent_id:
             self._confirmations += 1
@@ -93,7 +97,11 @@ class Tasks:
     def review(self, run: Run) -> None:
         key = (self.framework, run.task)
         self._set(key, self._seen.get(key))
-        if not run.ended and run.grace is not None:
+        if (
+            not run.ended
+            and run.grace is not None
+            and run.grace < self._dying.get(run.task, math.inf)
+        ):
             self._kill(run.task, run.instance, run.grace)
 
     def _follow(self, status: forms.Status) -> None:
@@ -121,6 +129,7 @@ class Tasks:
                 self._kill(task, seen.agent, 0)
             else:
                 self._context.timers.cancel(("kill", task))
+                self._dying.pop(task, None)
 
     def _kill(self, task: str, agent: str, grace: int, times: int = 1) -> None:
         """A kill may be lost on its way, so it is repeated until the task has ended."""
@@ -129,6 +138,14 @@ class Tasks:
         self._context.after(
             pause, ("kill", task), lambda: self._kill(task, agent, grace, times + 1)
         )
+
+    def _let_die(self, run: Run) -> None:
+        """At each further kill, a Docker executor would signal again and begin the grace anew."""
+        if (grace := run.grace) is not None and run.task not in self._dying:
+            self._dying[run.task], pause = grace, grace + LONGEST_REPEAT_SECONDS
+            self._context.after(
+                pause, ("kill", run.task), lambda: self._kill(run.task, run.instance, 0)
+            )
 
     def _reconcile_all(self) -> None:
         self._doubtful, self._questions = dict.fromkeys(self._runs.live), 0

@@ -1,0 +1,140 @@
+"""Help, completion, tables, colour, pipes and `stower doctor`."""
+
+import json
+import shlex
+import signal
+import sys
+
+import pytest
+
+from stower.cli import doctor
+from stower.cli.completion import parser_of
+from stower.cli.examples import EXAMPLES
+from stower.cli.main import ALL_COMMANDS
+from stower.cli.output import print_table
+from stower.common.trust.identity import Role
+from tests.support.cluster import Cluster
+from tests.support.secured import Secured
+from tests.support.tools import ROOT, environment, run, until
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with Cluster("name=n1,cpus=1", "name=n2,cpus=1") as started:
+        started.stower("run", "-d", "--name=sweep", "--count=2", "host", "sleep", "600")
+        yield started
+
+
+@pytest.mark.parametrize("command", ALL_COMMANDS)
+def test_a_commands_help_ends_with_examples_that_it_accepts(command):
+    parser = parser_of(command)
+    assert parser.format_help().endswith(f"  {EXAMPLES[command][-1]}\n")
+    for line in EXAMPLES[command]:
+        words = shlex.split(line.partition(" > ")[0].partition(" -- ")[0])[2:]
+        (parser.parse_intermixed_args if command == "volumes" else parser.parse_args)(words)
+
+
+@pytest.mark.parametrize(
+    ("line", "offered"),
+    [
+        ("stower da", ["dashboard"]),
+        ("stower run --gpu", ["--gpu-share", "--gpus"]),
+        ("stower nodes --format ", ["json", "table"]),
+        ("stower rm -f sw", ["sweep", "sweep-0", "sweep-1"]),
+        ("stower drain ", ["n1", "n2"]),
+        ("stower drain --dir /nothing n", []),
+    ],
+)
+def test_bash_completes(cluster, line, offered):
+    script = f"""eval "$(stower completion bash)"; compopt() {{ :; }}
+        COMP_LINE='{line}' COMP_POINT={len(line)} _python_argcomplete stower
+        echo ${{COMPREPLY[@]}}"""
+    result = run("bash", "-c", script, env=cluster.env)
+    assert (sorted(result.stdout.split()), result.stderr) == (offered, "")
+
+
+def test_columns_line_up_with_wide_and_combining_characters(capsys):
+    print_table([("日本語", "a"), ("e\u0301", "b"), ("abcdefg", "c")])
+    assert capsys.readouterr().out == "日本語    a\ne\u0301         b\nabcdefg   c\n"
+
+
+def test_colour_is_for_a_terminal_that_wants_it(cluster):
+    def in_terminal(**variables):
+        env = cluster.env | {"TERM": "xterm", "NO_COLOR": ""} | variables
+        return run(
+            sys.executable, ROOT / "tests/support/terminal.py", "stower nodes", env=env
+        ).stdout
+
+    plain = cluster.stower("nodes").stdout
+    assert "\x1b[32mready\x1b[0m" in in_terminal() and "\x1b" not in plain
+    assert in_terminal(NO_COLOR="1") == in_terminal(TERM="dumb") == plain
+
+
+@pytest.mark.parametrize(
+    "command", ["--help", "ps", "nodes --format json", "run --rm host seq 99999"]
+)
+def test_a_reader_that_goes_away_gets_no_complaint(cluster, command):
+    assert run("sh", "-c", f"stower {command} | true", env=cluster.env).stderr == ""
+
+
+def findings(env, *options, status):
+    found = json.loads(
+        run("stower", "doctor", "--format=json", *options, env=env, status=status).stdout
+    )
+    assert all(each["remedy"] for each in found if each["state"] in ("warning", "problem"))
+    return "\n".join(f"{each['state']} {each['check']}: {each['found']}" for each in found)
+
+
+def test_the_doctor_finds_an_engine_and_no_fault_with_a_machine_that_has_no_cluster(
+    engines, tmp_path
+):
+    said = findings(environment(DOCKER_HOST=engines[0].address), f"--dir={tmp_path}", status=0)
+    assert "ok engine: Docker " in said and "note socket: no framework runs in" in said
+    (tmp_path / "engine.sock").touch()
+    said = findings(
+        environment(DOCKER_HOST=f"unix://{tmp_path}/engine.sock"), f"--dir={tmp_path}", status=0
+    )
+    assert "warning engine: no engine answers at" in said
+
+
+def test_the_doctor_names_what_is_wrong_with_a_cluster():
+    with Secured("name=n1,cpus=1") as cluster:
+        said = findings(cluster.env, status=0)
+        assert (
+            "ok clocks: 3 agree" in said and "ok nodes: 1 of 1" in said and "ok certificate" in said
+        )
+        assert "ok certificate: that of user ann has" in findings(
+            cluster.add_user("ann").env, status=0
+        )
+        said = findings(cluster.grant(Role.USER, "old", age=7200).env, status=1)
+        assert "problem certificate: that of user old expired" in said and "problem socket" in said
+        cluster.signal("up", signal.SIGSTOP)
+        try:
+            cluster.folder.chmod(0o755)
+            for name, words in (
+                ("n1", "problem nodes: unreachable: n1"),
+                ("master", "problem master: the master is unreachable"),
+                ("framework", "problem socket: no framework listens"),
+            ):
+                cluster.signal(name)
+                until(lambda: words in findings(cluster.env, status=1))  # noqa: B023
+            said = findings(cluster.env, status=1)
+            assert "problem folder: others can enter" in said and "framework, master, n1" in said
+        finally:
+            cluster.signal("up", signal.SIGCONT)
+
+
+@pytest.mark.parametrize(
+    ("ahead", "state", "found"),
+    [
+        ({"the framework": 0, "n1": 1.5}, "ok", "3 agree within 2 s"),
+        ({"the framework": 0, "n1": -30}, "warning", "n1 is 30 s behind the framework"),
+        (
+            {"the framework": 900, "n1": 3},
+            "problem",
+            "the framework is 900 s ahead of this machine",
+        ),
+    ],
+)
+def test_the_doctors_verdict_on_clocks(ahead, state, found):
+    assert doctor._clocks(ahead)[:3] == (state, "clocks", found)
