@@ -3,13 +3,13 @@ BIN := .venv/bin
 PACKAGES := cli client common executor framework master proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint proto bench tools view clean
+.PHONY: run test lint packages proto bench tools view clean
 
 run: .venv/.run ## Start a cluster, run a batch larger than it, and show the packing
 	$(BIN)/stower up --node count=2,cpus=2,memory=1g -- python examples/batch.py
 
 test: .venv/.test ## Run the tests
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
 lint: .venv/.dev view ## Check style, types, import rules, and that the stubs are current
 	$(BIN)/ruff check .
@@ -18,6 +18,9 @@ lint: .venv/.dev view ## Check style, types, import rules, and that the stubs ar
 	$(BIN)/lint-imports --no-cache
 	rm -rf build/stubs && mkdir build/stubs && $(call protoc,build/stubs)
 	for stub in build/stubs/stower/proto/*; do cmp $$stub proto/$${stub##*/} || exit 1; done
+
+packages: | $(BIN)/pip ## Install a wheel and a git URL elsewhere, and try them (needs micromamba)
+	.ci/packages
 
 proto: .venv/.dev view ## Generate the stubs from proto/*.proto
 	$(call protoc,build/view)

@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from benchmarks import (
+    dashboard,
     driver,
     failover,
     overhead,
@@ -30,6 +31,7 @@ BENCHMARKS = {
     "failover": failover.run,
     "speed": speed.run,
     "driver": driver.run,
+    "dashboard": dashboard.run,
     "scale": scale.run,
     "storage": storage.run,
     "waits": waits.run,

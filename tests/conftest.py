@@ -16,6 +16,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A file stays in one process, and all files that use engines in the same, to start few."""
+    with_engines = {item.path for item in items if "both_engines" in item.fixturenames}
+    for item in items:
+        group = "engines" if item.path in with_engines else item.path.stem
+        item.add_marker(
+            pytest.mark.xdist_group("drivers" if item.path.parent.name == "drivers" else group)
+        )
+
+
 @pytest.fixture(autouse=True, scope="session")
 def compiled():
     """As installing does. Where Python may not cache, each process would compile all again."""

@@ -61,9 +61,10 @@ async function draw({ name, view, query }, signal) {
   complain(whole.trouble && `Nothing can be started: ${whole.trouble}`);
   show(element("tabs"), tabs.map(([key, each]) => h("a", { href: address(key), "aria-current": key === name && "page" }, each.title)));
   show(element("who"), whole.user, whole.operator && ", operator");
+  element("summary").hidden = view === container;
   show(element("summary"), summary(whole));
   show(element("title"), title);
-  show(element("view"), refused ? nothing(found.message) : view.draw(found, query));
+  show(element("view"), refused ? nothing(found.message) : view.draw(found, query, whole));
   follow(view === container && !refused ? found : null);
 }
 
@@ -81,6 +82,7 @@ function arrive() {
 addEventListener("hashchange", async () => {
   const focused = document.activeElement;
   await arrive();
+  scrollTo(0, 0);
   // What was clicked has become something else, unless it is a tab or a page.
   if (!focused.closest("nav, input")) element("title").focus();
 });

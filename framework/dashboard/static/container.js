@@ -25,6 +25,7 @@ export const container = {
     const labels = Object.entries(found.labels).map((pair) => h("div", {}, h("code", {}, pair.join("="))));
     const rows = Object.entries({ ...facts, Labels: labels.length && labels }).filter(([, value]) => value);
     const list = (title, items) => items.length > 0 && [h("h3", {}, title), h("ul", {}, items.map((each) => h("li", {}, each)))];
+    const unnamed = why.position - 1 - why.ahead.length;
     const question = { queued: "Why it waits", running: `Why it is on ${found.node}`, exited: "How it ended" };
     return h(
       "div",
@@ -37,7 +38,7 @@ export const container = {
         h("p", {}, why.reason),
         why.position > 0 && h("p", {}, `Place ${number(why.position)} of ${number(why.queue_length)} in the queue.`),
         why.notes.map((note) => h("p", {}, note)),
-        list("Ahead of it", why.ahead.map((each) => `${each.name} (${each.because})`)),
+        list("Ahead of it", [...why.ahead.map((each) => `${each.name} (${each.because})`), ...(unnamed > 0 ? [`and ${number(unnamed)} more`] : [])]),
         list("What would help", why.help),
       ),
       h(

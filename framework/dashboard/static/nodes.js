@@ -34,11 +34,10 @@ export const nodes = {
   title: "Nodes",
   filter: "Name, state, site or label",
   path: (query) => `api/nodes?${new URLSearchParams(query)}`,
-  draw(found, query) {
+  draw(found, query, { has_pool, driver }) {
     if (!found.total) {
-      return query.filter
-        ? nothing("No node matches.")
-        : nothing("No node has joined yet. ", h("code", {}, "stower executor"), " adds one.");
+      const way = has_pool ? "The pool buys one when a container waits." : [h("code", {}, "stower executor"), " adds one."];
+      return query.filter ? nothing("No node matches.") : nothing("No node has joined yet. ", driver === "native" && way);
     }
     const users = [...new Set(found.rows.flatMap((node) => node.parts.map((part) => part.user)))].sort();
     return [

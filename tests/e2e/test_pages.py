@@ -1,0 +1,75 @@
+"""The commands in the manual's short pages work, and its reference is complete."""
+
+import re
+
+import pytest
+
+from stower import client
+from stower.cli.main import ALL_COMMANDS
+from stower.framework import providers, scheduling
+from stower.framework.docker_api import routes
+from tests.support.cluster import processes_in
+from tests.support.tools import ROOT, environment, run
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture
+def follow(tmp_path):
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    (tmp_path / ".venv/bin").mkdir(parents=True)
+    (tmp_path / ".venv/bin/activate").touch()
+    env = environment(STOWER_DIR=f"{tmp_path}/state", STOWER_EXECUTOR_ENGINE="none")
+    yield lambda script: run("bash", "-ec", script, env=env, cwd=tmp_path).stdout
+    for process in processes_in(tmp_path):
+        process.kill()
+
+
+@pytest.mark.parametrize(
+    ("page", "said"),
+    [
+        ("README.md", "hello"),
+        ("docs/using.md", "7 on GPU "),
+        ("docs/operating.md", "drained"),
+        ("docs/frameworks.md", "20"),
+    ],
+)
+def test_a_pages_commands(follow, page, said):
+    assert said in follow("".join(blocks(page, "sh")))
+
+
+def test_the_framework_and_the_configuration_in_the_manual(follow, tmp_path):
+    (tmp_path / "hello.py").write_text(blocks("docs/frameworks.md", "python")[0])
+    (tmp_path / "my.toml").write_text(blocks("docs/operating.md", "toml")[0])
+    assert follow("stower up --config my.toml -- python hello.py") == "EXITED 0\n"
+
+
+def test_the_reference_lists_all_that_is_public():
+    own = (r for r in routes.FOR_USERS | routes.FOR_OPERATORS if "/stower/v1" in r)
+    public = [
+        *ALL_COMMANDS,
+        *scheduling.LABELS,
+        *(route.replace("/stower/v1", "") for route in own),
+        *client.__all__,
+        *providers.__all__,
+    ]
+    page = (ROOT / "docs/reference.md").read_text()
+    assert [name for name in public if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_link_leads_somewhere(page):
+    broken = []
+    for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):
+        target = page.parent / path if path else page
+        titles = (
+            re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if target.exists() else None
+        )
+        slugs = [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles or ()]
+        if titles is None or (anchor and anchor not in slugs):
+            broken.append(f"{path}#{anchor}")
+    assert broken == []
