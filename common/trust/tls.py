@@ -9,7 +9,9 @@ import functools
 import os
 import socket
 import ssl
+import tempfile
 import threading
+from typing import IO
 
 from stower.common.errors import StowerError
 from stower.common.trust.bundle import Bundle
@@ -39,12 +41,18 @@ def _context(bundle: Bundle, serving: bool) -> ssl.SSLContext:
         context.num_tickets = 0
     try:
         context.load_verify_locations(cadata=bundle.authority.decode())
-        with open(os.memfd_create("bundle"), "wb", buffering=0) as file:  # `ssl` reads only files.
+        with _nameless_file() as file:  # `ssl` reads only files.
             file.write(bundle.certificate + bundle.key)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
     except ssl.SSLError:
         raise StowerError("ca.pem, cert.pem and key.pem are damaged, or do not match") from None
     return context
+
+
+def _nameless_file() -> IO[bytes]:
+    if hasattr(os, "memfd_create"):  # Builds for old systems, such as conda's, lack it.
+        return open(os.memfd_create("bundle"), "wb", buffering=0)
+    return tempfile.TemporaryFile("wb", buffering=0)
 
 
 class Session:
