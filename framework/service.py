@@ -1,6 +1,7 @@
 """The framework's shell: the Docker API and the driver around the core and its store."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -85,26 +86,12 @@ def _runner(daemon: Daemon, options: Options) -> Runner | None:
     )
 
 
-def _check_driver(saved: Saved, before: str, now: str) -> None:
-    if saved.containers and before != now:
-        raise StowerError(
-            f"its containers were made with --driver {before}, not {now}: "
-            "remove them first, or give another --dir"
-        )
-
-
 async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner | None) -> None:
-    reactor, now = daemon.reactor, daemon.reactor.seconds()
-    home, settings = options.home, options.settings
-    saved = Saved.load(store)
-    policy = replace(Policy.of(settings, options.pool), offer_seconds=options.driver.offer_seconds)
+    reactor, now, settings = daemon.reactor, daemon.reactor.seconds(), options.settings
+    saved, abilities = Saved.load(store), options.driver.abilities
     notes = {key: note.text for key, note in saved.driver.items()}
-    abilities = options.driver.abilities
-    _check_driver(saved, notes.get("name", NATIVE.driver), abilities.driver)
-    if saved.machines and runner is None:
-        log.warning(
-            "%d machines were bought, and no [pool] is there to release them", len(saved.machines)
-        )
+    _check_fit(saved, notes.get("name", NATIVE.driver), options)
+    policy = replace(Policy.of(settings, options.pool), offer_seconds=options.driver.offer_seconds)
     core = FrameworkCore(now, saved, policy)
 
     def perform(effect: Effect) -> None:
@@ -116,56 +103,72 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
         else:
             driver.send(effect)
 
+    async def connect() -> None:
+        await loop.settled()  # The master must not learn of an epoch that a crash could lose.
+        await driver.run()
+
     recorder = Recorder(options.record, now, saved, policy) if options.record else None
     loop = Loop(reactor, core, store, perform, recorder.observe if recorder else None, store.fence)
     del saved  # This function's variables live as long as the process.
     if notes.get("name", NATIVE.driver) != abilities.driver:
         loop.submit(Remember("name", abilities.driver))
-    credentials = home.framework_credentials(settings.name)
+    containers = core.registry.by_key.values()
     driver = options.driver.start(
-        Wiring(
-            reactor,
-            settings.name,
-            core.epoch,
-            loop.submit,
-            loop.congestion,
-            notes,
-            core.registry.by_key.values(),
-        )
+        Wiring(reactor, settings.name, core.epoch, loop.submit, loop.congestion, notes, containers)
     )
     gateway = Gateway(
-        reactor, core, driver, abilities, settings, loop.submit, store.trouble, home, daemon.health
+        reactor,
+        core,
+        driver,
+        abilities,
+        settings,
+        loop.submit,
+        store.trouble,
+        options.home,
+        daemon.health,
     )
-    callers = Callers(home, settings.operators, core.revoked, reactor.seconds)
-    audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
-    door = Door(gateway, callers, audit, store.fence)
-    server = Server(reactor, door, routes.HEADERS, callers.party)
-    gateway.cut_revoked = lambda: server.cut(callers.is_revoked)
+    daemon.health.objection = lambda: _objection(store, core)
+    daemon.health.measure = lambda: metrics.measure(gateway)
+    ports = _open_door(gateway, options.listen, store.fence)
     daemon.end_with(loop.failed)
-
-    def objection() -> str:
-        if trouble := store.trouble():
-            return trouble.message
-        return "" if core.ledger.complete else core.ledger.trouble
-
-    daemon.health.objection, daemon.health.measure = objection, lambda: metrics.measure(gateway)
-
-    async def connect() -> None:
-        await loop.settled()  # The master must not learn of an epoch that a crash could lose.
-        await driver.run()
-
-    ports = {options.listen: server.listen(options.listen)}
-    if settings.public_socket:
-        ports[settings.public_socket] = server.listen(settings.public_socket, 0o666)
-    for interface in home.interfaces():
-        assert credentials is not None
-        endpoint = Endpoint(interface, home.settings.port)
-        ports[str(endpoint)] = server.listen_securely(endpoint, credentials)
-    log.info("framework serving the Docker API on %s", ", ".join(ports))
     daemon.end_with(connect())
     try:
         await daemon.ended
     finally:
         loop.stop()
-        for port in ports.values():
+        for port in ports:
             await port.stopListening()
+
+
+def _check_fit(saved: Saved, last_driver: str, options: Options) -> None:
+    """Whether what was stored goes with the options of this start."""
+    if saved.containers and last_driver != (driver := options.driver.abilities.driver):
+        raise StowerError(
+            f"its containers were made with --driver {last_driver}, not {driver}: "
+            "remove them first, or give another --dir"
+        )
+    if (count := len(saved.machines)) and not options.pool.types:
+        log.warning("%d machines were bought, and no [pool] is there to release them", count)
+
+
+def _objection(store: Store, core: FrameworkCore) -> str:
+    if trouble := store.trouble():
+        return trouble.message
+    return "" if core.ledger.complete else core.ledger.trouble
+
+
+def _open_door(gateway: Gateway, socket: str, fence: Callable[[], object]) -> list[Any]:
+    """Return the ports that it listens on."""
+    reactor, home, settings = gateway.reactor, gateway.home, gateway.settings
+    callers = Callers(home, settings.operators, gateway.core.revoked, reactor.seconds)
+    audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
+    server = Server(reactor, Door(gateway, callers, audit, fence), routes.HEADERS, callers.party)
+    gateway.cut_revoked = lambda: server.cut(callers.is_revoked)
+    ports = {socket: server.listen(socket)}
+    if settings.public_socket:
+        ports[settings.public_socket] = server.listen(settings.public_socket, 0o666)
+    if credentials := home.framework_credentials(settings.name):
+        for endpoint in (Endpoint(each, home.settings.port) for each in home.interfaces()):
+            ports[str(endpoint)] = server.listen_securely(endpoint, credentials)
+    log.info("framework serving the Docker API on %s", ", ".join(ports))
+    return list(ports.values())

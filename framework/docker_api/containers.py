@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from msgspec.structs import replace
 
-from stower.common.errors import StowerError, Unsupported
+from stower.common.errors import StowerError
 from stower.common.http.exchange import (
     HttpError,
     Request,
@@ -41,7 +41,6 @@ from stower.framework.docker_api.names import random_name
 from stower.framework.docker_api.references import References, with_image
 from stower.framework.docker_api.relay import require_files
 from stower.framework.docker_api.system import api_version
-from stower.framework.drivers.abilities import NATIVE, Feature
 
 log = logging.getLogger(__name__)
 
@@ -54,11 +53,7 @@ async def read_spec(
     """What a create request asks for, the volumes that it needs, and warnings."""
     body = await request.json()
     spec, warnings = create.translate(body, gateway.settings, gateway.caller.name)
-    if (abilities := gateway.abilities) is not NATIVE:
-        spec = replace(spec, fresh_runs=not abilities.has(Feature.LASTING_FILES))
-        features.check_container(abilities, body, spec)
-        if request.text("platform"):
-            raise Unsupported("--platform")
+    spec = features.for_driver(gateway.abilities, request, body, spec)
     create.name_host(body, container_id)
     gateway.noted["image"] = spec.image
     spec = ownership.owned(gateway, spec)

@@ -4,6 +4,9 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+from msgspec.structs import replace
+
+from stower.common.errors import Unsupported
 from stower.common.http.exchange import Request
 from stower.common.mounts import named_volumes
 from stower.common.networks import is_user_network
@@ -12,7 +15,7 @@ from stower.common.resources import WHOLE
 from stower.common.signals import NUMBERS, parse_signal
 from stower.framework.core.container import Spec
 from stower.framework.docker_api.policy import given_options
-from stower.framework.drivers.abilities import Abilities, Feature
+from stower.framework.drivers.abilities import NATIVE, Abilities, Feature
 
 # By a word of the route. The first that it has counts.
 _OF_ROUTES = {
@@ -41,7 +44,12 @@ def check_route(abilities: Abilities, route: str) -> None:
         abilities.require(feature)
 
 
-def check_container(abilities: Abilities, body: Mapping[str, Any], spec: Spec) -> None:
+def for_driver(abilities: Abilities, request: Request, body: Mapping[str, Any], spec: Spec) -> Spec:
+    """The spec of a create request, if the driver can do all that it asks."""
+    if abilities is NATIVE:
+        return spec
+    if request.text("platform"):
+        raise Unsupported("--platform")
     host, sizes = body["HostConfig"], [spec.resources, *(each.resources for each in spec.flavors)]
     endpoints = (body.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
     asked = {
@@ -55,6 +63,7 @@ def check_container(abilities: Abilities, body: Mapping[str, Any], spec: Spec) -
     for feature in filter(asked.get, asked):
         abilities.require(feature)
     abilities.check_options(given_options(body), body, spec)
+    return replace(spec, fresh_runs=not abilities.has(Feature.LASTING_FILES))
 
 
 def signal_of(abilities: Abilities, request: Request, default: int) -> int:
