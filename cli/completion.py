@@ -6,17 +6,21 @@ import json
 import os
 import re
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 import argcomplete
 
 from stower.cli.main import ALL_COMMANDS, Parser, run_command
+from stower.cli.watching import LOG_FORMATS
 from stower.common.api import Api
 from stower.common.errors import StowerError
+from stower.common.settings import POWERS, STRATEGIES
 
 PATIENCE_SECONDS = 2
 MOST_NAMES = 500
+_WORDS = {"strategy": STRATEGIES, "allow": POWERS, "log_format": LOG_FORMATS}
 
 
 def completion(parser: Parser, argv: list[str]) -> None:
@@ -54,9 +58,21 @@ def complete() -> None:
         for action in commands.add_parser(
             name, help=purpose, parents=parents, add_help=False
         )._actions:
-            if names := _NAMES.get(action.dest if not action.option_strings else ""):
-                setattr(action, "completer", _from_cluster(names))  # noqa: B010
+            if not action.choices and action.type is not Path:
+                vars(action)["completer"] = _completer(name, action)
     argcomplete.autocomplete(top, always_complete_options=False)
+
+
+def _completer(command: str, action: argparse.Action) -> Callable[..., Sequence[str]]:
+    """Without one, a shell would offer the names of files."""
+    if action.option_strings:
+        return lambda **_: _WORDS.get(action.dest, ())
+    names = _arrays if command == "arrays" else _NAMES.get(action.dest)
+    return _from_cluster(names) if names else lambda **_: ()
+
+
+def _arrays(api: Api, prefix: str) -> list[str]:
+    return [each["name"] for each in api.call("GET", "/stower/v1/arrays")]
 
 
 def _containers(api: Api, prefix: str) -> list[str]:

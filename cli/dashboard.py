@@ -16,6 +16,7 @@ import signal
 import socket
 import sys
 import threading
+import time
 import webbrowser
 
 from stower.cli.main import Parser, checked
@@ -24,6 +25,7 @@ from stower.common.api import Api, ApiError, Reply
 from stower.common.errors import StowerError
 from stower.common.units import parse_int
 
+TICKET_SECONDS = 15
 _READS = re.compile(
     r"(/dashboard/[\w/%.-]*|/stower/v1/(offers|shares|pool)|/containers/[0-9a-f]{64}/logs)(\?[!-~]*)?",
     re.ASCII,
@@ -76,6 +78,7 @@ class _Server(http.server.ThreadingHTTPServer):
         self.token = secrets.token_urlsafe(24)
         # Others can read a browser's arguments, so it is started with this, which is good once.
         self.tickets = [secrets.token_urlsafe(24)]
+        self.tickets_end = time.monotonic() + TICKET_SECONDS
         self.origin = f"http://127.0.0.1:{self.server_port}"
         self.home = f"/{self.token}/dashboard/"
 
@@ -99,7 +102,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def _takes_ticket(self, given: str) -> bool:
         with contextlib.suppress(IndexError):
-            return _is(given, self.server.tickets[0]) and bool(self.server.tickets.pop())
+            in_time = time.monotonic() < self.server.tickets_end
+            return (
+                in_time and _is(given, self.server.tickets[0]) and bool(self.server.tickets.pop())
+            )
         return False
 
     def _relay(self, target: str) -> None:

@@ -7,7 +7,7 @@ from stower.cli.main import Parser, checked
 from stower.common.addresses import Endpoint, endpoints
 from stower.common.errors import StowerError, unknown
 
-_LOG_FORMATS = ("text", "json")
+LOG_FORMATS = ("text", "json")
 
 
 def add_options(parser: Parser, whose: str = "its") -> None:
@@ -39,6 +39,6 @@ def _address(text: str) -> Endpoint:
 
 
 def _log_format(text: str) -> str:
-    if (word := text.strip().lower()) not in _LOG_FORMATS:
-        raise unknown("format", text, _LOG_FORMATS, listed=True)
+    if (word := text.strip().lower()) not in LOG_FORMATS:
+        raise unknown("format", text, LOG_FORMATS, listed=True)
     return word

@@ -41,6 +41,10 @@ class ApiError(StowerError):
         self.status = status
 
 
+class NoCluster(StowerError):
+    """Nothing listens on its Unix socket."""
+
+
 def address_in(folder: Path, name: str = "docker.sock") -> str:
     return f"unix://{socket_path(str(folder.absolute() / name))}"
 
@@ -222,7 +226,7 @@ class Api:
         except OSError as error:
             connection.close()
             if isinstance(error, FileNotFoundError | ConnectionRefusedError):
-                raise StowerError(
+                raise NoCluster(
                     f"no cluster is running at {self.address}; start one with `stower up -d`, "
                     "or name yours with --dir or STOWER_HOST"
                 ) from None

@@ -203,6 +203,10 @@ class Explainer:
 
     def _story(self, container: Container) -> list[str]:
         status, notes = container.status, []
+        if status.task and not self._ledger.account(status.node).ready:
+            notes.append(
+                f"{status.node} is unreachable. This lasts until it returns or is forgotten."
+            )
         if status.preemptions:
             notes.append(f"It has been preempted {plural(status.preemptions, 'time')}.")
         if status.moving:

@@ -20,6 +20,7 @@ T = TypeVar("T")
 
 NODES_ON_A_PAGE, ROWS_ON_A_PAGE = 48, 50
 MOST_DRAWN = 40  # Containers on one node. The smaller ones are drawn as one.
+MOST_TERMS = 8
 LONGEST_COMMAND = 2000
 _TOLD = {
     "start": "started on {node}",
@@ -63,12 +64,12 @@ async def _phases(gateway: Gateway) -> Counter[Phase]:
 
 async def nodes(gateway: Gateway, request: Request) -> Response:
     """With a map of all that match: a digit for how full each is, or `!` if it is not ready."""
-    entries, wanted = (await gateway.census.take()).entries, request.text("filter").lower()
+    entries, wanted = (await gateway.census.take()).entries, _terms(request)
 
     def matches(entry: Entry) -> bool:
         node = entry.node
-        words = (node.name, entry.state, node.site, *map("=".join, node.labels.items()))
-        return any(wanted in each.lower() for each in words)
+        labels = map("=".join, node.labels.items())
+        return _has_all(wanted, node.name, entry.state, node.site, *labels)
 
     def digit(entry: Entry) -> str:
         share = entry.used.dominant_share(entry.node.capacity)
@@ -124,7 +125,7 @@ async def queue(gateway: Gateway, request: Request) -> Response:
 
 
 async def containers(gateway: Gateway, request: Request) -> Response:
-    wanted, reasons = request.text("filter").lower(), Reasons()
+    wanted, reasons = _terms(request), Reasons()
     if node := request.text("node"):
         there = gateway.core.registry.on_node(node)[::-1]
         found = [each for each in there if each.status.task and _is_seen(gateway, each)]
@@ -132,8 +133,7 @@ async def containers(gateway: Gateway, request: Request) -> Response:
         found = gateway.containers()[::-1]
 
     def matches(each: Container) -> bool:
-        status = each.status
-        return wanted in f"{each.name} {each.spec.user} {status.node} {status.phase.value}".lower()
+        return _has_all(wanted, each.name, each.spec.user, each.status.node, _phase(each))
 
     chosen = await _chosen(gateway, found, matches) if wanted else found
     return Response.of(await _page(gateway, request, chosen, lambda c: _row(gateway, c, reasons)))
@@ -141,6 +141,11 @@ async def containers(gateway: Gateway, request: Request) -> Response:
 
 def _is_seen(gateway: Gateway, container: Container) -> bool:
     return container.id in gateway.core.registry.by_id and gateway.sees(container.spec.user)
+
+
+def _phase(container: Container) -> str:
+    status = container.status
+    return "failed" if status.phase is Phase.EXITED and status.exit_code else status.phase.value
 
 
 def _row(gateway: Gateway, container: Container, reasons: Reasons) -> Json:
@@ -151,8 +156,7 @@ def _row(gateway: Gateway, container: Container, reasons: Reasons) -> Json:
         "user": spec.user,
         "image": spec.image,
         "node": status.node,
-        "phase": status.phase.value,
-        "failed": status.phase is Phase.EXITED and status.exit_code != 0,
+        "phase": _phase(container),
         "status": views.status_text(gateway.core, container, gateway.reactor.seconds(), reasons),
         "needs": room(spec.resources),
     }
@@ -193,6 +197,14 @@ def _events(gateway: Gateway, container: Container) -> list[Json]:
             (each.at, _TOLD.get(each.action, each.action.partition(":")[0]).format(**facts))
         )
     return [{"at": at, "what": what} for at, what in sorted(told, key=lambda pair: pair[0]) if at]
+
+
+def _terms(request: Request) -> list[str]:
+    return request.text("filter").lower().split()[:MOST_TERMS]
+
+
+def _has_all(terms: list[str], *words: str) -> bool:
+    return all(map(" ".join(words).lower().__contains__, terms))
 
 
 async def _chosen(gateway: Gateway, items: Sequence[T], matches: Callable[[T], bool]) -> list[T]:

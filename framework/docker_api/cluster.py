@@ -166,11 +166,15 @@ async def shares(gateway: Gateway, request: Request) -> Response:
 
 
 async def why(gateway: Gateway, request: Request, reference: str) -> Response:
-    """Of an array: about its first member that waits."""
+    """Of an array: about its first member that waits, or else that most needs looking at."""
+
+    def concern(member: Container) -> tuple[bool, bool, bool, bool]:
+        status = member.status
+        is_away = bool(status.task) and not gateway.core.ledger.account(status.node).ready
+        return (status.phase is Phase.QUEUED, is_away, member.active, status.exit_code != 0)
+
     if members := arrays.members_of(gateway, reference):
-        container = next(
-            (each for each in members if each.status.phase is Phase.QUEUED), members[0]
-        )
+        container = max(members, key=concern)
     else:
         container = gateway.find(reference)
     return Response.of(gateway.core.explainer.why(container))

@@ -77,7 +77,9 @@ class Door:
             request.headers["content-type"] = "application/json"
         route, serve, arguments = self._router.find(request)
         if route in routes.FOR_OPERATORS and not gateway.caller.operator:
-            raise HttpError(403, f"only an operator may {route}, and {gateway.caller.name} is none")
+            raise HttpError(
+                403, f"only an operator may {route}, and {gateway.caller.name} is not one"
+            )
         try:
             features.check_route(gateway.abilities, route)
             return await serve(gateway, request, *arguments)

@@ -125,6 +125,10 @@ class Gateway:
         try:
             found = self.core.registry.find(reference, self.user)
         except Refusal as refusal:
+            first = next(iter(self.core.registry.arrays.get(reference, ())), None)
+            if first is not None and self.sees(first.spec.user):
+                hint = f"it is an array, so name a member, such as {first.name}"
+                raise HttpError(404, f"No such container: {reference}; {hint}") from None
             raise http_error(refusal) from None
         self.subjects[found.definition.key] = None
         return found

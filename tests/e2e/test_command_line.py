@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from stower.cli import doctor
 from stower.cli.completion import parser_of
+from stower.cli.doctor.cluster import _clocks
 from stower.cli.examples import EXAMPLES
 from stower.cli.main import ALL_COMMANDS
 from stower.cli.output import print_table
@@ -41,6 +41,8 @@ def test_a_commands_help_ends_with_examples_that_it_accepts(command):
         ("stower run --gpu", ["--gpu-share", "--gpus"]),
         ("stower nodes --format ", ["json", "table"]),
         ("stower rm -f sw", ["sweep", "sweep-0", "sweep-1"]),
+        ("stower arrays s", ["sweep"]),
+        ("stower run --strategy ", ["best-fit", "pack", "spread"]),
         ("stower drain ", ["n1", "n2"]),
         ("stower drain --dir /nothing n", []),
     ],
@@ -77,6 +79,26 @@ def test_a_reader_that_goes_away_gets_no_complaint(cluster, command):
     assert run("sh", "-c", f"stower {command} | true", env=cluster.env).stderr == ""
 
 
+def test_an_array_is_named_as_one_where_a_container_is_wanted(cluster):
+    assert "name a member, such as sweep-0" in cluster.stower("logs", "sweep", status=1).stderr
+
+
+def test_why_an_array_tells_of_a_member_on_a_lost_node(start_cluster):
+    cluster = start_cluster("name=n1", options=["--node-timeout=1s"])
+    cluster.stower(
+        "run", "-d", "--name=a", "--count=2", "host", "sh", "-c", "sleep ${STOWER_INDEX}00"
+    )
+    until(lambda: [cluster.state(name) for name in ("a-0", "a-1")] == ["exited", "running"])
+    cluster.signal("n1", signal.SIGSTOP)
+    try:
+        said = until(
+            lambda: "n1 is unreachable" in (out := cluster.stower("why", "a").stdout) and out
+        )
+    finally:
+        cluster.signal("n1", signal.SIGCONT)
+    assert said.startswith("a-1 is running on n1")
+
+
 def findings(env, *options, status):
     found = json.loads(
         run("stower", "doctor", "--format=json", *options, env=env, status=status).stdout
@@ -107,7 +129,18 @@ def test_the_doctor_names_what_is_wrong_with_a_cluster():
             cluster.add_user("ann").env, status=0
         )
         said = findings(cluster.grant(Role.USER, "old", age=7200).env, status=1)
-        assert "problem certificate: that of user old expired" in said and "problem socket" in said
+        assert "problem certificate: that of user old expired" in said
+        bob = cluster.add_user("bob")
+        cluster.stower("revoke", "user", "bob")
+        assert "problem certificate: user bob has been revoked" in findings(bob.env, status=1)
+        (bob.folder / "key.pem").write_bytes((bob.folder / "../ann/key.pem").read_bytes())
+        assert "do not match" in findings(bob.env, status=1)
+        assert "problem folder: there is no /nothing" in findings(
+            cluster.env, "--dir=/nothing", status=1
+        )
+        assert "problem settings" in findings(
+            cluster.env | {"STOWER_FRAMEWORK_HOLDS": "x"}, status=1
+        )
         cluster.signal("up", signal.SIGSTOP)
         try:
             cluster.folder.chmod(0o755)
@@ -137,4 +170,4 @@ def test_the_doctor_names_what_is_wrong_with_a_cluster():
     ],
 )
 def test_the_doctors_verdict_on_clocks(ahead, state, found):
-    assert doctor._clocks(ahead)[:3] == (state, "clocks", found)
+    assert _clocks(ahead)[:3] == (state, "clocks", found)

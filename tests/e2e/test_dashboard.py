@@ -140,10 +140,9 @@ def test_the_keyboard_reaches_a_container_and_keeps_its_place_through_refreshes(
     page.keyboard.type("/INDEX")
     expect(page.locator("tbody tr")).to_have_count(1)
     page.keyboard.press("Tab")
-    for _ in range(2):
-        with page.expect_response("**/api/containers?*"):
-            pass
-    expect(page.get_by_role("link", name="index")).to_be_focused()
+    busy.stower("create", "--name=index-too", "host", "true")
+    expect(page.locator("tbody tr")).to_have_count(2)
+    expect(page.get_by_role("link", name="index", exact=True)).to_be_focused()
     page.keyboard.press("Enter")
     expect(page.get_by_role("heading", name="index", exact=True)).to_be_focused()
 
@@ -155,7 +154,7 @@ def test_markup_stays_text_and_logs_are_live(start_cluster, visit, tmp_path):
     )
     cluster = start_cluster(options=[f"--config={config}"])
     script = f"echo '{MARKUP}'; echo é >&2; until [ -e {tmp_path}/go ]; do sleep 0.05; done; "
-    script += "echo later; exit 3"
+    script += r"printf '10%%\r'; sleep 0.3; printf '50%%\r\033[1mlater\r\n'; exit 3"
     labels = ["-l", f"{MARKUP[:8]}={MARKUP}", "-l", f"stower.user={MARKUP}", "-e", "KEY=hunter2"]
     cluster.stower("run", "-d", "--name=a", *labels, "host", "sh", "-c", script)
     page = visit(cluster.env)
@@ -168,10 +167,16 @@ def test_markup_stays_text_and_logs_are_live(start_cluster, visit, tmp_path):
     expect(page.locator("#output .stderr")).to_have_text("é")
     (tmp_path / "go").touch()
     expect(page.locator("#output")).to_contain_text("later")
+    assert "%" not in page.locator("#output").inner_text()
     expect(page.locator("#view")).to_contain_text("exited with 3")
     expect(page.locator("main img, main b")).to_have_count(0)
     shoot(page, "story")
     assert "hunter2" not in str(cluster.api.call("GET", "/dashboard/api/containers/a"))
+    go(page, "Containers")
+    page.get_by_role("searchbox").fill("failed node-1")
+    with page.expect_response("**filter=failed*"):
+        pass
+    page.get_by_role("link", name="a", exact=True).click()
     cluster.stower("rm", "a")
     expect(page.locator("#view")).to_contain_text("No such container")
 

@@ -9,6 +9,7 @@ from stower.cli.main import ALL_COMMANDS
 from stower.framework import providers, scheduling
 from stower.framework.docker_api import routes
 from tests.support.cluster import processes_in
+from tests.support.serving import free_port
 from tests.support.tools import ROOT, environment, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -33,13 +34,15 @@ def follow(tmp_path):
     ("page", "said"),
     [
         ("README.md", "hello"),
+        ("docs/security.md", "hello"),
         ("docs/using.md", "7 on GPU "),
         ("docs/operating.md", "drained"),
         ("docs/frameworks.md", "20"),
     ],
 )
 def test_a_pages_commands(follow, page, said):
-    assert said in follow("".join(blocks(page, "sh")))
+    free = f"stower init --port={free_port()} --master-port={free_port()}"
+    assert said in follow("".join(blocks(page, "sh")).replace("stower init", free))
 
 
 def test_the_framework_and_the_configuration_in_the_manual(follow, tmp_path):

@@ -41,7 +41,8 @@ def advice(
             yield from _remedies(finding, line, container, survey, planner, now)
         if is_behind:
             highest = max(each.priority for each in planner.queue)
-            yield f"a priority above {highest}, which would put it first"
+            leave = ", if the operator allows you one" if container.spec.confined else ""
+            yield f"a priority above {highest}, which would put it first{leave}"
 
 
 def _remedies(

@@ -3,7 +3,7 @@
 import { container } from "./container.js";
 import { h, show } from "./dom.js";
 import { containers, offers, pool, queue, shares } from "./lists.js";
-import { follow } from "./logs.js";
+import { follow, hold } from "./logs.js";
 import { nodes, summary } from "./nodes.js";
 import { address, nothing } from "./parts.js";
 
@@ -64,8 +64,17 @@ async function draw({ name, view, query }, signal) {
   element("summary").hidden = view === container;
   show(element("summary"), summary(whole));
   show(element("title"), title);
-  show(element("view"), refused ? nothing(found.message) : view.draw(found, query, whole));
+  keepingFocus(() => show(element("view"), refused ? nothing(found.message) : view.draw(found, query, whole)));
   follow(view === container && !refused ? found : null);
+}
+
+// Rows move as a list changes. Focus stays with the thing, not with the place.
+function keepingFocus(change) {
+  const target = document.activeElement.closest("tbody a, .nodes a")?.href;
+  change();
+  if (!target || document.activeElement.href === target) return;
+  const moved = [...element("view").querySelectorAll("a")].find((each) => each.href === target);
+  (moved ?? element("title")).focus({ preventScroll: true });
 }
 
 function complain(text) {
@@ -83,8 +92,7 @@ addEventListener("hashchange", async () => {
   const focused = document.activeElement;
   await arrive();
   scrollTo(0, 0);
-  // What was clicked has become something else, unless it is a tab or a page.
-  if (!focused.closest("nav, input")) element("title").focus();
+  if (!focused.closest("#tabs, input")) element("title").focus();
 });
 addEventListener("keydown", (event) => {
   const filter = element("filter");
@@ -102,6 +110,7 @@ element("filter").addEventListener("input", (event) => {
 });
 element("pause").addEventListener("click", (event) => {
   paused = !paused;
+  hold(paused);
   event.target.setAttribute("aria-pressed", paused);
   refresh();
 });

@@ -4,6 +4,8 @@ import { h } from "./dom.js";
 import { badge, nodeLink, userName } from "./parts.js";
 import { moment, number, room } from "./words.js";
 
+const MOST_LABELS = 3;
+
 export const container = {
   title: "Container",
   offered: () => false,
@@ -12,7 +14,7 @@ export const container = {
   draw(found) {
     const { why } = found;
     const facts = {
-      Status: [badge(found.failed ? "failed" : found.phase), " ", found.phase !== "queued" && found.status],
+      Status: [badge(found.phase), " ", found.phase !== "queued" && found.status],
       User: userName(found.user),
       Image: found.image,
       Command: found.command && h("code", {}, found.command),
@@ -23,7 +25,8 @@ export const container = {
       Id: h("code", {}, found.id.slice(0, 12)),
     };
     const labels = Object.entries(found.labels).map((pair) => h("div", {}, h("code", {}, pair.join("="))));
-    const rows = Object.entries({ ...facts, Labels: labels.length && labels }).filter(([, value]) => value);
+    const folded = h("details", {}, h("summary", {}, `${labels.length} labels`), labels);
+    const rows = Object.entries({ ...facts, Labels: labels.length > MOST_LABELS ? folded : labels.length && labels }).filter(([, value]) => value);
     const list = (title, items) => items.length > 0 && [h("h3", {}, title), h("ul", {}, items.map((each) => h("li", {}, each)))];
     const unnamed = why.position - 1 - why.ahead.length;
     const question = { queued: "Why it waits", running: `Why it is on ${found.node}`, exited: "How it ended" };

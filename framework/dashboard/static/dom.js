@@ -34,7 +34,7 @@ function patch(old, fresh) {
     return;
   }
   for (const name of old.getAttributeNames()) {
-    if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+    if (!fresh.hasAttribute(name) && name !== "open") old.removeAttribute(name);
   }
   for (const { name, value } of fresh.attributes) {
     if (name === "style") old.style.cssText = fresh.style.cssText;

@@ -37,7 +37,7 @@ export const containers = {
     }
     const columns = {
       Name: containerLink,
-      Phase: (row) => badge(row.failed ? "failed" : row.phase),
+      Phase: (row) => badge(row.phase),
       User: (row) => userName(row.user),
       Image: (row) => row.image,
       Needs: (row) => room(row.needs),

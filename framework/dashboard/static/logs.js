@@ -7,11 +7,16 @@ const MOST_CHARACTERS = 200_000;
 const PAUSE_MS = 100; // Between reads, so that a flood waits on the node instead of in this tab.
 const HEADER = 8;
 const STDERR = 2;
-const ESCAPES = /\x1b\[[0-9;?]*[ -/]*[@-~]/g;
+const ESCAPES = /\x1b(\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[ -/]*[0-~])/g;
 
 const section = document.getElementById("logs");
 const output = document.getElementById("output");
 let current = null;
+let held = false;
+
+export function hold(paused) {
+  held = paused;
+}
 
 // With null it stops. It begins anew for each run, and after a stream has broken.
 export function follow(container) {
@@ -19,9 +24,10 @@ export function follow(container) {
   section.hidden = !container;
   if (current && current.key === key && !current.broken) return;
   current?.stop.abort();
+  if (current?.key !== key) output.replaceChildren();
   current = null;
-  if (!container) return output.replaceChildren();
-  const own = (current = { key, stop: new AbortController(), characters: 0 });
+  if (!container) return;
+  const own = (current = { key, stop: new AbortController(), characters: 0, returned: false });
   if (!container.started_at) return output.replaceChildren(h("span", { class: "quiet" }, "It has not run yet."));
   read(container, own).catch((error) => {
     if (own !== current) return;
@@ -42,7 +48,8 @@ async function read({ id, tty }, own) {
   for (let next; !(next = await reader.read()).done && own === current; ) {
     const texts = [...pieces(next.value)].map(([stream, data]) => [stream, decoders[stream].decode(data, { stream: true })]);
     append(own, texts);
-    await new Promise((resume) => setTimeout(resume, PAUSE_MS));
+    do await new Promise((resume) => setTimeout(resume, PAUSE_MS));
+    while (held && own === current);
   }
 }
 
@@ -64,6 +71,22 @@ function unframer() {
   };
 }
 
+// After a carriage return, as a progress bar writes, a line begins anew.
+function overwrite(own, fresh) {
+  const whole = ((own.returned ? "\r" : "") + fresh).replace(/\r+(?=\n|$)/g, "");
+  own.returned = fresh.endsWith("\r");
+  const lines = whole.split("\n");
+  while (lines[0].includes("\r") && output.lastChild) {
+    const before = output.lastChild.textContent;
+    const kept = before.slice(0, before.lastIndexOf("\n") + 1);
+    own.characters -= before.length - kept.length;
+    output.lastChild.textContent = kept;
+    if (kept) break;
+    output.lastChild.remove();
+  }
+  return lines.map((line) => line.slice(line.lastIndexOf("\r") + 1)).join("\n");
+}
+
 function append(own, texts) {
   const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 30;
   const runs = [];
@@ -72,7 +95,7 @@ function append(own, texts) {
     else runs.push([stream, text]);
   }
   for (const [stream, whole] of runs) {
-    const text = whole.slice(-MOST_CHARACTERS).replace(ESCAPES, "");
+    const text = overwrite(own, whole.slice(-MOST_CHARACTERS).replace(ESCAPES, ""));
     own.characters += text.length;
     output.append(h("span", { class: stream === STDERR && "stderr" }, text));
   }

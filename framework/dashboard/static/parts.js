@@ -21,9 +21,12 @@ export function badge(state) {
   return h("span", { class: `badge ${tone ?? ""}` }, state);
 }
 
-// A user has the same colour in every view.
+// Users get colours in the order in which they are first shown, and keep them in every view.
+const users = new Map();
+
 export function colour(user) {
-  return `colour-${[...user].reduce((sum, char) => (sum * 31 + char.codePointAt(0)) % 9973, 0) % COLOURS}`;
+  if (!users.has(user)) users.set(user, users.size % COLOURS);
+  return `colour-${users.get(user)}`;
 }
 
 export const userName = (user) => h("span", { class: "user" }, h("i", { class: colour(user) }), user);

@@ -1,0 +1,69 @@
+"""`stower doctor`: looks at this machine and at its cluster, and says what to do."""
+
+import argparse
+import os
+from collections.abc import Iterator
+
+from stower.cli.doctor import cluster, machine
+from stower.cli.doctor.finding import NOTE as NOTE
+from stower.cli.doctor.finding import OK as OK
+from stower.cli.doctor.finding import PROBLEM, Finding
+from stower.cli.doctor.finding import WARNING as WARNING
+from stower.cli.main import Parser
+from stower.cli.output import add_format_option, print_json, print_table
+from stower.cli.where import add_host_option, chosen_api
+from stower.common.addresses import is_tcp
+from stower.common.api import Api, chosen_dir
+from stower.common.api import ApiError as ApiError
+from stower.common.api import Reply as Reply
+from stower.common.errors import StowerError
+from stower.common.paths import AUTHORITY as AUTHORITY
+from stower.common.paths import pid_holder as pid_holder
+from stower.common.paths import usual_engines as usual_engines
+from stower.common.times import read_time as read_time
+from stower.common.trust.authority import Authority as Authority
+from stower.common.trust.bundle import Bundle as Bundle
+from stower.common.trust.bundle import chosen_bundle_dir
+from stower.common.trust.certificates import SKEW_SECONDS as SKEW_SECONDS
+from stower.common.trust.certificates import identity_in as identity_in
+from stower.common.units import GIB as GIB
+from stower.common.units import plural as plural
+from stower.common.units import show_age as show_age
+from stower.common.units import show_bytes as show_bytes
+from stower.common.units import some as some
+
+PATIENCE_SECONDS = 20
+
+
+def doctor(parser: Parser, argv: list[str]) -> int:
+    parser.epilog = "It exits with 1 if it finds a problem. A note or a warning is none."
+    add_host_option(parser)
+    add_format_option(parser)
+    args = parser.parse(argv)
+    findings = list(_examine(args))
+    if args.format == "json":
+        print_json([each._asdict() for each in findings])
+    else:
+        rows = [("STATE", "CHECK", "FOUND")]
+        for state, check, found, remedy in findings:
+            rows += [(state, check, found), *[("", "", f"-> {remedy}")] * bool(remedy)]
+        print_table(rows, heading=True)
+    return int(any(each.state == PROBLEM for each in findings))
+
+
+def _examine(args: argparse.Namespace) -> Iterator[Finding]:
+    yield machine.engine()
+    try:
+        api = Api(chosen_api(args).address, PATIENCE_SECONDS)
+    except StowerError as error:
+        yield Finding(PROBLEM, "address", str(error), "mend -H, STOWER_HOST or DOCKER_CERT_PATH")
+        return
+    if is_tcp(api.address):
+        yield from machine.folder(chosen_dir(None))
+        yield (own := machine.certificate(chosen_bundle_dir()))
+        yield from cluster.examine(api, None) if own.state != PROBLEM else ()
+    elif (args.dir or args.host) and not os.path.isdir(api.folder):
+        yield Finding(PROBLEM, "folder", f"there is no {api.folder}", "give that of `stower up`")
+    else:
+        yield from machine.folder(api.folder)
+        yield from cluster.examine(api, api.folder)
