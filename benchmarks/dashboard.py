@@ -6,16 +6,14 @@ from benchmarks import load, scale
 from benchmarks.large import LargeCluster, config
 from benchmarks.result import compare, under
 from tests.support.browser import chromium, dashboard
-from tests.support.tools import ROOT, environment
+from tests.support.tools import ROOT, environment, until
 
 TURNS, LAUNCHES = 7, 5000
 
 
-def _open(browser, url, view, awaited):
-    page = browser.new_page(viewport={"width": 1280, "height": 720})
+def _open(page, url, view, awaited):
     page.goto(f"{url}#{view}")
     page.wait_for_selector(awaited, timeout=60_000)
-    return page
 
 
 def launch_rate(browser, is_open):
@@ -24,7 +22,7 @@ def launch_rate(browser, is_open):
         LargeCluster(load.NODES, load.CPUS) as cluster,
         dashboard(environment(STOWER_HOST=cluster.api.address)) as (url, _),
     ):
-        page = _open(browser, url, "nodes", ".nodes > li")
+        _open(page := browser.new_page(), url, "nodes", ".nodes > li")
         if not is_open:
             page.goto("about:blank")
         rate = LAUNCHES / load.timed(cluster.run_one_by_one, LAUNCHES, load.CLIENTS)
@@ -39,6 +37,7 @@ def largest(browser):
     ):
         cluster.run_arrays(scale.CONTAINERS)
         cluster.connect().call("POST", "/stower/v1/arrays?name=late&count=10000", config(20))
+        until(lambda: cluster.running() == scale.CONTAINERS + scale.NODES // 2, pause=1)
         views = {
             "nodes": ".nodes > li",
             "nodes?filter=node-99": ".nodes > li",
@@ -47,18 +46,18 @@ def largest(browser):
             "containers?filter=a99-99": "tbody tr",
             "container?id=late-9999": ".story",
         }
+        page = browser.new_page()
         for view, awaited in views.items():
+            page.goto("about:blank")
             with scale.longest_wait(cluster) as waits:
                 yield under(
                     f"opening {view}",
-                    1000 * load.timed(_open, browser, url, view, awaited),
+                    1000 * load.timed(_open, page, url, view, awaited),
                     2000,
                     "ms",
                 )
             yield under("the longest wait of another request meanwhile", max(waits), 100, "ms")
-            [context] = browser.contexts
-            context.pages[0].screenshot(path=ROOT / f"build/screenshots/largest-{view}.png")
-            context.close()
+            page.screenshot(path=ROOT / f"build/screenshots/largest-{view}.png")
 
 
 def run():

@@ -5,32 +5,14 @@ import os
 from collections.abc import Iterator
 
 from stower.cli.doctor import cluster, machine
-from stower.cli.doctor.finding import NOTE as NOTE
-from stower.cli.doctor.finding import OK as OK
 from stower.cli.doctor.finding import PROBLEM, Finding
-from stower.cli.doctor.finding import WARNING as WARNING
 from stower.cli.main import Parser
 from stower.cli.output import add_format_option, print_json, print_table
 from stower.cli.where import add_host_option, chosen_api
 from stower.common.addresses import is_tcp
 from stower.common.api import Api, chosen_dir
-from stower.common.api import ApiError as ApiError
-from stower.common.api import Reply as Reply
 from stower.common.errors import StowerError
-from stower.common.paths import AUTHORITY as AUTHORITY
-from stower.common.paths import pid_holder as pid_holder
-from stower.common.paths import usual_engines as usual_engines
-from stower.common.times import read_time as read_time
-from stower.common.trust.authority import Authority as Authority
-from stower.common.trust.bundle import Bundle as Bundle
 from stower.common.trust.bundle import chosen_bundle_dir
-from stower.common.trust.certificates import SKEW_SECONDS as SKEW_SECONDS
-from stower.common.trust.certificates import identity_in as identity_in
-from stower.common.units import GIB as GIB
-from stower.common.units import plural as plural
-from stower.common.units import show_age as show_age
-from stower.common.units import show_bytes as show_bytes
-from stower.common.units import some as some
 
 PATIENCE_SECONDS = 20
 

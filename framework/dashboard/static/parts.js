@@ -34,7 +34,13 @@ export const userName = (user) => h("span", { class: "user" }, h("i", { class: c
 // Each part has an amount and a class, and may have a title and a link.
 export function bar(total, parts, label) {
   const whole = Math.max(total, parts.reduce((sum, part) => sum + part.amount, 0));
+  const slivers = new Map(); // Too thin to tell apart, so those of one colour are drawn as one.
+  for (const part of parts.filter(({ amount }) => amount < whole / 100)) {
+    slivers.set(part.class, (slivers.get(part.class) ?? 0) + part.amount);
+  }
   const pieces = parts
+    .filter(({ amount }) => amount >= whole / 100)
+    .concat([...slivers].map(([name, amount]) => ({ amount, class: `${name} slivers` })))
     .filter((part) => part.amount > whole / 1e6)
     .map(({ amount, href, ...rest }) =>
       h(href ? "a" : "span", { ...rest, href, tabindex: href && -1, style: { width: `${(100 * amount) / whole}%` } }),
