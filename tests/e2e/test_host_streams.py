@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.tools import ROOT, one_line, run, until
+from tests.support.tools import ROOT, one_line, program, run, until
 
 
 @pytest.fixture(scope="module")
@@ -23,6 +23,7 @@ def cluster(one_node):
 
 @pytest.fixture(params=["stower", "docker"])
 def cli(request, cluster):
+    program(request.param)
     return getattr(cluster, request.param)
 
 
