@@ -112,9 +112,9 @@ def largest():
             cluster.connect().call("GET", "/containers/json?all=1")
         yield under("longest wait of a request during `ps -a` of those", max(waits), 100, "ms")
         yield reconnection(cluster, "")
-        yield listing(cluster, "for room", "stower.constraint", "node==node-0")
+        yield listing(cluster, "for room", "stower.constraint", "node==node-{}")
         yield reconnection(cluster, ", with those queued")
-        yield listing(cluster, "for an affinity", "stower.affinity", "container==none")
+        yield listing(cluster, "for an affinity", "stower.affinity", "container==none-{}")
 
 
 def reconnection(cluster, state):
@@ -125,8 +125,10 @@ def reconnection(cluster, state):
 
 def listing(cluster, cause, label, rule):
     client = cluster.connect()
-    for number in range(20):  # Each line of the queue has its reason worked out.
-        waiting = config(20) | {"Labels": {label: rule, "stower.priority": str(number)}}
+    for number in range(20):  # Each line has a rule of its own, and so its own reason.
+        waiting = config(20) | {
+            "Labels": {label: rule.format(number), "stower.priority": str(number)}
+        }
         client.call("POST", "/stower/v1/arrays?count=50", waiting)
     with longest_wait(cluster) as waits:
         client.call("GET", "/containers/json?all=1")

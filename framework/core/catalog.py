@@ -58,9 +58,9 @@ class Catalog:
             account.holdings[key] = self.holders.setdefault(key, {})[account] = change.holding
             for name in change.holding.names:
                 self.named.setdefault(name, {})[account] = change.id
-            self._ledger.reopen(account)
         elif change.kind == NETWORK and key in self._bound.get(account.name, ()):
             self.remove(*key)  # Behind our back, or as the second half of a removal of ours.
+        self._ledger.reopen(account)
         if change.kind != IMAGE:
             self._tell(key)
 

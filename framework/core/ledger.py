@@ -6,7 +6,7 @@ that we mean to launch there as soon as the node is offered.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 
 from stower.common.book import Book
@@ -14,6 +14,7 @@ from stower.common.labels import POOL_TYPE, SPOT
 from stower.common.protocol import DOCKER, Holding, Node
 from stower.common.resources import NOTHING, Claim, Resources
 from stower.framework.core.container import Container
+from stower.framework.core.residents import Residents
 from stower.framework.core.rules import Rule
 from stower.framework.core.shared import SharedRecord
 
@@ -40,7 +41,7 @@ class Account:
     disk_used: int = 0
     # Volumes that could be claimed, by family and name.
     spares: dict[tuple[str, str], dict[str, SharedRecord]] = field(default_factory=dict)
-    residents: Mapping[Container, None] = field(default_factory=dict)  # With a task or files here.
+    residents: Residents = field(default_factory=Residents)
     revision: int = 0  # The ledger's, when it last changed.
     verdicts: dict[tuple[Rule, ...], Rule | None] = field(default_factory=dict)  # A cache.
     withheld: bool = False  # We asked for an offer of it, and none came.
@@ -69,13 +70,12 @@ class Account:
 
 
 class Ledger:
-    def __init__(self, residents: Callable[[str], Mapping[Container, None]]) -> None:
+    def __init__(self, residents: Callable[[str], Residents]) -> None:
         self._residents = residents
         self.capacity = NOTHING
         self.fixed = NOTHING  # The capacity of the ready nodes that no pool has bought.
-        self.for_sale: dict[
-            Account, int
-        ] = {}  # The pool's types, and how many of each it may have.
+        # The pool's types, and how many of each it may have.
+        self.for_sale: dict[Account, int] = {}
         self.api_versions: Counter[str] = Counter()  # Of the nodes. "" for those with no engine.
         self.ready = 0
         self.engines: set[str] = set()  # The nodes whose engines answer.
@@ -178,7 +178,7 @@ class Ledger:
         self._changed(account, freed=True, disturbed=True)
 
     def reopen(self, account: Account) -> None:
-        """Call when a node has come to hold something that a waiting container may need."""
+        """Call when a node has gained or lost something that a waiting container cares about."""
         self.restated[account] = None
         self._changed(account, freed=True, disturbed=False)
 

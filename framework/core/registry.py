@@ -1,7 +1,7 @@
 """Every container, by each thing that it is looked up by. All changes to one go through here."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from stower.common.step import Context
 from stower.common.values import EMPTY
 from stower.framework.core.container import Container, Definition, Phase, Removal, Spec, Status
 from stower.framework.core.events import Effect, Notice, Outcome, Refusal
+from stower.framework.core.residents import Residents
 
 Groups = dict[str, dict[Container, None]]  # Members, by the group's name.
 
@@ -36,7 +37,7 @@ class Registry:
         self._users: Groups = {}
         self.arrays: Groups = {}
         self.gangs: Groups = {}
-        self._by_node: dict[str, dict[Container, None]] = {}
+        self._by_node: defaultdict[str, Residents] = defaultdict(Residents)
         self._leaving: dict[Container, None] = {}
         self._ids: SortedList[str] = SortedList()
         self.listeners: list[Callable[[Container], object]] = []  # Told of every change.
@@ -49,9 +50,9 @@ class Registry:
     def on_node(self, node: str) -> list[Container]:
         return list(self._by_node.get(node, ()))
 
-    def residents(self, node: str) -> Mapping[Container, None]:
-        """Those that have a task or files on a node. It stays up to date."""
-        return self._by_node.setdefault(node, {})
+    def residents(self, node: str) -> Residents:
+        """It stays up to date."""
+        return self._by_node[node]
 
     def leaving(self) -> list[Container]:
         """Those whose removal was asked for, and that users still see."""
@@ -123,6 +124,8 @@ class Registry:
         self._weigh(container, 1)
         if container.name != old_name:
             self.by_name[container.name] = self.by_name.pop(old_name)
+        if container.status.node:
+            self._by_node[container.status.node].one_was_redefined()
         self._context.write("containers", container.id, container.definition)
         self._changed(container)
 
@@ -261,6 +264,7 @@ class Registry:
             if new.task:
                 self.by_task[new.task] = container
         if old.node != new.node:
-            self._by_node.get(old.node, {}).pop(container, None)
+            if old.node:
+                self._by_node[old.node].remove(container)
             if new.node:
-                self._by_node.setdefault(new.node, {})[container] = None
+                self._by_node[new.node].add(container)

@@ -16,7 +16,7 @@ _NEXT = re.compile(r"[^=,]*=[=~ ]*/.*?/ *(?=,|$)|[^,]+")
 _SWARM_MODE = {"node.hostname": "node", "node.name": "node"}
 
 
-class Rule(Value, frozen=True):
+class Rule(Value, frozen=True, cache_hash=True):
     key: str
     pattern: str  # A glob, or a regular expression between slashes.
     negated: bool = False
@@ -28,12 +28,7 @@ class Rule(Value, frozen=True):
 
     def finds(self, values: Iterable[str]) -> bool:
         """Whether any of the values matches the pattern."""
-        pattern = self.pattern
-        if _is_regex(pattern):
-            return any(map(searcher(pattern[1:-1]), values))
-        if "*" in pattern or "?" in pattern:
-            return any(map(_glob_searcher(pattern), values))
-        return not set(pattern.split("|")).isdisjoint(values)
+        return _finder(self.pattern)(values)
 
     def in_labels(self, labels: Mapping[str, str]) -> list[str]:
         """The value that the labels give its key, in any letter case."""
@@ -51,8 +46,15 @@ class Rule(Value, frozen=True):
 
 
 @functools.lru_cache(256)
-def _glob_searcher(glob: str) -> Callable[[str], object]:
-    return searcher(from_glob(glob))
+def _finder(pattern: str) -> Callable[[Iterable[str]], bool]:
+    if _is_regex(pattern):
+        search = searcher(pattern[1:-1])
+    elif "*" in pattern or "?" in pattern:
+        search = searcher(from_glob(pattern))
+    else:
+        words = frozenset(pattern.split("|"))
+        return lambda values: not words.isdisjoint(values)
+    return lambda values: any(map(search, values))
 
 
 def _is_regex(pattern: str) -> bool:

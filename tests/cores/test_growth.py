@@ -14,6 +14,9 @@ from stower.common.protocol import (
     Update,
 )
 from stower.framework.core import events
+from stower.framework.core.container import Spec
+from stower.framework.core.rules import parse_rules
+from tests.sim.world import room
 from tests.support.pair import KINDS, Pair, Storing, node
 
 
@@ -124,3 +127,36 @@ def test_a_placement_costs_the_same_with_five_times_the_nodes_volumes_and_compan
         return lines_run(lambda: [pair.place(kind) for _ in range(20)])
 
     assert cost(2200) < 1.3 * cost(440)
+
+
+def _waiting_for(pair, text):
+    waiting = Spec("image", room(1), affinities=parse_rules(text))
+    name = f"{len(pair.framework.registry.by_id) + 10**6:012x}"
+    pair.down += (events.CreateContainer(name, name, waiting), events.StartContainer(name))
+    pair.settle()
+    return pair.framework.registry.by_id[name]
+
+
+@pytest.mark.parametrize("key", ["container", "app"])
+def test_the_reason_of_an_affinity_costs_the_same_with_eight_times_the_containers(key):
+    def cost(each):
+        pair = Storing(100, sites=1, volumes=0)
+        for _ in range(100 * each):
+            pair.place("plain")
+        pair.framework.reason(_waiting_for(pair, f"{key}==one"))
+        waiting = _waiting_for(pair, f"{key}==another")
+        return lines_run(lambda: pair.framework.reason(waiting))
+
+    assert cost(8) < 1.1 * cost(1)
+
+
+def test_a_vain_search_for_room_to_hold_is_repeated_only_on_nodes_that_changed():
+    def cost(nodes):
+        pair = Pair(nodes)
+        waiting, planner = _waiting_for(pair, "container==none"), pair.framework.planner
+        line = planner.queue.line_of[waiting]
+        assert not planner.holds.find(line, [(waiting, line.need)])
+        pair.framework.handle(0.0, NodeChanged(node(1)))
+        return lines_run(lambda: planner.holds.find(line, [(waiting, line.need)]))
+
+    assert cost(2000) < 1.2 * cost(100)

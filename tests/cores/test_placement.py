@@ -5,10 +5,10 @@ import copy
 import pytest
 
 from stower.common.errors import StowerError
-from stower.common.protocol import Node
+from stower.common.protocol import IMAGE, Holding, HoldingChanged, Node
 from stower.common.units import GIB
 from stower.framework.core.container import Spec
-from stower.framework.core.events import CreateContainer, Refusal, RemoveContainer
+from stower.framework.core.events import CreateContainer, Refusal, RemoveContainer, RenameContainer
 from stower.framework.core.rules import parse_rules
 from tests.sim.world import ROUND, room
 
@@ -119,6 +119,44 @@ def test_an_affinity_follows_a_container_that_is_still_waiting(world):
     assert world.running() == ["blocker"]
     world.run(5)
     assert [node_of(world, name) for name in ("db", "web")] == ["n2", "n2"]
+
+
+def test_an_affinity_follows_a_renaming(world):
+    world.add_node("n1", cpus=4)
+    world.submit("old")
+    world.submit("web", affinities=parse_rules("container==db"))
+    world.run(ROUND)
+    assert world.reason("web") == "n1 fails the affinity container==db"
+    world.answer(RenameContainer(world.ids["old"], "db"))
+    world.run(ROUND)
+    assert world.phase("web") == "running"
+
+
+def test_the_removal_of_an_image_opens_its_node_to_those_that_avoid_it(world):
+    def report(holding):
+        change = HoldingChanged("n1", IMAGE, "sha256:1", holding)
+        world.framework.reactor.deliver(lambda: world.framework.loop.submit(change))
+        world.run(ROUND)
+
+    world.add_node("n1", cpus=1)
+    world.run(ROUND)
+    report(Holding(("redis:7",)))
+    world.submit("shy", affinities=parse_rules("image!=redis"))
+    world.run(5)
+    assert world.reason("shy") == "n1 fails the affinity image!=redis"
+    report(None)
+    assert world.phase("shy") == "running"
+
+
+def test_room_is_held_once_what_a_container_follows_has_come(world):
+    for name in ("n1", "n2"):
+        world.add_node(name, cpus=3)
+    world.submit("blocker", constraints=parse_rules("node==n2"))
+    world.submit("web", cpus=2, affinities=parse_rules("container==db"))
+    world.run(5)
+    world.submit("db", constraints=parse_rules("node==n2"))
+    world.run(5)
+    assert [hold.account.name for hold in world.framework.core.planner.holds] == ["n2"]
 
 
 def test_those_that_seek_each_other_need_no_first_one(world):

@@ -176,7 +176,10 @@ def broken_constraint(rules: tuple[Rule, ...], account: Account) -> Rule | None:
 
 
 def broken_affinity(need: Need, account: Account) -> Rule | None:
-    return next((r for r in need.affinities if not r.soft and not _is_met(r, account)), None)
+    for rule in need.affinities:
+        if not rule.soft and not _is_met(rule, account):
+            return rule
+    return None
 
 
 def unmet_wishes(need: Need, account: Account) -> int:
@@ -189,7 +192,8 @@ def unmet_wishes(need: Need, account: Account) -> int:
 
 def named_by(affinity: Rule, account: Account) -> Iterator[Container]:
     """One that has ended still attracts, since its files are here. It no longer repels."""
-    for each in (*account.plans, *account.residents):
+    residents = account.residents if account.residents.may_answer_to(affinity) else ()
+    for each in (*account.plans, *residents):
         if affinity.negated:
             counts = each in account.plans or bool(each.status.claim.resources)
         else:

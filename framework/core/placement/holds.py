@@ -16,7 +16,7 @@ from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.filters import SHORT_OF_ROOM, obstacle
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.prospect import Occupant, Prospect, repels
-from stower.framework.core.placement.queue import Line
+from stower.framework.core.placement.queue import Line, Search
 from stower.framework.core.placement.ranking import Ranking
 from stower.framework.core.placement.shares import Shares
 from stower.framework.core.policy import Policy
@@ -95,16 +95,30 @@ class Holds:
         return found
 
     def _candidates(self, line: Line, need: Need, members: int) -> Iterable[Account]:
-        accounts = (
-            [self._ledger.account(need.node)] if need.node else self._ranking.emptiest_first()
-        )
         able = (
             each
-            for each in accounts
+            for each in self._lacking_only_room(line, need)
             if all(hold.line.priority < line.priority for hold in self.on_node.get(each, ()))
-            and lacks_only_room(need, each)
         )
         return list(itertools.islice(able, MOST_CANDIDATES + members))
+
+    def _lacking_only_room(self, line: Line, need: Need) -> Iterator[Account]:
+        """Emptiest first. A search that reached the end is repeated only where nodes changed."""
+        last, line.search = line.search, None
+        accounts: Iterable[Account]
+        if need.node:
+            accounts = [self._ledger.account(need.node)]
+        elif last is None or last.need != need:
+            accounts = self._ranking.emptiest_first()
+        else:
+            again = {*last.found, *self._ledger.changed_since(last.revision)}
+            accounts = self._ranking.sort(need, "spread", again)
+        found = []
+        for account in accounts:
+            if lacks_only_room(need, account):
+                found.append(account)
+                yield account
+        line.search = Search(need, self._ledger.revision, found)
 
     def prospect(self, account: Account) -> Prospect:
         return Prospect(account, self._registry, self._context.now)

@@ -8,6 +8,7 @@ from stower.common.protocol import VOLUME, runtime_for
 from stower.common.resources import Port, Resources
 from stower.common.values import Value
 from stower.framework.core.container import Container, Flavor, Split
+from stower.framework.core.residents import values_of
 from stower.framework.core.rules import Rule
 from stower.framework.core.shared import SharedRecord
 
@@ -92,6 +93,4 @@ def names(affinity: Rule, container: Container) -> bool:
     """Whether it is about this container: by name or id, or else by a label."""
     if affinity.user and affinity.user != container.spec.user:
         return False
-    if affinity.key == "container":
-        return affinity.finds((container.name, container.id, container.id[:12]))
-    return affinity.key != "image" and affinity.finds(affinity.in_labels(container.spec.labels))
+    return affinity.finds(values_of(container, affinity))

@@ -2,10 +2,12 @@
 
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from sortedcontainers import SortedKeyList
 
 from stower.framework.core.container import Container, Gang
+from stower.framework.core.ledger import Account
 from stower.framework.core.placement.need import Need, names
 
 
@@ -15,6 +17,14 @@ def _turn(container: Container) -> int:
 
 def _brevity(container: Container) -> tuple[float, int]:
     return (container.spec.longest, container.status.turn)
+
+
+class Search(NamedTuple):
+    """One that went through all nodes, for those that lack nothing but room."""
+
+    need: Need
+    revision: int  # The ledger's.
+    found: list[Account]
 
 
 @dataclass(slots=True, eq=False)
@@ -33,6 +43,7 @@ class Line:
     limited: "SortedKeyList[Container, tuple[float, int]] | None" = None
     blocked: bool = False  # It fitted nowhere, so only a node that opens up can help.
     rested_until: float = 0.0  # No room could be held for it, and we do not look again before then.
+    search: Search | None = None
 
     @classmethod
     def of(cls, container: Container) -> "Line":

@@ -1,7 +1,7 @@
 """Says why a container waits, or why it never could run."""
 
 import itertools
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from difflib import get_close_matches
 from typing import NamedTuple
@@ -85,11 +85,14 @@ class Survey:
     ) -> None:
         self.need = need
         self._holders: dict[Account, str] = {}
-        groups: dict[Obstacle, dict[Rule | None, list[Account]]] = {}
+        groups: dict[Obstacle, dict[Rule | None, list[Account]]]
+        groups = defaultdict(lambda: defaultdict(list))
         if need.node:
             accounts = [ledger.account(need.node)]
+        elif site is None:
+            accounts = [each for each in ledger.accounts.values() if each.node]
         else:
-            accounts = [a for _, a in ledger.nodes()] if site is None else list(ledger.sites[site])
+            accounts = list(ledger.sites[site])
         for account in () if need.waits else accounts:
             found = obstacle(need, account)
             if found is None and homes is not None and account not in homes:
@@ -97,9 +100,7 @@ class Survey:
             if found in (None, Obstacle.WITHHELD) and (holder := held_for(account)):
                 found, self._holders[account] = Obstacle.HOLD, holder
             if found is not None:
-                groups.setdefault(found, {}).setdefault(self._rule(found, account), []).append(
-                    account
-                )
+                groups[found][self._rule(found, account)].append(account)
         # The later an obstacle comes, the nearer its nodes are to being of use.
         self.causes = [
             self._finding(found, group)
@@ -109,7 +110,9 @@ class Survey:
 
     def _finding(self, found: Obstacle, accounts: list[Account]) -> Finding:
         short = found in SHORT_OF_ROOM
-        accounts.sort(key=lambda each: (-self._free(found, each) if short else 0, each.name))
+        accounts.sort(key=lambda each: each.name)
+        if short:
+            accounts.sort(key=lambda each: -self._free(found, each))
         details = {each.name: self._detail(found, each) for each in accounts[:MOST_NAMED]}
         most = self._free(found, accounts[0]) if short else 0
         return Finding(found, accounts, self._say(found, accounts), details, most)
