@@ -39,9 +39,10 @@ async def paced(
     for item in items:
         if (made := make(item)) is not None:
             page.append(made)
-        if reactor.seconds() > began + _PAGE_SECONDS:
+        if (spent := reactor.seconds() - began) > _PAGE_SECONDS:
             yield page
-            await sleep(reactor, 0)
+            # A request takes several turns. After a slow item, it must not wait out one on each.
+            await sleep(reactor, _PAGE_SECONDS / 2 if spent > 2 * _PAGE_SECONDS else 0)
             page, began = [], reactor.seconds()
     yield page
 

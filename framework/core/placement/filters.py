@@ -205,7 +205,8 @@ def named_by(affinity: Rule, account: Account) -> Iterator[Container]:
 def _is_met(affinity: Rule, account: Account) -> bool:
     if affinity.key == "image":
         return affinity.finds(_image_names(account)) != affinity.negated
-    return any(named_by(affinity, account)) != affinity.negated
+    possible = account.plans or account.residents.may_answer_to(affinity)
+    return bool(possible and any(named_by(affinity, account))) != affinity.negated
 
 
 def _image_names(account: Account) -> Iterator[str]:
