@@ -45,10 +45,8 @@ def _warn(warnings: list[str]) -> None:
 def _run_array(api: Api, args: argparse.Namespace) -> int:
     if args.interactive or args.tty:
         raise UsageError("--count cannot go with -i or -t")
-    remove, args.rm = (
-        args.rm and not args.detach,
-        args.rm and args.detach,
-    )  # Its output comes first.
+    remove = args.rm and not args.detach  # By us, once its output has been shown.
+    args.rm = args.rm and args.detach
     created = _post(api, "/stower/v1/arrays", args, count=args.count)
     _warn(created["warnings"])
     if args.detach:
@@ -145,7 +143,8 @@ def _start(api: Api, container: str) -> int:
         complain(error)
         return code if (code := start_exit_code(str(error))) in (126, 127) else 125
     with contextlib.suppress(ApiError):
-        waiting = api.call("GET", "/containers/json", filters=f'{{"id": ["{container}"]}}')
+        filters = f'{{"id": ["{container}"]}}'  # With the limit, a listing ends once it is found.
+        waiting = api.call("GET", "/containers/json", filters=filters, limit=1)
         if waiting and waiting[0]["Status"].startswith("Queued"):
             complain(waiting[0]["Status"])
     return 0

@@ -43,9 +43,7 @@ class Ended(Exception):
 
 class Watching(NamedTuple):
     json_logs: bool = False
-    monitor: Endpoint | None = (
-        None  # For metrics, health and readiness, to anyone who can reach it.
-    )
+    monitor: Endpoint | None = None  # For metrics, health and readiness, open to anyone.
 
 
 class Daemon:

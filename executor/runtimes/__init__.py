@@ -9,6 +9,7 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response
 from stower.common.mounts import with_volumes_renamed
 from stower.common.protocol import Fault, Node, Task
+from stower.common.words import Words
 from stower.executor.core.events import Prepare, RuntimeEvent
 
 Report = Callable[[RuntimeEvent], object]
@@ -30,8 +31,8 @@ def missing_volume(name: str) -> LaunchError:
 class _Config(msgspec.Struct):
     """The parts of a task's config that the runtimes rely on."""
 
-    Cmd: list[str] | str | None = None
-    Entrypoint: list[str] | str | None = None
+    Cmd: Words = None
+    Entrypoint: Words = None
     Env: list[str] | None = None
     WorkingDir: str | None = None
     StopSignal: str | None = None

@@ -229,9 +229,8 @@ class Container:
     status: Status
     attached: int = 0  # Clients that wait to attach to its next run.
     faults: int = 0  # Launches that nodes have failed since it was started.
-    doubt: tuple[str, str] | None = (
-        None  # A node that failed it, perhaps by its own fault, and how.
-    )
+    # A node that failed it, perhaps by its own fault, and how.
+    doubt: tuple[str, str] | None = None
     gang_env: tuple[str, ...] = ()  # For its next launch.
     delay: str = ""  # What holds up its launch, if its node has said.
     at_gate: bool = False  # Its node could start it at once.

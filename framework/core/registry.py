@@ -94,6 +94,9 @@ class Registry:
             each[:12] == other[:12] for each in self._ids.irange(other[:12], other[:12] + "\uffff")
         )
 
+    def has_name(self, name: str) -> bool:
+        return name in self.by_name or name in self.arrays
+
     def check_name(self, name: str, spec: Spec) -> None:
         """For a container with this spec."""
         if name in self.arrays:

@@ -49,9 +49,7 @@ class SharedRecord(Value, frozen=True):
     tentative: bool = False  # It has its node only by a launch that may yet fail.
     made: bool = False  # Its node has reported it.
     used: bool = False  # A container has run with it, so there is data to lose.
-    left_on: tuple[
-        str, ...
-    ] = ()  # The nodes from which it was released, and which may have a copy.
+    left_on: tuple[str, ...] = ()  # The nodes that it was released from. They may have a copy.
     claim: Slot | None = None
     holder: str = ""  # The last container in that slot, which may be long gone.
 

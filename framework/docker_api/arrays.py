@@ -34,7 +34,7 @@ async def _members(
     if not (count is None and dry) and not 1 <= (count or 0) <= LARGEST_ARRAY:
         raise StowerError(f"count: give a number from 1 to {LARGEST_ARRAY}")
     name = request.text("name") and create.container_name(request.text("name"))
-    name = name or random_name({*registry.arrays, *registry.by_name}, secrets.token_hex(32))
+    name = name or random_name(registry.has_name, secrets.token_hex(32))
     spec, volumes, warnings = await read_spec(gateway, request, "", dry)
     if count is None:
         return (events.CreateContainer(secrets.token_hex(32), name, spec, volumes),), warnings

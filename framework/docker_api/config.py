@@ -9,9 +9,9 @@ import msgspec.inspect
 from msgspec import Meta, Struct
 
 from stower.common.errors import StowerError
+from stower.common.words import Words
 
 Amount = Annotated[int, Meta(ge=0, lt=1 << 62)] | None
-Words = list[str] | str | None
 Form = TypeVar("Form", bound=Struct)
 
 
@@ -179,7 +179,3 @@ def is_set(value: object) -> bool:
     if isinstance(value, Mapping):
         return any(map(is_set, value.values()))
     return any(map(is_set, value)) if isinstance(value, list) else bool(value)
-
-
-def words(value: Words) -> list[str]:
-    return [value] if isinstance(value, str) else list(value or ())

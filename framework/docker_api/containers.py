@@ -87,12 +87,13 @@ async def create_container(gateway: Gateway, request: Request) -> Response:
     given = request.text("name") and create.container_name(request.text("name"))
     container_id = secrets.token_hex(32)
     spec, volumes, warnings = await read_spec(gateway, request, container_id)
+    registry = gateway.core.registry
     while True:
-        name = given or random_name(gateway.core.registry.by_name, container_id)
+        name = given or random_name(registry.has_name, container_id)
         try:
             await gateway.ask(events.CreateContainer(container_id, name, spec, volumes))
-        except HttpError as error:
-            if given or error.status != 409:  # Two creates may draw the same name at once.
+        except HttpError:
+            if given or not registry.has_name(name):  # Two creates may draw the same name at once.
                 raise
         else:
             gateway.subjects[f"{name}.{container_id[:12]}"] = None

@@ -12,6 +12,7 @@ from stower.common.resources import WHOLE, Port, Resources
 from stower.common.settings import FrameworkSettings
 from stower.common.signals import parse_signal
 from stower.common.units import MIB, STEERING
+from stower.common.words import words
 from stower.framework import scheduling
 from stower.framework.core.container import Restart, Spec
 from stower.framework.docker_api import config as forms
@@ -79,7 +80,7 @@ def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigFor
     if not _IMAGE.fullmatch(config.Image):
         raise StowerError("Image: invalid reference format")
     if config.Image == HOST:
-        command = [*forms.words(config.Entrypoint), *forms.words(config.Cmd)]
+        command = [*words(config.Entrypoint), *words(config.Cmd)]
         if not any(command):
             raise StowerError("no command specified")
     check_labels(config.Labels or {})

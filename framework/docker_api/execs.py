@@ -11,6 +11,7 @@ from collections.abc import AsyncIterator
 import msgspec
 
 from stower.common.http.exchange import HttpError, Request, Response, chunks, fetch, read_all
+from stower.common.words import Words, words
 from stower.framework.core.container import Container
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import ownership, policy
@@ -22,7 +23,7 @@ _ID = re.compile(r"([0-9a-f]{64})([0-9a-f]{16})")
 
 
 class _ExecForm(msgspec.Struct):
-    Cmd: forms.Words = None
+    Cmd: Words = None
     Privileged: bool | None = None
 
 
@@ -39,7 +40,7 @@ async def create(gateway: Gateway, request: Request, reference: str) -> Response
         raise HttpError(409, f"Container {reference} is paused, unpause the container before exec")
     response = await to_container(gateway, container, request.with_json(body), "exec")
     created = exec_id(msgspec.json.decode(await read_all(response.body))["Id"], container)
-    command = _command_line(*forms.words(options.Cmd))
+    command = _command_line(*words(options.Cmd))
     gateway.publish(container, f"exec_create: {command}", execID=created)
     return Response.of({"Id": created}, 201)
 

@@ -24,8 +24,7 @@ def holders(gateway: Gateway, reference: str) -> list[str]:
         raise HttpError(404, f"No such image: {known[:600]}")
     named = catalog.named.get(full_name(reference))
     accounts = [a for a in named if named[a] in ids] if named else catalog.image_holders(ids)
-    engines = gateway.engines()
-    if not (nodes := [node for node in engines if node in {each.name for each in accounts}]):
+    if not (nodes := sorted({each.name for each in accounts} & gateway.core.ledger.engines)):
         raise HttpError(
             503, f"the image {reference} is only on {accounts[0].name}, which does not answer"
         )

@@ -1,7 +1,7 @@
 """Names for containers that were given none."""
 
 import random
-from collections.abc import Container
+from collections.abc import Callable
 
 _FIRST = (
     "amber brisk calm deep eager fair gentle hardy idle jolly keen level misty nimble open plain "
@@ -14,8 +14,8 @@ _SECOND = (
 ).split()
 
 
-def random_name(taken: Container[str], container_id: str) -> str:
+def random_name(is_taken: Callable[[str], bool], container_id: str) -> str:
     for _ in range(4):
-        if (name := f"{random.choice(_FIRST)}_{random.choice(_SECOND)}") not in taken:
+        if not is_taken(name := f"{random.choice(_FIRST)}_{random.choice(_SECOND)}"):
             return name
     return f"{name}_{container_id[:8]}"

@@ -9,10 +9,10 @@ from stower.common.protocol import HOST, NETWORK, VOLUME
 from stower.common.resources import WHOLE, Resources
 from stower.common.times import show_time
 from stower.common.units import harmless, printable, show_age
+from stower.common.words import words
 from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.core.core import FrameworkCore
 from stower.framework.core.explain import Reasons
-from stower.framework.docker_api.config import words
 
 Json = dict[str, Any]
 

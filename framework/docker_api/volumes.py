@@ -52,15 +52,23 @@ async def remove(gateway: Gateway, request: Request, name: str) -> Response:
 
 async def list_volumes(gateway: Gateway, request: Request) -> Response:
     filters = Filters(request, ("dangling", "driver", "label", "name"))
-    dangling, mounted = filters.flag("dangling"), _mounted(gateway)
-    volumes = [
-        view
-        for view in (_view(gateway, each) for each in shared.every(gateway, VOLUME))
-        if filters.matches("name", view["Name"])
-        and filters.among("driver", (view["Driver"],))
-        and filters.has_labels(view["Labels"] or {})
-        and dangling in (None, view["Name"] not in mounted)
-    ]
+    dangling = filters.flag("dangling")
+    mounted = set() if dangling is None else await _mounted(gateway)
+
+    def entry(name: str) -> Json | None:
+        if (found := shared.look_up(gateway, VOLUME, name)) is None:
+            return None
+        view = _view(gateway, found)
+        chosen = (
+            filters.matches("name", name)
+            and filters.among("driver", (view["Driver"],))
+            and filters.has_labels(view["Labels"] or {})
+            and dangling in (None, name not in mounted)
+        )
+        return view if chosen else None
+
+    pages = paced(gateway.reactor, shared.names(gateway, VOLUME), entry)
+    volumes = [each async for page in pages for each in page]
     return Response.of({"Volumes": volumes, "Warnings": None})
 
 
@@ -122,8 +130,9 @@ def _find(gateway: Gateway, name: str) -> Found:
     return found
 
 
-def _mounted(gateway: Gateway) -> set[str]:
-    return {name for each in gateway.containers() for name in views.volume_names(each)}
+async def _mounted(gateway: Gateway) -> set[str]:
+    pages = paced(gateway.reactor, gateway.containers(), views.volume_names)
+    return {name async for page in pages for names in page for name in names}
 
 
 def _view(gateway: Gateway, found: Found) -> Json:

@@ -81,6 +81,12 @@ def test_a_gang_learns_its_ranks_and_addresses(cluster):
     assert lines[0][1] == lines[1][1] and set(lines[0][1].split(",")) == {"10.0.0.1", "10.0.0.2"}
 
 
+def test_a_conflict_is_told_of_a_container_that_has_no_name_too(cluster):
+    cluster.stower("run", "-d", "--name=first", "--gang=g:2", "host", "true")
+    refused = cluster.stower("run", "--gang=g:3", "host", "true", status=125)
+    assert "first waits with stower.gang=g:2" in one_line(refused)
+
+
 def test_classic_swarms_variables_place_it_and_do_not_reach_it(cluster):
     for rule, node in (("disk==ssd", "a"), ("disk!=s*", "b")):
         said = cluster.stower(

@@ -16,6 +16,7 @@ from stower.common.protocol import HOST, Fault, Node
 from stower.common.resources import Resources
 from stower.common.signals import parse_signal
 from stower.common.waiting import Reactor, Signal, forever, in_thread, spawn
+from stower.common.words import Words, words
 from stower.executor.core.events import Prepare, RuntimeUp, Seen, Vanished
 from stower.executor.runtimes import LaunchError, Report, device_ids, read_config
 from stower.executor.runtimes.host import streams
@@ -210,5 +211,6 @@ def _spec(order: Prepare, config: dict[str, Any], node: Node, scratch: str) -> S
     )
 
 
-def _words(value: Any) -> list[str]:
-    return [] if value in (None, "", [""]) else [value] if isinstance(value, str) else list(value)
+def _words(value: Words) -> list[str]:
+    """One empty word is how a client says that there is no entry point."""
+    return [] if words(value) == [""] else words(value)

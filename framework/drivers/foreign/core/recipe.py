@@ -9,6 +9,7 @@ import msgspec
 from stower.common.errors import StowerError, Unsupported
 from stower.common.protocol import Task
 from stower.common.values import Payload
+from stower.common.words import Words, words
 
 # The framework itself sees to these, or they concern only the client.
 OURS = frozenset(
@@ -17,8 +18,6 @@ OURS = frozenset(
     "DeviceRequests ConsoleSize ContainerIDFile ExposedPorts".split()
 )
 FOREVER = 365 * 86400  # As a grace period, for clusters that need a number.
-
-Words = list[str] | str | None
 
 
 class Published(NamedTuple):
@@ -134,10 +133,6 @@ class Recipe(msgspec.Struct):
 def allow_only(given: Iterable[str], supported: Iterable[str], where: str = "") -> None:
     for name in sorted(set(given) - OURS - set(supported)):
         raise Unsupported(f"{name[:80]}{where}")
-
-
-def words(value: Words) -> list[str]:
-    return [value] if isinstance(value, str) else value or []
 
 
 def whole_grace(seconds: float | None) -> int:

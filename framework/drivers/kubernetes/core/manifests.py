@@ -8,8 +8,9 @@ from stower.common.errors import Unsupported
 from stower.common.protocol import Task
 from stower.common.resources import WHOLE
 from stower.common.settings import KubernetesSettings
+from stower.common.words import words
 from stower.framework.core.container import Spec
-from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only, words
+from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only
 from stower.framework.drivers.kubernetes.core.objects import CONTAINER, MAIN, OWNER, TASK, pod_name
 
 Json = dict[str, Any]

@@ -9,8 +9,9 @@ from typing import Any
 
 from stower.common.errors import Unsupported
 from stower.common.protocol import HOST, Task
+from stower.common.words import words
 from stower.framework.core.container import Spec
-from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only, words
+from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only
 from stower.framework.drivers.mesos.core.forms import Json
 from stower.framework.drivers.mesos.core.room import in_thousandths
 
