@@ -115,6 +115,7 @@ def largest():
         yield listing(cluster, "for room", "stower.constraint", "node==node-{}")
         yield reconnection(cluster, ", with those queued")
         yield listing(cluster, "for an affinity", "stower.affinity", "container==none-{}")
+        yield reconnection(cluster, ", with those too")
 
 
 def reconnection(cluster, state):
