@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from benchmarks import (
+    costs,
     dashboard,
     driver,
     failover,
@@ -33,6 +34,7 @@ BENCHMARKS = {
     "driver": driver.run,
     "dashboard": dashboard.run,
     "scale": scale.run,
+    "costs": costs.run,
     "storage": storage.run,
     "waits": waits.run,
     "packing": lambda: packing.run(args.traces),

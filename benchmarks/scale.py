@@ -5,6 +5,8 @@ import random
 import threading
 import time
 
+from msgspec.structs import replace
+
 from benchmarks.large import LargeCluster, config
 from benchmarks.result import compare, under
 from stower.cli.simulation.cluster import Simulation
@@ -43,10 +45,11 @@ def shapes(chance):
     ]
 
 
-def microseconds(node_count, lifetime, backlog):
+def microseconds(node_count, lifetime, backlog, unlike=False):
     """Of master's and framework's cores, for a task's whole life, once the cluster is in balance.
 
-    One task arrives each second, after a backlog that is there from the start.
+    One task arrives each second, after a backlog that is there from the start. Tasks have one of
+    100 shapes or, if `unlike`, each its own.
     """
     chance, marks = random.Random(0), []
     specs, warm = shapes(chance), backlog + 2 * lifetime + 1000
@@ -54,6 +57,9 @@ def microseconds(node_count, lifetime, backlog):
         Task("", chance.choice(specs), max(n - backlog, 0), lifetime * chance.uniform(0.5, 1.5))
         for n in range(warm + MEASURED)
     ]
+    if unlike:
+        for n, task in enumerate(tasks):
+            task.spec = replace(task.spec, resources=task.spec.resources + Resources(0, n))
 
     def arrived():
         if len(marks) + 1 == len(tasks):
