@@ -42,9 +42,8 @@ def run():
                 each = 1e6 * seconds / load.CONTAINERS
                 yield cost(f"CPU time of the {name} for a container, {way}", each, "µs")
     yield from largest()
-    for waiting in (100, 1000, 4000):
-        each = scale.microseconds(100, lifetime=600, backlog=600 + waiting, unlike=True)
-        yield cost(f"CPU time for a task, behind {waiting:,} unlike ones", each / 1000, "ms")
+    each = scale.behind(1000, unlike=True) / 1000
+    yield cost("CPU time for a task, with 1,000 waiting and no two alike", each, "ms")
 
 
 def largest():

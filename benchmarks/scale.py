@@ -73,6 +73,11 @@ def microseconds(node_count, lifetime, backlog, unlike=False):
     return 1e6 * (marks[-1] - marks[warm]) / placed
 
 
+def behind(waiting, unlike=False):
+    """On 100 full nodes, which take in about 1,000 of a backlog."""
+    return microseconds(100, lifetime=600, backlog=1000 + waiting, unlike=unlike)
+
+
 @contextlib.contextmanager
 def longest_wait(cluster):
     """Pings all the while. The list then has how long each took."""
@@ -98,7 +103,7 @@ def run():
     yield compare(
         f"CPU time for a placement, {NODES:,} nodes", many, few, "µs", "100 nodes", at_most=2
     )
-    few, many = (microseconds(100, lifetime=600, backlog=count) for count in (1600, 100_600))
+    few, many = behind(1000), behind(100_000)
     yield compare(
         "CPU time for a placement, 100,000 waiting", many, few, "µs", "1,000", at_most=1.5
     )
