@@ -103,10 +103,9 @@ def run():
     yield compare(
         f"CPU time for a placement, {NODES:,} nodes", many, few, "µs", "100 nodes", at_most=2
     )
-    few, many = behind(1000), behind(100_000)
-    yield compare(
-        "CPU time for a placement, 100,000 waiting", many, few, "µs", "1,000", at_most=1.5
-    )
+    many, work = behind(100_000), "CPU time for a placement, 100,000 waiting"
+    for waiting in (10_000, 1000):
+        yield compare(work, many, behind(waiting), "µs", f"{waiting:,}", at_most=1.5)
     yield from largest()
 
 
