@@ -19,6 +19,7 @@ from stower.framework.core.policy import Policy
 from stower.framework.core.rules import parse_rules
 
 MEASURED = 3000  # Placements.
+TURNS = 3
 NODES, CONTAINERS = 10_000, 100_000
 
 
@@ -98,14 +99,21 @@ def longest_wait(cluster):
         thread.join()
 
 
+def least(measure, sizes):
+    """For each size. They take turns, since a shared machine's speed drifts by more than half."""
+    turns = [[measure(size) for size in sizes] for _ in range(TURNS)]
+    return map(min, zip(*turns, strict=True))
+
+
 def run():
-    few, many = (microseconds(count, lifetime=2 * count, backlog=0) for count in (100, NODES))
+    few, many = least(lambda n: microseconds(n, lifetime=2 * n, backlog=0), (100, NODES))
     yield compare(
         f"CPU time for a placement, {NODES:,} nodes", many, few, "µs", "100 nodes", at_most=2
     )
-    many, work = behind(100_000), "CPU time for a placement, 100,000 waiting"
-    for waiting in (10_000, 1000):
-        yield compare(work, many, behind(waiting), "µs", f"{waiting:,}", at_most=1.5)
+    few, more, most = least(behind, (1000, 10_000, 100_000))
+    work = "CPU time for a placement, 100,000 waiting"
+    yield compare(work, most, few, "µs", "1,000", at_most=1.5)
+    yield compare(work, most, more, "µs", "10,000", at_most=1.5)
     yield from largest()
 
 
