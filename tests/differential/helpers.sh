@@ -1,6 +1,6 @@
 # The functions that the cases share.
 up() { name=$1; shift; docker run -d --name "$name" "$@" busybox sleep 99 >/dev/null; }
-three() { n=0; for name in aa bb cc; do n=$((n + 1)); docker create --name $name -l n=$n busybox true >/dev/null; done; }
+three() { n=0; for name in ax bx cx; do n=$((n + 1)); docker create --name $name -l n=$n busybox true >/dev/null; done; }
 image() { printf 'FROM busybox\nRUN echo %s > /f\nCMD cat /f\n' "$2" | docker build -q -t "$1" - >/dev/null 2>&1; }
 names() { docker ps -a --format '{{.Names}}' "$@" | xargs; }
 networks() { docker inspect -f '{{range $name, $_ := .NetworkSettings.Networks}}{{$name}} {{end}}' "$1"; }

@@ -16,7 +16,7 @@ def without(found, *names):
 
 
 def sleeper(client, **options):
-    return client.containers.run("busybox", "sleep 99", detach=True, name="cc", **options)
+    return client.containers.run("busybox", "sleep 99", detach=True, name="cx", **options)
 
 
 def addresses_apart(networks):
@@ -36,7 +36,7 @@ def inspect_running(client):
 
 def inspect_created(client):
     found = client.containers.create(
-        "busybox", ["echo", "hi"], name="cc", environment=["A=1"]
+        "busybox", ["echo", "hi"], name="cx", environment=["A=1"]
     ).attrs
     config = {
         name: found["Config"][name] for name in ("Cmd", "Env", "Image", "Tty", "Labels", "Hostname")

@@ -39,7 +39,7 @@ def cluster(both_engines):
             cluster.ann.docker("network", "create", "hers")
             mounts = ["-v", "data:/data", "-v", "/anonymous"]
             cluster.ann.docker(
-                "run", "-d", "--name=db", "-e", f"KEY={SECRET}", *mounts, "busybox", "sleep", "999"
+                "run", "-d", "--name=pg", "-e", f"KEY={SECRET}", *mounts, "busybox", "sleep", "999"
             )
             both_engines[0].docker("volume", "create", "direct")
             until(lambda: "direct" in cluster.docker("volume", "ls").stdout)
@@ -57,11 +57,11 @@ def refusal(person, path, body=None, **query):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        ("--volumes-from db", "No such container: db"),
-        ("--link db", "No such container: db"),
-        ("--network container:db", "No such container: db"),
+        ("--volumes-from pg", "No such container: pg"),
+        ("--link pg", "No such container: pg"),
+        ("--network container:pg", "No such container: pg"),
         ("--pid container:{id}", "No such container"),
-        ("--ipc container:db", "No such container: db"),
+        ("--ipc container:pg", "No such container: pg"),
         ("--network hers", "network hers not found"),
         ("--network {host_network}", "NetworkMode=host needs the operator's leave"),
         ("-v data:/x", "volume name data is in use by another user"),
@@ -78,14 +78,14 @@ def refusal(person, path, body=None, **query):
         ("--cpu-rt-runtime 1000", "CpuRealtimeRuntime is for operators only"),
         ("-l stower.user=ann", "only an operator may act for another user"),
         ("-l stower.priority=1", "the highest for bob is 0"),
-        ("--name db", 'The name "db" is in use by another user'),
+        ("--name pg", 'The name "pg" is in use by another user'),
     ],
 )
 def test_a_create_that_reaches_past_its_user_is_refused(cluster, options, complaint):
-    db = cluster.inspect("db")
+    pg = cluster.inspect("pg")
     known = {
-        "id": db["Id"],
-        "anonymous": next(each["Name"] for each in db["Mounts"] if each["Name"] != "data"),
+        "id": pg["Id"],
+        "anonymous": next(each["Name"] for each in pg["Mounts"] if each["Name"] != "data"),
         "host_network": cluster.api.call("GET", "/networks/host")["Id"][:12],
     }
     before = cluster.names(), cluster.api.call("GET", "/volumes")
@@ -97,7 +97,7 @@ def test_a_create_that_reaches_past_its_user_is_refused(cluster, options, compla
 
 
 def test_the_same_references_work_within_one_user(cluster):
-    options = "--rm --volumes-from db --link db -v data:/x --shm-size 1m --ulimit nofile=99".split()
+    options = "--rm --volumes-from pg --link pg -v data:/x --shm-size 1m --ulimit nofile=99".split()
     assert SECRET in cluster.ann.docker("run", *options, "busybox", "env").stdout
     cluster.ann.docker("run", "--rm", "--network=hers", "busybox", "true")
     assert len(cluster.ann.docker("volume", "ls", "-q").stdout.split()) == 2
@@ -142,7 +142,7 @@ def test_a_networks_name_that_another_has_taken_since_is_not_joined(cluster):
 
 
 def test_an_affinity_does_not_find_anothers_container(cluster):
-    ask = ("run", "--dry-run", "--affinity=container==db", "busybox")
+    ask = ("run", "--dry-run", "--affinity=container==pg", "busybox")
     assert "would start" in cluster.ann.stower(*ask).stdout
     assert "would wait" in cluster.bob.stower(*ask).stdout
 
@@ -223,7 +223,7 @@ def test_compose_and_docker_py_work_for_an_ordinary_user(cluster, tmp_path, monk
     for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)
     with contextlib.closing(docker.from_env(environment=cluster.ann.env)) as client:
-        assert client.containers.get("db").exec_run("echo hi").output == b"hi\n"
+        assert client.containers.get("pg").exec_run("echo hi").output == b"hi\n"
 
 
 def test_on_a_unix_socket_the_user_is_the_peers(cluster):
@@ -260,7 +260,7 @@ def test_one_users_flood_does_not_lock_out_another(cluster):
         hold(cluster.api, MAX_CONNECTIONS - 200)  # Quicker than TLS.
         with pytest.raises(ApiError, match="busy: bob has 100 connections open"):
             hold(cluster.bob.api, 200)
-        assert "db" in cluster.ann.docker("ps").stdout
+        assert "pg" in cluster.ann.docker("ps").stdout
     until(lambda: cluster.bob.docker("ps", status=None).returncode == 0)
 
 
@@ -270,7 +270,7 @@ def test_a_secret_shows_nowhere_but_to_its_owner(cluster, registries):
     errors = [
         ann.docker("run", *secret, "busybox", "no-such-command", status=127),
         ann.docker("run", *secret, "--cpus=99", "busybox", status=125),
-        ann.docker("exec", *secret, "db", "no-such-command", status=None),
+        ann.docker("exec", *secret, "pg", "no-such-command", status=None),
         ann.docker(
             "login", "-u", "ann", "--password-stdin", "localhost:5001", input=SECRET, status=1
         ),
@@ -284,14 +284,14 @@ def test_a_secret_shows_nowhere_but_to_its_owner(cluster, registries):
         ),
     ]
     ann.stower("run", "-d", "--name=waits", "--cpus=4", *secret, "busybox")
-    assert SECRET in ann.docker("inspect", "db").stdout
+    assert SECRET in ann.docker("inspect", "pg").stdout
     shown = [
         *errors,
         cluster.docker("events", "--since=1", "--until=0s"),
         *(cluster.stower(command, "--format=json") for command in ("nodes", "queue", "offers")),
         cluster.stower("why", "waits"),
         bob.docker("ps", "-a", "--no-trunc"),
-        bob.docker("inspect", "db", status=1),
+        bob.docker("inspect", "pg", status=1),
     ]
     files = [
         *cluster.folder.glob("logs/*"),
@@ -307,11 +307,11 @@ def test_a_secret_shows_nowhere_but_to_its_owner(cluster, registries):
 
 
 def test_the_audit_log_says_who_did_what(cluster):
-    cluster.bob.docker("rm", "-f", "db", status=None)
+    cluster.bob.docker("rm", "-f", "pg", status=None)
     made = cluster.bob.docker("create", "--name=audited", "busybox").stdout
     entries = list(map(json.loads, (cluster.folder / "audit.log").read_text().splitlines()))
     assert [(e["user"], e["action"], e["status"], e["subjects"]) for e in entries[-2:]] == [
-        ("bob", "DELETE /containers/db", 404, []),
+        ("bob", "DELETE /containers/pg", 404, []),
         ("bob", "POST /containers/create", 201, [f"audited.{made[:12]}"]),
     ]
     assert [e["name"] for e in entries if e["action"] == "grant user"][:3] == ["ann", "bob", "carl"]
@@ -324,7 +324,7 @@ def test_the_audit_log_says_who_did_what(cluster):
 
 def test_keys_and_state_are_for_their_owner_alone(cluster):
     kept = [cluster.folder, cluster.ann.folder, *cluster.ann.folder.glob("*.pem")]
-    for pattern in ("authority", "authority/*", "**/*.db*", "audit.log", "stower.toml", "*.sock"):
+    for pattern in ("authority", "authority/*", "**/*.pg*", "audit.log", "stower.toml", "*.sock"):
         kept += (found := list(cluster.folder.glob(pattern)))
         assert found
     assert [path.name for path in kept if stat.S_IMODE(path.stat().st_mode) & 0o077] == []
