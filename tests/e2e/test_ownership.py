@@ -324,7 +324,7 @@ def test_the_audit_log_says_who_did_what(cluster):
 
 def test_keys_and_state_are_for_their_owner_alone(cluster):
     kept = [cluster.folder, cluster.ann.folder, *cluster.ann.folder.glob("*.pem")]
-    for pattern in ("authority", "authority/*", "**/*.pg*", "audit.log", "stower.toml", "*.sock"):
+    for pattern in ("authority", "authority/*", "**/*.db*", "audit.log", "stower.toml", "*.sock"):
         kept += (found := list(cluster.folder.glob(pattern)))
         assert found
     assert [path.name for path in kept if stat.S_IMODE(path.stat().st_mode) & 0o077] == []
