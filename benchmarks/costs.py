@@ -1,7 +1,7 @@
 """Where time and memory go: what each process spends on a container and on a node."""
 
 from benchmarks import load, scale
-from benchmarks.large import LargeCluster
+from benchmarks.large import DAEMONS, LargeCluster, cpu_seconds
 from benchmarks.result import Result, show
 
 WAYS = {
@@ -13,15 +13,10 @@ WAYS = {
     ),
     "in arrays": lambda cluster: cluster.run_arrays(load.CONTAINERS),
 }
-DAEMONS = ("master", "framework")
 
 
 def cost(work, number, unit):
     return Result(work, show(number, unit), "", "", None)
-
-
-def cpu_seconds(process):
-    return sum(process.cpu_times()[:2])
 
 
 def kilobytes(process):

@@ -13,6 +13,12 @@ from stower.common.api import Api
 from tests.support.chaos import patiently
 from tests.support.tools import ROOT, environment, until
 
+DAEMONS = ("master", "framework")
+
+
+def cpu_seconds(process):
+    return sum(process.cpu_times()[:2])
+
 
 def config(cpus=1):
     return {"Image": "host", "Cmd": ["true"], "HostConfig": {"NanoCpus": cpus * 10**9}}
@@ -67,7 +73,7 @@ class LargeCluster:
         return self.api.call("GET", "/info")["ContainersRunning"]
 
     def memory(self):
-        return sum(self.processes[role].memory_info().rss for role in ("master", "framework"))
+        return sum(self.processes[role].memory_info().rss for role in DAEMONS)
 
     def connect(self):
         return load.Client.unix(self.folder / "docker.sock")

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 
 from benchmarks import load
+from benchmarks.large import cpu_seconds
 from benchmarks.result import Result, compare
 from tests.support.cluster import Cluster
 from tests.support.engine import Engine
@@ -68,12 +69,12 @@ def idle(cluster):
     names = ("up", "master", "framework", "n1", "n2")
     processes = {name: psutil.Process(cluster.pid(name)) for name in names}
 
-    def cpu_seconds():
-        return sum(sum(process.cpu_times()[:2]) for process in processes.values())
+    def spent():
+        return sum(map(cpu_seconds, processes.values()))
 
-    before = cpu_seconds()
+    before = spent()
     time.sleep(IDLE_SECONDS)
-    percent = (cpu_seconds() - before) / IDLE_SECONDS * 100
+    percent = (spent() - before) / IDLE_SECONDS * 100
     yield Result(
         "an idle cluster, 5 processes", f"{percent:.2f}% of a core", "", "under 1%", percent < 1
     )
