@@ -8,6 +8,8 @@ now() { date +%s.%N; }
 events() { docker events --since "$since" --until "$(now)" "$@"; }
 is() { test "$(docker inspect -f "$2" "$1")" = "$3"; }
 logged() { docker logs "$1" | grep -q "$2"; }
+# A CLI sizes the terminal after the start, and complains if the container has ended by then.
+export SIZED='until stty size 2>&1 | grep -q "^31 "; do sleep 0.05; done'
 terminal() { python "$TERMINAL" "$@"; }
 eventually() {
     for _ in $(seq 600); do "$@" 2>/dev/null && return; sleep 0.05; done
