@@ -26,7 +26,7 @@ from stower.framework.core.pool.calls import ProviderCall
 from stower.framework.docker_api import metrics, routes
 from stower.framework.docker_api.callers import Callers
 from stower.framework.docker_api.door import Door
-from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.hub import Hub
 from stower.framework.drivers import Kind, Wiring
 from stower.framework.drivers.abilities import NATIVE
 from stower.framework.providers.runner import Runner
@@ -96,7 +96,7 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
 
     def perform(effect: Effect) -> None:
         if isinstance(effect, Answer | Notice | Refreshed):
-            gateway.perform(effect)
+            hub.perform(effect)
         elif isinstance(effect, ProviderCall):
             assert runner is not None
             runner.perform(effect, loop.submit)
@@ -116,7 +116,7 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
     driver = options.driver.start(
         Wiring(reactor, settings.name, core.epoch, loop.submit, loop.congestion, notes, containers)
     )
-    gateway = Gateway(
+    hub = Hub(
         reactor,
         core,
         driver,
@@ -128,8 +128,8 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
         daemon.health,
     )
     daemon.health.objection = lambda: _objection(store, core)
-    daemon.health.measure = lambda: metrics.measure(gateway)
-    ports = _open_door(gateway, options.listen, store.fence)
+    daemon.health.measure = lambda: metrics.measure(hub)
+    ports = _open_door(hub, options.listen, store.fence)
     daemon.end_with(loop.failed)
     daemon.end_with(connect())
     try:
@@ -157,13 +157,13 @@ def _objection(store: Store, core: FrameworkCore) -> str:
     return "" if core.ledger.complete else core.ledger.trouble
 
 
-def _open_door(gateway: Gateway, socket: str, fence: Callable[[], object]) -> list[Any]:
+def _open_door(hub: Hub, socket: str, fence: Callable[[], object]) -> list[Any]:
     """Return the ports that it listens on."""
-    reactor, home, settings = gateway.reactor, gateway.home, gateway.settings
-    callers = Callers(home, settings.operators, gateway.core.revoked, reactor.seconds)
+    reactor, home, settings = hub.reactor, hub.home, hub.settings
+    callers = Callers(home, settings.operators, hub.core.revoked, reactor.seconds)
     audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
-    server = Server(reactor, Door(gateway, callers, audit, fence), routes.HEADERS, callers.party)
-    gateway.cut_revoked = lambda: server.cut(callers.is_revoked)
+    server = Server(reactor, Door(hub, callers, audit, fence), routes.HEADERS, callers.party)
+    hub.cut_revoked = lambda: server.cut(callers.is_revoked)
     ports = {socket: server.listen(socket)}
     if settings.public_socket:
         ports[settings.public_socket] = server.listen(settings.public_socket, 0o666)

@@ -32,14 +32,14 @@ _TOLD = {
 
 
 async def summary(gateway: Gateway, request: Request) -> Response:
-    core, count = gateway.core, await gateway.census.take()
+    core, count = gateway.core, await gateway.hub.census.take()
     return Response.of(
         {
             "name": gateway.settings.name,
             "driver": gateway.abilities.driver,
             "user": gateway.caller.name,
             "operator": gateway.caller.operator,
-            "trouble": gateway.health.objection(),
+            "trouble": gateway.hub.health.objection(),
             "has_pool": bool(core.pool.types.by_name or len(core.pool.machines)),
             "nodes": count.states,
             "total": room(core.ledger.capacity),
@@ -64,7 +64,7 @@ async def _phases(gateway: Gateway) -> Counter[Phase]:
 
 async def nodes(gateway: Gateway, request: Request) -> Response:
     """With a map of all that match: a digit for how full each is, or `!` if it is not ready."""
-    entries, wanted = (await gateway.census.take()).entries, _terms(request)
+    entries, wanted = (await gateway.hub.census.take()).entries, _terms(request)
 
     def matches(entry: Entry) -> bool:
         node = entry.node
@@ -186,7 +186,7 @@ def _events(gateway: Gateway, container: Container) -> list[Json]:
     """Its record has the latest of each kind. The cluster's recent events may have more."""
     status = container.status
     told = [(container.definition.created_at, "created"), (status.queued_at, "joined the queue")]
-    notices = [each for each in gateway.events.about(container.id) if each.action != "create"]
+    notices = [each for each in gateway.hub.events.about(container.id) if each.action != "create"]
     if not any(each.action == "start" for each in notices):
         told.append((status.started_at, _TOLD["start"].format(node=status.node or "its node")))
     if not any(each.action == "die" for each in notices):

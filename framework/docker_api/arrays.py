@@ -42,7 +42,7 @@ async def _members(
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
     if spec.gang and count > spec.gang.size and count % spec.gang.size:
         raise StowerError(f"count: {count} is not a multiple of the gang's size, {spec.gang.size}")
-    gateway.intake.check(spec, count, gateway.user)  # Before the members take memory.
+    gateway.hub.intake.check(spec, count, gateway.user)  # Before the members take memory.
     spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
     members = (
         events.CreateContainer(
@@ -118,7 +118,7 @@ async def wait(gateway: Gateway, request: Request, name: str) -> Response:
     members = find(gateway, name)
     ended = [_member(each.definition, each.status) for each in members if not each.active]
     awaited = {each.id for each in members if each.active}
-    notices: Pipe[events.Notice] = gateway.watch_array(name, request.scope)
+    notices: Pipe[events.Notice] = gateway.hub.watchers.watch_array(name, request.scope)
 
     async def body() -> AsyncIterator[bytes]:
         yield b"".join(map(json_line, [{"count": len(members)}, *ended]))

@@ -59,12 +59,14 @@ async def clocks(gateway: Gateway, request: Request) -> Response:
 
     async def ask(node: str) -> None:
         ahead[node], began = None, time.time()
-        theirs = float(await gateway.call(node, Request("GET", "/stower/clock"), _CLOCK_SECONDS))
+        theirs = float(
+            await gateway.nodes.call(node, Request("GET", "/stower/clock"), _CLOCK_SECONDS)
+        )
         ahead[node] = round(theirs - min(max(theirs, began), time.time()), 3)
 
     ready = sorted(node.name for node, account in gateway.core.ledger.nodes() if account.ready)
     with contextlib.suppress(HttpError, ConnectionError):
-        await gateway.for_each(ready[:: len(ready) // _MOST_CLOCKS + 1], ask)
+        await gateway.nodes.for_each(ready[:: len(ready) // _MOST_CLOCKS + 1], ask)
     return Response.of(ahead)
 
 

@@ -36,8 +36,9 @@ from stower.framework.docker_api import (
     views,
 )
 from stower.framework.docker_api.filters import Filters
-from stower.framework.docker_api.gateway import INSPECT_SECONDS, Gateway
+from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.names import random_name
+from stower.framework.docker_api.nodes import INSPECT_SECONDS
 from stower.framework.docker_api.references import References, with_image
 from stower.framework.docker_api.relay import require_files
 from stower.framework.docker_api.system import api_version
@@ -142,7 +143,7 @@ async def _stop(
     command = events.StopContainer(container.id, signal, request.integer("t"), start_again)
     response = await gateway.ask(command)
     if response.status == 204:
-        gateway.publish(container, "restart" if start_again else "stop")
+        gateway.hub.publish(container, "restart" if start_again else "stop")
     return response
 
 
@@ -183,7 +184,7 @@ async def on_engine(
         question.version = version
         with contextlib.suppress(HttpError, ConnectionError):
             seconds = 60 if size else INSPECT_SECONDS
-            return dict(await gateway.call(container.status.node, question, seconds))
+            return dict(await gateway.nodes.call(container.status.node, question, seconds))
     return None
 
 
@@ -212,7 +213,7 @@ async def wait(gateway: Gateway, request: Request, reference: str) -> Response:
         raise StowerError(f"invalid condition: {condition[:40]!r}")
     if condition == "not-running" and not container.active:
         return Response.of(_wait_result(container.status))
-    notices = gateway.watch(container, request.scope)
+    notices = gateway.hub.watchers.watch(container, request.scope)
     ends = ("destroy",) if condition == "removed" else ("destroy", "die", events.START_FAILED)
 
     async def body() -> AsyncIterator[bytes]:

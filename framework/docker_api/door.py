@@ -11,6 +11,7 @@ from stower.common.http.router import Router
 from stower.framework.docker_api import features, routes, system
 from stower.framework.docker_api.callers import Callers
 from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.hub import Hub
 
 # Other arguments are not recorded, since some hold secrets, such as those of a build.
 _RECORDED = "name kind count container repo tag t fromImage signal force path names".split()
@@ -23,9 +24,9 @@ _LOOK_UPS = ("GET /images/{}/json", "GET /networks/{}", "GET /volumes/{}")
 
 class Door:
     def __init__(
-        self, gateway: Gateway, callers: Callers, audit: Audit, fence: Callable[[], object]
+        self, hub: Hub, callers: Callers, audit: Audit, fence: Callable[[], object]
     ) -> None:
-        self._gateway = gateway
+        self._hub = hub
         self._callers = callers
         self._audit = audit
         self._fence = fence
@@ -33,22 +34,18 @@ class Door:
 
     async def __call__(self, request: Request) -> Response:
         caller = self._callers.identify(request.peer)
-        gateway, status = self._gateway.acting_for(caller), None
+        gateway, status = Gateway(self._hub, caller), None
         asked = {name: request.text(name)[:200] for name in _RECORDED if name in request.query}
         try:
             response = await respond(lambda _: self._noting_refusal(gateway, request), request)
             status = response.status
-            gateway.tally.statuses[status // 100] += 1
+            self._hub.tally.statuses[status // 100] += 1
         finally:  # A change may be made though its client has hung up.
             changes = request.method not in ("GET", "HEAD")
             if changes or status == 403 or request.path.endswith(_READS_DATA):
                 self._record(gateway, request, status, asked)
         identity = caller.identity
-        if (
-            identity
-            and identity.renewable
-            and self._gateway.reactor.seconds() > identity.renewal_due
-        ):
+        if identity and identity.renewable and self._hub.reactor.seconds() > identity.renewal_due:
             response.headers[RENEW_HEADER] = "due"
         return response
 
@@ -96,7 +93,7 @@ class Door:
     ) -> None:
         caller = gateway.caller
         self._audit.record(
-            self._gateway.reactor.seconds(),
+            self._hub.reactor.seconds(),
             caller.name,
             caller.role.value,
             f"{request.method} {request.path[:300]}",

@@ -41,7 +41,7 @@ async def create(gateway: Gateway, request: Request, reference: str) -> Response
     response = await to_container(gateway, container, request.with_json(body), "exec")
     created = exec_id(msgspec.json.decode(await read_all(response.body))["Id"], container)
     command = _command_line(*words(options.Cmd))
-    gateway.publish(container, f"exec_create: {command}", execID=created)
+    gateway.hub.publish(container, f"exec_create: {command}", execID=created)
     return Response.of({"Id": created}, 201)
 
 
@@ -50,7 +50,7 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
     found = (await _inspect(gateway, reference))["ProcessConfig"]
     response = await to_container(gateway, container, request, f"{path}/start")
     command = _command_line(found["entrypoint"], *found["arguments"] or ())
-    gateway.publish(container, f"exec_start: {command}", execID=reference)
+    gateway.hub.publish(container, f"exec_start: {command}", execID=reference)
     output = response.body
 
     async def until_it_ends() -> AsyncIterator[bytes]:
@@ -58,7 +58,7 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
             yield chunk
         with contextlib.suppress(HttpError):
             if (code := (await _inspect(gateway, reference))["ExitCode"]) is not None:
-                gateway.publish(container, "exec_die", execID=reference, exitCode=str(code))
+                gateway.hub.publish(container, "exec_die", execID=reference, exitCode=str(code))
 
     response.body = until_it_ends()
     return response

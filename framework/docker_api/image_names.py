@@ -14,14 +14,14 @@ def claim(gateway: Gateway, request: Request, name: str) -> None:
         return
     _check_own(gateway, name)
     _check_unshared(gateway, name, {name}, set())
-    if set(claimants := gateway.naming.setdefault(name, [])) - {user}:
+    if set(claimants := gateway.hub.naming.setdefault(name, [])) - {user}:
         raise HttpError(409, f"another user is making an image named {name}")
     claimants.append(user)
 
     def release() -> None:
         claimants.remove(user)
         if not claimants:
-            del gateway.naming[name]
+            del gateway.hub.naming[name]
 
     request.scope.callback(release)
 

@@ -34,11 +34,11 @@ def holders(gateway: Gateway, reference: str) -> list[str]:
 def nodes_with(gateway: Gateway, name: str) -> list[str]:
     """The reachable nodes that have any image by this full name, outdated or not."""
     named = {each.name for each in gateway.core.catalog.named.get(name, ())}
-    return [node for node in gateway.engines() if node in named]
+    return [node for node in gateway.nodes.engines() if node in named]
 
 
 def publish(gateway: Gateway, action: str, actor: str, name: str) -> None:
-    gateway.events.add(
+    gateway.hub.events.add(
         gateway.caller.name, IMAGE, action, actor, {"name": name}, gateway.reactor.seconds()
     )
 
@@ -56,23 +56,23 @@ async def note_name(gateway: Gateway, name: str, nodes: Collection[str]) -> list
 
 
 async def to_holder(gateway: Gateway, request: Request, reference: str) -> Response:
-    return await gateway.relay(holders(gateway, reference)[0], request)
+    return await gateway.nodes.relay(holders(gateway, reference)[0], request)
 
 
 async def to_any_engine(gateway: Gateway, request: Request, *_: str) -> Response:
-    return await gateway.relay(gateway.any_engine(), request)
+    return await gateway.nodes.relay(gateway.nodes.any_engine(), request)
 
 
 async def inspect(gateway: Gateway, request: Request, reference: str) -> Response:
     nodes = holders(gateway, reference)
-    found = await gateway.call(nodes[0], request.again())
+    found = await gateway.nodes.call(nodes[0], request.again())
     return Response.of(_with_all_names(gateway, found) | {"Nodes": nodes})
 
 
 async def list_images(gateway: Gateway, request: Request) -> Response:
     """The engines do the filtering. Only so many are asked that every image and name is seen."""
     merged: dict[str, Json] = {}
-    for answer in await gateway.call_each(_covering_nodes(gateway), request):
+    for answer in await gateway.nodes.call_each(_covering_nodes(gateway), request):
         for image in answer:
             known = merged.setdefault(image["Id"], image)
             for field in ("RepoTags", "RepoDigests"):
@@ -95,7 +95,7 @@ async def list_images(gateway: Gateway, request: Request) -> Response:
 def _covering_nodes(gateway: Gateway) -> list[str]:
     seen: set[tuple[str, tuple[str, ...]]] = set()
     nodes: list[str] = []
-    for node in gateway.engines():
+    for node in gateway.nodes.engines():
         holdings = gateway.core.ledger.accounts[node].holdings
         held = {(id, each.names) for (kind, id), each in holdings.items() if kind == IMAGE}
         if not nodes or not held <= seen:
@@ -113,8 +113,8 @@ def _with_all_names(gateway: Gateway, image: Json) -> Json:
 async def tag(gateway: Gateway, request: Request, reference: str) -> Response:
     nodes, name = holders(gateway, reference), full_name(request.text("repo"), request.text("tag"))
     image_names.claim(gateway, request, name)
-    await gateway.call_each(nodes, request, all_must=True)
-    await gateway.refresh_each(nodes)
+    await gateway.nodes.call_each(nodes, request, all_must=True)
+    await gateway.nodes.refresh_each(nodes)
     for image_id in (await note_name(gateway, name, nodes))[:1]:
         publish(gateway, "tag", image_id, name)
     return Response(201)
@@ -132,9 +132,9 @@ async def _remove(gateway: Gateway, request: Request, reference: str) -> list[Js
     # Nodes on which the name stands for an older image lose it too.
     nodes = sorted({*nodes, *nodes_with(gateway, name)})
     try:
-        answers = await gateway.call_each(nodes, request, all_must=True)
+        answers = await gateway.nodes.call_each(nodes, request, all_must=True)
     finally:
-        await gateway.refresh_each(nodes)
+        await gateway.nodes.refresh_each(nodes)
     await gateway.ask(TagImage(name, ()))
     entries = list(
         dict.fromkeys(item for answer in answers for each in answer for item in each.items())
@@ -195,10 +195,10 @@ async def prune(gateway: Gateway, request: Request) -> Response:
             )
     for name, account in catalog.outdated_names():
         with contextlib.suppress(HttpError):  # It is in use, or its node is away.
-            await gateway.call(account.name, Request.of("DELETE", f"/images/{name}"))
-    nodes = gateway.engines()
-    answers = await gateway.call_each(nodes, request, seconds=600, all_must=True)
-    await gateway.refresh_each(nodes)
+            await gateway.nodes.call(account.name, Request.of("DELETE", f"/images/{name}"))
+    nodes = gateway.nodes.engines()
+    answers = await gateway.nodes.call_each(nodes, request, seconds=600, all_must=True)
+    await gateway.nodes.refresh_each(nodes)
     entries = (
         item
         for answer in answers
@@ -215,22 +215,22 @@ async def copy(gateway: Gateway, references: list[str], source: str, target: str
     """Stream images from one node's engine into another's."""
     saving = Request("GET", "/images/get", {"names": references})
     with saving.scope:
-        archive = await (await gateway.relay(source, saving)).checked()
+        archive = await (await gateway.nodes.relay(source, saving)).checked()
         loading = Request(
             "POST", "/images/load", {"quiet": ["1"]}, body=archive.body, scope=saving.scope
         )
         async for message in json_lines(
-            (await (await gateway.relay(target, loading)).checked()).body
+            (await (await gateway.nodes.relay(target, loading)).checked()).body
         ):
             if "error" in message:
                 raise HttpError(500, f"cannot copy to {target}: {message['error']}")
-    await gateway.refresh(target)
+    await gateway.nodes.refresh(target)
 
 
 async def gather(gateway: Gateway, references: list[str], otherwise: str | None = None) -> str:
     """Return a node that has all of these images, having copied to it those that it lacked."""
     places = {reference: holders(gateway, reference) for reference in references}
-    nodes = sorted(gateway.engines(), key=lambda node: node != otherwise)
+    nodes = sorted(gateway.nodes.engines(), key=lambda node: node != otherwise)
     target = max(nodes, key=lambda node: sum(node in each for each in places.values()))
     for reference, sources in places.items():
         if target not in sources:
@@ -249,7 +249,7 @@ async def save(gateway: Gateway, request: Request, reference: str = "") -> Respo
         references += whole or [given]  # A repository's name alone means all of its tags.
     if not references:
         raise HttpError(400, "no image was named")
-    response = await gateway.relay(await gather(gateway, references), request)
+    response = await gateway.nodes.relay(await gather(gateway, references), request)
     for name in references:
         with contextlib.suppress(IndexError):
             publish(gateway, "save", image_id := catalog.image_ids(name)[0], image_id)

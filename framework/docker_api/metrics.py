@@ -7,13 +7,13 @@ from stower.common.resources import WHOLE, Resources
 from stower.framework.core.container import Phase
 from stower.framework.core.pool.machines import Stage
 from stower.framework.docker_api.census import NODE_STATES
-from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.hub import Hub
 from stower.framework.docker_api.tally import WAIT_SECONDS
 
 
-async def measure(gateway: Gateway) -> list[Metric]:
-    count = await gateway.census.take()
-    core, tally, now = gateway.core, gateway.tally, gateway.reactor.seconds()
+async def measure(hub: Hub) -> list[Metric]:
+    count = await hub.census.take()
+    core, tally, now = hub.core, hub.tally, hub.reactor.seconds()
     phases = {
         p.value: core.registry.phases[p, False] + core.registry.phases[p, True] for p in Phase
     }

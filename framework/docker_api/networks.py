@@ -19,7 +19,8 @@ from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import create as checks
 from stower.framework.docker_api import ownership, policy, shared, views
 from stower.framework.docker_api.filters import Filters
-from stower.framework.docker_api.gateway import INSPECT_SECONDS, Gateway
+from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.nodes import INSPECT_SECONDS
 from stower.framework.docker_api.relay import refuse_host
 from stower.framework.docker_api.shared import Found, Json
 
@@ -108,7 +109,7 @@ async def inspect(gateway: Gateway, request: Request, reference: str) -> Respons
             continue
         with contextlib.suppress(HttpError, ConnectionError):
             question = Request.of("GET", f"/networks/{found.name}")
-            for member in (await gateway.call(node, question, INSPECT_SECONDS))[
+            for member in (await gateway.nodes.call(node, question, INSPECT_SECONDS))[
                 "Containers"
             ].values():
                 container = gateway.core.registry.by_key.get(member["Name"])
@@ -143,7 +144,7 @@ async def connect(gateway: Gateway, request: Request, reference: str) -> Respons
     found, container, body = await _membership(gateway, request, reference)
     endpoint = body["EndpointConfig"] = body.get("EndpointConfig") or {}
     endpoint.pop("NetworkID", None)
-    async with gateway.turn(container):
+    async with gateway.hub.turn(container):
         if found.name in views.networks_of(container):
             message = f"endpoint with name {container.name} already exists in network {found.name}"
             raise HttpError(403, message)
@@ -153,7 +154,7 @@ async def connect(gateway: Gateway, request: Request, reference: str) -> Respons
             if container.status.on_node:
                 if found.record:
                     config = found.config | {"Name": found.name}
-                    await gateway.call(
+                    await gateway.nodes.call(
                         container.status.node, Request.of("POST", "/networks/create", config)
                     )
                 if is_user_network(found.name):
@@ -168,7 +169,7 @@ async def connect(gateway: Gateway, request: Request, reference: str) -> Respons
 
 async def disconnect(gateway: Gateway, request: Request, reference: str) -> Response:
     found, container, body = await _membership(gateway, request, reference)
-    async with gateway.turn(container):
+    async with gateway.hub.turn(container):
         if found.name not in views.networks_of(container):
             raise HttpError(
                 500, f"container {container.id} is not connected to network {found.name}"
@@ -199,10 +200,10 @@ async def _tell_node(
     inner = Request.of("POST", f"/networks/{path}", body | {"Container": container.definition.key})
     inner.version = request.version
     try:
-        await gateway.call(container.status.node, inner)
+        await gateway.nodes.call(container.status.node, inner)
     except HttpError as error:
         raise HttpError(error.status, views.without_keys(str(error))) from None
-    await gateway.refresh(container.status.node, container)
+    await gateway.nodes.refresh(container.status.node, container)
 
 
 async def _set_endpoint(

@@ -32,7 +32,7 @@ async def _with_progress(
 ) -> Response:
     """`finish` is called if all went well, with the images that the engine says it has loaded."""
     known = set(gateway.core.catalog.holders)
-    response = await (await gateway.relay(node, request)).checked()
+    response = await (await gateway.nodes.relay(node, request)).checked()
 
     async def body() -> AsyncIterator[bytes]:
         failed, loaded, made = False, [], ""
@@ -44,7 +44,7 @@ async def _with_progress(
                 loaded += re.findall(r"^Loaded image(?: ID)?: (\S+)", message.get("stream", ""))
                 made = (message.get("aux") or {}).get("ID") or made
                 yield json_line(message)[:-1] + b"\r\n"
-            await gateway.refresh(node)
+            await gateway.nodes.refresh(node)
             if not failed:
                 if made and (IMAGE, made) not in known:
                     await _note_maker(gateway, made)
@@ -63,7 +63,7 @@ async def _note_maker(gateway: Gateway, image_id: str) -> None:
 
 def _remember_credentials(gateway: Gateway, request: Request, name: str) -> None:
     """They worked, so a node may pull with them for this user's containers. Only in memory."""
-    known, key = gateway.credentials, (gateway.caller.name, split_name(name)[0])
+    known, key = gateway.hub.credentials, (gateway.caller.name, split_name(name)[0])
     known.pop(key, None)
     known[key] = Payload(request.headers.get("x-registry-auth", "").encode("latin-1"))
     if len(known) > MOST_CREDENTIALS:
@@ -84,7 +84,9 @@ async def _pull(gateway: Gateway, request: Request) -> Response:
     image_names.check_pull(gateway, name, every_tag)
     before = catalog.giver(name) if name in catalog.named else None
     # By its name, so that simultaneous pulls meet on one node and are done once.
-    nodes = images.nodes_with(gateway, name) or gateway.engines() or [gateway.any_engine()]
+    nodes = (
+        images.nodes_with(gateway, name) or gateway.nodes.engines() or [gateway.nodes.any_engine()]
+    )
     node = nodes[zlib.crc32(name.encode()) % len(nodes)]
 
     async def finish(_: list[str]) -> None:
@@ -102,7 +104,7 @@ async def _import(gateway: Gateway, request: Request) -> Response:
         policy.require("host-namespaces", "having a node fetch a URL", gateway.allowed)
     if name:
         image_names.claim(gateway, request, name)
-    node = [*images.nodes_with(gateway, name), gateway.any_engine()][0]
+    node = [*images.nodes_with(gateway, name), gateway.nodes.any_engine()][0]
 
     async def finish(_: list[str]) -> None:
         for image_id in await images.note_name(gateway, name, [node]) if name else ():
@@ -113,19 +115,19 @@ async def _import(gateway: Gateway, request: Request) -> Response:
 
 async def load(gateway: Gateway, request: Request) -> Response:
     """On every node that answers: this is how to spread an image without a registry."""
-    first = gateway.any_engine()
+    first = gateway.nodes.any_engine()
     if gateway.user is not None:
         for name in await uploads.names_to_load(gateway.reactor, request):
             image_names.claim(gateway, request, full_name(name))
 
     async def finish(loaded: list[str]) -> None:
-        others = [node for node in gateway.engines() if node != first]
+        others = [node for node in gateway.nodes.engines() if node != first]
         for name in loaded:
             if not name.startswith("sha256:"):
                 await images.note_name(gateway, full_name(name), [first])
             for image_id in gateway.core.catalog.image_ids(name):
                 images.publish(gateway, "load", image_id, image_id)
-        await gateway.for_each(others, lambda node: images.copy(gateway, loaded, first, node))
+        await gateway.nodes.for_each(others, lambda node: images.copy(gateway, loaded, first, node))
 
     return await _with_progress(gateway, first, request, finish)
 
@@ -154,13 +156,13 @@ async def commit(gateway: Gateway, request: Request) -> Response:
         image_names.claim(gateway, request, name)
     await require_files(gateway, container)
     node, request.query["container"] = container.status.node, [container.definition.key]
-    created = await gateway.call(node, request.again(await request.json()), 3600)
-    await gateway.refresh(node, container)  # It was paused meanwhile.
-    await gateway.refresh(node)
+    created = await gateway.nodes.call(node, request.again(await request.json()), 3600)
+    await gateway.nodes.refresh(node, container)  # It was paused meanwhile.
+    await gateway.nodes.refresh(node)
     if name:
         await images.note_name(gateway, name, [node])
     await _note_maker(gateway, created["Id"])
-    gateway.publish(container, "commit", imageID=created["Id"], comment=request.text("comment"))
+    gateway.hub.publish(container, "commit", imageID=created["Id"], comment=request.text("comment"))
     return Response.of(created, 201)
 
 
@@ -186,7 +188,7 @@ async def build(gateway: Gateway, request: Request) -> Response:
     catalog = gateway.core.catalog
     # Where its base images are, or else where its cache is.
     earlier = [node for name in names for node in images.nodes_with(gateway, name)]
-    preferred = [*earlier, gateway.any_engine()][0]
+    preferred = [*earlier, gateway.nodes.any_engine()][0]
     node = await images.gather(
         gateway, [base for base in bases if catalog.image_ids(base)], preferred
     )
@@ -209,8 +211,10 @@ def _check_confined_build(gateway: Gateway, request: Request) -> None:
 
 
 async def prune_build_cache(gateway: Gateway, request: Request) -> Response:
-    nodes = gateway.engines() if gateway.user is None else []  # It is BuildKit's, so no user's.
-    answers = await gateway.call_each(nodes, request, seconds=600, all_must=True)
+    nodes = (
+        gateway.nodes.engines() if gateway.user is None else []
+    )  # It is BuildKit's, so no user's.
+    answers = await gateway.nodes.call_each(nodes, request, seconds=600, all_must=True)
     deleted = [each for answer in answers for each in answer["CachesDeleted"] or ()]
     reclaimed = sum(answer["SpaceReclaimed"] for answer in answers)
     return Response.of({"CachesDeleted": deleted or None, "SpaceReclaimed": reclaimed})

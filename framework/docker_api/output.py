@@ -33,7 +33,7 @@ async def logs(gateway: Gateway, request: Request, reference: str) -> Response:
         if not container.status.on_node:
             return Response(200, b"", _headers(container, request))
         return await to_container(gateway, container, request, "logs")
-    notices = gateway.watch(container, request.scope)
+    notices = gateway.hub.watchers.watch(container, request.scope)
 
     async def once_started() -> AsyncIterator[bytes]:
         await _first(notices, "start")
@@ -51,9 +51,9 @@ async def attach(gateway: Gateway, request: Request, reference: str) -> Response
     live = request.flag("stream")
     if container.status.phase is Phase.RUNNING or (container.status.on_node and not live):
         response = await to_container(gateway, container, request, "attach")
-        gateway.publish(container, "attach")
+        gateway.hub.publish(container, "attach")
         return response
-    gateway.publish(container, "attach")
+    gateway.hub.publish(container, "attach")
     body = _NextRun(gateway, container, request).output() if live else chunks(b"")
     return Response(200 if request.upgraded is None else 101, body, _headers(container, request))
 
@@ -69,11 +69,11 @@ class _NextRun:
         self._gateway = gateway
         self._container = container
         self._request = request
-        self._notices = gateway.watch(container, request.scope)
+        self._notices = gateway.hub.watchers.watch(container, request.scope)
         self._started: Pipe[None] = Pipe()
-        gateway.submit(ClientsChanged(container.id, 1))
+        gateway.hub.submit(ClientsChanged(container.id, 1))
         self._waiting = request.scope.enter_context(contextlib.ExitStack())
-        self._waiting.callback(gateway.submit, ClientsChanged(container.id, -1))
+        self._waiting.callback(gateway.hub.submit, ClientsChanged(container.id, -1))
 
     async def output(self) -> AsyncIterator[bytes]:
         notice = await _first(self._notices, STARTING, "start")

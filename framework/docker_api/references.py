@@ -29,7 +29,7 @@ def with_image(gateway: Gateway, spec: Spec, must_exist: bool) -> Spec:
         spec,
         image_ids=tuple(ids),
         image_digest=catalog.digest_of(spec.image),
-        registry_auth=gateway.credentials.get(
+        registry_auth=gateway.hub.credentials.get(
             (gateway.caller.name, split_name(spec.image)[0]), EMPTY
         ),
     )

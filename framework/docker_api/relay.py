@@ -42,9 +42,9 @@ async def relay(gateway: Gateway, request: Request, reference: str) -> Response:
         await require_files(gateway, container)
     response = await to_container(gateway, container, request, name)
     if action.refresh:
-        await gateway.refresh(container.status.node, container)
+        await gateway.nodes.refresh(container.status.node, container)
     if action.event:
-        gateway.publish(container, action.event)
+        gateway.hub.publish(container, action.event)
     return response
 
 
@@ -55,7 +55,7 @@ async def to_container(
     key = container.definition.key
     inner = dataclasses.replace(request, path=f"/containers/{key}/{action}")
     try:
-        return await (await gateway.relay(container.status.node, inner)).checked()
+        return await (await gateway.nodes.relay(container.status.node, inner)).checked()
     except HttpError as error:
         raise HttpError(error.status, str(error).replace(key, container.id)) from None
 
@@ -83,21 +83,21 @@ async def resize(gateway: Gateway, request: Request, reference: str) -> Response
     size = {name: request.integer(name) or 0 for name in "hw"}
     if container.status.phase not in (Phase.QUEUED, Phase.LAUNCHING):
         require_running(container)
-        gateway.publish(container, "resize", height=str(size["h"]), width=str(size["w"]))
+        gateway.hub.publish(container, "resize", height=str(size["h"]), width=str(size["w"]))
         return await to_container(gateway, container, request, "resize")
 
     async def once_started() -> None:
         with contextlib.ExitStack() as scope, contextlib.suppress(HttpError, ConnectionError):
-            async for notice in gateway.watch(container, scope):
+            async for notice in gateway.hub.watchers.watch(container, scope):
                 if notice.action in ("start", "die"):
                     break
-            later = Request.of("POST", "", **gateway.sizes.pop(container))
+            later = Request.of("POST", "", **gateway.hub.sizes.pop(container))
             later.scope = scope
             await to_container(gateway, container, later, "resize")
 
     # A client resizes right after the start is answered, and does not try again for long.
-    waiting = container in gateway.sizes
-    gateway.sizes[container] = size
+    waiting = container in gateway.hub.sizes
+    gateway.hub.sizes[container] = size
     if not waiting:
         spawn(once_started())
     return Response(200)
@@ -106,7 +106,11 @@ async def resize(gateway: Gateway, request: Request, reference: str) -> Response
 async def stats(gateway: Gateway, request: Request, reference: str) -> Response:
     container = gateway.find(reference)
     streaming = request.flag("stream") or not request.text("stream")
-    notices = gateway.watch(container, request.scope) if not container.status.on_node else None
+    notices = (
+        gateway.hub.watchers.watch(container, request.scope)
+        if not container.status.on_node
+        else None
+    )
 
     def named(sample: dict[str, object]) -> bytes:
         return json_line(sample | {"name": f"/{container.name}", "id": container.id})

@@ -171,11 +171,11 @@ async def remove(gateway: Gateway, kind: str, found: Found, force: bool = False)
             )
             raise HttpError(503, message)
         try:
-            await gateway.call(node, Request.of("DELETE", f"/{kind}s/{found.name}"))
+            await gateway.nodes.call(node, Request.of("DELETE", f"/{kind}s/{found.name}"))
         except HttpError as error:
             if error.status != 404:
                 raise
-        await gateway.refresh(node)
+        await gateway.nodes.refresh(node)
     await gateway.ask(RemoveShared(kind, found.name, force and bool(away)))
     publish(gateway, kind, "destroy", found)
 
@@ -194,4 +194,4 @@ def publish(gateway: Gateway, kind: str, action: str, found: Found, **attributes
     else:
         actor, attributes = found.name, {"driver": driver or "local"}
     owner = found.record.owner if found.record else gateway.caller.name
-    gateway.events.add(owner, kind, action, actor, attributes, gateway.reactor.seconds())
+    gateway.hub.events.add(owner, kind, action, actor, attributes, gateway.reactor.seconds())

@@ -105,8 +105,8 @@ async def info(gateway: Gateway, request: Request) -> Response:
 
 
 async def events(gateway: Gateway, request: Request) -> Response:
-    return gateway.events.stream(gateway.reactor, request, gateway.user)
+    return gateway.hub.events.stream(gateway.reactor, request, gateway.user)
 
 
 async def health(gateway: Gateway, request: Request) -> Response:
-    return await gateway.health.serve(request)
+    return await gateway.hub.health.serve(request)

@@ -14,13 +14,13 @@ from stower.framework.docker_api.gateway import Gateway
 async def renew(gateway: Gateway, request: Request) -> Response:
     if not isinstance(request.peer, bytes):
         raise StowerError("there is no certificate to renew on a Unix socket")
-    pem = gateway.home.authority.renew(request.peer, gateway.reactor.seconds())
+    pem = gateway.hub.home.authority.renew(request.peer, gateway.reactor.seconds())
     return Response.of({"pem": pem.decode()})
 
 
 async def revoke(gateway: Gateway, request: Request) -> Response:
     kind, name = request.text("kind"), request.text("name")
-    if not gateway.home.secured:
+    if not gateway.hub.home.secured:
         raise StowerError("this cluster has no certificates: it was not made by `stower init`")
     if kind not in REVOCABLE:
         raise unknown("kind", kind, REVOCABLE)
@@ -29,7 +29,7 @@ async def revoke(gateway: Gateway, request: Request) -> Response:
     if (kind, name) == ("framework", gateway.settings.name):
         raise StowerError(f"{name} is the cluster's own framework")
     await gateway.ask(RevokeCertificates(kind, ANY_NODE if kind == "token" else parse_name(name)))
-    gateway.reactor.callLater(0.1, gateway.cut_revoked)  # Our caller's answer goes out first.
+    gateway.reactor.callLater(0.1, gateway.hub.cut_revoked)  # Our caller's answer goes out first.
     core = gateway.core
     if kind == "user":
         return Response.of({"containers": len(core.registry.of_user(name)), "warning": ""})

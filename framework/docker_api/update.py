@@ -35,14 +35,14 @@ async def update(gateway: Gateway, request: Request, reference: str) -> Response
             raise StowerError(f"{name[:80]} cannot be changed")
     if container.spec.image == HOST:
         policy.check_host_runtime({"HostConfig": changes})
-    async with gateway.turn(container):
+    async with gateway.hub.turn(container):
         spec = _changed(container, changes)
         if given and given.Name:
             restart, limit = create.restart_policy(given, spec.auto_remove)
             spec = replace(spec, restart=restart, restart_limit=limit)
             check_gang(spec)
         await _apply(gateway, container, spec, changes, request)
-    gateway.publish(container, "update")
+    gateway.hub.publish(container, "update")
     return Response.of({"Warnings": warnings or None})
 
 
@@ -77,7 +77,7 @@ async def _apply(
             inner.version = request.version
             with inner.scope:
                 await read_all((await to_container(gateway, container, inner, "update")).body)
-            await gateway.refresh(container.status.node, container)
+            await gateway.nodes.refresh(container.status.node, container)
         await gateway.ask(ChangeContainer(container.id, spec))
     finally:
         if container.reserved:

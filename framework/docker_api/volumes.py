@@ -83,8 +83,8 @@ async def prune(gateway: Gateway, request: Request) -> Response:
         and not (each.record and each.record.claim)  # It waits for a replacement.
     ]
     sizes: dict[str, int] = {}
-    for node in {node for each in chosen for node in each.nodes} & set(gateway.engines()):
-        usage = await gateway.call(node, Request.of("GET", "/system/df", type=VOLUME), 600)
+    for node in {node for each in chosen for node in each.nodes} & set(gateway.nodes.engines()):
+        usage = await gateway.nodes.call(node, Request.of("GET", "/system/df", type=VOLUME), 600)
         sizes |= {each["Name"]: each["UsageData"]["Size"] for each in usage["Volumes"] or ()}
     deleted = [name async for name in shared.remove_unused(gateway, VOLUME, chosen)]
     reclaimed = sum(max(sizes.get(name, 0), 0) for name in deleted)

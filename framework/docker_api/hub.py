@@ -1,0 +1,108 @@
+"""What all requests share: the way to the core and back, and what is kept between requests."""
+
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+from msgspec.structs import replace
+from twisted.internet.defer import DeferredLock
+
+from stower.common.health import Health
+from stower.common.home import Home
+from stower.common.http.exchange import HttpError
+from stower.common.settings import FrameworkSettings
+from stower.common.stores import Trouble
+from stower.common.values import Payload
+from stower.common.waiting import Reactor
+from stower.framework.core.container import Container
+from stower.framework.core.core import FrameworkCore
+from stower.framework.core.events import (
+    Answer,
+    Command,
+    CreateContainer,
+    CreateShared,
+    Notice,
+    Refreshed,
+    StartContainer,
+    SubmitArray,
+)
+from stower.framework.docker_api.anonymous import left_behind
+from stower.framework.docker_api.answers import Answers
+from stower.framework.docker_api.census import Census
+from stower.framework.docker_api.event_log import EventLog
+from stower.framework.docker_api.intake import Intake
+from stower.framework.docker_api.nodes import Nodes
+from stower.framework.docker_api.tally import Tally
+from stower.framework.docker_api.watchers import Watchers
+from stower.framework.drivers import Driver
+from stower.framework.drivers.abilities import Abilities
+
+_NEW_WORK = (CreateContainer, StartContainer, CreateShared, SubmitArray)
+
+
+class Hub:
+    def __init__(
+        self,
+        reactor: Reactor,
+        core: FrameworkCore,
+        driver: Driver,
+        abilities: Abilities,
+        settings: FrameworkSettings,
+        submit: Callable[..., object],
+        trouble: Callable[[], Trouble | None],
+        home: Home,
+        health: Health,
+    ) -> None:
+        self.reactor = reactor
+        self.core = core  # To read. It is changed only by what is submitted.
+        self.abilities = abilities
+        self.settings = settings
+        self.submit = submit
+        self._trouble = trouble
+        self.home = home
+        self.health = health
+        self._answers = Answers(core.epoch)
+        self.nodes = Nodes(reactor, core.ledger, driver, self._answers)
+        self.intake = Intake(reactor, core.registry, settings)
+        self.census = Census(reactor, core.ledger)
+        self.tally = Tally()
+        self.events = EventLog()
+        self.watchers = Watchers()
+        self.cut_revoked: Callable[[], object] = lambda: None
+        self.naming: dict[str, list[str]] = {}  # The users who are about to give an image's name.
+        self.credentials: dict[tuple[str, str], Payload] = {}  # By user and repository.
+        self.sizes: dict[Container, dict[str, int]] = {}  # Of terminals that have yet to start.
+        self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
+
+    async def ask(self, command: Command, user: str | None) -> Answer:
+        if isinstance(command, _NEW_WORK) and (trouble := self._trouble()):
+            raise HttpError(*trouble)
+
+        def send(number: int) -> None:
+            with self.intake.arriving(command, user):
+                self.submit(replace(command, request=number))
+
+        return await self._answers.to(send)
+
+    def perform(self, effect: Answer | Notice | Refreshed) -> None:
+        if isinstance(effect, Answer):
+            self._answers.give(effect)
+        elif isinstance(effect, Refreshed):
+            self._answers.give(Answer(effect.id))
+        else:
+            self.events.add_notice(effect)
+            self.tally.add(effect)
+            if effect.action == "destroy":
+                for record in left_behind(self.core.catalog, effect):
+                    self.submit(CreateShared(record))
+            self.watchers.tell(effect)
+
+    def publish(self, container: Container, action: str, **attributes: str) -> None:
+        """Add an event that the core has no part in to `docker events`."""
+        now = self.reactor.seconds()
+        self.events.add_notice(
+            Notice(action, now, container.definition, container.status, attributes)
+        )
+
+    def turn(self, container: Container) -> DeferredLock:
+        """For changes to one container that take several steps."""
+        return self._turns.setdefault(container.id, DeferredLock())
