@@ -119,7 +119,9 @@ def exec(parser: Parser, argv: list[str]) -> int:
         return 0
     stream = api.upgrade(f"{path}/start", {"Tty": args.tty})
     converse(stream, args.interactive, args.tty, _resizer(api, path))
-    return int(api.call("GET", f"{path}/json")["ExitCode"] or 0)
+    if (code := api.call("GET", f"{path}/json")["ExitCode"]) is None:
+        raise StowerError(f"the connection has ended, and the command goes on in {args.container}")
+    return int(code)
 
 
 def _resizer(api: Api, path: str) -> Callable[[int, int], None]:

@@ -1,8 +1,10 @@
 """Input, terminals, exec and stats for plain processes."""
 
+import contextlib
 import os
 import socket
 
+import psutil
 import pytest
 
 from tests.support.cluster import Cluster
@@ -64,6 +66,21 @@ def test_exec_has_the_processes_environment_and_ends_with_it(cli, cluster):
     assert waiting.stdout.readline() == "up\n"
     cli("kill", "aa")
     assert waiting.wait() == 137
+
+
+def test_an_exec_whose_connection_is_cut_is_no_success(cluster):
+    cluster.stower("run", "-d", "--name=aa", "host", "sleep", "99")
+    near, far = cluster.folder / "relay.sock", cluster.folder / "docker.sock"
+    relay = cluster.background(program("socat"), f"UNIX-LISTEN:{near},fork", f"UNIX-CONNECT:{far}")
+    until(near.exists)
+    command = ["sh", "-c", "echo up; exec sleep 99"]
+    client = cluster.background("stower", "exec", "-H", f"unix://{near}", "aa", *command)
+    assert client.stdout.readline() == "up\n"
+    for connection in psutil.Process(relay.pid).children():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            connection.kill()
+    assert client.wait() == 125
+    assert "the command goes on in aa" in client.stderr.read()
 
 
 def test_stats_and_update(cluster):
