@@ -1,6 +1,7 @@
 """The dashboard in a real browser. Screenshots are left in build/screenshots."""
 
 import http.client
+import os
 import signal
 from urllib.parse import urlsplit
 
@@ -179,6 +180,35 @@ def test_markup_stays_text_and_logs_are_live(start_cluster, visit, tmp_path):
     page.get_by_role("link", name="a", exact=True).click()
     cluster.stower("rm", "a")
     expect(page.locator("#view")).to_contain_text("No such container")
+
+
+@in_its_thread
+def test_a_log_reads_the_same_wherever_it_is_cut(start_cluster, visit, tmp_path):
+    """Each piece is written only when the page has shown the one before."""
+    pieces = [
+        ("one \x1b[3", "one "),
+        ("1mred\x1b]0;a title", "one red"),
+        ("\x07\n10%\r", "one red\n10%"),
+        ("\r" * 150_000 + "done\x1b", "one red\ndone"),
+        ("[0m.", "one red\ndone."),
+    ]
+    os.mkfifo(pipe := tmp_path / "pipe")
+    cluster = start_cluster("name=n1")
+    with open(os.open(pipe, os.O_RDWR), "w", newline="") as writer:
+        cluster.stower("run", "-d", "--name=a", "host", "cat", pipe)
+        page = visit(cluster.env)
+        page.goto(f"{page.url}#container?id=a")
+        for piece, shown in pieces:
+            print(piece, end="", file=writer, flush=True)
+            expect(page.locator("#output")).to_have_js_property("textContent", shown)
+
+
+@in_its_thread
+def test_a_fault_of_the_page_is_not_called_a_disconnection(busy, visit):
+    page = visit(busy.env)
+    page.route("**/api/queue*", lambda route: route.fulfill(json={"total": 1}))
+    page.goto(f"{page.url}#queue")
+    expect(page.get_by_role("alert")).to_contain_text("This view cannot be drawn: TypeError")
 
 
 @in_its_thread

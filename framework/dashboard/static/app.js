@@ -23,10 +23,13 @@ function place() {
   return { name: known, view: VIEWS[known], query: Object.fromEntries(new URLSearchParams(query)) };
 }
 
+class Unanswered extends Error {}
+
 async function ask(path, stop) {
-  const response = await fetch(path, { signal: AbortSignal.any([stop, AbortSignal.timeout(PATIENCE_MS)]) });
-  const body = await response.json();
-  if (!response.ok) throw Object.assign(new Error(body.message), { status: response.status });
+  const silence = () => Promise.reject(new Unanswered("there is no answer. Is `stower dashboard` still running?"));
+  const response = await fetch(path, { signal: AbortSignal.any([stop, AbortSignal.timeout(PATIENCE_MS)]) }).catch(silence);
+  const body = await response.json().catch(silence);
+  if (!response.ok) throw Object.assign(new Unanswered(body.message), { status: response.status });
   return body;
 }
 
@@ -39,8 +42,7 @@ async function refresh() {
     await draw(place(), signal);
   } catch (error) {
     if (signal.aborted) return;
-    const cause = error.status ? error.message : "there is no answer. Is `stower dashboard` still running?";
-    complain(`Disconnected: ${cause}`);
+    complain(error instanceof Unanswered ? `Disconnected: ${error.message}` : `This view cannot be drawn: ${error}`);
     document.body.classList.add("stale");
   }
   const rest = document.body.classList.contains("stale") ? 0 : REST_FACTOR * (performance.now() - began);

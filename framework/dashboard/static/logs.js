@@ -6,8 +6,10 @@ const TAIL_LINES = 500;
 const MOST_CHARACTERS = 200_000;
 const PAUSE_MS = 100; // Between reads, so that a flood waits on the node instead of in this tab.
 const HEADER = 8;
-const STDERR = 2;
+const [STDOUT, STDERR] = [1, 2];
 const ESCAPES = /\x1b(\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[ -/]*[0-~])/g;
+const UNFINISHED_ESCAPE = /\x1b(\[[0-9;?]*[ -/]*|\][^\x07\x1b\n]*\x1b?|[ -/]*)$/;
+const LONGEST_ESCAPE = 500;
 
 const section = document.getElementById("logs");
 const output = document.getElementById("output");
@@ -43,10 +45,10 @@ async function read({ id, tty }, own) {
   if (!response.ok) throw Object.assign(new Error((await response.json()).message), { lasting: response.status < 500 });
   output.replaceChildren();
   const reader = response.body.getReader();
-  const pieces = tty ? (data) => [[1, data]] : unframer();
-  const decoders = [new TextDecoder(), new TextDecoder(), new TextDecoder()];
+  const pieces = tty ? (data) => [[STDOUT, data]] : unframer();
+  const decoders = { [STDOUT]: plainText(), [STDERR]: plainText() };
   for (let next; !(next = await reader.read()).done && own === current; ) {
-    const texts = [...pieces(next.value)].map(([stream, data]) => [stream, decoders[stream].decode(data, { stream: true })]);
+    const texts = [...pieces(next.value)].map(([stream, data]) => [stream, decoders[stream](data)]);
     append(own, texts);
     do await new Promise((resume) => setTimeout(resume, PAUSE_MS));
     while (held && own === current);
@@ -55,7 +57,7 @@ async function read({ id, tty }, own) {
 
 // Docker puts a stream's number and a length before each piece. Chunks may end anywhere.
 function unframer() {
-  let [header, stream, left] = [[], 1, 0];
+  let [header, stream, left] = [[], STDOUT, 0];
   return function* (data) {
     for (let at = 0; at < data.length; ) {
       if (left) {
@@ -63,7 +65,7 @@ function unframer() {
         [at, left] = [at + piece.length, left - piece.length];
         yield [stream, piece];
       } else if (header.push(data[at++]) === HEADER) {
-        stream = header[0] === STDERR ? STDERR : 1;
+        stream = header[0] === STDERR ? STDERR : STDOUT;
         left = new DataView(new Uint8Array(header).buffer).getUint32(4);
         header = [];
       }
@@ -71,9 +73,20 @@ function unframer() {
   };
 }
 
+// Bytes as text without escapes. A character or an escape that is cut off waits for its rest.
+function plainText() {
+  const decoder = new TextDecoder();
+  let rest = "";
+  return (data) => {
+    const text = rest + decoder.decode(data, { stream: true });
+    rest = text.slice(-LONGEST_ESCAPE).match(UNFINISHED_ESCAPE)?.[0] ?? "";
+    return text.slice(0, text.length - rest.length).replace(ESCAPES, "");
+  };
+}
+
 // After a carriage return, as a progress bar writes, a line begins anew.
 function overwrite(own, fresh) {
-  const whole = ((own.returned ? "\r" : "") + fresh).replace(/\r+(?=\n|$)/g, "");
+  const whole = ((own.returned ? "\r" : "") + fresh).replace(/\r+/g, "\r").replace(/\r(?=\n|$)/g, "");
   own.returned = fresh.endsWith("\r");
   const lines = whole.split("\n");
   while (lines[0].includes("\r") && output.lastChild) {
@@ -90,14 +103,14 @@ function overwrite(own, fresh) {
 function append(own, texts) {
   const atEnd = output.scrollHeight - output.scrollTop - output.clientHeight < 30;
   const runs = [];
-  for (const [stream, text] of texts) {
+  for (const [stream, text] of texts.filter(([, text]) => text)) {
     if (runs.at(-1)?.[0] === stream) runs.at(-1)[1] += text;
     else runs.push([stream, text]);
   }
   for (const [stream, whole] of runs) {
-    const text = overwrite(own, whole.slice(-MOST_CHARACTERS).replace(ESCAPES, ""));
+    const text = overwrite(own, whole.slice(-MOST_CHARACTERS));
     own.characters += text.length;
-    output.append(h("span", { class: stream === STDERR && "stderr" }, text));
+    if (text) output.append(h("span", { class: stream === STDERR && "stderr" }, text));
   }
   while (own.characters > MOST_CHARACTERS && output.childNodes.length > 1) {
     own.characters -= output.firstChild.textContent.length;
