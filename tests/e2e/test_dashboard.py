@@ -190,7 +190,8 @@ def test_a_log_reads_the_same_wherever_it_is_cut(start_cluster, visit, tmp_path)
         ("1mred\x1b]0;a title", "one red"),
         ("\x07\n10%\r", "one red\n10%"),
         ("\r" * 150_000 + "done\x1b", "one red\ndone"),
-        ("[0m.", "one red\ndone."),
+        ("[38:5:1m.", "one red\ndone."),
+        ("\x1b]a\nb\x07\x1b]last", "one red\ndone.a\nb\x07"),
     ]
     os.mkfifo(pipe := tmp_path / "pipe")
     cluster = start_cluster("name=n1")
@@ -201,6 +202,7 @@ def test_a_log_reads_the_same_wherever_it_is_cut(start_cluster, visit, tmp_path)
         for piece, shown in pieces:
             print(piece, end="", file=writer, flush=True)
             expect(page.locator("#output")).to_have_js_property("textContent", shown)
+    expect(page.locator("#output")).to_have_js_property("textContent", f"{shown}last")
 
 
 @in_its_thread

@@ -7,8 +7,8 @@ const MOST_CHARACTERS = 200_000;
 const PAUSE_MS = 100; // Between reads, so that a flood waits on the node instead of in this tab.
 const HEADER = 8;
 const [STDOUT, STDERR] = [1, 2];
-const ESCAPES = /\x1b(\[[0-9;?]*[ -/]*[@-~]|\][^\x07\x1b]*(\x07|\x1b\\)|[ -/]*[0-~])/g;
-const UNFINISHED_ESCAPE = /\x1b(\[[0-9;?]*[ -/]*|\][^\x07\x1b\n]*\x1b?|[ -/]*)$/;
+const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -/]*[0-~])/g;
+const UNFINISHED_ESCAPE = /\x1b(\[[0-?]*[ -/]*|\][^\x07\x1b\n]*\x1b?|[ -/]*)$/;
 const LONGEST_ESCAPE = 500;
 
 const section = document.getElementById("logs");
@@ -53,6 +53,7 @@ async function read({ id, tty }, own) {
     do await new Promise((resume) => setTimeout(resume, PAUSE_MS));
     while (held && own === current);
   }
+  if (own === current) append(own, [STDOUT, STDERR].map((stream) => [stream, decoders[stream]()]));
 }
 
 // Docker puts a stream's number and a length before each piece. Chunks may end anywhere.
@@ -73,13 +74,14 @@ function unframer() {
   };
 }
 
-// Bytes as text without escapes. A character or an escape that is cut off waits for its rest.
+// Bytes as text without escapes. A character or an escape that is cut off waits for its rest,
+// or for a call without data, which says that none will come.
 function plainText() {
   const decoder = new TextDecoder();
   let rest = "";
   return (data) => {
-    const text = rest + decoder.decode(data, { stream: true });
-    rest = text.slice(-LONGEST_ESCAPE).match(UNFINISHED_ESCAPE)?.[0] ?? "";
+    const text = rest + decoder.decode(data, { stream: Boolean(data) });
+    rest = (data && text.slice(-LONGEST_ESCAPE).match(UNFINISHED_ESCAPE)?.[0]) ?? "";
     return text.slice(0, text.length - rest.length).replace(ESCAPES, "");
   };
 }
