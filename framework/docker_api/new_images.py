@@ -211,9 +211,8 @@ def _check_confined_build(gateway: Gateway, request: Request) -> None:
 
 
 async def prune_build_cache(gateway: Gateway, request: Request) -> Response:
-    nodes = (
-        gateway.nodes.engines() if gateway.user is None else []
-    )  # It is BuildKit's, so no user's.
+    """The cache is BuildKit's, so none of it is a user's."""
+    nodes = gateway.nodes.engines() if gateway.user is None else []
     answers = await gateway.nodes.call_each(nodes, request, seconds=600, all_must=True)
     deleted = [each for answer in answers for each in answer["CachesDeleted"] or ()]
     reclaimed = sum(answer["SpaceReclaimed"] for answer in answers)
