@@ -117,10 +117,15 @@ def exec(parser: Parser, argv: list[str]) -> int:
     if args.detach:
         api.call("POST", f"{path}/start", {"Detach": True})
         return 0
-    stream = api.upgrade(f"{path}/start", {"Tty": args.tty})
-    converse(stream, args.interactive, args.tty, _resizer(api, path))
-    if (code := api.call("GET", f"{path}/json")["ExitCode"]) is None:
-        raise StowerError(f"the connection has ended, and the command goes on in {args.container}")
+    framed = not args.tty  # A terminal's stream has no room for a mark.
+    stream = api.upgrade(f"{path}/start", {"Tty": args.tty}, mark_end=int(framed))
+    marked = converse(stream, args.interactive, args.tty, _resizer(api, path))
+    code = api.call("GET", f"{path}/json")["ExitCode"]
+    if code is None or (framed and not marked):
+        raise StowerError(
+            "the connection was cut, so input or output may be missing; "
+            f"before you repeat the command, check that it has ended in {args.container}"
+        )
     return int(code)
 
 

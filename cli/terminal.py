@@ -11,22 +11,26 @@ import tty
 from collections.abc import Callable, Iterable, Iterator
 
 from stower.common.api import Wire
-from stower.common.frames import STDOUT, Unframer
+from stower.common.frames import END, STDOUT, Unframer
 
 
-def copy_output(chunks: Iterable[bytes], is_tty: bool) -> None:
+def copy_output(chunks: Iterable[bytes], is_tty: bool) -> bool:
+    """Return whether its end was marked."""
     unframer = Unframer()
     for chunk in chunks:
         for stream, data in [(STDOUT, chunk)] if is_tty else unframer.feed(chunk):
+            if stream == END:
+                return True
             target = sys.stdout.buffer if stream == STDOUT else sys.stderr.buffer
             target.write(data)
             target.flush()
+    return False
 
 
 def converse(
     stream: Wire, with_stdin: bool, is_tty: bool, resize: Callable[[int, int], object]
-) -> None:
-    """Copy both ways until the output ends."""
+) -> bool:
+    """Copy both ways until the output ends. Return whether its end was marked."""
 
     def received() -> Iterator[bytes]:
         with contextlib.suppress(ConnectionResetError):
@@ -44,7 +48,7 @@ def converse(
         signal.signal(signal.SIGWINCH, follow_size)
         follow_size()
     with _raw_terminal() if with_stdin and is_tty else contextlib.nullcontext():
-        copy_output(received(), is_tty)
+        return copy_output(received(), is_tty)
 
 
 def _copy_input(stream: Wire) -> None:

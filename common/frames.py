@@ -4,6 +4,7 @@ import struct
 from collections.abc import Iterator
 
 STDOUT, STDERR = 1, 2
+END = 255  # Our own, sent only to a client that asks: a cut connection looks like any other end.
 _HEADER = struct.Struct(">B3xI")
 
 

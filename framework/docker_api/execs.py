@@ -10,6 +10,7 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
+from stower.common.frames import END, frame
 from stower.common.http.exchange import HttpError, Request, Response, chunks, fetch, read_all
 from stower.common.words import Words, words
 from stower.framework.core.container import Container
@@ -59,6 +60,8 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
         with contextlib.suppress(HttpError):
             if (code := (await _inspect(gateway, reference))["ExitCode"]) is not None:
                 gateway.hub.publish(container, "exec_die", execID=reference, exitCode=str(code))
+        if request.flag("mark_end"):
+            yield frame(END, b".")
 
     response.body = until_it_ends()
     return response

@@ -158,7 +158,8 @@ def test_exec_and_input_go_through_the_api_server(cluster):
     script = "cat; echo $WORD >&2; exit 4"
     result = cluster.docker("exec", "-i", "a", "sh", "-c", script, input="x" * 200_000, status=4)
     assert (result.stdout, result.stderr) == ("x" * 200_000, "w\n")
-    assert cluster.stower("exec", "-t", "a", "echo", "hi").stdout == "hi\n"
+    for flag in ("-t", "-i"):
+        assert cluster.stower("exec", flag, "a", "echo", "hi", input="").stdout == "hi\n"
     assert "not found" in cluster.docker("exec", "a", "nothing", status=127).stderr
     assert (
         "does not support exec with Env"

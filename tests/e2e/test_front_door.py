@@ -319,6 +319,14 @@ def test_control_characters_do_not_reach_a_terminal(cluster):
     assert [text for text in said if "[2J" not in text or "\x1b" in text] == []
 
 
+def test_stower_exec_on_an_engine_has_the_commands_streams_and_status(cluster):
+    up(cluster, "a")
+    script = "cat; echo err >&2; exit 4"
+    result = cluster.stower("exec", "-i", "a", "sh", "-c", script, input="x" * 200_000, status=4)
+    assert (result.stdout, result.stderr) == ("x" * 200_000, "err\n")
+    assert "not found" in cluster.stower("exec", "a", "nothing", status=126).stdout
+
+
 @pytest.mark.parametrize("image", ["busybox", "host"])
 def test_a_reader_that_stalls_slows_only_itself(cluster, image):
     script = "head -c 40000000 /dev/zero | tr '\\0' x; echo; echo done"

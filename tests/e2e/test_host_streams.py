@@ -68,19 +68,30 @@ def test_exec_has_the_processes_environment_and_ends_with_it(cli, cluster):
     assert waiting.wait() == 137
 
 
-def test_an_exec_whose_connection_is_cut_is_no_success(cluster):
+@pytest.mark.parametrize(
+    ("flags", "script"),
+    [
+        ([], "touch {done}; echo up; exec sleep 99"),
+        (["-t"], "touch {done}; echo up; exec sleep 99"),
+        ([], "echo up; head -c 5000000 /dev/zero; touch {done}"),
+    ],
+    ids=["it runs", "it runs on a terminal", "it ends with its output under way"],
+)
+def test_an_exec_whose_connection_is_cut_is_no_success(cluster, tmp_path, flags, script):
     cluster.stower("run", "-d", "--name=aa", "host", "sleep", "99")
-    near, far = cluster.folder / "relay.sock", cluster.folder / "docker.sock"
+    near, far = cluster.folder / f"{tmp_path.name}.sock", cluster.folder / "docker.sock"
     relay = cluster.background(program("socat"), f"UNIX-LISTEN:{near},fork", f"UNIX-CONNECT:{far}")
     until(near.exists)
-    command = ["sh", "-c", "echo up; exec sleep 99"]
-    client = cluster.background("stower", "exec", "-H", f"unix://{near}", "aa", *command)
+    command = ["sh", "-c", script.format(done=tmp_path / "done")]
+    client = cluster.background("stower", "exec", "-H", f"unix://{near}", *flags, "aa", *command)
     assert client.stdout.readline() == "up\n"
     for connection in psutil.Process(relay.pid).children():
         with contextlib.suppress(psutil.NoSuchProcess):
             connection.kill()
+    until((tmp_path / "done").exists)
+    assert len(client.stdout.read()) < 5_000_000
     assert client.wait() == 125
-    assert "the command goes on in aa" in client.stderr.read()
+    assert "the connection was cut" in client.stderr.read()
 
 
 def test_stats_and_update(cluster):
