@@ -1,6 +1,7 @@
 """`stower up` and `stower down`."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shlex
@@ -180,8 +181,11 @@ def _run_command(supervisor: Supervisor, command: list[str]) -> int:
     try:
         process = subprocess.Popen(command, env=env)
     except OSError as error:
-        complain(f"cannot run {command[0]}: {error.strerror}")
-        return 127 if isinstance(error, FileNotFoundError) else 126
+        # The error may be that of a folder on the path which cannot be searched.
+        unlisted = "/" not in command[0] and not shutil.which(command[0], os.F_OK, env["PATH"])
+        cause = errno.ENOENT if unlisted else error.errno or errno.ENOEXEC
+        complain(f"cannot run {command[0]}: {os.strerror(cause)}")
+        return 127 if cause == errno.ENOENT else 126
     supervisor.run(done=lambda: process.poll() is not None)
     if supervisor.stop_signal:
         if supervisor.stop_signal != signal.SIGINT or not _in_foreground():

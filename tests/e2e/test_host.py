@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -9,7 +10,7 @@ import pytest
 
 from stower.client import Framework, Offer, Resources, Task, TaskState
 from tests.support.cluster import Cluster
-from tests.support.tools import ROOT, one_line, run, until
+from tests.support.tools import ROOT, environment, one_line, run, until
 
 
 @pytest.fixture(scope="module")
@@ -56,6 +57,19 @@ def test_output_status_environment_and_directory(cluster, tmp_path):
 def test_a_command_that_cannot_run(cluster, command, status):
     assert command in one_line(cluster.stower("run", "--rm", "host", command, status=status))
     until(lambda: cluster.names() == [])
+
+
+@pytest.mark.parametrize(("command", "status"), [("missing", 127), ("not-executable", 126)])
+def test_a_path_that_cannot_be_searched_does_not_change_why_a_command_fails(
+    cluster, tmp_path, command, status
+):
+    (tmp_path / "loop").symlink_to("loop")  # Unlike a folder's mode, this stops root too.
+    (tmp_path / "not-executable").touch()
+    path = f"{tmp_path}:{tmp_path}/loop"
+    result = cluster.stower("run", "--rm", "-e", f"PATH={path}", "host", command, status=status)
+    assert ("not found" in one_line(result)) == (status == 127)
+    env = environment(PATH=path)
+    run(sys.executable, "-m", "stower.cli", "up", "--", command, env=env, status=status)
 
 
 def test_killing_a_process_starts_the_queued_one(cluster):

@@ -131,6 +131,9 @@ class Child:
         ):
             signal.signal(ignored, signal.SIG_DFL)
         os.chdir(cwd)
+        found = (os.path.exists(os.path.join(each, argv[0])) for each in os.get_exec_path(env))
+        if "/" not in argv[0] and not any(found):
+            raise FileNotFoundError  # Else execvpe would blame a folder that it cannot search.
         os.execvpe(argv[0], argv, env)
 
     def signal(self, number: int) -> None:
