@@ -100,18 +100,10 @@ def test_the_whole_process_group_is_gone_when_the_room_is_free(cluster, ending):
 
 
 def test_a_process_sees_only_its_own_gpus(cluster):
+    options = ("-d", "--gpus=1", "-e", "constraint:node==node-1")  # Each node counts from 0.
+    script = "echo $CUDA_VISIBLE_DEVICES; sleep 99"
     for name in "ab":
-        cluster.stower(
-            "run",
-            "-d",
-            "--name",
-            name,
-            "--gpus=1",
-            "host",
-            "sh",
-            "-c",
-            "echo $CUDA_VISIBLE_DEVICES; sleep 99",
-        )
+        cluster.stower("run", *options, "--name", name, "host", "sh", "-c", script)
     assert [until(lambda n=n: cluster.stower("logs", n).stdout) for n in "ab"] == ["0\n", "1\n"]
 
 

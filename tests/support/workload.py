@@ -7,6 +7,8 @@ import subprocess
 import threading
 
 IMAGE = "busybox"  # The only one that they can "pull".
+# An image has no folder on its path that cannot be searched.
+PATH = os.pathsep.join(folder for folder in os.get_exec_path() if os.access(folder, os.X_OK))
 
 
 class Workload:
@@ -14,7 +16,7 @@ class Workload:
         """Raises OSError if there is no such program."""
         self.process = subprocess.Popen(
             argv,
-            env={"PATH": os.environ["PATH"]} | env,
+            env={"PATH": PATH} | env,
             start_new_session=True,
             bufsize=0,
             **streams,
