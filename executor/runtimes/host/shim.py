@@ -109,7 +109,7 @@ class Child:
             try:
                 self._become(argv, env, cwd, theirs)
             except (OSError, ValueError) as error:
-                os.write(complain, _explain(error, argv[0], cwd).encode(errors="replace"))
+                os.write(complain, _explain(error, argv[0], env, cwd).encode(errors="replace"))
             os._exit(127)
         for descriptor in {*theirs, complain}:
             os.close(descriptor)
@@ -131,9 +131,6 @@ class Child:
         ):
             signal.signal(ignored, signal.SIG_DFL)
         os.chdir(cwd)
-        found = (os.path.exists(os.path.join(each, argv[0])) for each in os.get_exec_path(env))
-        if "/" not in argv[0] and not any(found):
-            raise FileNotFoundError  # Else execvpe would blame a folder that it cannot search.
         os.execvpe(argv[0], argv, env)
 
     def signal(self, number: int) -> None:
@@ -153,11 +150,13 @@ class Child:
         return ended.si_status + (0 if ended.si_code == os.CLD_EXITED else 128)
 
 
-def _explain(error: Exception, program: str, cwd: str) -> str:
+def _explain(error: Exception, program: str, env: dict[str, str], cwd: str) -> str:
     """In an engine's words, from which Docker's clients derive their exit status."""
     if isinstance(error, OSError) and error.filename == cwd:
         return f"cannot enter the working directory {cwd!r}: {error.strerror}"
-    if isinstance(error, FileNotFoundError) and "/" not in program:
+    # The error may be that of a folder on the path which cannot be searched.
+    found = any(os.path.exists(os.path.join(each, program)) for each in os.get_exec_path(env))
+    if "/" not in program and (isinstance(error, FileNotFoundError) or not found):
         return f'exec: "{program}": executable file not found in $PATH'
     cause = error.strerror if isinstance(error, OSError) else error
     return f'exec: "{program}": {str(cause).lower()}'
