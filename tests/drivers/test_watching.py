@@ -16,6 +16,7 @@ from tests.support.serving import Server
 @pytest_twisted.async_yield_fixture()
 async def api(control):
     api = Api(reactor, KubernetesSettings(str(control.kubeconfig())))
+    await api.prepare()
     yield api
     await cross(api._session.close())
     control.clear()

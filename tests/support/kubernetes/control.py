@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 import yaml
+from urllib3.util import wait_for_read
 
 from tests.support.serving import free_port
 from tests.support.tools import ROOT, missing, run, until
@@ -162,16 +163,12 @@ class ControlPlane:
         self.call("DELETE", "/api/v1/namespaces/stower/resourcequotas")
 
     def call(self, method, path, body=None, token=ADMIN):
-        if not hasattr(self._local, "connection"):
-            context = ssl.create_default_context(cafile=self.folder / "certs/apiserver.crt")
-            self._local.connection = http.client.HTTPSConnection(
-                "127.0.0.1", self.port, context=context
-            )
+        connection = self._connection()
         kind = "application/merge-patch+json" if method == "PATCH" else "application/json"
         headers = {"Authorization": f"Bearer {token}", "Content-Type": kind}
         try:
-            self._local.connection.request(method, path, body and json.dumps(body), headers)
-            response = self._local.connection.getresponse()
+            connection.request(method, path, body and json.dumps(body), headers)
+            response = connection.getresponse()
             data = response.read()
         except (OSError, http.client.HTTPException) as error:
             vars(self._local).pop("connection").close()
@@ -179,6 +176,18 @@ class ControlPlane:
         if response.status >= 300:
             raise ApiError(response.status, data.decode())
         return json.loads(data) if data.startswith(b"{") else data
+
+    def _connection(self):
+        """This thread's. The server closes one that has been idle for 90 s."""
+        if not hasattr(self._local, "connection"):
+            context = ssl.create_default_context(cafile=self.folder / "certs/apiserver.crt")
+            self._local.connection = http.client.HTTPSConnection(
+                "127.0.0.1", self.port, context=context
+            )
+        connection = self._local.connection
+        if connection.sock and wait_for_read(connection.sock, timeout=0):
+            connection.close()  # The next request opens it again.
+        return connection
 
     def _is_ready(self):
         assert all(each.poll() is None for each in self.processes.values()), self._logs()
