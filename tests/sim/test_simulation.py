@@ -20,6 +20,9 @@ from tests.support.tools import ROOT, environment, run
 
 pytestmark = pytest.mark.usefixtures("quiet")
 
+# Trying these first only saves time. A passing test prints the seed that caught its bug.
+SEEDS_OF_RARE_BUGS = [50, 57, 69, 93, 149]
+
 
 @pytest.fixture
 def quiet(caplog):
@@ -224,7 +227,7 @@ def no_policy_restarts(patch):
 def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, plant):
     plant(monkeypatch)
     with pytest.raises(simulation.Failed) as first:
-        list(map(simulation.reached, map(simulation.simulate, range(1000))))
+        list(map(simulation.reached, map(simulation.simulate, [*SEEDS_OF_RARE_BUGS, *range(1000)])))
     assert isinstance(first.value.__cause__, Violation)
     seed = int(str(first.value).split()[1].rstrip(","))
     with pytest.raises(simulation.Failed) as again:
