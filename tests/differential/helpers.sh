@@ -8,6 +8,10 @@ now() { date +%s.%N; }
 events() { docker events --since "$since" --until "$(now)" "$@"; }
 is() { test "$(docker inspect -f "$2" "$1")" = "$3"; }
 logged() { docker logs "$1" | grep -q "$2"; }
+happened() { events -f "container=$1" -f "event=$2" | grep -q .; }
+# An engine may learn of an exit before the OOM kill that caused it, so the container outlives this.
+# It asks for a fixed amount: a limit that is not applied must fail the case, not fill the machine.
+starve() { docker exec "$1" dd if=/dev/zero of=/dev/null bs=128M count=1; echo $?; eventually happened "$1" oom; }
 # A CLI sizes the terminal after the start, and complains if the container has ended by then.
 export SIZED='until stty size 2>&1 | grep -q "^31 "; do sleep 0.05; done'
 terminal() { python "$TERMINAL" "$@"; }

@@ -100,7 +100,7 @@ def test_our_container_restarted_or_resized_on_the_engine_changes_the_ledger(clu
         (("127.0.0.1:1/nothing", "true"), 125),
         (("busybox", "/etc"), 126),
         (("busybox", "no-such-command"), 127),
-        (("-m", "8m", "busybox", "sh", "-c", "tail /dev/zero"), 137),
+        (("-m", "32m", "busybox", "dd", "if=/dev/zero", "of=/dev/null", "bs=128M", "count=1"), 137),
     ],
 )
 def test_exit_statuses_are_dockers(cluster, cli, arguments, status):

@@ -31,17 +31,19 @@ def is_running(found: Inspection) -> bool:
     return bool(found["State"]["Running"])  # Paused and restarting ones hold their room too.
 
 
-def sighting(found: Inspection, last_exit_code: int | None) -> Seen:
+def sighting(found: Inspection, last_exit_code: int | None, last_oom_at: float) -> Seen:
     state, running = found["State"], is_running(found)
+    started_at = read_time(state["StartedAt"])
     return Seen(
         DOCKER,
         labels(found)[CONTAINER],
         labels(found).get(FRAMEWORK, ""),
-        started_at=read_time(state["StartedAt"]),
+        started_at=started_at,
         running=running,
         finished_at=read_time(state["FinishedAt"]),
         exit_code=(last_exit_code or 0) if running else state["ExitCode"],
-        oom_killed=state["OOMKilled"],
+        # Engine 20.10 sets its flag only at the exit, and only if it has heard of the kill by then.
+        oom_killed=state["OOMKilled"] or last_oom_at > started_at,
         pid=state["Pid"],
         paused=state["Paused"],
         health=(state.get("Health") or {}).get("Status", ""),

@@ -1,6 +1,7 @@
 """Follows every container on an engine, ours or not.
 
-An event is only a hint to look: what is reported always comes from inspecting the container.
+An event is a hint to look: what is reported comes from inspecting the container. Only an exit code
+and the time of an OOM kill are kept from events, since an inspection may lack them.
 """
 
 import contextlib
@@ -40,6 +41,7 @@ class _Known:
     name: str = ""  # Set if it is ours.
     stop_signal: str = ""
     exit_code: int | None = None  # From its last `die` event, in case it is gone before we look.
+    oom_at: float = 0.0  # From its last `oom` event, by the engine's clock.
     begun: int = 0  # Numbers the looks at it.
     answered: int = 0
     looking: DeferredLock = field(default_factory=DeferredLock)
@@ -124,6 +126,9 @@ class Watcher:
             if action == "die":
                 known = self._known.setdefault(engine_id, _Known())
                 known.exit_code = int(attributes.get("exitCode", 0))
+            elif action == "oom":
+                known = self._known.setdefault(engine_id, _Known())
+                known.oom_at = int(event.get("timeNano", 0)) / 1e9
             spawn(self._look_quietly(engine_id))
 
     async def survey(self, names: Iterable[str]) -> None:
@@ -169,7 +174,7 @@ class Watcher:
             elif known.name or self._is_ours(found):
                 self.created(inspection.labels(found)[labels.CONTAINER], engine_id)
                 known.stop_signal = found["Config"].get("StopSignal") or ""
-                self._report(inspection.sighting(found, known.exit_code))
+                self._report(inspection.sighting(found, known.exit_code, known.oom_at))
             elif inspection.is_running(found) and self._counts(found):
                 claim = inspection.outside_claim(found, self._node)
                 self._report(SeenOutside(engine_id[:12], claim))
