@@ -53,6 +53,7 @@ def test_case(on_both, version, only_in, differs, script):
     plain, ours = on_both(outcome)
     assert plain[0] != 99 and not any(line.startswith("sh: ") for line in plain[2]), "a broken case"
     if differs and only_in in ("", str(version)):
+        assert ours[0] != 99, f"a wait that never ends is not the difference: {ours}"
         assert ours != plain, "it no longer differs: say so in the manual"
     else:
         assert ours == plain, f"\nengine: {plain}\nStower: {ours}"
