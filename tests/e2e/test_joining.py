@@ -20,7 +20,7 @@ from tests.support.tools import ROOT, one_line, run, until
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Secured("name=local,cpus=1", options=["--certificate-life=4s"]) as made:
+    with Secured("name=local,cpus=1") as made:
         yield made
 
 
@@ -68,20 +68,29 @@ def test_a_revocation_that_may_not_do_what_was_meant_says_so(cluster):
     assert "local is still connected" in cluster.stower("revoke", "node", "local").stderr
 
 
-def test_certificates_renew_by_themselves(cluster):
-    ann, node = cluster.add_user("ann"), join(cluster, "renews", cluster.token())
-    kept = cluster.folder / "elsewhere/renews/nodes/renews"
-    first = identity_in(Bundle.read(kept).certificate)
-    until(lambda: time.time() > first.expires + 1)  # The master's and the framework's have too.
-    on_it = ("run", "-i", "--constraint=node==renews", "host", "cat")
-    large = "x" * (8 << 20)
-    assert ann.stower(*on_it, input=large).stdout == large
+def test_certificates_renew_by_themselves():
+    with Secured("name=local,cpus=1", options=["--certificate-life=9s"]) as cluster:
+        join(cluster, "renews", cluster.token())
+        kept = cluster.folder / "elsewhere/renews/nodes/renews"
+        first, ann = identity_in(Bundle.read(kept).certificate), cluster.add_user("ann")
+        until(lambda: time.time() > first.expires + 1)  # The master's and framework's have too.
+        on_it = ("run", "-i", "--constraint=node==renews", "host", "cat")
+        large = "x" * (8 << 20)
+        assert ann.stower(*on_it, input=large).stdout == large
+        assert identity_in(Bundle.read(kept).certificate).expires > first.expires
+
+
+def test_a_node_comes_back_with_no_token_until_its_certificate_has_expired(cluster):
+    folder = cluster.folder / "elsewhere/back"
+    again = ("executor", f"--dir={folder}", "--engine=none", "--allow-host")
+    cluster.stower(*cluster.joining("back", f"--token={cluster.token()}", "--join-only"))
+    node = cluster.background("stower", *again)
+    until(lambda: cluster.nodes().get("back", {}).get("state") == "ready")
+    assert cluster.stower("run", "--constraint=node==back", "host", "echo", "hi").stdout == "hi\n"
     node.terminate()
     node.wait()
-    cluster.background(
-        "stower", "executor", f"--dir={kept.parents[1]}", "--engine=none", "--allow-host"
-    )
-    assert ann.stower(*on_it, input="back with no token").stdout == "back with no token"
+    Bundle.read(cluster.grant(Role.NODE, "back", age=7200).folder).write(folder / "nodes/back")
+    assert "the node's certificate expired at" in cluster.stower(*again, status=2).stderr
 
 
 def test_the_command_renews_a_users_certificate_unless_its_end_was_fixed(cluster):
@@ -89,9 +98,9 @@ def test_the_command_renews_a_users_certificate_unless_its_end_was_fixed(cluster
     before = old.identity
     old.stower("ps")
     assert old.identity.expires > before.expires + 2000 and old.identity.since == before.since
-    guest = cluster.add_user("guest", "--expires=2s")
     with pytest.raises(ApiError, match="was given a fixed end"):
-        guest.api.call("POST", "/stower/v1/certificate")
+        cluster.add_user("visitor", "--expires=1h").api.call("POST", "/stower/v1/certificate")
+    guest = cluster.add_user("guest", "--expires=2s")
     until(lambda: time.time() > guest.identity.expires + 1)
     assert "refused the certificate: certificate expired" in one_line(guest.stower("ps", status=1))
 
