@@ -83,10 +83,12 @@ def test_certificates_renew_by_themselves():
 def test_a_node_comes_back_with_no_token_until_its_certificate_has_expired(cluster):
     folder = cluster.folder / "elsewhere/back"
     again = ("executor", f"--dir={folder}", "--engine=none", "--allow-host")
-    cluster.stower(*cluster.joining("back", f"--token={cluster.token()}", "--join-only"))
+    ann, node = cluster.add_user("ann"), join(cluster, "back", cluster.token())
+    node.terminate()
+    node.wait()
     node = cluster.background("stower", *again)
-    until(lambda: cluster.nodes().get("back", {}).get("state") == "ready")
-    assert cluster.stower("run", "--constraint=node==back", "host", "echo", "hi").stdout == "hi\n"
+    on_it = ("run", "-i", "--constraint=node==back", "host", "cat")
+    assert ann.stower(*on_it, input="back with no token").stdout == "back with no token"
     node.terminate()
     node.wait()
     Bundle.read(cluster.grant(Role.NODE, "back", age=7200).folder).write(folder / "nodes/back")
