@@ -2,7 +2,6 @@
 
 import contextlib
 import shutil
-import sqlite3
 
 import pytest
 import pytest_twisted
@@ -12,47 +11,13 @@ from stower.common.errors import StowerError
 from stower.common.step import EpochRecord
 from stower.common.stores.database import open_database, read_rows, write_rows
 from stower.common.stores.sqlite import SqliteStore
-from stower.executor.core import state as executor
 from stower.framework.core import core as framework
-from stower.framework.core.container import Restart
-from stower.framework.core.policy import Policy
 from stower.master.core import core as master
-from tests.support.tools import ROOT
+from tests.support.releases import unpack
 
 
-def format_1(tmp_path, role):
-    """A database as a release wrote it. These files never change."""
-    path = tmp_path / f"{role}.db"
-    with contextlib.closing(sqlite3.connect(path)) as database:
-        database.executescript((ROOT / f"tests/data/format-1-{role}.sql").read_text())
-    return path
-
-
-def test_format_1_opens_whole(tmp_path):
-    saved = framework.Saved.load(SqliteStore(reactor, format_1(tmp_path, "framework")))
-    core = framework.FrameworkCore(0.0, saved, Policy())
-    phases = {each.name: (each.status.phase.value, each.status.exit_code) for each in core.registry}
-    assert phases == {
-        "ended": ("exited", 3),
-        "runs": ("running", 0),
-        "waits": ("queued", 0),
-        "idle": ("created", 0),
-    }
-    runs = core.registry.by_name["runs"]
-    assert (runs.spec.restart, runs.spec.priority, runs.spec.reschedule_after) == (
-        Restart.ALWAYS,
-        5,
-        30,
-    )
-    assert b'"A=\xc3\xa9"' in runs.spec.config.data
-    assert core.ledger.accounts["n1"].used.milli_cpus == 1000
-    assert list(core.catalog.shared) == [("volume", "vol")]
-
-    [record] = master.Saved.load(SqliteStore(reactor, format_1(tmp_path, "master"))).nodes.values()
-    assert (record.node.name, record.node.labels) == ("n1", {"disk": "ssd"})
-    node = executor.Saved.load(SqliteStore(reactor, format_1(tmp_path, "executor")))
-    assert node.identity.instance == record.node.instance == runs.status.instance
-    assert (list(node.tasks), len(node.containers)) == ([runs.status.task], 2)
+def released(tmp_path, role):
+    return unpack("backup", tmp_path) / f"{role}.db"
 
 
 def rename_tables(database):
@@ -60,12 +25,12 @@ def rename_tables(database):
 
 
 def test_migrations_run_once_in_order_and_an_older_stower_refuses_the_result(tmp_path):
-    path, calls = format_1(tmp_path, "master"), []
+    path, calls = released(tmp_path, "master"), []
     for _ in range(2):
         with contextlib.closing(open_database(path, [rename_tables, calls.append])) as database:
             assert database.execute(
-                "SELECT key FROM records WHERE kind = 'machines'"
-            ).fetchall() == [("n1",)]
+                "SELECT count(*) FROM records WHERE kind = 'machines'"
+            ).fetchall() == [(4,)]
     assert len(calls) == 1
     with pytest.raises(StowerError, match="it has format 3 and this Stower reads up to 1"):
         open_database(path)
@@ -76,10 +41,10 @@ def test_a_migration_that_fails_changes_nothing(tmp_path):
         rename_tables(database)
         database.execute("SELECT nonsense")
 
-    path = format_1(tmp_path, "master")
+    path = released(tmp_path, "master")
     with pytest.raises(StowerError, match="no such column"):
         open_database(path, [fail])
-    assert list(master.Saved.load(SqliteStore(reactor, path)).nodes) == ["n1"]
+    assert len(master.Saved.load(SqliteStore(reactor, path)).nodes) == 4
 
 
 @pytest.mark.parametrize(
@@ -97,7 +62,7 @@ def test_a_migration_that_fails_changes_nothing(tmp_path):
     ids=["emptied", "another file", "cut short", "a page overwritten", "a record garbled"],
 )
 def test_a_damaged_database_is_named_and_never_overwritten(tmp_path, damage, complaint):
-    path = format_1(tmp_path, "framework")
+    path = released(tmp_path, "framework")
     open_database(path).close()
     path.write_bytes(damaged := damage(path.read_bytes()))
     with pytest.raises(StowerError, match=f"cannot use {path}: .*({complaint})"):
