@@ -1,6 +1,5 @@
 import compileall
 import contextlib
-import logging
 
 import pytest
 from hypothesis import settings
@@ -8,6 +7,7 @@ from hypothesis import settings
 from tests.support.cluster import Cluster
 from tests.support.ec2 import CREDENTIALS, Ec2
 from tests.support.engine import Engine
+from tests.support.logs import logged_exceptions
 from tests.support.postgres import Postgres
 from tests.support.registry import Registry
 from tests.support.tools import ROOT
@@ -35,15 +35,11 @@ def compiled():
 
 
 @pytest.fixture(autouse=True)
-def no_errors_logged(caplog):
+def no_errors_logged():
     """A failure in background work is only logged, so the log is part of every test."""
-    yield
-    records = caplog.get_records("call")
-    assert [
-        r.getMessage()
-        for r in records
-        if r.levelno >= logging.ERROR and "Traceback" in r.getMessage()
-    ] == []
+    with logged_exceptions() as found:
+        yield
+    assert not found, "\n".join(found)
 
 
 @pytest.fixture(scope="session")
