@@ -1,4 +1,4 @@
-"""What a placement costs must not grow with the cluster. Work is counted here, never timed."""
+"""What the cost of a placement grows with, and what it must not. Work is counted, never timed."""
 
 import sys
 
@@ -38,28 +38,44 @@ def lines_run(work):
     return count
 
 
-def test_a_placement_costs_the_same_on_twenty_times_the_nodes():
-    def cost(nodes):
-        pair = Pair(nodes)
-        pair.submit(nodes // 2)
-        for _ in range(40):  # Each shape has been ranked since the mix was last learned.
-            pair.submit(1)
-        lines = lines_run(lambda: [pair.submit(1) for _ in range(20)])
-        assert len(pair.running) == nodes // 2 + 60
-        return lines
-
-    assert cost(4000) < 1.2 * cost(200)
+def placement_cost(nodes, shapes):
+    pair = Pair(nodes, shapes=shapes)
+    pair.submit(nodes // 2)
+    for _ in range(40):  # With few shapes, each has been ranked since the mix was last learned.
+        pair.submit(1)
+    lines = lines_run(lambda: [pair.submit(1) for _ in range(20)])
+    assert len(pair.running) == nodes // 2 + 60
+    return lines
 
 
-def test_freed_room_costs_the_same_with_twenty_times_the_queue():
-    def cost(waiting):
-        pair = Pair(40)
-        pair.submit(waiting)
-        before = pair.counts[Launch]
-        lines = lines_run(lambda: [pair.end_one() for _ in range(20)])
-        return lines / (pair.counts[Launch] - before)
+def test_a_placement_costs_the_same_on_twenty_times_the_nodes_with_the_same_shapes():
+    assert placement_cost(4000, shapes=20) < 1.2 * placement_cost(200, shapes=20)
 
-    assert cost(8000) < 1.2 * cost(400)
+
+def test_a_placement_of_a_new_shape_costs_about_double_with_ten_times_the_nodes_and_shapes():
+    """A new shape scores every distinct amount of free room, and those grow with the shapes."""
+    assert placement_cost(2000, shapes=2000) < 2.3 * placement_cost(200, shapes=200)
+
+
+def freed_room_cost(waiting, shapes):
+    """Return the lines that are run for each container which starts in room that was freed."""
+    pair = Pair(40, shapes=shapes)
+    pair.submit(waiting)
+    assert len({each.spec.resources for each in pair.framework.registry}) == shapes
+    before = pair.counts[Launch]
+    lines = lines_run(lambda: [pair.end_one() for _ in range(20)])
+    return lines / (pair.counts[Launch] - before)
+
+
+def test_freed_room_costs_the_same_with_twenty_times_the_queue_of_the_same_shapes():
+    assert freed_room_cost(8000, shapes=20) < 1.2 * freed_room_cost(400, shapes=20)
+
+
+@pytest.mark.parametrize("shapes", [200, 1000])
+def test_freed_room_costs_a_fixed_amount_more_for_each_shape_that_waits(shapes):
+    """The planner visits every line of the queue, so the cost is linear in the distinct shapes."""
+    growth = freed_room_cost(1200, shapes) - freed_room_cost(1200, shapes=20)
+    assert growth / (shapes - 20) < 400
 
 
 def test_a_node_that_returns_costs_the_same_among_ten_times_the_nodes_while_work_waits():

@@ -32,16 +32,18 @@ def node(number):
     return Node(f"n{number}", room(8, 8 << 30, number % 2), "-", (DOCKER,), labels=labels)
 
 
-def spec(number):
+def spec(number, shapes=20):
+    """Successive numbers go through so many distinct shapes, a multiple of 20."""
     rules = parse_rules(f"zone=={number % 5}") * (number % 2)
-    size = room(4 + number % 4, (1 + number % 20) << 20, 0.5 * (number % 5 == 1))
+    size = room(4 + number % 4, (1 + number % shapes) << 20, 0.5 * (number % 5 == 1))
     return Spec("image", size, constraints=rules)
 
 
 class Pair:
     """Master and framework, with nodes that start whatever they are given."""
 
-    def __init__(self, nodes, policy=None):
+    def __init__(self, nodes, policy=None, shapes=20):
+        self._shapes = shapes
         self.master = master.MasterCore(0.0, master.Saved(), 5.0, {})
         self.framework = FrameworkCore(0.0, Saved(), policy or Policy())
         self.up, self.down, self.running = [Connected(0)], [], []
@@ -65,7 +67,8 @@ class Pair:
         members = []
         for number in range(self._made, self._made + count):
             name = f"{number:012x}"
-            members.append(events.CreateContainer(name, name, spec(0 if together else number)))
+            asked = spec(0 if together else number, self._shapes)
+            members.append(events.CreateContainer(name, name, asked))
         self._made += count
         if together:
             self.down.append(events.SubmitArray(tuple(members)))
