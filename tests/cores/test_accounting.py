@@ -137,7 +137,7 @@ def test_a_missed_removal_is_found_by_resync_and_a_late_event_frees_nothing_more
     world.run(20)
     _, box = world.box("a")
     engine.drops_events = True
-    engine.remove(box.name)
+    world.remove_directly("a")
     engine.drops_events = False
     assert world.run(60, until=lambda: world.running() == ["b"])
     engine.event(box)
@@ -151,7 +151,7 @@ def test_work_that_finds_no_room_has_the_nodes_look_again():
     world.submit("a", cpus=2)
     world.run(5)
     engine.drops_events = True
-    engine.remove(world.box("a")[1].name)
+    world.remove_directly("a")
     world.submit("b", cpus=2)
     world.run(ROUND)
     assert world.running() == ["b"]

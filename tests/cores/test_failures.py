@@ -198,6 +198,7 @@ def test_a_new_node_does_not_inherit_the_bookings_of_one_with_its_name(world, fo
     world.run(1)
     old.crash()
     old.engine.stop(world.box("a")[1])
+    world.note("empty_node_disk")
     world.run(1)
     if forgotten:
         world.answer(ForgetNode("n1"))
@@ -305,6 +306,7 @@ def test_a_restored_database_adopts_what_has_been_started_since(world):
     world.run(10)
     world.framework.crash()
     world.framework.disk.tables = backup
+    world.note("restored_backup")
     world.framework.start()
     world.run(5)
     assert (world.phase("a"), world.phase("b"), len(world.runs)) == ("exited", "running", 2)
@@ -319,6 +321,7 @@ def test_a_restored_database_does_not_run_again_what_has_run_since(world):
     world.run(10)
     world.framework.crash()
     world.framework.disk.tables = backup
+    world.note("restored_backup")
     world.framework.start()
     world.run(5)
     assert (world.phase("b"), world.container("b").status.exit_code) == ("exited", 3)
@@ -335,6 +338,7 @@ def test_a_node_that_the_master_has_lost_track_of_is_away_and_can_be_forgotten(w
     cut_off(world, "n1")
     world.master.crash()
     world.master.disk.tables.clear()
+    world.note("empty_master_disk")
     world.master.start()
     if restart:
         world.framework.restart()

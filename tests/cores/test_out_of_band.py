@@ -13,8 +13,8 @@ def full_node(world):
 
 
 def test_a_removed_container_frees_its_room_and_its_name(world):
-    engine, box = full_node(world)
-    engine.remove(box.name)
+    full_node(world)
+    world.remove_directly("a")
     world.run(ROUND)
     assert world.running() == ["b"]
     assert list(world.framework.core.registry.by_name) == ["b"]

@@ -109,6 +109,7 @@ def test_a_silent_machine_is_destroyed_and_only_then_are_its_containers_lost():
         isinstance(call, calls.Destroy) and CallFailed(Failure.UNKNOWN, "")
     )
     world.nodes[machine.name].crash()
+    world.note("lost_machine")
     world.run(700)
     assert world.phase("job") == "running"
     world.cloud.fails = lambda call: None
@@ -145,6 +146,7 @@ def test_a_machine_that_its_provider_has_taken_is_forgotten_with_the_next_listin
     world.submit("job")
     world.run(40)
     world.cloud.end(world.cloud.bought[0])
+    world.note("lost_machine")
     world.run(32)
     assert is_forgotten(world) and world.container("job").status.exit_code == 255
 
@@ -203,6 +205,7 @@ def test_after_the_loss_of_the_database_machines_are_found_by_their_tags_before_
     world, machine = with_machine()
     world.framework.crash()
     world.framework.disk.tables.clear()
+    world.scripted_user.jobs.clear()
     world.framework.start()
     world.run(1)
     world.submit("job", cpus=4, seconds=1)
@@ -248,6 +251,7 @@ def test_a_machine_keeps_its_volume_when_the_database_is_lost():
     world.run(20)
     world.framework.crash()
     world.framework.disk.tables.clear()
+    world.scripted_user.jobs.clear()
     world.framework.start()
     world.run(1000)
     assert len(world.cloud.alive()) == 1

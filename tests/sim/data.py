@@ -48,14 +48,15 @@ def check_books(world, user, healthy):
             state = core.storage.state(each).value
             require(real == (state == "ready"), f"{each.name} is not {state}", each.name)
             require(not each.tentative, f"{each.name} was not refunded", each.name)
-    claims = [each.claim for each in records if each.claim]
+    claims = [(each.claim, each.family) for each in records if each.claim]
     require(len(set(claims)) == len(claims), "a slot has two volumes")
     fillers = (each for each in core.registry if each.wanted and each.name not in user.meddled)
     slots = [each.status.slot for each in fillers if each.status.slot]
     require(len(set(slots)) == len(slots), "two containers fill one slot")
     for each in core.registry:
         if each.spec.sticky and each.status.phase is Phase.RUNNING:
-            record = core.catalog.shared.get(each.uses[0]) if each.uses else None
-            require(
-                record and record.claim == each.status.slot, f"{each.name} has no claim", each.name
-            )
+            claimed = dict(each.status.claimed)
+            for wanted in each.spec.sticky:
+                record = core.catalog.shared.get((VOLUME, claimed.get(wanted.name)))
+                has_claim = record and record.claim == each.status.slot
+                require(has_claim, f"{each.name} has no claim", each.name)

@@ -13,7 +13,14 @@ from tests.sim import data
 from tests.sim.reasons import Truth
 from tests.sim.violation import name_of, require
 
-_LOSSES = ("empty_node_disk", "lost_volumes", "forget", "meddling")
+_LOSSES = (
+    "empty_node_disk",
+    "lost_volumes",
+    "forget",
+    "meddling",
+    "restored_backup",
+    "lost_machine",
+)
 
 
 class Judge:
@@ -221,8 +228,12 @@ def _check_job(world, user, name, job, container, healthy):
         require(excuse, f"{name} is called lost, and nothing was", name)
     failed = status.phase is Phase.EXITED and status.exit_code and not status.error
     if failed and container.spec.restart_limit and not job.stops and not job.removes:
-        require(status.stopped or status.restarts == 2, f"{name} was not restarted", name)
-    if status.phase is Phase.QUEUED:
+        require(
+            status.stopped or status.restarts == container.spec.restart_limit,
+            f"{name} was not restarted",
+            name,
+        )
+    if status.phase is Phase.QUEUED and user.has_simple_rules:
         Truth(world, container).check(world.reason(name))
     if job.gang and not any(_was_disturbed(user, each) for each in job.gang) and runs:
         _check_gang(world, job.gang, name)

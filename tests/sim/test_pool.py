@@ -165,7 +165,9 @@ def play(seeds):
 
 @pytest.fixture(autouse=True)
 def quiet(caplog):
-    caplog.set_level("CRITICAL")
+    """The faults fill the log with failed writes and calls. Other errors are still checked."""
+    caplog.set_level("CRITICAL", "stower.common.loop")
+    caplog.set_level("ERROR")
 
 
 def test_no_machine_is_leaked_bought_twice_or_destroyed_under_a_container():

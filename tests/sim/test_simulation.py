@@ -26,7 +26,9 @@ SEEDS_OF_RARE_BUGS = [50, 57, 69, 93, 149]
 
 @pytest.fixture
 def quiet(caplog):
-    caplog.set_level("CRITICAL")
+    """The faults fill the log with failed writes and calls. Other errors are still checked."""
+    caplog.set_level("CRITICAL", "stower.common.loop")
+    caplog.set_level("ERROR")
 
 
 def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():

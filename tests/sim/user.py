@@ -33,6 +33,8 @@ class Job:
 
 
 class User:
+    has_simple_rules = True  # `reasons.Truth` can judge the reasons why its containers wait.
+
     def __init__(self, world):
         self._world, self._random = world, world.random
         self._has_data = world.random.random() < 0.4

@@ -42,6 +42,8 @@ class World:
         self.runs = []  # The ground truth: every run that any engine has started.
         self.steps, self.faults = [], []
         self.judge = None
+        self.scripted_user = None  # Set for a scenario, and told of each command.
+        self.peers = []
         self.forgetting = False  # Whether an operator has tried to declare a node gone.
         self.answers, self.notices = {}, []
         self.ids, self.specs = {}, {}
@@ -64,6 +66,7 @@ class World:
 
     def add_peer(self, name, wait=True):
         peer = Peer(self, name).start()
+        self.peers.append(peer)
         if wait:
             self.run(0.01)
         return peer
@@ -84,6 +87,8 @@ class World:
         """Return the request's number. Its answer will be in `answers`, if it gets one."""
         request, framework = next(self._requests), self.framework
         command = replace(command, request=request)
+        if self.scripted_user is not None:
+            self.scripted_user.record(command)
         framework.reactor.deliver(lambda: framework.loop.submit(command))
         return request
 
@@ -112,6 +117,12 @@ class World:
     def submit(self, name, *arguments, seconds=None, job=None, **options):
         self.create(name, *arguments, job={"seconds": seconds, **(job or {})}, **options)
         return self.ask(events.StartContainer(self.ids[name]))
+
+    def remove_directly(self, name):
+        """Remove a container on its engine, without Stower."""
+        engine, box = self.box(name)
+        self.scripted_user.meddled.add(name)
+        engine.remove(box.name)
 
     # What is the case.
 
