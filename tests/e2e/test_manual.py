@@ -45,7 +45,7 @@ def test_from_nothing_to_three_hosts_and_back(folder, engines):
         for block in blocks
     )
     (folder / "bin").mkdir()
-    (folder / "bin/docker").symlink_to(docker_cli(28))
+    (folder / "bin/docker").symlink_to(docker_cli())
     for name in ("ssh", "scp", "systemctl"):
         (folder / "bin" / name).write_text(
             f'#!/bin/sh\nexec {sys.executable} -I {remote.__file__} {name} "$@"'

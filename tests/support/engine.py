@@ -1,8 +1,12 @@
 """Real Docker engines, each in a network namespace of its own so that it touches nothing else."""
 
 import contextlib
+import functools
+import hashlib
 import io
+import json
 import os
+import platform
 import secrets
 import shutil
 import subprocess
@@ -12,7 +16,14 @@ from pathlib import Path
 
 import docker
 
-from tests.support.tools import environment, missing, program, run, until
+from tests.support.tools import PATH, docker_cli, environment, missing, program, run, tool, until
+
+# An engine gets mounts of its own, so that none can outlive it in the folder that is then deleted,
+# and an empty /run, so that it finds neither the machine's containerd nor its plugins.
+_OWN_MOUNTS = [
+    *("unshare", "--mount", "--propagation=slave"),
+    *("sh", "-c", 'mount -t tmpfs tmpfs /run && exec "$@"', "sh"),
+]
 
 
 def busybox_archive():
@@ -34,13 +45,47 @@ def busybox_archive():
     return buffer.getvalue()
 
 
+@functools.cache
+def busybox_image():
+    """What `docker save busybox` would write, so that every engine has the very same image."""
+    layer = busybox_archive()
+    config = {
+        "architecture": {"x86_64": "amd64", "aarch64": "arm64"}[platform.machine()],
+        "os": "linux",
+        "created": "2020-01-01T00:00:00Z",
+        "config": {"Cmd": ["sh"]},
+        "rootfs": {"type": "layers", "diff_ids": [f"sha256:{hashlib.sha256(layer).hexdigest()}"]},
+        "history": [{"created": "2020-01-01T00:00:00Z", "comment": "the static busybox"}],
+    }
+    manifest = [{"Config": "config.json", "RepoTags": ["busybox:latest"], "Layers": ["layer.tar"]}]
+    files = {
+        "layer.tar": layer,
+        "config.json": json.dumps(config).encode(),
+        "manifest.json": json.dumps(manifest).encode(),
+    }
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w") as archive:
+        for name, content in files.items():
+            entry = tarfile.TarInfo(name)
+            entry.size = len(content)
+            archive.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
 class Engine:
-    def __init__(self):
+    """By default an engine as it is installed today; with `old`, Debian 12's engine 20.10.
+
+    Today's engine has the containerd image store and refuses API versions before 1.44.
+    """
+
+    def __init__(self, old=False):
         if os.geteuid() != 0:
             missing("root, to start a Docker engine")
-        for name in ("dockerd", "docker", "ip", "nsenter"):
+        for name in ("ip", "nsenter", "unshare", "runc"):
             program(name)
-        self._rootfs = busybox_archive()
+        self.old = old
+        self._dockerd = self._find_daemon()
+        self._image = busybox_image()
         self.namespace = f"stower-{secrets.token_hex(4)}"
         if run("ip", "netns", "add", self.namespace, status=None).returncode:
             missing("leave to make a network namespace")
@@ -49,13 +94,14 @@ class Engine:
         self.inside = ["nsenter", f"--net=/run/netns/{self.namespace}"]
         self._process = None
 
+    def _find_daemon(self):
+        return Path(program("dockerd")) if self.old else tool("dockerd", "engine")
+
     def __enter__(self):
         try:
             run(*self.inside, "ip", "link", "set", "lo", "up")
             self.start()
-            self.docker(
-                "import", "-c", 'CMD ["sh"]', "-", "busybox", input=self._rootfs, text=False
-            )
+            self.docker("load", input=self._image, text=False)
         except BaseException:
             self.__exit__()
             raise
@@ -64,29 +110,40 @@ class Engine:
     def __exit__(self, *_):
         self.stop()
         run("ip", "netns", "delete", self.namespace)
-        run("umount", self.folder / "exec/netns/default", status=None)
         shutil.rmtree(self.folder, ignore_errors=True)
 
-    def start(self):
+    def command(self):
+        """Return the daemon's command line, and what it adds to the environment."""
         folder = self.folder
-        (folder / "daemon.json").write_text("{}")
-        options = [
-            f"--data-root={folder}/data",
-            f"--exec-root={folder}/exec",
-            f"--pidfile={folder}/pid",
-        ]
-        options += [f"--config-file={folder}/daemon.json", "--shutdown-timeout=1"]
-        with (folder / "log").open("ab") as log:
+        settings = {
+            "hosts": [self.address],
+            "data-root": f"{folder}/data",
+            "exec-root": f"{folder}/exec",
+            "pidfile": f"{folder}/pid",
+            "shutdown-timeout": 1,
+        }
+        variables = {}
+        if self.old:
+            settings["deprecated-key-path"] = f"{folder}/key.json"
+        else:
+            settings["features"] = {"containerd-snapshotter": True}
+            variables = {"DOCKER_MIN_API_VERSION": "1.44"}
+        (folder / "daemon.json").write_text(json.dumps(settings))
+        return [self._dockerd, f"--config-file={folder}/daemon.json"], variables
+
+    def start(self):
+        command, variables = self.command()
+        with (self.folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
-                [*self.inside, "dockerd", "-H", self.address, *options],
-                env=environment(),
+                [*self.inside, *_OWN_MOUNTS, *command],
+                env=environment(PATH=f"{self._dockerd.parent}:{PATH}", **variables),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
             )
 
         def answers():
-            assert self._process.poll() is None, (folder / "log").read_text()[-2000:]
+            assert self._process.poll() is None, (self.folder / "log").read_text()[-2000:]
             return self.docker("version", status=None).returncode == 0
 
         until(answers)
@@ -97,7 +154,7 @@ class Engine:
             self._process.wait(60)
 
     def docker(self, *arguments, **options):
-        return run("docker", "-H", self.address, *arguments, **options)
+        return run(docker_cli(), "-H", self.address, *arguments, **options)
 
     def ids(self, *options):
         return self.docker("ps", "-q", *options).stdout.split()
@@ -108,7 +165,7 @@ class Engine:
 
 def clear(address):
     """Take away all but the busybox image, from an engine or from Stower."""
-    with contextlib.closing(docker.APIClient(address, version="1.41")) as client:
+    with contextlib.closing(docker.APIClient(address, version="auto")) as client:
 
         def remove(how, *arguments, **options):
             with contextlib.suppress(docker.errors.APIError):  # It may be on its way out.

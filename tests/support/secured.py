@@ -69,7 +69,7 @@ class Person:
         return certificates.identity_in(Bundle.read(self.folder).certificate)
 
     def docker(self, *arguments, **options):
-        return run(docker_cli(28), *arguments, env=self.env, **options)
+        return run(docker_cli(), *arguments, env=self.env, **options)
 
     def stower(self, *arguments, **options):
         return run("stower", *arguments, env=self.env, **options)

@@ -1,5 +1,6 @@
 """Running programs, and waiting for conditions."""
 
+import functools
 import os
 import shutil
 import subprocess
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-PATH = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"], "/usr/sbin", "/sbin"])
+_FIRST = [Path(sys.executable).parent, ROOT / "build/tools/bin"]
+PATH = os.pathsep.join([*map(str, _FIRST), os.environ["PATH"], "/usr/sbin", "/sbin"])
 
 
 def environment(**extra):
@@ -64,17 +66,18 @@ def one_line(result):
     return result.stderr
 
 
-def docker_cli(version):
-    """Debian has 20.10, and .ci/run puts 28 from conda-forge in build/tools."""
-    if version == 28:
+@functools.cache
+def docker_cli(old=False):
+    """Today's CLI, which `make tools` installs; with `old`, Debian 12's CLI 20.10."""
+    if not old:
         return tool("docker")
     for folder in PATH.split(os.pathsep):
         path = Path(folder, "docker")
-        if path.exists() and f"version {version}" in run(path, "--version").stdout:
+        if path.exists() and "version 20.10" in run(path, "--version").stdout:
             return path
-    return missing(f"Docker CLI {version}")
+    return missing("Docker CLI 20.10")
 
 
-def tool(name):
-    path = ROOT / "build/tools/bin" / name
-    return path if path.exists() else missing(f"{name} in build/tools (see `make tools`)")
+def tool(name, folder="tools"):
+    path = ROOT / "build" / folder / "bin" / name
+    return path if path.exists() else missing(f"{name} in build/{folder} (see `make tools`)")
