@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from stower.cli import config, watching
-from stower.cli.main import Parser, UsageError
+from stower.cli.main import Parser, UsageError, checked
 from stower.common import daemon, rpc, wire
 from stower.common.addresses import MASTER_PORT, Endpoint, endpoints
 from stower.common.api import address_in, chosen_dir
@@ -27,6 +27,7 @@ from stower.common.settings import (
 from stower.common.text import open_text
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import ANY_NODE, Role
+from stower.common.units import parse_int
 
 if TYPE_CHECKING:
     from stower.framework.drivers import Kind
@@ -167,6 +168,13 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
         action="store_true",
         help="another node counts the containers that are started directly on this engine",
     )
+    add(
+        "--skip-gpus",
+        type=checked(parse_int),
+        default=0,
+        metavar="N",
+        help="other nodes on this machine offer its first N GPUs",
+    )
     add("--stop-tasks", action="store_true", help="stop the tasks that were left running, and exit")
     add("--remove-tasks", action="store_true", help="remove all of its containers, and exit")
     args, given, home, _ = _parse(parser, argv, "executor")
@@ -196,6 +204,7 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
         node=node,
         settings=config.build(ExecutorSettings, given),
         shares_engine=args.shares_engine,
+        skip_gpus=args.skip_gpus,
         stop_tasks=args.stop_tasks or args.remove_tasks,
         remove_tasks=args.remove_tasks,
     )

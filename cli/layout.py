@@ -10,7 +10,9 @@ from stower.cli import config, watching
 from stower.cli.supervisor import Child
 from stower.common.errors import StowerError
 from stower.common.paths import usual_engines
+from stower.common.resources import WHOLE
 from stower.common.settings import FrameworkSettings
+from stower.common.units import parse_milli
 
 FORMAT = 1
 _TAKEN_NAMES = ("master", "framework", "up")  # Their pid files lie beside those of the nodes.
@@ -36,7 +38,10 @@ class Layout:
         nodes = self._nodes or saved_nodes(folder) or self._default_nodes()
         defaults = {"allow_host": "true"} | self._given["executor"]
         if len(nodes) > 1:  # Each would find the same GPUs.
-            defaults.setdefault("gpus", "0")
+            nodes = [
+                node if "gpu_devices" in node else {"gpus": defaults.get("gpus", "0")} | node
+                for node in nodes
+            ]
         children = [
             _child("master", "master", folder, self._given["master"]),
             _child(
@@ -99,10 +104,13 @@ def saved_nodes(folder: Path) -> list[config.Given]:
 
 
 def executors(folder: Path, nodes: list[config.Given]) -> list[Child]:
-    children, engines = [], set[str]()
+    children, engines, gpus_given = [], set[str](), 0
     for node in nodes:
         engine = _engine_identity(node.get("engine", "auto"))
         shared = ["--shares-engine"] if engine in engines else []
+        if "gpu_devices" not in node and (gpus := parse_milli(node.get("gpus", "0")) // WHOLE):
+            shared.append(f"--skip-gpus={gpus_given}")
+            gpus_given += gpus
         children.append(_child(node["name"], "executor", folder, node, *shared))
         engines.add(engine)
     return children

@@ -20,3 +20,7 @@ def full_name(name: str, tag: str = "") -> str:
     if tag:
         version = f"@{tag}" if ":" in tag else f":{tag}"
     return repository + (version or ":latest")
+
+
+def is_image_id(reference: str) -> bool:
+    return reference.startswith("sha256:")

@@ -14,6 +14,7 @@ from stower.common.values import EMPTY, Message, Payload, Value
 
 HOST, DOCKER = "host", "docker"
 IMAGE, NETWORK, VOLUME = "image", "network", "volume"
+GPUS, MEMORY_LIMIT, CPU_LIMIT = "gpus", "memory-limit", "cpu-limit"  # For `Node.engine_lacks`.
 SIGKILL = 9
 _NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,199}")
 
@@ -41,6 +42,9 @@ class Node(Value, frozen=True):
     gpu_ids: tuple[str, ...] = ()
     disk: int = 0
     report_seconds: float = 0.0
+    architecture: str = ""
+    engine_lacks: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 class Shared(Value, frozen=True):
@@ -267,6 +271,10 @@ class Holding(Value, frozen=True):
     names: tuple[str, ...] = ()
     details: Payload = EMPTY
     own: bool = False
+    fingerprint: str = ""
+    architecture: str = ""
+    created: float = 0.0
+    in_registry: bool = False
 
 
 class HoldingChanged(Message, frozen=True):

@@ -115,6 +115,14 @@ def _gpus(text: str) -> int:
     return milli
 
 
+def _cards(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(re.findall(r"[^\s,;+]+", text)))
+    for name in names:
+        if not re.fullmatch(r"[0-9]{1,4}|GPU-[0-9a-f-]{1,36}", name, re.IGNORECASE):
+            raise StowerError(f"{name[:80]!r} is not an index or a UUID that `nvidia-smi -L` shows")
+    return names
+
+
 def _count(text: str) -> int:
     return parse_int(text, 1, 10**9)
 
@@ -308,6 +316,8 @@ class NodeSettings:
     cpus: int | None = setting(None, _some(parse_milli), "CPUs to offer (default: all)")
     memory: int | None = setting(None, _some(parse_bytes), "memory to offer (default: all)")
     gpus: int | None = setting(None, _gpus, "GPUs to offer (default: those that NVML finds)")
+    gpu_devices: tuple[str, ...] = setting((), _cards, "offer only these cards: indexes or UUIDs")
+    exclude_gpus: tuple[str, ...] = setting((), _cards, "never offer these cards")
     disk: int | None = setting(None, parse_bytes, "room for volumes (default: DIR's file system)")
     report_interval: float = setting(
         0.0, _time_limit, "follow no events, and report what has ended this often"

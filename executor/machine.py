@@ -1,5 +1,6 @@
 """Finds out what was not said about the machine: its name, its room and its engine."""
 
+import logging
 import os
 import re
 import socket
@@ -13,8 +14,11 @@ from stower.common.protocol import DOCKER, HOST, Node
 from stower.common.resources import WHOLE, Resources
 from stower.common.settings import NodeSettings
 from stower.common.waiting import Reactor, within
-from stower.executor import gpus
+from stower.executor import nvml
+from stower.executor.gpus import NodeGpus, choose, machine_has_driver
 from stower.executor.runtimes.docker.engine import Engine
+
+log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 3
 
@@ -23,8 +27,21 @@ def host_name() -> str:
     return re.sub(r"[^a-zA-Z0-9_.-]", "-", socket.gethostname()).lstrip("_.-")[:63] or "node"
 
 
+def find_gpus(settings: NodeSettings, skip: int) -> NodeGpus:
+    cards = [] if settings.gpus == 0 else nvml.list_cards()
+    gpus = choose(settings, cards, os.environ, machine_has_driver(), skip)
+    for warning in gpus.warnings:
+        log.warning("%s", warning)
+    return gpus
+
+
 def describe(
-    settings: NodeSettings, folder: Path, instance: str, engine: str | None, allow_host: bool
+    settings: NodeSettings,
+    folder: Path,
+    instance: str,
+    engine: str | None,
+    allow_host: bool,
+    gpus: NodeGpus,
 ) -> Node:
     name = settings.name
     runtimes = (DOCKER,) * (engine is not None) + (HOST,) * allow_host
@@ -33,9 +50,7 @@ def describe(
             f"node {name} could run nothing: give it an engine with --engine unix://PATH, "
             "or allow plain processes with --allow-host"
         )
-    found = [] if settings.gpus == 0 else gpus.find()
-    milli_gpus = len(found) * WHOLE if settings.gpus is None else settings.gpus
-    found = found[: milli_gpus // WHOLE]
+    milli_gpus = len(gpus.offered) * WHOLE
     return Node(
         name,
         Resources(settings.cpus or _cpus(), settings.memory or _memory(), milli_gpus),
@@ -43,8 +58,9 @@ def describe(
         runtimes,
         address=settings.address or _address(),
         site=settings.site,
-        labels=gpus.labels(found) | settings.labels,
-        gpu_ids=tuple(gpu.id for gpu in found),
+        labels=gpus.labels() | settings.labels,
+        gpu_ids=tuple(card.id for card in gpus.offered),
+        warnings=gpus.warnings,
         disk=psutil.disk_usage(str(folder)).total if settings.disk is None else settings.disk,
         report_seconds=settings.report_interval,
     )

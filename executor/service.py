@@ -55,6 +55,7 @@ class Options:
     node: NodeSettings
     settings: ExecutorSettings
     shares_engine: bool  # Another node counts the containers started directly on the engine.
+    skip_gpus: int  # Other nodes on this machine offer its first so many GPUs.
     stop_tasks: bool  # Do only that, and exit.
     remove_tasks: bool  # With `stop_tasks`: remove their containers too.
 
@@ -91,8 +92,9 @@ class _Executor:
         self._daemon = daemon
         self._options = options
         reactor, settings = daemon.reactor, options.settings
+        gpus = machine.find_gpus(options.node, options.skip_gpus)
         node = machine.describe(
-            options.node, options.folder, secrets.token_hex(8), engine, settings.allow_host
+            options.node, options.folder, secrets.token_hex(8), engine, settings.allow_host, gpus
         )
         self._core = ExecutorCore(reactor.seconds(), node, saved, settings)
         node = replace(self._core.node, instance=self._core.identity.disk)  # As runtimes know it.
@@ -104,6 +106,7 @@ class _Executor:
                 reactor,
                 engine,
                 node,
+                gpus,
                 report,
                 count_outside=not options.shares_engine,
                 stall_seconds=settings.launch_timeout,

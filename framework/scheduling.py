@@ -179,7 +179,7 @@ def with_options(spec: Spec, options: Mapping[str, Any], settings: FrameworkSett
         spec = replace(spec, flavors=tuple(flavor(settings, name) for name in names))
         fields["resources"] = spec.least
     if share := fields.pop("gpu_share", 0):
-        if spec.resources.milli_gpus > WHOLE:
+        if spec.resources.milli_gpus > WHOLE or spec.all_gpus:
             raise StowerError("label stower.gpu-share: it is a part of one GPU; leave --gpus out")
         fields["resources"] = replace(spec.resources, milli_gpus=share)
     if fields.pop("reschedule", False):

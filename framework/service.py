@@ -20,7 +20,7 @@ from stower.common.settings import FrameworkSettings, PoolSettings
 from stower.common.stores import Store
 from stower.common.stores.opening import leading
 from stower.framework.core.core import FrameworkCore, Saved
-from stower.framework.core.events import Answer, Effect, Notice, Refreshed, Remember
+from stower.framework.core.events import Answer, CopyImage, Effect, Notice, Refreshed, Remember
 from stower.framework.core.policy import Policy
 from stower.framework.core.pool.calls import ProviderCall
 from stower.framework.docker_api import metrics, routes
@@ -95,7 +95,7 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
     core = FrameworkCore(now, saved, policy)
 
     def perform(effect: Effect) -> None:
-        if isinstance(effect, Answer | Notice | Refreshed):
+        if isinstance(effect, Answer | Notice | Refreshed | CopyImage):
             hub.perform(effect)
         elif isinstance(effect, ProviderCall):
             assert runner is not None

@@ -315,6 +315,9 @@ class Node(_message.Message):
     GPU_IDS_FIELD_NUMBER: _builtins.int
     DISK_FIELD_NUMBER: _builtins.int
     REPORT_SECONDS_FIELD_NUMBER: _builtins.int
+    ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    ENGINE_LACKS_FIELD_NUMBER: _builtins.int
+    WARNINGS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Unique in the cluster."""
     instance: _builtins.str
@@ -330,6 +333,8 @@ class Node(_message.Message):
     """Bytes for volumes. Frameworks count against it; the master does not."""
     report_seconds: _builtins.float
     """If set, it follows no events: it tells of ends this often, or when it is sent Resync."""
+    architecture: _builtins.str
+    """Of its engine, such as "amd64"."""
     @_builtins.property
     def capacity(self) -> Global___Resources: ...
     @_builtins.property
@@ -344,7 +349,15 @@ class Node(_message.Message):
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
     @_builtins.property
     def gpu_ids(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """The UUID of each GPU, by index, if they are known."""
+        """By index: each GPU's UUID, or else its number on the machine."""
+
+    @_builtins.property
+    def engine_lacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What its engine cannot do: "gpus", "memory-limit", "cpu-limit"."""
+
+    @_builtins.property
+    def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """What its operator should know of its engine and its GPUs."""
 
     def __init__(
         self,
@@ -362,10 +375,13 @@ class Node(_message.Message):
         gpu_ids: _abc.Iterable[_builtins.str] | None = ...,
         disk: _builtins.int = ...,
         report_seconds: _builtins.float = ...,
+        architecture: _builtins.str = ...,
+        engine_lacks: _abc.Iterable[_builtins.str] | None = ...,
+        warnings: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "capacity", b"capacity", "disk", b"disk", "gpu_ids", b"gpu_ids", "instance", b"instance", "labels", b"labels", "name", b"name", "report_seconds", b"report_seconds", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "architecture", b"architecture", "capacity", b"capacity", "disk", b"disk", "engine_lacks", b"engine_lacks", "gpu_ids", b"gpu_ids", "instance", b"instance", "labels", b"labels", "name", b"name", "report_seconds", b"report_seconds", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -403,7 +419,7 @@ class Task(_message.Message):
     to 200 letters, digits, "_", "." and "-", and starts with a letter or digit.
     """
     image: _builtins.str
-    """"host" runs a plain process."""
+    """"host" runs a plain process. A name is pulled if the node lacks it; an id never is."""
     config: _builtins.bytes
     """JSON, as the body of the Engine API's POST /containers/create. It may hold secrets."""
     container: _builtins.str
@@ -1512,10 +1528,22 @@ class Holding(_message.Message):
     NAMES_FIELD_NUMBER: _builtins.int
     DETAILS_FIELD_NUMBER: _builtins.int
     OWN_FIELD_NUMBER: _builtins.int
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    ARCHITECTURE_FIELD_NUMBER: _builtins.int
+    CREATED_FIELD_NUMBER: _builtins.int
+    IN_REGISTRY_FIELD_NUMBER: _builtins.int
     details: _builtins.bytes
     """JSON: a network or volume as the engine lists it."""
     own: _builtins.bool
     """It is a volume that this node made for a task."""
+    fingerprint: _builtins.str
+    """A hash of an image's layers and configuration. Unlike its id, it is the same on every engine."""
+    architecture: _builtins.str
+    """Of an image, such as "amd64"."""
+    created: _builtins.float
+    """When an image was built, in seconds since 1970."""
+    in_registry: _builtins.bool
+    """The digests in `names` came from a registry. Some engines list digests for any image."""
     @_builtins.property
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """An image's tags and digests."""
@@ -1526,10 +1554,14 @@ class Holding(_message.Message):
         names: _abc.Iterable[_builtins.str] | None = ...,
         details: _builtins.bytes = ...,
         own: _builtins.bool = ...,
+        fingerprint: _builtins.str = ...,
+        architecture: _builtins.str = ...,
+        created: _builtins.float = ...,
+        in_registry: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["details", b"details", "names", b"names", "own", b"own"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "created", b"created", "details", b"details", "fingerprint", b"fingerprint", "in_registry", b"in_registry", "names", b"names", "own", b"own"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

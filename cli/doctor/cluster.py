@@ -82,6 +82,12 @@ def _nodes(nodes: list[dict[str, Any]]) -> Iterator[Finding]:
             names, note = [each["name"] for each in troubled], troubled[0]["note"]
             found = f"{state}: {some(names)}{f' ({note})' if note else ''}"
             yield Finding(PROBLEM, "nodes", found, remedy.format(node=names[0]))
+    warned = defaultdict(list)
+    for node in nodes:
+        for warning in node["warnings"]:
+            warned[warning].append(node["name"])
+    for warning, names in warned.items():
+        yield Finding(WARNING, "nodes", f"{some(names)}: {warning}", "see that machine's set-up")
 
 
 def _clocks(ahead: dict[str, float]) -> Finding:

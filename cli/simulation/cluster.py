@@ -183,6 +183,8 @@ class Simulation:
                 self._to_framework.append(events.RemoveContainer(effect.definition.id))
             case events.Answer() | events.Notice() | events.Refreshed() | protocol.Resync():
                 pass
+            case events.CopyImage():
+                raise AssertionError("no task of a trace has an image")
             case calls.Check() | calls.Create() | calls.List() | calls.Destroy():
                 assert self.cloud is not None
                 self._to_framework.append(self.cloud.answer(effect))

@@ -28,6 +28,7 @@ from stower.common.step import Connected, Core, Disconnected, LinkEvent, Receive
 from stower.common.values import Message
 from stower.executor.core import events as runtime
 from stower.executor.core.removals import Removals
+from stower.executor.core.renumbering import renumber_gpus
 from stower.executor.core.sightings import Sightings
 from stower.executor.core.state import Identity, Saved, State
 from stower.executor.core.tasks import Tasks
@@ -45,8 +46,11 @@ class ExecutorCore(Core[Event, Effect]):
         super().__init__()
         last = saved.identity or Identity(node.instance, 0)
         self.node = node
-        self._become(replace(last, epoch=next_epoch(now, last.epoch)))
+        self._machine_warnings = node.warnings
+        self._become(replace(last, epoch=next_epoch(now, last.epoch), gpu_ids=node.gpu_ids))
         self.state = State(self.context, node.name, saved)
+        if last.gpu_ids and last.gpu_ids != node.gpu_ids:
+            renumber_gpus(self.state, last.gpu_ids, node.gpu_ids)
         self._removals = Removals(self.state)
         self._tasks = Tasks(self.state, self._removals, settings.launch_timeout)
         self._sightings = Sightings(self.state, self._tasks, self._removals)
@@ -172,6 +176,8 @@ class ExecutorCore(Core[Event, Effect]):
                 if event.api_version:  # The master is told when the survey has brought it up.
                     self.node = replace(self.node, api_version=event.api_version)
                 self._survey(event.runtime)
+            case runtime.EngineDescribed():
+                self._describe_engine(event)
             case runtime.RuntimeDown():
                 self._surveyed_at.pop(event.runtime, None)
                 self._surveyed.pop(event.runtime, None)
@@ -195,6 +201,17 @@ class ExecutorCore(Core[Event, Effect]):
                 attempt.start_done = True
             case runtime.LaunchFailed() if attempt := state.attempt(event.task):
                 tasks.failed(attempt, event)
+
+    def _describe_engine(self, event: runtime.EngineDescribed) -> None:
+        node = replace(
+            self.node,
+            architecture=event.architecture,
+            engine_lacks=event.lacks,
+            warnings=(*self._machine_warnings, *event.warnings),
+        )
+        if node != self.node:
+            self.node = node
+            self.state.tell(NodeChanged(node))
 
     def _stock(self, event: runtime.Stocked) -> None:
         before = self.state.holdings(event.kind)

@@ -53,6 +53,14 @@ class RuntimeUp(Value, frozen=True):
     api_version: str = ""
 
 
+class EngineDescribed(Value, frozen=True):
+    """What the node's engine can do. The fields are those of `Node`."""
+
+    architecture: str
+    lacks: tuple[str, ...]
+    warnings: tuple[str, ...]
+
+
 class RuntimeDown(Value, frozen=True):
     runtime: str
     trouble: str = ""
@@ -104,6 +112,7 @@ RuntimeEvent = (
     | Stocked
     | Looked
     | RuntimeUp
+    | EngineDescribed
     | RuntimeDown
     | Surveyed
     | Progressed

@@ -31,6 +31,7 @@ class Identity(Value, frozen=True):
     disk: str  # Random. Containers are labelled with it.
     epoch: int
     resets: int = 0  # How often the cluster has declared this node gone.
+    gpu_ids: tuple[str, ...] = ()  # The cards that the devices in stored claims stand for.
 
     @property
     def instance(self) -> str:

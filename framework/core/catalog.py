@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from stower.common.images import full_name, split_name
 from stower.common.protocol import (
     IMAGE,
     NETWORK,
@@ -19,7 +18,8 @@ from stower.common.protocol import (
 )
 from stower.common.step import Context
 from stower.framework.core.container import Container, Spec, Tag
-from stower.framework.core.events import Effect, Outcome, Refusal, TagImage
+from stower.framework.core.events import Effect, Outcome, Refusal
+from stower.framework.core.images import Images
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.shared import Abandoned, Key, SharedRecord, Terms
 
@@ -37,9 +37,8 @@ class Catalog:
         self._ledger = ledger
         self.shared = {record.key: record for record in shared.values()}
         self.owned = Counter(record.owner for record in self.shared.values())
-        self.holders: dict[Key, dict[Account, Holding]] = {}
-        self.named: dict[str, dict[Account, str]] = {}  # By an image's name: its id on each node.
-        self._tags = dict(tags)
+        self.holders: dict[Key, dict[Account, Holding]] = {}  # Of networks and volumes.
+        self.images = Images(context, ledger, tags)
         self._bound: dict[str, dict[Key, None]] = {}  # By node.
         self._abandoned: dict[str, dict[str, None]] = {}  # Names, by node.
         # Told when a network or volume has changed, in its record or on a node.
@@ -53,38 +52,36 @@ class Catalog:
 
     def hold(self, change: HoldingChanged) -> None:
         account, key = self._ledger.account(change.node), (change.kind, change.id)
+        if change.kind == IMAGE:
+            self.images.remove(account, change.id)
+            if change.holding is not None:
+                self.images.add(account, change.id, change.holding)
+            self._ledger.reopen(account)
+            return
         self._drop(account, key)
         if change.holding is not None:
             account.holdings[key] = self.holders.setdefault(key, {})[account] = change.holding
-            for name in change.holding.names:
-                self.named.setdefault(name, {})[account] = change.id
         elif change.kind == NETWORK and key in self._bound.get(account.name, ()):
             self.remove(*key)  # Behind our back, or as the second half of a removal of ours.
         self._ledger.reopen(account)
-        if change.kind != IMAGE:
-            self._tell(key)
+        self._tell(key)
 
     def _tell(self, key: Key) -> None:
         for listener in self.listeners:
             listener(key)
 
     def _drop(self, account: Account, key: Key) -> None:
-        if (old := account.holdings.pop(key, None)) is None:
+        if account.holdings.pop(key, None) is None:
             return
         del self.holders[key][account]
         if not self.holders[key]:
             del self.holders[key]
-        for name in old.names:
-            if self.named.get(name, {}).get(account) == key[1]:
-                del self.named[name][account]
-                if not self.named[name]:
-                    del self.named[name]
 
     def forget_holdings(self) -> None:
         for account in self._ledger.accounts.values():
             account.holdings.clear()
         self.holders.clear()
-        self.named.clear()
+        self.images.clear()
 
     def node_changed(self, event: NodeChanged) -> None:
         """A network is no longer bound to a node that has lost its data, or is gone."""
@@ -95,76 +92,6 @@ class Catalog:
         for name in () if event.unreachable else self._abandoned.pop(node.name, ()):
             self._context.write("abandoned", f"{node.name}/{name}", None)
             self._tell((VOLUME, name))
-
-    # Images.
-
-    def image_ids(self, reference: str) -> list[str]:
-        """What a name or an id's beginning stands for. Nodes may have different images by it."""
-        name = full_name(reference)
-        if name in self.named:
-            return sorted(set(self.named[name].values()) - {*self._tags.get(name, Tag()).outdated})
-        prefix = "sha256:" + reference.removeprefix("sha256:")
-        found = [id for kind, id in self.holders if kind == IMAGE and id.startswith(prefix)]
-        return found if len(found) == 1 and prefix != "sha256:" else []
-
-    def image_holders(self, ids: Iterable[str]) -> list[Account]:
-        return list({each: None for id in ids for each in self.holders.get((IMAGE, id), ())})
-
-    def image_names(self, ids: Iterable[str]) -> set[str]:
-        holdings = (each for id in ids for each in self.holders.get((IMAGE, id), {}).values())
-        return {name for holding in holdings for name in holding.names}
-
-    def outdated_names(self) -> list[tuple[str, Account]]:
-        return [
-            (name, account)
-            for name, tag in self._tags.items()
-            for account, id in self.named.get(name, {}).items()
-            if id in tag.outdated
-        ]
-
-    def digest_of(self, reference: str) -> str:
-        """An image has a digest for each repository that it was pulled from or pushed to."""
-        names, repository = self.image_names(self.image_ids(reference)), split_name(reference)[0]
-        return min((name for name in names if name.startswith(f"{repository}@")), default="")
-
-    def image_on(self, account: Account, spec: Spec) -> tuple[str, str]:
-        """What to call a container's image on this node, and what to name it if it is pulled.
-
-        As in Docker, it keeps the image that it was created from, even if the name has moved on.
-        """
-        name = full_name(spec.image)
-        if not spec.image_ids or self.named.get(name, {}).get(account) in spec.image_ids:
-            return spec.image, ""
-        if held := next((id for id in spec.image_ids if (IMAGE, id) in account.holdings), None):
-            return held, ""
-        current = "@" not in name and not set(spec.image_ids).isdisjoint(self.image_ids(name))
-        return spec.image_digest or spec.image, name if current else ""
-
-    def giver(self, name: str) -> Tag:
-        """Who gave a name that is in use. Nobody, if it has since been changed on an engine."""
-        tag = self._tags.get(name, Tag())
-        return tag if set(self.image_ids(name)) <= set(tag.ids) else Tag()
-
-    def note_use(self, spec: Spec) -> None:
-        """A name that one user has pulled and another uses is no longer the first's to change."""
-        tag = self._tags.get(name := full_name(spec.image)) if self._tags else None
-        if tag and tag.pulled and tag.owner != spec.user:
-            self.tag(TagImage(name, tag.ids))
-
-    def tag(self, command: TagImage) -> None:
-        name, ids = command.name, command.ids
-        known = {*self.named.get(name, {}).values()}
-        if not self._ledger.complete or any(not each.ready for _, each in self._ledger.nodes()):
-            # They may be on a node that is away.
-            known.update(self._tags.get(name, Tag()).outdated)
-        owner = command.owner if ids else ""
-        outdated = tuple(sorted(known - {*ids}))
-        self._tags[name] = Tag(
-            outdated, owner, ids if owner else (), command.pulled and bool(owner)
-        )
-        if self._tags[name] == Tag():
-            del self._tags[name]
-        self._context.write("tags", name, self._tags.get(name))
 
     # Networks and volumes.
 

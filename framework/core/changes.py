@@ -18,8 +18,8 @@ from stower.framework.core.events import (
 )
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
-from stower.framework.core.placement.filters import obstacle, unmet_wishes
-from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.filters import lacks_local_image, obstacle, unmet_wishes
+from stower.framework.core.placement.need import CopyBar, Need
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.placement.reasons import why_never, why_waiting
 from stower.framework.core.promises import Until
@@ -73,8 +73,14 @@ class Changes:
             message = "a container with a flavor or a sticky volume has no files until it starts"
             raise Refusal(Outcome.CONFLICT, message)
         if not container.status.task:
-            need = self._planner.need(container)
-            if not (homes := list(self._planner.needs.homes_for(need))):
+            # Images are copied only for plans, so these files go where the image is.
+            need = replace(self._planner.need(container), copy_bar=CopyBar.NO_SOURCE)
+            homes = [
+                each
+                for each in self._planner.needs.homes_for(need)
+                if not lacks_local_image(need, each)
+            ]
+            if not homes:
                 raise Refusal(
                     Outcome.FAILED, f"no node can take it: {why_waiting(need, self._ledger)}"
                 )

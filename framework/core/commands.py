@@ -107,7 +107,7 @@ class Commands:
     ) -> Container:
         for volume in volumes:
             self._catalog.add(volume)
-        self._catalog.note_use(command.spec)
+        self._catalog.images.note_use(command.spec)
         container = self._registry.add(draft.definition)
         self._registry.notify(container, "create")
         return container

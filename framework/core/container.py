@@ -15,9 +15,10 @@ from dataclasses import dataclass
 from enum import Enum
 
 import msgspec
+from msgspec.structs import replace
 
 from stower.common.protocol import VOLUME, Kill
-from stower.common.resources import NO_CLAIM, NOTHING, Claim, Port, Resources
+from stower.common.resources import NO_CLAIM, NOTHING, WHOLE, Claim, Port, Resources
 from stower.common.values import EMPTY, Payload, Value
 from stower.framework.core.rules import Rule
 from stower.framework.core.shared import SharedRecord, Slot
@@ -71,8 +72,10 @@ class Spec(Value, frozen=True):
     config: Payload = EMPTY
     api_version: str = ""
     platform: str = ""
-    # What the image's name stood for when the container was created. Nodes may differ in that.
+    # The image that the name meant when the container was created. Engines differ in its id.
     image_ids: tuple[str, ...] = ()
+    image_fingerprint: str = ""
+    image_architecture: str = ""
     image_digest: str = ""  # By which other nodes can pull that very image, if a registry has it.
     registry_auth: Payload = EMPTY
     uses: tuple[tuple[str, str], ...] = ()  # Networks, volumes and containers, by kind and name.
@@ -92,6 +95,8 @@ class Spec(Value, frozen=True):
     flavors: tuple[Flavor, ...] = ()  # By preference. `resources` is then that of the last placed.
     writes: tuple[str, ...] = ()  # The volumes that it mounts writable, by the names that it gave.
     sticky: tuple[SharedRecord, ...] = ()  # What to make each of its sticky volumes from.
+    all_gpus: bool = False  # It takes all that its node has. `resources` is then as last placed.
+    gpu_ids: tuple[str, ...] = ()  # The only cards that will do, by UUID.
     fresh_runs: bool = False  # It keeps no files between runs, so any node will do for the next.
 
     def grace(self, timeout: int | None = None) -> float | None:
@@ -105,7 +110,9 @@ class Spec(Value, frozen=True):
 
     @property
     def least(self) -> Resources:
-        """Of its flavors, the one that room is held and made for."""
+        """The smallest size that it could be given. Of flavors, room is held for this one."""
+        if self.all_gpus:
+            return replace(self.resources, milli_gpus=WHOLE)
         sizes = (each.resources for each in self.flavors)
         return min(sizes, key=lambda r: (r.milli_gpus, *r.amounts()), default=self.resources)
 
@@ -180,6 +187,7 @@ class Status(Value, frozen=True):
     instance: str = ""
     on_node: bool = False  # It has files on `node`, so it runs nowhere else.
     devices: tuple[int, ...] = ()  # With its files: the GPUs that it was created with.
+    gpu_ids: tuple[str, ...] = ()  # The same cards by identity, which outlasts a renumbering.
     task: str = ""
     last_run: str = ""  # If its runs are fresh: the last task that ran, which has its logs.
     claim: Claim = NO_CLAIM
@@ -221,6 +229,7 @@ class Tag(Value, frozen=True):
     owner: str = ""  # The ordinary user who gave the name, if one did.
     ids: tuple[str, ...] = ()  # To these images.
     pulled: bool = False
+    digest: str = ""  # The registry's, from the last pull or push of the name through Stower.
 
 
 @dataclass(slots=True, eq=False)
@@ -234,7 +243,7 @@ class Container:
     gang_env: tuple[str, ...] = ()  # For its next launch.
     delay: str = ""  # What holds up its launch, if its node has said.
     at_gate: bool = False  # Its node could start it at once.
-    pull_failed: bool = False  # So it goes only where its image is.
+    pull_failed: bool = False  # So its image is copied from another node, as a local one is.
     reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
 
     @property

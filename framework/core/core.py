@@ -6,13 +6,14 @@ from typing import assert_never
 import msgspec
 
 from stower.common import protocol
+from stower.common.images import full_name
 from stower.common.step import Core, EpochRecord, Tables, next_epoch
 from stower.common.values import Value
 from stower.framework.core import events
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.changes import Changes
 from stower.framework.core.commands import Commands
-from stower.framework.core.container import Container, Definition, Status, Tag
+from stower.framework.core.container import Container, Definition, Spec, Status, Tag
 from stower.framework.core.events import Answer, Effect, Event, Refusal
 from stower.framework.core.explain import Explainer, Explanation
 from stower.framework.core.gangs import Gangs
@@ -20,6 +21,7 @@ from stower.framework.core.ledger import NO_MASTER, Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.offers import Offers
 from stower.framework.core.placement.demand import Demands
+from stower.framework.core.placement.filters import never
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.policy import Policy
 from stower.framework.core.pool import calls
@@ -122,6 +124,7 @@ class FrameworkCore(Core[Event, Effect]):
         self._roster = Roster(
             context, self.registry, self.ledger, self._lifecycle, self._reports, self.planner
         )
+        self._images_changed = False
         self._demand = protocol.Demand()
         self._demands = Demands(self.planner, self.ledger)
         self._gangs = Gangs(context, self.registry, self._lifecycle, self.planner)
@@ -159,6 +162,18 @@ class FrameworkCore(Core[Event, Effect]):
         with self.catalog.supposing(volumes):
             return self.explainer.preview(drafts)
 
+    def most_memory_for(self, spec: Spec, enough: int) -> int:
+        """Return the most memory that a container could ever be given, or at least `enough`."""
+        need = self.planner.need(Container(Definition("", "", "", 0.0, spec), Status()))
+        most = 0
+        for account in self.ledger.possible():
+            if not never(need, account):
+                most = max(most, account.book.capacity.memory)
+                if most >= enough:
+                    break
+        quota = self.planner.policy.quota(spec.user)
+        return min(most or enough, enough if quota is None else quota.memory or enough)
+
     def _apply(self, event: Event) -> None:
         self.pool.is_due = True
         match event:
@@ -173,6 +188,7 @@ class FrameworkCore(Core[Event, Effect]):
             case protocol.HoldingChanged():
                 self.catalog.hold(event)
                 self.storage.reported(event)
+                self._images_changed |= event.kind == protocol.IMAGE
             case protocol.Reserved():
                 self._reports.reserved(event)
             case protocol.Refresh():
@@ -207,6 +223,8 @@ class FrameworkCore(Core[Event, Effect]):
                 self._roster.cluster_lost()
                 if self.ledger.connected:
                     self.catalog.forget_holdings()  # We are about to be told of them again.
+            case events.ImageCopied():
+                self.planner.image_copied(event)
             case events.ClientsChanged():
                 if (container := self.registry.by_id.get(event.id)) is not None:
                     container.attached = max(container.attached + event.change, 0)
@@ -234,6 +252,9 @@ class FrameworkCore(Core[Event, Effect]):
                     self._changes.run(command)
                 case events.CreateShared() | events.RemoveShared() | events.TagImage():
                     self._change_catalog(command)
+                case events.NoteDigest():
+                    self.catalog.images.note_digest(command)
+                    self.context.emit(Answer(command.request))
                 case events.ReleaseVolume():
                     self.storage.release(command.name)
                     self.context.emit(Answer(command.request))
@@ -262,11 +283,12 @@ class FrameworkCore(Core[Event, Effect]):
                 self.catalog.abandon(command.name)
             self.catalog.remove(command.kind, command.name)
         else:
-            self.catalog.tag(command)
+            self.catalog.images.tag(command)
         self.context.emit(Answer(command.request))
 
     def _decide(self) -> None:
         self._roster.move_off()
+        self._pin_images()
         self.storage.refund()
         self._claims.follow(self.planner.reconsider)
         self._gangs.advance()
@@ -287,6 +309,28 @@ class FrameworkCore(Core[Event, Effect]):
         if (demand := self._demands.current()) != self._demand:
             self._demand = demand
             self.context.emit(demand)
+
+    def _pin_images(self) -> None:
+        """Give an image to containers that were created while no node could say what a name meant.
+
+        Otherwise a node would look for a private name in a registry.
+        """
+        planner, images = self.planner, self.catalog.images
+        waiting = list(planner.arrivals)
+        if self._images_changed:
+            self._images_changed = False
+            unpinned = (
+                line
+                for line in planner.queue
+                if line.need.runtime == protocol.DOCKER and not line.need.image_ids
+            )
+            waiting += (each for line in unpinned for each in line.containers)
+        for container in waiting if images.named else ():
+            spec = container.spec
+            is_new = not (spec.image_ids or container.status.on_node or spec.image == protocol.HOST)
+            if is_new and container in planner.queue and full_name(spec.image) in images.named:
+                self.registry.redefine(container, spec=images.pinned(spec))
+                planner.reconsider(container)
 
     def _plan(self) -> None:
         self.planner.run()

@@ -131,6 +131,13 @@ class TagImage(Command, frozen=True):
     pulled: bool = False
 
 
+class NoteDigest(Command, frozen=True):
+    """The name has been pulled or pushed, and its registry has the image under this digest."""
+
+    name: str
+    digest: str
+
+
 class RevokeCertificates(Command, frozen=True):
     kind: str
     name: str
@@ -159,6 +166,22 @@ class ClientsChanged(Message, frozen=True):
     change: int
 
 
+class CopyImage(Value, frozen=True):
+    """Copy an image from one node's engine to another's. One ImageCopied is the answer."""
+
+    key: str  # Identifies the image, whatever its id on each node.
+    source: str
+    target: str
+    image_id: str  # On the source.
+    spec: Spec  # Of a container that waits for the image.
+
+
+class ImageCopied(Message, frozen=True):
+    key: str
+    target: str
+    error: str = ""
+
+
 ContainerCommand = (
     StartContainer
     | StopContainer
@@ -177,13 +200,14 @@ AnyCommand = (
     | RemoveShared
     | ReleaseVolume
     | TagImage
+    | NoteDigest
     | ForgetNode
     | DrainNode
     | HoldMachine
     | RevokeCertificates
 )
 DriverEvent = ClusterConnected | ClusterLost | NodeClosed | Remember | Confirm | ClusterEvent
-Event = DriverEvent | AnyCommand | ClientsChanged | ProviderAnswer
+Event = DriverEvent | AnyCommand | ClientsChanged | ProviderAnswer | ImageCopied
 
 
 class Outcome(Enum):
@@ -231,4 +255,4 @@ class Refreshed(Value, frozen=True):
 
 
 DriverCall = FrameworkCall | Confirm
-Effect = DriverCall | Answer | Notice | Refreshed | ProviderCall
+Effect = DriverCall | Answer | Notice | Refreshed | ProviderCall | CopyImage

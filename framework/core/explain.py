@@ -99,6 +99,8 @@ class Explainer:
                 return f"starting on {status.node}: {container.delay}"
             gated = container.spec.gang and not status.released
             return f"starting on {status.node}{', with the rest of its gang' if gated else ''}"
+        if seat := planner.plans.awaiting_image.get(container):
+            return f"copying the image {container.spec.image} to {seat.account.name}"
         if container in planner.plans:
             return f"waiting for an offer of {planner.plans.seats[container].account.name}"
         line = planner.queue.line_of.get(container) or self._line_for([container])
@@ -269,7 +271,9 @@ class Explainer:
             return planner.chooser.seats(line)
         with planner.chooser.trial() as seats:
             for number, each in enumerate(containers, 1):
-                within = not planner.shares.over_quota(line.user, each.spec.resources * number)
+                within = not planner.shares.over_quota(
+                    line.user, planner.shares.least(each) * number
+                )
                 if not (within and planner.chooser.try_seat(seats, line, each)):
                     break
             return list(seats)

@@ -6,13 +6,14 @@ that we mean to launch there as soon as the node is offered.
 
 import itertools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from stower.common.book import Book
+from stower.common.gpu_requests import names_card
 from stower.common.labels import POOL_TYPE, SPOT
-from stower.common.protocol import DOCKER, Holding, Node
-from stower.common.resources import NOTHING, Claim, Resources
+from stower.common.protocol import DOCKER, IMAGE, Holding, Node
+from stower.common.resources import NOTHING, WHOLE, Claim, Resources
 from stower.framework.core.container import Container
 from stower.framework.core.residents import Residents
 from stower.framework.core.rules import Rule
@@ -37,6 +38,9 @@ class Account:
     plans: dict[Container, Claim] = field(default_factory=dict)
     others: set[str] = field(default_factory=set)  # Claims that are not our containers'.
     holdings: dict[tuple[str, str], Holding] = field(default_factory=dict)  # By kind and id.
+    image_ids: dict[str, set[str]] = field(default_factory=dict)  # Of its images, by fingerprint.
+    incoming_images: set[str] = field(default_factory=set)  # Being copied to it, by `image_key`.
+    failed_images: dict[str, str] = field(default_factory=dict)  # Why a copy of each just failed.
     volumes: dict[Hashable, int] = field(default_factory=dict)  # The sizes that are on its disk.
     disk_used: int = 0
     # Volumes that could be claimed, by family and name.
@@ -54,6 +58,22 @@ class Account:
         """An empty node that is in no ledger."""
         spot, book = SPOT in node.labels, Book(node.capacity)
         return cls(node.name, node, True, region=region, spot=spot, for_sale=for_sale, book=book)
+
+    def held_image(self, ids: Iterable[str], fingerprint: str) -> str | None:
+        """Return the id that an image has on this node, if the node has the image."""
+        for image_id in ids:
+            if (IMAGE, image_id) in self.holdings:
+                return image_id
+        return min(self.image_ids.get(fingerprint, ()), default=None)
+
+    def devices_named(self, gpu_ids: Iterable[str]) -> tuple[int, ...]:
+        """Return the positions of those of these cards that the node has."""
+        cards = self.node.gpu_ids if self.node else ()
+        positions = (
+            next((at for at, card in enumerate(cards) if names_card(name, card)), None)
+            for name in gpu_ids
+        )
+        return tuple(dict.fromkeys(at for at in positions if at is not None))
 
     @property
     def is_bought(self) -> bool:
@@ -77,8 +97,10 @@ class Ledger:
         # The pool's types, and how many of each it may have.
         self.for_sale: dict[Account, int] = {}
         self.api_versions: Counter[str] = Counter()  # Of the nodes. "" for those with no engine.
+        self.gpu_sizes: Counter[int] = Counter()  # How many nodes have each amount of GPUs.
         self.ready = 0
         self.engines: set[str] = set()  # The nodes whose engines answer.
+        self.engines_lacking: dict[str, set[str]] = {}  # The nodes, by what their engines lack.
         self.accounts: dict[str, Account] = {}
         self.unindexed: dict[Account, None] = {}  # Changed since nodes were last ranked.
         self.connected = False
@@ -105,6 +127,11 @@ class Ledger:
     def possible(self) -> Iterator[Account]:
         """The nodes, and those that the pool could add."""
         return itertools.chain(self.for_sale, self.accounts.values())
+
+    def fewest_gpus(self) -> int:
+        """Return the least amount of GPUs on any node or type of machine that has some."""
+        sizes = [*+self.gpu_sizes, *(each.book.capacity.milli_gpus for each in self.for_sale)]
+        return min(filter(None, sizes), default=WHOLE)
 
     def changed_since(self, revision: int) -> Iterator[Account]:
         return itertools.takewhile(lambda a: a.revision > revision, reversed(self._by_revision))
@@ -150,7 +177,13 @@ class Ledger:
     def _count(self, account: Account, sign: int) -> None:
         if (node := account.node) is not None:
             self.api_versions[node.api_version] += sign
+            self.gpu_sizes[node.capacity.milli_gpus] += sign
             self.ready += sign * account.ready
+            for ability in node.engine_lacks:
+                if sign > 0:
+                    self.engines_lacking.setdefault(ability, set()).add(node.name)
+                else:
+                    self.engines_lacking[ability].discard(node.name)
             if (
                 sign > 0
                 and account.ready

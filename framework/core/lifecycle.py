@@ -94,7 +94,8 @@ class Lifecycle:
 
     def launch(self, container: Container, account: Account, claim: Claim) -> Task:
         choice = self._planner.plans.seats[container].choice
-        if container.spec.flavors and claim.resources != container.spec.resources:
+        is_sized_by_node = container.spec.flavors or container.spec.all_gpus
+        if is_sized_by_node and claim.resources != container.spec.resources:
             spec = replace(container.spec, resources=claim.resources)
             self._registry.redefine(container, spec=spec)
         task = self.assign(container, account, claim, phase=Phase.LAUNCHING, choice=choice)
@@ -124,7 +125,7 @@ class Lifecycle:
             env.append(f"STOWER_INDEX={spec.index}")
         if spec.flavors:
             env.append(f"STOWER_FLAVOR={container.status.choice.flavor}")
-        image, tag = self._catalog.image_on(account, spec)
+        image, tag = self._catalog.images.reference_on(account, spec)
         return Task(
             container.status.task,
             claim,
@@ -148,7 +149,11 @@ class Lifecycle:
 
     def settle_on_node(self, container: Container) -> None:
         """It has files on its node now, and so have the networks and volumes that it uses."""
-        self._registry.change(container, on_node=True, devices=container.status.claim.devices)
+        status = container.status
+        node, devices = self._ledger.account(status.node).node, status.claim.devices
+        known = node.gpu_ids if node else ()
+        gpu_ids = tuple(known[each] for each in devices if each < len(known))
+        self._registry.change(container, on_node=True, devices=devices, gpu_ids=gpu_ids)
         self._catalog.bind(container)
 
     def book(self, container: Container) -> None:

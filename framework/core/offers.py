@@ -65,7 +65,7 @@ class Offers:
     def _pack(self, account: Account, ids: tuple[str, ...], offered: Resources) -> None:
         room, config_bytes = offered, 0
         tasks, packed = [], []
-        for container in list(account.plans):
+        for container in self._planner.plans.on(account):
             claim = account.plans[container]
             if room.covers(claim.resources) and config_bytes < _MOST_CONFIG_BYTES:
                 room -= claim.resources

@@ -44,6 +44,7 @@ def node_row(gateway: Gateway, node: Node, account: Account) -> Json:
         "disk": {"total": node.disk, "used": account.disk_used},
         "containers": sum(bool(each.status.task) for each in account.residents),
         "others": len(account.others),
+        "warnings": node.warnings,
     }
 
 
@@ -114,7 +115,7 @@ def queue_pages(
     planner = gateway.core.planner
     lines = [
         *(list(line.containers) for line in planner.queue),
-        *([c] for c in planner.plans.seats),
+        *([c] for c in (*planner.plans.seats, *planner.plans.awaiting_image)),
     ]
 
     def entry(numbered: tuple[int, Container]) -> T | None:

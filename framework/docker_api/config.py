@@ -42,12 +42,21 @@ class VolumeOptionsForm(Struct):
     DriverConfig: DriverConfigForm | None = None
 
 
+class TmpfsOptionsForm(Struct):
+    SizeBytes: Amount = None
+
+
+class Device(Struct):
+    PathOnHost: str | None = None
+
+
 class Mount(Struct):
     Type: str | None = None
     Source: str | None = None
     Target: str | None = None
     ReadOnly: bool | None = None
     VolumeOptions: VolumeOptionsForm | None = None
+    TmpfsOptions: TmpfsOptionsForm | None = None
 
 
 class Limits(Struct):
@@ -57,6 +66,11 @@ class Limits(Struct):
     CpuShares: Amount = None
     CpuQuota: Annotated[int, Meta(ge=-1, lt=1 << 50)] | None = None
     CpuPeriod: Amount = None
+    CpusetCpus: str | None = None
+    CpuRealtimeRuntime: int | None = None
+    CpuRealtimePeriod: int | None = None
+    CpuCount: int | None = None
+    CpuPercent: int | None = None
     Memory: Amount = None
     MemoryReservation: Amount = None
     RestartPolicy: RestartPolicyForm | None = None
@@ -93,12 +107,15 @@ class HostConfigForm(Limits):
     Privileged: bool | None = None
     CapAdd: Words = None
     Capabilities: list[str] | None = None
-    Devices: list[dict[str, Any]] | None = None
+    Devices: list[Device] | None = None
     DeviceCgroupRules: list[str] | None = None
     SecurityOpt: list[str] | None = None
     MaskedPaths: list[str] | None = None
     ReadonlyPaths: list[str] | None = None
     CgroupParent: str | None = None
+    ShmSize: Amount = None
+    Tmpfs: dict[str, str | None] | None = None
+    Annotations: dict[str, str] | None = None
 
 
 class Endpoint(Struct):

@@ -1,7 +1,6 @@
 """The routes that create, start, stop, remove and describe containers."""
 
 import contextlib
-import logging
 import secrets
 from collections.abc import AsyncIterator
 
@@ -19,22 +18,21 @@ from stower.common.http.exchange import (
 )
 from stower.common.protocol import HOST, SIGKILL
 from stower.common.values import Payload
-from stower.common.waiting import to_the_end, within
 from stower.framework.core import events
 from stower.framework.core.container import Container, Spec, Status
 from stower.framework.core.shared import SharedRecord
-from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import (
+    capacity,
     create,
     features,
     image_names,
-    images,
     mounts,
     ownership,
     policy,
     sites,
     views,
 )
+from stower.framework.docker_api import config as forms
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.names import random_name
@@ -42,10 +40,6 @@ from stower.framework.docker_api.nodes import INSPECT_SECONDS
 from stower.framework.docker_api.references import References, with_image
 from stower.framework.docker_api.relay import require_files
 from stower.framework.docker_api.system import api_version
-
-log = logging.getLogger(__name__)
-
-COPY_SECONDS = 20  # How long a start waits for its image to be copied, before it queues.
 
 
 async def read_spec(
@@ -72,6 +66,8 @@ async def read_spec(
         warnings += image_names.warnings(gateway, spec.image)
     spec, volumes = mounts.with_volumes(gateway, spec, body["HostConfig"])
     warnings += mounts.warnings(gateway, spec, body["HostConfig"], bool(request.text("name")))
+    spec, about_capacity = capacity.fitted(gateway.core, spec, body["HostConfig"])
+    warnings += about_capacity
     for other in inherited:
         if not other.active and not dry:  # One that is there only for its volumes never runs.
             await require_files(gateway, other)
@@ -105,27 +101,7 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
     if request.text("checkpoint"):
         raise HttpError(501, "Stower does not support checkpoints")
     container = gateway.find(reference)
-    if container.uses:
-        with contextlib.suppress(TimeoutError):
-            await within(
-                gateway.reactor, COPY_SECONDS, to_the_end(_bring_image(gateway, container))
-            )
     return await gateway.ask(events.StartContainer(container.id))
-
-
-async def _bring_image(gateway: Gateway, container: Container) -> None:
-    """If it is tied to a node that lacks its image, and no registry has that, copy it there."""
-    planner, catalog = gateway.core.planner, gateway.core.catalog
-    need, homes_for = planner.need(container), planner.needs.homes_for
-    if not (need.uses and need.local_image) or container.active or any(homes_for(need)):
-        return
-    sources = [each for each in catalog.image_holders(need.image_ids) if each.ready]
-    if sources and (target := next(homes_for(replace(need, local_image="")), None)):
-        name = catalog.image_on(sources[0], container.spec)[0]
-        try:
-            await images.copy(gateway, [name], sources[0].name, target.name)
-        except (HttpError, ConnectionError) as error:  # It queues, and says what it lacks.
-            log.warning("cannot copy %s to %s: %s", name, target.name, error)
 
 
 async def stop(gateway: Gateway, request: Request, reference: str) -> Response:

@@ -8,7 +8,7 @@ from typing import Any
 from stower.common.errors import StowerError, unknown
 from stower.common.limits import SHARES_PER_CPU, declared_resources
 from stower.common.protocol import HOST
-from stower.common.resources import WHOLE, Port, Resources
+from stower.common.resources import Port, Resources
 from stower.common.settings import FrameworkSettings
 from stower.common.signals import parse_signal
 from stower.common.units import MIB, STEERING
@@ -16,14 +16,21 @@ from stower.common.words import words
 from stower.framework import scheduling
 from stower.framework.core.container import Restart, Spec
 from stower.framework.docker_api import config as forms
-from stower.framework.docker_api import policy
+from stower.framework.docker_api import gpus, policy
 
 MOST_LABELS, MOST_LABEL_BYTES = 1024, 256 << 10
 MOST_CPUS_AS_SHARES = 64  # As in classic Swarm, `-c N` up to this many means N CPUs.
 SMALLEST_BYTES = 65536  # No container runs in less, so `-m 100` can only mean MiB.
 _NAME = re.compile(r"/?([a-zA-Z0-9][a-zA-Z0-9_.-]{0,254})")
 _IMAGE = re.compile(r"[a-zA-Z0-9\[][a-zA-Z0-9_.:/@\[\]-]{0,511}")
-
+_CPU_SET = re.compile(r"[0-9]{1,6}(-[0-9]{1,6})?(,[0-9]{1,6}(-[0-9]{1,6})?)*")
+# Real-time CPU goes before what others have reserved, and the last two are for Windows.
+_UNBOOKED = {
+    "CpuRealtimeRuntime": "--cpu-rt-runtime",
+    "CpuRealtimePeriod": "--cpu-rt-period",
+    "CpuCount": "--cpu-count",
+    "CpuPercent": "--cpu-percent",
+}
 
 # Before API 1.18 these stood at the top level, and engines up to 27 still take them from there.
 _ONCE_AT_TOP = ("memory", "memoryswap", "cpushares", "cpuset", "cpusetcpus", "volumedriver")
@@ -47,13 +54,9 @@ def translate(
     body["HostConfig"] = body.get("HostConfig") or {}
     _check(body, config, host)
     warnings = normalize_limits(body["HostConfig"])
-    if config.Image == HOST:
-        policy.check_host_runtime(body)
     declared = declared_resources(body["HostConfig"])
     restart, restart_limit = restart_policy(host.RestartPolicy, bool(host.AutoRemove))
     options = scheduling.read_options(config.Labels or {}, config.Env or ())
-    if "flavors" in options and (declared or host.DeviceRequests):
-        raise StowerError("label stower.flavor: it gives the size; leave out CPUs, memory and GPUs")
     if config.Env:
         body["Env"] = [entry for entry in config.Env if not scheduling.is_swarm_variable(entry)]
     spec = Spec(
@@ -61,7 +64,6 @@ def translate(
         resources=Resources(
             declared.milli_cpus or settings.default_cpus,
             declared.memory or settings.default_memory,
-            WHOLE * _gpus(host),
         ),
         ports=tuple(_ports(host)),
         auto_remove=bool(host.AutoRemove),
@@ -71,6 +73,12 @@ def translate(
         labels=config.Labels or {},
         user=user,
     )
+    spec, about_gpus = gpus.with_gpus(spec, body)
+    warnings += about_gpus
+    if "flavors" in options and (declared or spec.resources.milli_gpus):
+        raise StowerError("label stower.flavor: it gives the size; leave out CPUs, memory and GPUs")
+    if config.Image == HOST:
+        policy.check_host_runtime(body)
     return scheduling.with_options(spec, options, settings), warnings
 
 
@@ -111,6 +119,11 @@ def check_labels(labels: dict[str, str]) -> None:
 def check_cpu_options(limits: forms.Limits) -> None:
     if limits.NanoCpus and (limits.CpuQuota or limits.CpuPeriod):
         raise StowerError("Conflicting options: Nano CPUs and CPU Quota cannot both be set")
+    if limits.CpusetCpus and not _CPU_SET.fullmatch(limits.CpusetCpus):
+        raise StowerError(f"Invalid value {limits.CpusetCpus[:80]} for cpuset cpus")
+    for field, option in _UNBOOKED.items():
+        if getattr(limits, field):
+            raise StowerError(f"{option} is not supported: Stower cannot book it; use --cpus")
 
 
 def normalize_limits(host: dict[str, Any]) -> list[str]:
@@ -145,17 +158,6 @@ def name_host(body: dict[str, Any], container_id: str) -> None:
     shares = network == "host" or network.startswith("container:") or host.get("UTSMode") == "host"
     if container_id and not (body["Image"] == HOST or body.get("Hostname") or shares):
         body["Hostname"] = container_id[:12]
-
-
-def _gpus(host: forms.HostConfigForm) -> int:
-    requests = host.DeviceRequests or []
-    if not requests:
-        return 0
-    first = requests[0]
-    for_gpus = any("gpu" in wanted for wanted in first.Capabilities or ())
-    if len(requests) > 1 or not for_gpus or first.DeviceIDs or (first.Count or 0) < 1:
-        raise StowerError("--gpus: give a number, such as --gpus 2; Stower chooses the devices")
-    return first.Count or 0
 
 
 def _ports(host: forms.HostConfigForm) -> Iterator[Port]:

@@ -12,12 +12,13 @@ from stower.common.http.exchange import HttpError
 from stower.common.settings import FrameworkSettings
 from stower.common.stores import Trouble
 from stower.common.values import Payload
-from stower.common.waiting import Reactor
+from stower.common.waiting import Reactor, spawn
 from stower.framework.core.container import Container
 from stower.framework.core.core import FrameworkCore
 from stower.framework.core.events import (
     Answer,
     Command,
+    CopyImage,
     CreateContainer,
     CreateShared,
     Notice,
@@ -25,6 +26,7 @@ from stower.framework.core.events import (
     StartContainer,
     SubmitArray,
 )
+from stower.framework.docker_api import image_transfer
 from stower.framework.docker_api.anonymous import left_behind
 from stower.framework.docker_api.answers import Answers
 from stower.framework.docker_api.census import Census
@@ -83,9 +85,11 @@ class Hub:
 
         return await self._answers.to(send)
 
-    def perform(self, effect: Answer | Notice | Refreshed) -> None:
+    def perform(self, effect: Answer | Notice | Refreshed | CopyImage) -> None:
         if isinstance(effect, Answer):
             self._answers.give(effect)
+        elif isinstance(effect, CopyImage):
+            spawn(self._copy_image(effect))
         elif isinstance(effect, Refreshed):
             self._answers.give(Answer(effect.id))
         else:
@@ -95,6 +99,9 @@ class Hub:
                 for record in left_behind(self.core.catalog, effect):
                     self.submit(CreateShared(record))
             self.watchers.tell(effect)
+
+    async def _copy_image(self, order: CopyImage) -> None:
+        self.submit(await image_transfer.carry_out(self.reactor, self.nodes, self.core, order))
 
     def publish(self, container: Container, action: str, **attributes: str) -> None:
         """Add an event that the core has no part in to `docker events`."""

@@ -2,7 +2,7 @@
 
 from stower.common.http.exchange import HttpError, Request
 from stower.common.images import full_name, split_name
-from stower.common.protocol import IMAGE
+from stower.common.units import some
 from stower.framework.core.container import Tag
 from stower.framework.core.events import TagImage
 from stower.framework.docker_api.gateway import Gateway
@@ -29,10 +29,12 @@ def claim(gateway: Gateway, request: Request, name: str) -> None:
 def check_pull(gateway: Gateway, name: str, every_tag: bool = False) -> None:
     """Anyone may bring a name back to what its registry has, unless that takes an image away."""
     catalog, repository = gateway.core.catalog, split_name(name)[0]
-    names = [n for n in catalog.named if split_name(n)[0] == repository] if every_tag else [name]
+    names = (
+        [n for n in catalog.images.named if split_name(n)[0] == repository] if every_tag else [name]
+    )
     for each in names if gateway.user is not None else ():
-        if "@" not in each and each in catalog.named and not catalog.digest_of(each):
-            if not catalog.giver(each).owner:  # An operator made it.
+        if "@" not in each and each in catalog.images.named and not catalog.images.digest_of(each):
+            if not catalog.images.giver(each).owner:  # An operator made it.
                 _check_own(gateway, each)
             _check_unshared(gateway, each, {each}, set())
 
@@ -49,10 +51,10 @@ def check_removal(gateway: Gateway, reference: str) -> None:
     if gateway.user is None:
         return
     catalog = gateway.core.catalog
-    ids = set(catalog.image_ids(reference))
-    tags = {name for name in catalog.image_names(ids) if "@" not in name}
+    ids = set(catalog.images.ids(reference))
+    tags = {name for name in catalog.images.names(ids) if "@" not in name}
     going = {full_name(reference)} & tags or tags
-    if not going and any(catalog.giver(each).owner != gateway.user for each in ids):
+    if not going and any(catalog.images.giver(each).owner != gateway.user for each in ids):
         raise HttpError(403, f"the image {reference} is not yours to remove")
     for name in sorted(going):
         _check_own(gateway, name)
@@ -62,23 +64,30 @@ def check_removal(gateway: Gateway, reference: str) -> None:
 def unnamed(gateway: Gateway, and_named: bool) -> list[str]:
     """What the caller's prune may take: the images that they made, if those have no name."""
     catalog = gateway.core.catalog
-    ids = [id for kind, id in catalog.holders if kind == IMAGE and not catalog.image_names([id])]
-    references = [*(catalog.named if and_named else ()), *ids]
-    return [each for each in references if catalog.giver(each).owner == gateway.user]
+    ids = [id for id in catalog.images.by_id if not catalog.images.names([id])]
+    references = [*(catalog.images.named if and_named else ()), *ids]
+    return [each for each in references if catalog.images.giver(each).owner == gateway.user]
 
 
 def warnings(gateway: Gateway, image: str) -> list[str]:
-    tag = gateway.core.catalog.giver(name := full_name(image))
-    foreign = tag.owner not in ("", gateway.caller.name) and not tag.pulled
-    return [f"the image {name} was made by the user {tag.owner}"] if foreign else []
+    images, name, found = gateway.core.catalog.images, full_name(image), []
+    tag = images.giver(name)
+    if tag.owner not in ("", gateway.caller.name) and not tag.pulled:
+        found.append(f"the image {name} was made by the user {tag.owner}")
+    if rivals := images.rival_nodes(name):
+        found.append(
+            f"{name} means another image on {some(rivals)}; "
+            f"this uses the one that was built last, {images.ids(name)[0][7:19]}, on every node"
+        )
+    return found
 
 
 def _check_own(gateway: Gateway, name: str) -> None:
     catalog, ledger = gateway.core.catalog, gateway.core.ledger
     if not ledger.complete:
         raise HttpError(503, "the master is unreachable, so the names of images are not known")
-    owner, all_here = catalog.giver(name).owner, ledger.ready == ledger.api_versions.total()
-    taken = name in catalog.named or (owner and not all_here)
+    owner, all_here = catalog.images.giver(name).owner, ledger.ready == ledger.api_versions.total()
+    taken = name in catalog.images.named or (owner and not all_here)
     if taken and owner != gateway.user:
         raise HttpError(403, f"the image {name} is not yours to replace or remove")
 

@@ -4,13 +4,14 @@ import contextlib
 from collections.abc import Collection
 from typing import Any
 
-from stower.common.http.exchange import HttpError, Request, Response, json_lines
+from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.images import full_name, split_name
 from stower.common.protocol import IMAGE
 from stower.framework.core.events import TagImage
 from stower.framework.docker_api import image_names
 from stower.framework.docker_api.filters import Filters
 from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.image_transfer import copy_images
 
 Json = dict[str, Any]
 _PRUNE_FILTERS = ("dangling", "label", "label!", "until")
@@ -19,11 +20,11 @@ _PRUNE_FILTERS = ("dangling", "label", "label!", "until")
 def holders(gateway: Gateway, reference: str) -> list[str]:
     """The reachable nodes on which `reference` names the image that it stands for."""
     catalog = gateway.core.catalog
-    if not (ids := catalog.image_ids(reference)):
+    if not (ids := catalog.images.ids(reference)):
         known = full_name(reference) if not reference.startswith("sha256:") else reference
         raise HttpError(404, f"No such image: {known[:600]}")
-    named = catalog.named.get(full_name(reference))
-    accounts = [a for a in named if named[a] in ids] if named else catalog.image_holders(ids)
+    named = catalog.images.named.get(full_name(reference))
+    accounts = [a for a in named if named[a] in ids] if named else catalog.images.holders(ids)
     if not (nodes := sorted({each.name for each in accounts} & gateway.core.ledger.engines)):
         raise HttpError(
             503, f"the image {reference} is only on {accounts[0].name}, which does not answer"
@@ -33,7 +34,7 @@ def holders(gateway: Gateway, reference: str) -> list[str]:
 
 def nodes_with(gateway: Gateway, name: str) -> list[str]:
     """The reachable nodes that have any image by this full name, outdated or not."""
-    named = {each.name for each in gateway.core.catalog.named.get(name, ())}
+    named = {each.name for each in gateway.core.catalog.images.named.get(name, ())}
     return [node for node in gateway.nodes.engines() if node in named]
 
 
@@ -44,7 +45,7 @@ def publish(gateway: Gateway, action: str, actor: str, name: str) -> None:
 
 
 def ids_on(gateway: Gateway, name: str, nodes: Collection[str]) -> list[str]:
-    named = gateway.core.catalog.named.get(name, {})
+    named = gateway.core.catalog.images.named.get(name, {})
     return sorted({id for account, id in named.items() if account.name in nodes})
 
 
@@ -64,8 +65,9 @@ async def to_any_engine(gateway: Gateway, request: Request, *_: str) -> Response
 
 
 async def inspect(gateway: Gateway, request: Request, reference: str) -> Response:
-    nodes = holders(gateway, reference)
-    found = await gateway.nodes.call(nodes[0], request.again())
+    nodes, images = holders(gateway, reference), gateway.core.catalog.images
+    listed = {each.name for each in images.holders(images.ids(reference)[:1])}  # As `images` shows.
+    found = await gateway.nodes.call(max(nodes, key=listed.__contains__), request.again())
     return Response.of(_with_all_names(gateway, found) | {"Nodes": nodes})
 
 
@@ -80,14 +82,14 @@ async def list_images(gateway: Gateway, request: Request) -> Response:
                     sorted({*(known[field] or ()), *(image[field] or ())}) or known[field]
                 )
     catalog, images, listed = gateway.core.catalog, [], set[str]()
-    for image in sorted(merged.values(), key=lambda each: -each["Created"]):
+    for image in sorted(merged.values(), key=lambda each: (-each["Created"], each["Id"])):
         # A name is listed once, though nodes that came by it themselves may each have their own.
         tags = [tag for tag in image["RepoTags"] or () if not tag.startswith("<none>")]
         current = [
-            tag for tag in tags if tag not in listed and image["Id"] in catalog.image_ids(tag)
+            tag for tag in tags if tag not in listed and image["Id"] in catalog.images.ids(tag)
         ]
         listed.update(current)
-        if current or not any(image["Id"] in catalog.image_ids(tag) for tag in tags):
+        if current or not any(image["Id"] in catalog.images.ids(tag) for tag in tags):
             images.append(image | ({"RepoTags": current or ["<none>:<none>"]} if tags else {}))
     return Response.of(images)
 
@@ -105,8 +107,8 @@ def _covering_nodes(gateway: Gateway) -> list[str]:
 
 
 def _with_all_names(gateway: Gateway, image: Json) -> Json:
-    names = sorted(gateway.core.catalog.image_names([image["Id"]]))
-    tags = [n for n in names if "@" not in n and image["Id"] in gateway.core.catalog.image_ids(n)]
+    names = sorted(gateway.core.catalog.images.names([image["Id"]]))
+    tags = [n for n in names if "@" not in n and image["Id"] in gateway.core.catalog.images.ids(n)]
     return image | {"RepoTags": tags, "RepoDigests": [name for name in names if "@" in name]}
 
 
@@ -148,8 +150,8 @@ async def _remove(gateway: Gateway, request: Request, reference: str) -> list[Js
 def _check_unused(gateway: Gateway, reference: str) -> None:
     """An engine does not know of the containers that have yet to come to it."""
     catalog = gateway.core.catalog
-    ids = set(catalog.image_ids(reference))
-    tags = {name for name in catalog.image_names(ids) if "@" not in name}
+    ids = set(catalog.images.ids(reference))
+    tags = {name for name in catalog.images.names(ids) if "@" not in name}
     if full_name(reference) in tags and len(tags) > 1:
         return  # It only loses a name.
     for container in gateway.core.registry:
@@ -163,7 +165,7 @@ def _check_unused(gateway: Gateway, reference: str) -> None:
 
 async def _forget_makers(gateway: Gateway, entries: list[tuple[str, str]]) -> None:
     for what, subject in entries:
-        if what == "Deleted" and gateway.core.catalog.giver(subject).owner:
+        if what == "Deleted" and gateway.core.catalog.images.giver(subject).owner:
             await gateway.ask(TagImage(subject, ()))
 
 
@@ -185,15 +187,15 @@ async def prune(gateway: Gateway, request: Request) -> Response:
     # An engine spares only the images of the containers that it has.
     for container in list(gateway.core.registry):
         spec = container.spec
-        names = catalog.image_names(spec.image_ids)
-        named = any(set(spec.image_ids) & {*catalog.image_ids(name)} for name in names)
+        names = catalog.images.names(spec.image_ids)
+        named = any(set(spec.image_ids) & {*catalog.images.ids(name)} for name in names)
         if spec.image_is_local and not container.status.on_node and (all_unused or not named):
             raise HttpError(
                 409,
                 f"cannot prune images while {container.name} has yet to start from "
                 f"{spec.image}, which no registry has",
             )
-    for name, account in catalog.outdated_names():
+    for name, account in catalog.images.outdated_names():
         with contextlib.suppress(HttpError):  # It is in use, or its node is away.
             await gateway.nodes.call(account.name, Request.of("DELETE", f"/images/{name}"))
     nodes = gateway.nodes.engines()
@@ -211,22 +213,6 @@ async def prune(gateway: Gateway, request: Request) -> Response:
     return Response.of({"ImagesDeleted": deleted or None, "SpaceReclaimed": reclaimed})
 
 
-async def copy(gateway: Gateway, references: list[str], source: str, target: str) -> None:
-    """Stream images from one node's engine into another's."""
-    saving = Request("GET", "/images/get", {"names": references})
-    with saving.scope:
-        archive = await (await gateway.nodes.relay(source, saving)).checked()
-        loading = Request(
-            "POST", "/images/load", {"quiet": ["1"]}, body=archive.body, scope=saving.scope
-        )
-        async for message in json_lines(
-            (await (await gateway.nodes.relay(target, loading)).checked()).body
-        ):
-            if "error" in message:
-                raise HttpError(500, f"cannot copy to {target}: {message['error']}")
-    await gateway.nodes.refresh(target)
-
-
 async def gather(gateway: Gateway, references: list[str], otherwise: str | None = None) -> str:
     """Return a node that has all of these images, having copied to it those that it lacked."""
     places = {reference: holders(gateway, reference) for reference in references}
@@ -234,7 +220,7 @@ async def gather(gateway: Gateway, references: list[str], otherwise: str | None 
     target = max(nodes, key=lambda node: sum(node in each for each in places.values()))
     for reference, sources in places.items():
         if target not in sources:
-            await copy(gateway, [reference], sources[0], target)
+            await copy_images(gateway.nodes, [reference], sources[0], target)
     return target
 
 
@@ -243,7 +229,7 @@ async def save(gateway: Gateway, request: Request, reference: str = "") -> Respo
     for given in [reference] if reference else request.query.get("names", []):
         whole = [
             name
-            for name in catalog.named
+            for name in catalog.images.named
             if "@" not in name and split_name(name) == (given, name[len(given) :])
         ]
         references += whole or [given]  # A repository's name alone means all of its tags.
@@ -252,5 +238,5 @@ async def save(gateway: Gateway, request: Request, reference: str = "") -> Respo
     response = await gateway.nodes.relay(await gather(gateway, references), request)
     for name in references:
         with contextlib.suppress(IndexError):
-            publish(gateway, "save", image_id := catalog.image_ids(name)[0], image_id)
+            publish(gateway, "save", image_id := catalog.images.ids(name)[0], image_id)
     return response

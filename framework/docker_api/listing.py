@@ -105,7 +105,7 @@ def _matches(gateway: Gateway, container: Container, filters: Filters) -> bool:
 def _is_from(gateway: Gateway, container: Container, details: views.Json, image: str) -> bool:
     used = {details.get("ImageID"), *container.spec.image_ids}
     return container.spec.image == image or not used.isdisjoint(
-        gateway.core.catalog.image_ids(image)
+        gateway.core.catalog.images.ids(image)
     )
 
 

@@ -7,48 +7,65 @@ on to use the image.
 import re
 import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from dataclasses import dataclass, field
 from typing import Any
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response, json_line, json_lines
-from stower.common.images import full_name, split_name
-from stower.common.protocol import HOST, IMAGE
+from stower.common.images import full_name, is_image_id, split_name
+from stower.common.protocol import HOST
 from stower.common.values import Payload
-from stower.framework.core.events import TagImage
+from stower.framework.core.events import NoteDigest, TagImage
 from stower.framework.docker_api import image_names, images, ownership, policy, uploads
 from stower.framework.docker_api.gateway import Gateway
+from stower.framework.docker_api.image_transfer import copy_images
 from stower.framework.docker_api.relay import refuse_host, require_files
 
 Message = dict[str, Any]
 MOST_CREDENTIALS = 10_000
 
 
+@dataclass(slots=True)
+class Progress:
+    """What an engine's stream of progress has told so far."""
+
+    failed: bool = False
+    built: str = ""  # The image's id.
+    loaded: list[str] = field(default_factory=list)  # Names or ids.
+    digests: dict[str, str] = field(default_factory=dict)  # Pushed, by tag; pulled, under "".
+
+    def read(self, message: Message) -> None:
+        self.failed |= "error" in message
+        self.built = (message.get("aux") or {}).get("ID") or self.built
+        self.loaded += re.findall(r"^Loaded image(?: ID)?: (\S+)", message.get("stream", ""))
+        if match := re.match(r"(?:(\S+): d|D)igest: (sha256:\w+)", message.get("status", "")):
+            self.digests[match[1] or ""] = match[2]
+
+
 async def _with_progress(
     gateway: Gateway,
     node: str,
     request: Request,
-    finish: Callable[[list[str]], Awaitable[None]],
+    finish: Callable[[Progress], Awaitable[None]],
     warnings: Iterable[str] = (),
 ) -> Response:
-    """`finish` is called if all went well, with the images that the engine says it has loaded."""
-    known = set(gateway.core.catalog.holders)
+    """`finish` is called if all went well, with what the engine has said."""
+    known = set(gateway.core.catalog.images.by_id)
     response = await (await gateway.nodes.relay(node, request)).checked()
 
     async def body() -> AsyncIterator[bytes]:
-        failed, loaded, made = False, [], ""
+        progress = Progress()
         for warning in warnings:
             yield json_line({"stream": f"Warning: {warning}\n"})
         try:
             async for message in json_lines(response.body):
-                failed |= "error" in message
-                loaded += re.findall(r"^Loaded image(?: ID)?: (\S+)", message.get("stream", ""))
-                made = (message.get("aux") or {}).get("ID") or made
+                progress.read(message)
                 yield json_line(message)[:-1] + b"\r\n"
             await gateway.nodes.refresh(node)
-            if not failed:
-                if made and (IMAGE, made) not in known:
-                    await _note_maker(gateway, made)
-                await finish(loaded)
+            if not progress.failed:
+                if progress.built and progress.built not in known:
+                    await _note_maker(gateway, progress.built)
+                await finish(progress)
         except (StowerError, ConnectionError) as error:
             yield json_line({"error": str(error), "errorDetail": {"message": str(error)}})
 
@@ -82,17 +99,19 @@ async def _pull(gateway: Gateway, request: Request) -> Response:
     catalog = gateway.core.catalog
     every_tag = not (request.text("tag") or split_name(request.text("fromImage"))[1])
     image_names.check_pull(gateway, name, every_tag)
-    before = catalog.giver(name) if name in catalog.named else None
+    before = catalog.images.giver(name) if name in catalog.images.named else None
     # By its name, so that simultaneous pulls meet on one node and are done once.
     nodes = (
         images.nodes_with(gateway, name) or gateway.nodes.engines() or [gateway.nodes.any_engine()]
     )
     node = nodes[zlib.crc32(name.encode()) % len(nodes)]
 
-    async def finish(_: list[str]) -> None:
+    async def finish(progress: Progress) -> None:
         _remember_credentials(gateway, request, name)
         ids = images.ids_on(gateway, name, [node])
         await gateway.ask(image_names.after_pull(gateway, name, before, ids))
+        if not every_tag and (digest := progress.digests.get("")):
+            await gateway.ask(NoteDigest(name, digest))
         images.publish(gateway, "pull", name, split_name(name)[0])
 
     return await _with_progress(gateway, node, request, finish)
@@ -106,7 +125,7 @@ async def _import(gateway: Gateway, request: Request) -> Response:
         image_names.claim(gateway, request, name)
     node = [*images.nodes_with(gateway, name), gateway.nodes.any_engine()][0]
 
-    async def finish(_: list[str]) -> None:
+    async def finish(_: Progress) -> None:
         for image_id in await images.note_name(gateway, name, [node]) if name else ():
             images.publish(gateway, "import", image_id, image_id)
 
@@ -120,14 +139,17 @@ async def load(gateway: Gateway, request: Request) -> Response:
         for name in await uploads.names_to_load(gateway.reactor, request):
             image_names.claim(gateway, request, full_name(name))
 
-    async def finish(loaded: list[str]) -> None:
+    async def finish(progress: Progress) -> None:
+        loaded = progress.loaded
         others = [node for node in gateway.nodes.engines() if node != first]
         for name in loaded:
-            if not name.startswith("sha256:"):
+            if not is_image_id(name):
                 await images.note_name(gateway, full_name(name), [first])
-            for image_id in gateway.core.catalog.image_ids(name):
+            for image_id in gateway.core.catalog.images.ids(name):
                 images.publish(gateway, "load", image_id, image_id)
-        await gateway.nodes.for_each(others, lambda node: images.copy(gateway, loaded, first, node))
+        await gateway.nodes.for_each(
+            others, lambda node: copy_images(gateway.nodes, loaded, first, node)
+        )
 
     return await _with_progress(gateway, first, request, finish)
 
@@ -135,14 +157,16 @@ async def load(gateway: Gateway, request: Request) -> Response:
 async def push(gateway: Gateway, request: Request, reference: str) -> Response:
     catalog, tag = gateway.core.catalog, request.text("tag")
     repository, version = split_name(reference)
-    every_tag = [n for n in catalog.named if "@" not in n and split_name(n)[0] == repository]
+    every_tag = [n for n in catalog.images.named if "@" not in n and split_name(n)[0] == repository]
     names = [full_name(reference, tag)] if tag or version else every_tag
-    if not any(name in catalog.named for name in names):
+    if not any(name in catalog.images.named for name in names):
         return await images.to_any_engine(gateway, request)  # It says so in its own words.
     node = await images.gather(gateway, names)
 
-    async def finish(_: list[str]) -> None:
+    async def finish(progress: Progress) -> None:
         _remember_credentials(gateway, request, reference)
+        for tag, digest in progress.digests.items():
+            await gateway.ask(NoteDigest(full_name(repository, tag), digest))
         for name in names:
             images.publish(gateway, "push", name, repository)
 
@@ -190,10 +214,10 @@ async def build(gateway: Gateway, request: Request) -> Response:
     earlier = [node for name in names for node in images.nodes_with(gateway, name)]
     preferred = [*earlier, gateway.nodes.any_engine()][0]
     node = await images.gather(
-        gateway, [base for base in bases if catalog.image_ids(base)], preferred
+        gateway, [base for base in bases if catalog.images.ids(base)], preferred
     )
 
-    async def finish(_: list[str]) -> None:
+    async def finish(_: Progress) -> None:
         for name in names:
             for image_id in await images.note_name(gateway, name, [node]):
                 images.publish(gateway, "tag", image_id, name)

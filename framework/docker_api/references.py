@@ -21,18 +21,14 @@ Json = dict[str, Any]
 def with_image(gateway: Gateway, spec: Spec, must_exist: bool) -> Spec:
     """If no node has the image, this is a 404, upon which a client pulls it and tries again."""
     catalog, ledger = gateway.core.catalog, gateway.core.ledger
-    ids = catalog.image_ids(spec.image)
+    ids = catalog.images.ids(spec.image)
     must_exist &= gateway.abilities.has(Feature.IMAGES)  # Otherwise its node pulls it.
     if must_exist and not ids and ledger.complete and ledger.engines:
         raise HttpError(404, f"No such image: {full_name(spec.image)}")
-    return replace(
-        spec,
-        image_ids=tuple(ids),
-        image_digest=catalog.digest_of(spec.image),
-        registry_auth=gateway.hub.credentials.get(
-            (gateway.caller.name, split_name(spec.image)[0]), EMPTY
-        ),
+    credentials = gateway.hub.credentials.get(
+        (gateway.caller.name, split_name(spec.image)[0]), EMPTY
     )
+    return replace(catalog.images.pinned(spec), registry_auth=credentials)
 
 
 class References:

@@ -85,7 +85,9 @@ async def info(gateway: Gateway, request: Request) -> Response:
             "ContainersRunning": running,
             "ContainersPaused": paused,
             "ContainersStopped": phases.total() - running - paused,
-            "Images": len({each for ids in core.catalog.named.values() for each in ids.values()}),
+            "Images": len(
+                {each for ids in core.catalog.images.named.values() for each in ids.values()}
+            ),
             "Driver": "stower",
             "DriverStatus": status,
             "NCPU": total.milli_cpus // WHOLE,

@@ -243,6 +243,7 @@ def inspection(core: FrameworkCore, container: Container, engine: Json | None) -
             "Sticky": dict(status.claimed),
             "User": spec.user,
             "Preemptions": status.preemptions,
+            "Warnings": details_of(container).get("Warnings", []),
             "NameOnNode": container.definition.key,
         },
     }

@@ -6,10 +6,15 @@ from stower.common import labels
 from stower.common.networks import is_user_network
 from stower.common.protocol import Node
 from stower.executor.core.events import Prepare
-from stower.executor.runtimes import device_ids, read_config, with_env
+from stower.executor.gpus import NodeGpus
+from stower.executor.runtimes import device_ids, read_config
+from stower.executor.runtimes.docker.capabilities import Capabilities
+from stower.executor.runtimes.docker.gpus import with_gpus
 
 
-def engine_config(order: Prepare, node: Node) -> dict[str, Any]:
+def engine_config(
+    order: Prepare, node: Node, gpus: NodeGpus, engine: Capabilities
+) -> dict[str, Any]:
     config = read_config(order.task)
     config["Image"] = order.task.image
     config["Labels"] = {
@@ -21,14 +26,9 @@ def engine_config(order: Prepare, node: Node) -> dict[str, Any]:
         labels.CONTAINER: order.container,
     }
     # The engine would restart it without room, and remove it before its exit is read.
-    host = {**(config.get("HostConfig") or {}), "RestartPolicy": {}, "AutoRemove": False}
-    if devices := device_ids(order.task, node):  # The user's request, narrowed to what was claimed.
-        [request, *_] = host.get("DeviceRequests") or [{"Capabilities": [["gpu"]]}]
-        host["DeviceRequests"] = [{**request, "Count": 0, "DeviceIDs": devices}]
-    config["HostConfig"] = host
-    if node.capacity.milli_gpus:  # CUDA's images set this to "all", and NVIDIA's runtime obeys it.
-        return with_env(config, f"NVIDIA_VISIBLE_DEVICES={','.join(devices) or 'void'}")
-    return config
+    host = config.get("HostConfig") or {}
+    config["HostConfig"] = {**host, "RestartPolicy": {}, "AutoRemove": False}
+    return with_gpus(config, device_ids(order.task, node), gpus, engine)
 
 
 def split_endpoints(config: dict[str, Any], alias: str) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from stower.common.http import client
 from stower.common.http.exchange import HttpError, Request, Response, fetch, read_version
 from stower.common.paths import socket_path
 from stower.common.waiting import Reactor
+from stower.executor.runtimes.docker.capabilities import Capabilities
 
 OWN_VERSION = (1, 41)  # What the executor's own calls are written against.
 
@@ -17,9 +18,10 @@ class Engine:
         self._reactor = reactor
         self._path = socket_path(address)
         self._oldest = self.newest = OWN_VERSION
+        self.capabilities = Capabilities()
 
     async def negotiate(self) -> None:
-        """Learn which API versions it speaks: recent engines have dropped the old ones."""
+        """Learn the engine's API versions, for recent ones have dropped the old, and abilities."""
         found = await fetch(self._send, Request.of("GET", "/version"))
         if not isinstance(found, dict) or "ApiVersion" not in found:
             raise StowerError(f"{self.address} is not a Docker engine")
@@ -27,6 +29,7 @@ class Engine:
             raise StowerError(f"{self.address} is Stower itself, not a Docker engine")
         self.newest = read_version(found["ApiVersion"])
         self._oldest = read_version(found.get("MinAPIVersion") or found["ApiVersion"])
+        self.capabilities = Capabilities.read(found, await self.call("GET", "/info"))
 
     async def request(self, request: Request) -> Response:
         """Send a request in the version nearest to the caller's."""

@@ -7,11 +7,13 @@ import msgspec
 
 from stower.common.labels import CONTAINER, FRAMEWORK, IMAGE, ON_CONTAINERS
 from stower.common.limits import declared_resources
-from stower.common.protocol import DOCKER, Node
+from stower.common.protocol import DOCKER
 from stower.common.resources import WHOLE, Claim, Port, Resources
 from stower.common.times import read_time
 from stower.common.values import Payload
 from stower.executor.core.events import Seen
+from stower.executor.gpus import NodeGpus
+from stower.executor.runtimes.docker.gpus import taken_gpus
 
 Inspection = Mapping[str, Any]
 
@@ -31,7 +33,9 @@ def is_running(found: Inspection) -> bool:
     return bool(found["State"]["Running"])  # Paused and restarting ones hold their room too.
 
 
-def sighting(found: Inspection, last_exit_code: int | None, last_oom_at: float) -> Seen:
+def sighting(
+    found: Inspection, last_exit_code: int | None, last_oom_at: float, warnings: tuple[str, ...]
+) -> Seen:
     state, running = found["State"], is_running(found)
     started_at = read_time(state["StartedAt"])
     return Seen(
@@ -49,31 +53,16 @@ def sighting(found: Inspection, last_exit_code: int | None, last_oom_at: float) 
         health=(state.get("Health") or {}).get("Status", ""),
         limits=declared_resources(found["HostConfig"]),
         ports=_host_ports(found),
-        details=Payload(msgspec.json.encode(_details(found))),
+        details=Payload(msgspec.json.encode(_details(found, warnings))),
     )
 
 
-def outside_claim(found: Inspection, node: Node) -> Claim:
+def outside_claim(found: Inspection, gpus: NodeGpus) -> Claim:
     """What a container that is not ours takes: its declared limits, ports and GPUs."""
     declared = declared_resources(found["HostConfig"])
-    devices = _devices(found["HostConfig"].get("DeviceRequests") or [], node)
+    devices = taken_gpus(found, gpus)
     resources = declared + Resources(milli_gpus=WHOLE * len(devices))
     return Claim(resources, _host_ports(found), devices)
-
-
-def _devices(requests: list[Mapping[str, Any]], node: Node) -> tuple[int, ...]:
-    gpus = node.capacity.milli_gpus // WHOLE
-    indexes = {uuid: str(index) for index, uuid in enumerate(node.gpu_ids)}
-    devices: set[int] = set()
-    for request in requests:
-        if any("gpu" in wanted for wanted in request.get("Capabilities") or []):
-            named = [indexes.get(name, name) for name in request.get("DeviceIDs") or []]
-            count = request.get("Count") or 0
-            # A device named by a UUID that we do not know could be any of them.
-            if count < 0 or not all(name.isdecimal() for name in named):
-                return tuple(range(gpus))
-            devices.update(map(int, named), range(count))
-    return tuple(sorted(device for device in devices if device < gpus))
 
 
 def _listed_ports(found: Inspection) -> Iterator[dict[str, Any]]:
@@ -91,7 +80,7 @@ def _host_ports(found: Inspection) -> tuple[Port, ...]:
     return tuple(Port(port["PublicPort"], port["Type"], port["IP"]) for port in published)
 
 
-def _details(found: Inspection) -> dict[str, Any]:
+def _details(found: Inspection, warnings: tuple[str, ...]) -> dict[str, Any]:
     return {
         "ImageID": found["Image"],
         "Path": found["Path"],
@@ -100,4 +89,5 @@ def _details(found: Inspection) -> dict[str, Any]:
         "Ports": list(_listed_ports(found)),
         "Networks": found["NetworkSettings"].get("Networks") or {},
         "Mounts": found.get("Mounts") or [],
+        "Warnings": warnings,
     }

@@ -1,30 +1,37 @@
 """The Docker runtime."""
 
-from collections.abc import Callable
+import re
+from collections.abc import AsyncIterator, Callable
 from typing import Any
 
 from stower.common import labels
+from stower.common.frames import STDERR, frame
 from stower.common.http.exchange import (
+    Body,
     HttpError,
     Request,
     Response,
+    chunks,
     fetch,
     json_line,
     read_all,
     read_version,
 )
 from stower.common.http.router import Router
-from stower.common.images import full_name, split_name
-from stower.common.protocol import NETWORK, VOLUME, Fault, Node, Shared, Task
+from stower.common.images import full_name, is_image_id, split_name
+from stower.common.protocol import GPUS, NETWORK, VOLUME, Fault, Node, Shared, Task
 from stower.common.values import Payload
 from stower.common.waiting import Reactor
 from stower.executor.core.events import Prepare, Progressed, Vanished
+from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import LaunchError, Report
 from stower.executor.runtimes.docker import inspection
 from stower.executor.runtimes.docker.config import engine_config, split_endpoints
 from stower.executor.runtimes.docker.engine import Engine
 from stower.executor.runtimes.docker.pulls import Pulls
 from stower.executor.runtimes.docker.watcher import Watcher
+
+_NO_IMAGE = re.compile(r"no such image|image not known", re.IGNORECASE)  # Docker's; Podman's.
 
 
 class DockerRuntime:
@@ -33,15 +40,17 @@ class DockerRuntime:
         reactor: Reactor,
         address: str,
         node: Node,
+        gpus: NodeGpus,
         report: Report,
         *,
         count_outside: bool,
         stall_seconds: float,
     ) -> None:
         self._node = node
+        self._gpus = gpus
         self._report = report
         self._engine = Engine(reactor, address)
-        self._watcher = Watcher(reactor, self._engine, node, count_outside, report)
+        self._watcher = Watcher(reactor, self._engine, node, gpus, count_outside, report)
         self._pulls = Pulls(reactor, self._engine, stall_seconds)
         self._routes = Router(
             {
@@ -75,7 +84,10 @@ class DockerRuntime:
         await self._watcher.stock.remove_volume(name)
 
     async def prepare(self, order: Prepare, made: Callable[[str], None]) -> None:
-        task, config = order.task, engine_config(order, self._node)
+        task, capabilities = order.task, self._engine.capabilities
+        if task.claim.devices and GPUS in capabilities.lacks:
+            raise LaunchError(f"the engine of {self._node.name} cannot give a container GPUs")
+        config = engine_config(order, self._node, self._gpus, capabilities)
         later = split_endpoints(config, task.alias)
         # An image that cannot be had must leave no volume here.
         if any(each.kind == VOLUME for each in task.shared) and not await self._has_image(task):
@@ -86,7 +98,7 @@ class DockerRuntime:
         try:
             await self._create(order, config)
         except HttpError as error:
-            if error.status == 404 and "no such image" in str(error).lower():
+            if error.status == 404 and _NO_IMAGE.search(str(error)):
                 await self._pull(task)
             elif error.status == 409 and await self._is_leftover(order.container):
                 await self._engine.call("DELETE", f"/containers/{order.container}", v=1)
@@ -109,7 +121,11 @@ class DockerRuntime:
             created = await self._call_for(order.task, request)
         finally:
             self._watcher.creating.discard(order.container)
-        self._watcher.created(order.container, created["Id"])
+        warnings = tuple(created.get("Warnings") or ())
+        self._watcher.created(order.container, created["Id"], warnings)
+        if warnings:
+            self._engine.capabilities.note_warnings(warnings)
+            self._report(self._engine.capabilities.as_event())
 
     async def _call_for(self, task: Task, request: Request) -> Any:
         request.version = read_version(task.api_version) if task.api_version else None
@@ -125,6 +141,9 @@ class DockerRuntime:
         )
 
     async def _pull(self, task: Task) -> None:
+        if is_image_id(task.image):
+            await self.take_stock()  # The framework must learn that the image is gone.
+            raise LaunchError(f"its image is no longer on {self._node.name}", Fault.NODE)
         request = Request.of("POST", "/images/create", fromImage=full_name(task.image))
         if task.platform:
             request.query["platform"] = [task.platform]
@@ -177,9 +196,32 @@ class DockerRuntime:
                 raise HttpError(404, "No such exec instance")
             request.path = f"/{action}"
         try:
-            return await (await self._engine.request(request)).checked()
+            response = await (await self._engine.request(request)).checked()
         except HttpError as error:  # The engine's id means nothing to the caller.
             raise HttpError(error.status, str(error).replace(engine_id, container)) from None
+        if action == "attach" and request.flag("stderr"):
+            response.body = await self._with_warnings(container, response.body)
+        return response
+
+    async def _with_warnings(self, container: str, output: Body) -> Body:
+        """Put the engine's warnings before the output of a container's first run.
+
+        On one engine the client prints them at `create`. Here it was answered long before.
+        """
+        if not (warnings := self._watcher.warnings_of(container)):
+            return output
+        found = await self._engine.call("GET", f"/containers/{self._id(container)}/json")
+        if found["State"]["Status"] != "created":
+            return output
+        text = "".join(f"WARNING: {warning}\n" for warning in warnings).encode()
+        first = text.replace(b"\n", b"\r\n") if found["Config"]["Tty"] else frame(STDERR, text)
+
+        async def joined() -> AsyncIterator[bytes]:
+            yield first
+            async for chunk in chunks(output):
+                yield chunk
+
+        return joined()
 
     async def _commit(self, request: Request) -> Response:
         # An image inherits its container's labels. Ours cannot be taken off, only emptied.

@@ -15,6 +15,7 @@ from stower.common.waiting import spawn
 from stower.executor.core.events import Stocked
 from stower.executor.runtimes import LaunchError, Report, missing_volume
 from stower.executor.runtimes.docker.engine import Engine
+from stower.executor.runtimes.docker.images import ImageInventory
 
 _NO_CHANGE = ("mount", "unmount", "connect", "disconnect", "save")
 
@@ -24,6 +25,7 @@ class Stock:
         self._node = node
         self._engine = engine
         self._report = report
+        self._images = ImageInventory(engine)
         # Listings of a kind take turns, so that an old one never follows a newer one.
         self._listing = {kind: DeferredLock() for kind in (IMAGE, NETWORK, VOLUME)}
         self._creating = DeferredLock()
@@ -43,8 +45,7 @@ class Stock:
     async def _take(self, kind: str) -> None:
         async with self._listing[kind]:
             if kind == IMAGE:
-                images = await self._engine.call("GET", "/images/json", all=1)
-                holdings = {image["Id"]: Holding(_names(image)) for image in images}
+                holdings = await self._images.list()
             else:
                 found = await self._engine.call("GET", f"/{kind}s")
                 listed = found if kind == NETWORK else found["Volumes"] or []
@@ -108,8 +109,3 @@ class Stock:
 def _label(described: dict[str, Any], name: str) -> str | None:
     value: str | None = (described.get("Labels") or {}).get(name)
     return value
-
-
-def _names(image: dict[str, Any]) -> tuple[str, ...]:
-    names = [*(image.get("RepoTags") or ()), *(image.get("RepoDigests") or ())]
-    return tuple(sorted(name for name in names if not name.startswith("<none>")))

@@ -16,9 +16,11 @@ from stower.common import labels
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response, json_lines, show_version
 from stower.common.protocol import DOCKER, Node
+from stower.common.resources import Claim, Resources
 from stower.common.step import back_off
 from stower.common.waiting import Reactor, each_of, first_of, sleep, spawn, within
 from stower.executor.core.events import RuntimeDown, RuntimeUp, SeenOutside, Vanished
+from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import Report
 from stower.executor.runtimes.docker import inspection
 from stower.executor.runtimes.docker.engine import Engine
@@ -42,6 +44,7 @@ class _Known:
     stop_signal: str = ""
     exit_code: int | None = None  # From its last `die` event, in case it is gone before we look.
     oom_at: float = 0.0  # From its last `oom` event, by the engine's clock.
+    warnings: tuple[str, ...] = ()  # What the engine said when it created the container.
     begun: int = 0  # Numbers the looks at it.
     answered: int = 0
     looking: DeferredLock = field(default_factory=DeferredLock)
@@ -49,11 +52,18 @@ class _Known:
 
 class Watcher:
     def __init__(
-        self, reactor: Reactor, engine: Engine, node: Node, count_outside: bool, report: Report
+        self,
+        reactor: Reactor,
+        engine: Engine,
+        node: Node,
+        gpus: NodeGpus,
+        count_outside: bool,
+        report: Report,
     ) -> None:
         self._reactor = reactor
         self._engine = engine
         self._node = node
+        self._gpus = gpus
         self._count_outside = count_outside
         self._report = report
         self._known: dict[str, _Known] = {}  # By the engine's id.
@@ -67,15 +77,22 @@ class Watcher:
     def stop_signal(self, name: str) -> str:
         return self._known[self._ids[name]].stop_signal or "SIGTERM"
 
-    def created(self, name: str, engine_id: str) -> None:
+    def created(self, name: str, engine_id: str, warnings: tuple[str, ...] = ()) -> None:
         self._ids[name] = engine_id
-        self._known.setdefault(engine_id, _Known()).name = name
+        known = self._known.setdefault(engine_id, _Known())
+        known.name = name
+        known.warnings = warnings or known.warnings
+
+    def warnings_of(self, name: str) -> tuple[str, ...]:
+        return self._known[self._ids[name]].warnings
 
     async def watch(self) -> None:
         failures = 0
         while True:
             try:
                 await within(self._reactor, _ANSWER_SECONDS, self._engine.negotiate())
+                self._engine.capabilities.explain_lacks(bool(self._node.capacity.milli_gpus))
+                self._report(self._engine.capabilities.as_event())
                 if self._node.report_seconds:
                     failures = 0
                     self._report(RuntimeUp(DOCKER, show_version(self._engine.newest)))
@@ -174,9 +191,10 @@ class Watcher:
             elif known.name or self._is_ours(found):
                 self.created(inspection.labels(found)[labels.CONTAINER], engine_id)
                 known.stop_signal = found["Config"].get("StopSignal") or ""
-                self._report(inspection.sighting(found, known.exit_code, known.oom_at))
-            elif inspection.is_running(found) and self._counts(found):
-                claim = inspection.outside_claim(found, self._node)
+                self._report(
+                    inspection.sighting(found, known.exit_code, known.oom_at, known.warnings)
+                )
+            elif inspection.is_running(found) and (claim := self._outside_claim(found)):
                 self._report(SeenOutside(engine_id[:12], claim))
             else:
                 self._report(SeenOutside(engine_id[:12], None))
@@ -200,8 +218,17 @@ class Watcher:
         )
         return inspection.made_by_stower(found) and instance == self._node.instance and not taken
 
-    def _counts(self, found: inspection.Inspection) -> bool:
-        """A neighbour on this engine counts its own. What an earlier instance left, we count."""
-        if not inspection.made_by_stower(found):
-            return self._count_outside
-        return inspection.labels(found).get(labels.NODE) == self._node.name
+    def _outside_claim(self, found: inspection.Inspection) -> Claim | None:
+        """Return what a running container that is not ours takes of this node, if anything.
+
+        Of the nodes that share an engine, each counts what an earlier instance of it has left,
+        and one counts all that Stower did not make. The others count only their own cards.
+        """
+        claim = inspection.outside_claim(found, self._gpus)
+        if inspection.made_by_stower(found):
+            return claim if inspection.labels(found).get(labels.NODE) == self._node.name else None
+        if self._count_outside:
+            return claim
+        if claim.devices:
+            return Claim(Resources(milli_gpus=claim.resources.milli_gpus), devices=claim.devices)
+        return None

@@ -14,7 +14,8 @@ from stower.framework.core.placement.reasons import Finding, Survey
 _REMEDIES = {
     Obstacle.UNREACHABLE: "bringing {node} back",
     Obstacle.DRAINING: "stower drain --undo {node}",
-    Obstacle.NO_IMAGE: "pushing the image to a registry, or loading it on {node}",
+    Obstacle.NO_IMAGE: "bringing back a node that has the image, or loading the image again",
+    Obstacle.COPY_FAILED: "mending what keeps the engine of {node} from loading the image",
     Obstacle.RUNTIME_DOWN: "starting the engine of {node}",
     Obstacle.DISK: "a smaller volume, or removing volumes from {node}",
     Obstacle.PORT: "another host port, or stopping what has this one on {node}",
@@ -49,7 +50,7 @@ def _remedies(
     finding: Finding, line: Line, container: Container, survey: Survey, planner: Planner, now: float
 ) -> Iterator[str]:
     found, account, most = finding.obstacle, finding.accounts[0], finding.most_free
-    need, node = survey.need, account.name
+    need, node = survey.need.on(account), account.name
     if found in _REMEDIES:
         yield _REMEDIES[found].format(node=node)
     elif found is Obstacle.HOLD:

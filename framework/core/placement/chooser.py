@@ -44,7 +44,7 @@ class Chooser:
         strategy: str,
     ) -> None:
         self._ledger = ledger
-        self._holders = catalog.image_holders
+        self._images = catalog.images
         self._claims = claims
         self._needs = needs
         self._sites = sites
@@ -191,7 +191,7 @@ class Chooser:
         if need.sticky:
             rivals, reason = self._with_spares(need, account), "spare"
         elif ground == strategy != "spread" and need.image_ids and not held_image(need, account):
-            rivals, reason = self._holders(need.image_ids), "image"
+            rivals, reason = self._images.holders(need.image_ids, need.image_fingerprint), "image"
         else:
             return account, ground
         rival = best(ranking.sort(need, strategy, rivals))
@@ -223,7 +223,7 @@ class Chooser:
 
     def seat_on(self, account: Account, container: Container, need: Need, ground: str) -> Seat:
         """The need is of one flavor at most."""
-        claim = self._ranking.claim(need, need.strategy or self._strategy, account)
+        claim = self._ranking.claim(need.on(account), need.strategy or self._strategy, account)
         flavor = need.flavors[0].name if need.flavors else container.status.choice.flavor
         site = account.node.site if container.spec.split and account.node else ""
         return Seat(container, account, claim, Choice(ground, account.book.free, flavor, site))

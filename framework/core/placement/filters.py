@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from enum import Enum
 
 from stower.common.images import split_name
-from stower.common.protocol import IMAGE
+from stower.common.protocol import DOCKER, GPUS, IMAGE
 from stower.common.resources import WHOLE, gpus_fit, split_gpus
 from stower.framework.core.container import Container, Removal
 from stower.framework.core.ledger import Account
-from stower.framework.core.placement.need import Need, names
+from stower.framework.core.placement.need import CopyBar, Need, names
 from stower.framework.core.rules import Rule
 from stower.framework.core.shared import Access, SharedRecord
 
@@ -24,6 +24,8 @@ class Obstacle(Enum):
     CONSTRAINT = "constraint"
     SPOT = "spot"
     HAS_GPUS = "has gpus"
+    NO_CARD = "no card"
+    ENGINE_LACKS_GPUS = "engine lacks gpus"
     TOO_SMALL = "too small"
     SMALL_DISK = "small disk"
     REGION = "region"
@@ -33,12 +35,16 @@ class Obstacle(Enum):
     LEAVING = "leaving"
     FAILED_IT = "failed it"
     NO_IMAGE = "no image"
+    ARCHITECTURE = "architecture"
+    COPY_FAILED = "copy failed"
+    COPIES_BUSY = "copies busy"
     NOT_HELD = "not held"
     RUNTIME_DOWN = "runtime down"
     FAILING = "failing"
     DISK = "disk"
     AFFINITY = "affinity"
     PORT = "port"
+    QUOTA = "quota"
     DEVICE = "device"
     GPUS = "gpus"
     CPUS = "cpus"
@@ -64,6 +70,10 @@ def never(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.SPOT
     if account.for_sale and node.capacity.milli_gpus and not need.resources.milli_gpus:
         return Obstacle.HAS_GPUS
+    if need.gpu_ids and len(account.devices_named(need.gpu_ids)) < len(need.gpu_ids):
+        return Obstacle.NO_CARD
+    if need.resources.milli_gpus and need.runtime == DOCKER and GPUS in node.engine_lacks:
+        return Obstacle.ENGINE_LACKS_GPUS
     if not node.capacity.covers(need.resources):
         return Obstacle.TOO_SMALL
     if (need.disk or need.sticky) and node.disk < disk_asked(need):
@@ -85,8 +95,8 @@ def unsuited(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.CLOSED
     if account.name == need.not_on:
         return Obstacle.FAILED_IT
-    if need.local_image and not held_image(need, account):
-        return Obstacle.NO_IMAGE
+    if lacks_local_image(need, account) and (found := _copy_obstacle(need, account)):
+        return found
     if need.must_hold and not all(key in account.holdings for key in need.must_hold):
         return Obstacle.NOT_HELD
     if account.node and need.runtime in account.node.runtimes_down:
@@ -100,12 +110,15 @@ def unsuited(need: Need, account: Account) -> Obstacle | None:
 def obstacle(need: Need, account: Account) -> Obstacle | None:
     if found := unsuited(need, account):
         return found
+    need = need.on(account)
     book, asked = account.book, need.resources
     free = book.free
     if need.affinities and broken_affinity(need, account):
         return Obstacle.AFFINITY
     if need.ports and book.taken_port(need.ports):
         return Obstacle.PORT
+    if asked.milli_gpus > need.gpus_left:
+        return Obstacle.QUOTA
     if need.devices and not gpus_fit(asked.milli_gpus, own_gaps(need, account)):
         return Obstacle.DEVICE
     if asked.milli_gpus and not (
@@ -142,12 +155,15 @@ def places(need: Need, account: Account, empty: bool = False) -> int:
     """How many such containers a node could take: now, or if it were `empty`."""
     if never(need, account) if empty else obstacle(need, account):
         return 0
+    need = need.on(account)
     book, asked = account.book, need.resources
     alone = need.ports or any(rule.negated and not rule.soft for rule in need.own)
     count = (book.capacity if empty else book.free).holds(asked, 1 if alone else COUNTLESS)
     devices, part = split_gpus(asked.milli_gpus)
     if devices:
         gaps = [WHOLE] * len(book.gaps) if empty else book.gaps
+        if need.devices:
+            gaps = [gap for device, gap in enumerate(gaps) if device in need.devices]
         count = min(count, sum(max(gap, 0) // part for gap in gaps) // devices)
     if account.node and (size := sum(each.terms.size for each in need.sticky)):
         spares = min(len(account.spares.get(each.family, ())) for each in need.sticky)
@@ -161,7 +177,25 @@ def own_gaps(need: Need, account: Account) -> list[int]:
 
 
 def held_image(need: Need, account: Account) -> str | None:
-    return next((each for each in need.image_ids if (IMAGE, each) in account.holdings), None)
+    return account.held_image(need.image_ids, need.image_fingerprint)
+
+
+def lacks_local_image(need: Need, account: Account) -> bool:
+    return bool(need.local_image) and not held_image(need, account)
+
+
+def _copy_obstacle(need: Need, account: Account) -> Obstacle | None:
+    """Return what keeps a container's image from being copied to a node that lacks it."""
+    architecture = account.node.architecture if account.node else ""
+    if architecture and need.image_architecture not in ("", architecture):
+        return Obstacle.ARCHITECTURE
+    if need.image_key in account.incoming_images:
+        return None
+    if need.copy_bar is CopyBar.NO_SOURCE:
+        return Obstacle.NO_IMAGE
+    if need.image_key in account.failed_images:
+        return Obstacle.COPY_FAILED
+    return Obstacle.COPIES_BUSY if need.copy_bar is CopyBar.BUSY else None
 
 
 def broken_constraint(rules: tuple[Rule, ...], account: Account) -> Rule | None:

@@ -89,9 +89,9 @@ class Holds:
                 return []
             account = min(ways, key=lambda each: _wait(prospects[each], ways[each]))
             prospects[account].part_with(ways.pop(account))
-            prospects[account].seat(container, need.resources)
+            prospects[account].seat(container, need.on(account).resources)
             _note_way(ways, prospects[account], need)
-            found.append(Hold(line, container, need, account))
+            found.append(Hold(line, container, need.on(account), account))
         return found
 
     def _candidates(self, line: Line, need: Need, members: int) -> Iterable[Account]:
@@ -192,6 +192,7 @@ class Holds:
         holds = self.on_node.get(account)
         if not holds or any(hold.line is line for hold in holds):
             return None
+        need = need.on(account)
         for hold in holds:
             ahead = hold.line.priority >= line.priority
             harms = (ahead and repels(hold.need, container)) or (
@@ -240,6 +241,7 @@ class Holds:
 
 
 def _note_way(ways: dict[Account, list[Occupant]], prospect: Prospect, need: Need) -> None:
+    need = need.on(prospect.account)
     if prospect.welcomes(need) and (way := prospect.to_outwait(need)) is not None:
         ways[prospect.account] = way
 

@@ -1,16 +1,26 @@
 """All that decides where a container can run."""
 
 from collections.abc import Sequence
+from enum import Enum
 
 from msgspec.structs import replace
 
 from stower.common.protocol import VOLUME, runtime_for
-from stower.common.resources import Port, Resources
+from stower.common.resources import WHOLE, Port, Resources
 from stower.common.values import Value
 from stower.framework.core.container import Container, Flavor, Split
+from stower.framework.core.ledger import Account
+from stower.framework.core.policy import UNLIMITED
 from stower.framework.core.residents import values_of
 from stower.framework.core.rules import Rule
 from stower.framework.core.shared import SharedRecord
+
+
+class CopyBar(Enum):
+    """Why an image cannot be copied to one more node at present."""
+
+    NO_SOURCE = "no source"
+    BUSY = "busy"
 
 
 class Need(Value, frozen=True, cache_hash=True):
@@ -19,9 +29,13 @@ class Need(Value, frozen=True, cache_hash=True):
     ports: tuple[Port, ...] = ()
     node: str = ""  # The only node that will do, if there is one.
     image_ids: tuple[str, ...] = ()  # A node with one of these is preferred.
-    local_image: str = ""  # If set, no other node will do.
+    image_fingerprint: str = ""
+    image_architecture: str = ""
+    local_image: str = ""  # The image's name, if a node that lacks it needs a copy from another.
     uses: tuple[tuple[str, str], ...] = ()
     devices: tuple[int, ...] = ()  # The only GPUs that will do, if there are such.
+    gpu_ids: tuple[str, ...] = ()  # The same by identity. `on` finds their positions.
+    all_gpus: bool = False  # `resources` is then the least that it could get. See `on`.
     not_on: str = ""  # A node that has just failed it.
     constraints: tuple[Rule, ...] = ()
     affinities: tuple[Rule, ...] = ()
@@ -42,21 +56,28 @@ class Need(Value, frozen=True, cache_hash=True):
     tied_by: str = "its files are"
     must_hold: tuple[tuple[str, str], ...] = ()
     waits: str = ""  # Why no node will do.
+    most_gpus: int = UNLIMITED  # With `all_gpus`: what its user's quota allows it at all.
+    gpus_left: int = UNLIMITED  # With `all_gpus`: what is left of that quota at present.
+    copy_bar: CopyBar | None = None
 
     @classmethod
     def of(cls, container: Container) -> "Need":
         spec, status = container.spec, container.status
         pinned = status.on_node and not spec.fresh_runs
-        local = not pinned and (spec.image_is_local or container.pull_failed)
+        pull_failed = container.pull_failed and bool(spec.image_ids)
+        local = not pinned and (spec.image_is_local or pull_failed)
         need = cls(
             runtime_for(spec.image),
             spec.resources.at_least(container.reserved) if container.reserved else spec.resources,
             spec.ports,
             node=status.node if pinned else "",
             image_ids=() if pinned else spec.image_ids,
+            image_fingerprint="" if pinned else spec.image_fingerprint,
+            image_architecture=spec.image_architecture if local else "",
             local_image=spec.image if local else "",
             uses=container.uses,
             devices=status.devices if pinned else (),
+            gpu_ids=status.gpu_ids if pinned else spec.gpu_ids,
             not_on=container.doubt[0] if container.doubt and not pinned else "",
             constraints=spec.constraints,
             affinities=spec.affinities,
@@ -73,9 +94,24 @@ class Need(Value, frozen=True, cache_hash=True):
             need = replace(need, sticky=sticky, constraints=(*need.constraints, *rules))
         if spec.flavors and not pinned:
             need = replace(need, flavors=spec.flavors, resources=spec.least)
+        if spec.all_gpus and not pinned:
+            need = replace(need, all_gpus=True, resources=replace(need.resources, milli_gpus=WHOLE))
         if spec.split and not pinned:
             need = replace(need, split=spec.split, group=(spec.user, container.group))
         return need
+
+    @property
+    def image_key(self) -> str:
+        return self.image_fingerprint or self.image_ids[0]
+
+    def on(self, account: Account) -> "Need":
+        """Return the need as it is on one node: with the number of GPUs, or the very cards."""
+        if self.all_gpus:
+            gpus = max(min(account.book.capacity.milli_gpus, self.most_gpus), WHOLE)
+            return replace(self, resources=replace(self.resources, milli_gpus=gpus))
+        if self.gpu_ids:
+            return replace(self, devices=account.devices_named(self.gpu_ids))
+        return self
 
     def narrowed(self, flavor: Flavor) -> "Need":
         return replace(self, resources=flavor.resources, flavors=(flavor,))

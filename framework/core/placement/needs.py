@@ -7,8 +7,10 @@ from msgspec.structs import replace
 from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.filters import named_by, unsuited
-from stower.framework.core.placement.need import Need
+from stower.framework.core.placement.image_copies import ImageCopies
+from stower.framework.core.placement.need import CopyBar, Need
 from stower.framework.core.placement.ranking import Ranking
+from stower.framework.core.placement.shares import Shares
 from stower.framework.core.placement.sites import Sites
 from stower.framework.core.ties import Ties
 from stower.framework.core.volumes.storage import Storage
@@ -16,8 +18,17 @@ from stower.framework.core.volumes.storage import Storage
 
 class Needs:
     def __init__(
-        self, ledger: Ledger, ties: Ties, storage: Storage, sites: Sites, ranking: Ranking
+        self,
+        ledger: Ledger,
+        ties: Ties,
+        storage: Storage,
+        sites: Sites,
+        ranking: Ranking,
+        copies: ImageCopies,
+        shares: Shares,
     ) -> None:
+        self._copies = copies
+        self._shares = shares
         self._ledger = ledger
         self._ties = ties
         self._storage = storage
@@ -27,8 +38,19 @@ class Needs:
     def of(self, container: Container) -> Need:
         return self.resolve(Need.of(container), container)
 
+    def on_new_node(self, container: Container) -> Need:
+        """For buying a machine: by the time that it joins, today's image copies will have ended."""
+        need = self.of(container)
+        return replace(need, copy_bar=None) if need.copy_bar is CopyBar.BUSY else need
+
     def resolve(self, need: Need, container: Container) -> Need:
         """The first of those that seek each other may go anywhere."""
+        if need.all_gpus:
+            most, left = self._shares.gpu_limits(container.spec)
+            least = replace(need.resources, milli_gpus=self._shares.least(container).milli_gpus)
+            need = replace(need, resources=least, most_gpus=most, gpus_left=left)
+        if need.local_image and (bar := self._copies.bar(need)):
+            need = replace(need, copy_bar=bar)
         if need.uses:
             need = self._storage.resolve(self._ties.resolve(need))
         for rule in need.own:

@@ -11,11 +11,12 @@ from stower.common.resources import Resources
 from stower.common.step import Context
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Split
-from stower.framework.core.events import Effect
+from stower.framework.core.events import Effect, ImageCopied
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.chooser import Chooser, Seat
-from stower.framework.core.placement.filters import obstacle, unsuited
+from stower.framework.core.placement.filters import lacks_local_image, obstacle, unsuited
 from stower.framework.core.placement.holds import Hold, Holds
+from stower.framework.core.placement.image_copies import ImageCopies
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.needs import Needs
 from stower.framework.core.placement.plans import Plans
@@ -77,7 +78,8 @@ class Planner:
         self.ranking = Ranking(ledger)
         self.holds = Holds(context, registry, ledger, self.ranking, self.shares, policy)
         sites = Sites(registry, ledger, policy)
-        self.needs = Needs(ledger, ties, storage, sites, self.ranking)
+        self._copies = ImageCopies(context, ledger, catalog.images)
+        self.needs = Needs(ledger, ties, storage, sites, self.ranking, self._copies, self.shares)
         self.chooser = Chooser(
             ledger,
             catalog,
@@ -90,13 +92,14 @@ class Planner:
             policy.strategy,
         )
         self.preemption = Preemption(context, registry, ledger, self.shares, self.holds)
-        self.plans = Plans(context, ledger, self.shares, policy.offer_seconds)
+        self.plans = Plans(context, ledger, self.shares, self._copies, policy.offer_seconds)
         self.over_quota: dict[Line, OverQuota] = {}
         self.is_behind = False  # Some lines have not been served, for too many plans are open.
         # What the last rounds came to, for the caller to take.
         self.arrivals: dict[Container, None] = {}  # Joined or rejoined the queue.
         self.gangs: list[list[Seat]] = []
         self._grown: set[Line] = set()
+        self._barred_from_copies: set[Line] = set()  # These found no node while a copy was barred.
         self._review = False
         self._seekers = False  # Whether a line that waits has affinities.
         registry.listeners.append(self._neighbour_changed)
@@ -148,6 +151,7 @@ class Planner:
                 and self.chooser.is_indifferent(need)
                 and room.covers(need.resources)
                 and not obstacle(need, account)
+                and not lacks_local_image(need, account)
             ):
                 room -= need.resources
                 self.plans.end(container, None)
@@ -161,8 +165,24 @@ class Planner:
             if line and not line.gang and not Quotas(self.shares).stop(line):
                 self._take(line, self.chooser.seats_on(account, line, container))
 
+    def image_copied(self, event: ImageCopied) -> None:
+        if (target := self._copies.finish(event)) is not None:
+            for container in self.plans.copy_ended(target):
+                self.add(container)
+
     def run(self) -> None:
         """Plan for all that fits."""
+        self._plan()
+        while failures := self._copies.start_due():
+            for failure in failures:
+                self.image_copied(failure)
+            self._plan()
+
+    def _plan(self) -> None:
+        for line in list(self._barred_from_copies):
+            if not line.containers or not self._is_barred_from_copies(line):
+                self._barred_from_copies.remove(line)
+                line.blocked = False  # Any node may take its image now.
         for container in self.plans.revoke_broken():
             self.add(container)
         if changed := self._ties.take_changes():
@@ -243,8 +263,14 @@ class Planner:
             passed.clear()
             seats = self._seats(line, opened) if made else seats
         line.blocked |= not seats
+        if not seats and self._is_barred_from_copies(line):
+            self._barred_from_copies.add(line)
         self._take(line, seats)
         return bool(seats)
+
+    def _is_barred_from_copies(self, line: Line) -> bool:
+        needs = map(Need.of, line.front()) if line.gang else [line.need]
+        return any(need.local_image and self._copies.bar(need) for need in needs)
 
     def _take(self, line: Line, seats: list[Seat]) -> None:
         for container, account, *_ in seats:
@@ -331,8 +357,8 @@ def _needs_all_nodes(line: Line, opened: list[Account]) -> bool:
     if not line.blocked or len(opened) > MOST_SORTED:
         return True
     need = line.need
-    # A change on one node may open others to these: by a flavor's quota, or a group's whereabouts.
-    moved = line.gang or need.flavors or need.split is Split.ONE_REGION
+    # A change on one node may open others to these: by a quota, or by a group's whereabouts.
+    moved = line.gang or need.flavors or need.all_gpus or need.split is Split.ONE_REGION
     return bool(opened and (moved or (need.own and any(not rule.negated for rule in need.own))))
 
 

@@ -105,14 +105,17 @@ class _Search:
                 return
             if (account := self._best(ways, unseen, need)) is None:
                 return
+            sized = need.on(account)
+            if self._shares.over_quota(user, self._gaining[user] + sized.resources):
+                return
             way, prospect = ways.pop(account), self._prospects[account]
             prospect.part_with(way)
-            prospect.seat(container, need.resources)
+            prospect.seat(container, sized.resources)
             victims = [each.container for each in way if each.container]
             for victim in victims:
                 self._losing[victim.spec.user] += victim.status.claim.resources
-            self._gaining[self._line.user] += need.resources
-            yield Hold(self._line, container, need, account, firm=True), victims
+            self._gaining[self._line.user] += sized.resources
+            yield Hold(self._line, container, sized, account, firm=True), victims
             self._solve(ways, account, need)
 
     def _best(
@@ -124,12 +127,13 @@ class _Search:
             if not ways:
                 return None
             best = min(ways, key=lambda each: self._cost(ways[each]))
-            if self._is_fair(ways[best], need):
+            if self._is_fair(ways[best], need.on(best)):
                 return best
             del ways[best]  # The shares have moved since it was solved.
             self._solve(ways, best, need)
 
     def _solve(self, ways: dict[Account, Way], account: Account, need: Need) -> None:
+        need = need.on(account)
         held = self._holds.barring(self._line, self._member, need, account)
         # Where it is a hold that keeps it off, and not the lack of room, victims cannot help.
         barred = held and (account.book.fits(need.resources) or repels(held.need, self._member))

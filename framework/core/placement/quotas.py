@@ -12,10 +12,10 @@ class OverQuota(NamedTuple):
     excess: Resources  # Nothing, if it is the limit on supervisors.
 
 
-def asked_by(line: Line) -> Resources:
-    if line.gang is None:
+def asked_by(line: Line, shares: Shares) -> Resources:
+    if line.gang is None and not line.need.all_gpus:
         return line.need.resources
-    return sum((each.spec.least for each in line.front()), NOTHING)
+    return sum(map(shares.least, line.front()), NOTHING)
 
 
 class Quotas:
@@ -26,7 +26,7 @@ class Quotas:
         self._waiting: dict[str, list[OverQuota]] = {}
 
     def stop(self, line: Line) -> OverQuota | None:
-        asked = asked_by(line)
+        asked = asked_by(line, self._shares)
         if excess := self._shares.over_quota(line.user, asked):
             over = OverQuota(line, excess)
             if not line.missing and not self._shares.exceeds_quota(line.user, asked):

@@ -40,6 +40,15 @@ _PHRASES = {
     ),
     Obstacle.HOLD: ("is held for {holders}", "are held for {holders}"),
     Obstacle.SPOT: ("is a spot machine", "are spot machines"),
+    Obstacle.NO_CARD: ("lacks {cards}", "lack {cards}"),
+    Obstacle.ENGINE_LACKS_GPUS: (
+        "has an engine that cannot give GPUs",
+        "have engines that cannot give GPUs",
+    ),
+    Obstacle.QUOTA: (
+        "has more GPUs than are left of the quota",
+        "have more GPUs than are left of the quota",
+    ),
     Obstacle.TOO_SMALL: ("is too small", "are too small"),
     Obstacle.SMALL_DISK: ("has less than {disk} of disk", "have less than {disk} of disk"),
     Obstacle.DISK: ("has less than {disk} of disk free", "have less than {disk} of disk free"),
@@ -53,11 +62,20 @@ _PHRASES = {
     Obstacle.LEAVING: ("is closed by the pool", "are closed by the pool"),
     Obstacle.FAILED_IT: ("failed to start it", "failed to start it"),
     Obstacle.NO_IMAGE: ("lacks the image {image}", "lack the image {image}"),
+    Obstacle.ARCHITECTURE: (
+        "is not {architecture}, as the image is",
+        "are not {architecture}, as the image is",
+    ),
+    Obstacle.COPY_FAILED: ("could not be given the image {image}{copy_failure}",) * 2,
+    Obstacle.COPIES_BUSY: (
+        "waits for its turn to be given the image {image}",
+        "wait for their turn to be given the image {image}",
+    ),
     Obstacle.NOT_HELD: ("lacks its {held}", "lack its {held}"),
     Obstacle.RUNTIME_DOWN: ("has lost its engine", "have lost their engines"),
     Obstacle.FAILING: ("is failing launches{failing}", "are failing launches{failing}"),
     Obstacle.PORT: ("has port {port} taken", "have port {port} taken"),
-    Obstacle.DEVICE: ("has the GPUs taken that it was created with",) * 2,
+    Obstacle.DEVICE: ("has the GPUs taken that it {wants_cards}",) * 2,
     Obstacle.WITHHELD: ("is offered to another framework", "are offered to other frameworks"),
 }
 
@@ -148,7 +166,13 @@ class Survey:
             closed=first.closed,
             failing="" if need.confined else f" ({first.last_failure})",  # It may be about another.
             port=first.book.taken_port(need.ports),
+            cards=_show_cards(need),
+            wants_cards="was created with" if need.devices else "asks for",
             image=need.local_image,
+            architecture=need.image_architecture,
+            copy_failure=(
+                f" ({first.failed_images[need.image_key]})" if found is Obstacle.COPY_FAILED else ""
+            ),
             held=" or ".join(" ".join(key) for key in need.must_hold),
             rule=rule,
             disk=show_bytes(disk_asked(need)),
@@ -165,6 +189,8 @@ class Survey:
             needs, has = f"{show_bytes(asked.memory)} of memory", show_bytes(most)
         elif found is Obstacle.CPUS:
             needs, has = f"{show_milli(asked.milli_cpus)} CPU", show_milli(most)
+        elif self.need.all_gpus:
+            needs, has = "all GPUs of a node", show_milli(most)
         else:
             needs, has = f"{show_milli(asked.milli_gpus)} GPU", show_milli(most)
         who = (
@@ -229,9 +255,15 @@ def _why_none_of(need: Need, accounts: list[Account]) -> str | None:
         return f"{need.tied_by} on {need.node}, which fails the constraint {rule}"
     if not allowed:
         return _no_match([rule for rule in need.constraints if not rule.soft], [n for n, _ in able])
+    obstacles = {never(need, account) for _, account in able}
+    if Obstacle.NO_CARD in obstacles and obstacles <= {Obstacle.NO_CARD, Obstacle.CONSTRAINT}:
+        where = f"{need.node} no longer offers" if need.node else "no node that would do offers"
+        return f"{where} {_show_cards(need)}"
     passed = {
         never(need, account) for node, account in able if node.capacity.covers(need.resources)
     }
+    if Obstacle.ENGINE_LACKS_GPUS in passed:
+        return "the nodes that have the GPUs run Podman, through which Stower gives none"
     if Obstacle.SPOT in passed:
         return (
             "only spot machines would do: those take --preemptible or --reschedule, and no volume"
@@ -252,6 +284,10 @@ def _why_none_of(need: Need, accounts: list[Account]) -> str | None:
         f"no node can ever fit {need.resources}: {which}, {largest.name}, has {largest.capacity}. "
         "Ask for less, or add a larger node."
     )
+
+
+def _show_cards(need: Need) -> str:
+    return f"the GPU{'s' if len(need.gpu_ids) > 1 else ''} {some(list(need.gpu_ids))}"
 
 
 def _no_match(rules: list[Rule], nodes: list[Node]) -> str:

@@ -10,12 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from stower.common.resources import NOTHING, Resources
-from stower.framework.core.container import Container
+from msgspec.structs import replace
+
+from stower.common.resources import NOTHING, WHOLE, Resources
+from stower.framework.core.container import Container, Spec
 from stower.framework.core.ledger import Ledger
 from stower.framework.core.placement.filters import COUNTLESS
 from stower.framework.core.placement.queue import Line
-from stower.framework.core.policy import Policy
+from stower.framework.core.policy import UNLIMITED, Policy
 
 
 class Shares:
@@ -72,6 +74,26 @@ class Shares:
         """The user's weighted share: as it is, or if they had this amount."""
         amount = self.used(user) if amount is None else amount
         return amount.dominant_share(self._ledger.capacity) / self._policy.weight(user)
+
+    def gpu_limits(self, spec: Spec) -> tuple[int, int]:
+        """Return the most whole GPUs that the quota allows a container: at all, and at present.
+
+        The members of a gang run together, so they divide the quota among them.
+        """
+        if (quota := self._policy.quota(spec.user)) is None or quota.milli_gpus == UNLIMITED:
+            return UNLIMITED, UNLIMITED
+        each = quota.milli_gpus // (spec.gang.size if spec.gang else 1)
+        return each - each % WHOLE, quota.milli_gpus - self.used(spec.user).milli_gpus
+
+    def least(self, container: Container) -> Resources:
+        """Return the least that a waiting container would take of its user's quota."""
+        spec = container.spec
+        if not spec.all_gpus:
+            return spec.least
+        if container.status.on_node and not spec.fresh_runs:
+            return spec.resources
+        most, _ = self.gpu_limits(spec)
+        return replace(spec.resources, milli_gpus=max(min(self._ledger.fewest_gpus(), most), WHOLE))
 
     def over_quota(self, user: str, more: Resources) -> Resources:
         quota = self._policy.quota(user)

@@ -48,7 +48,7 @@ class Draft:
         self.worth = 0.0
 
     def take(self, wish: Wish) -> bool:
-        need, account = wish.need, self.account
+        need, account = wish.need.on(self.account), self.account
         if obstacle(need, account):
             return False
         devices = tightest_devices(need.resources.milli_gpus, account.book.gaps)

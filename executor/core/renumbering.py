@@ -1,0 +1,25 @@
+"""Keeps stored claims on their cards when a node starts with other GPUs than it had."""
+
+from collections.abc import Sequence
+
+from msgspec.structs import replace
+
+from stower.common.resources import Claim
+from stower.executor.core.state import State
+
+
+def renumber_gpus(state: State, before: Sequence[str], now: Sequence[str]) -> None:
+    """A claim names its GPUs by position, so excluding one card shifts all that follow it."""
+    positions = {old: now.index(card) for old, card in enumerate(before) if card in now}
+
+    def renumbered(claim: Claim) -> Claim:
+        devices = tuple(positions[each] for each in claim.devices if each in positions)
+        resources = replace(claim.resources, milli_gpus=claim.per_device * len(devices))
+        return replace(claim, resources=resources, devices=devices)
+
+    for record in list(state.containers.values()):
+        if record.claim.devices:
+            state.change(record.name, claim=renumbered(record.claim))
+    for update in list(state.updates.values()):
+        if update.claim.devices:
+            state.publish(replace(update, claim=renumbered(update.claim)))

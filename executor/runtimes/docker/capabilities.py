@@ -1,0 +1,68 @@
+"""What an engine can do, as it says in `/version`, in `/info` and in its warnings."""
+
+import logging
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from stower.common.protocol import CPU_LIMIT, GPUS, MEMORY_LIMIT
+from stower.executor.core.events import EngineDescribed
+
+log = logging.getLogger(__name__)
+
+_MOST_WARNINGS = 8
+# A warning with one of these words is about the machine. Any other is about one request.
+_ABOUT_THE_MACHINE = re.compile(r"kernel|cgroup|forwarding|rootless", re.IGNORECASE)
+_EXPLANATIONS = {
+    GPUS: "Podman can ignore a request for GPUs, so this node takes no container that has one",
+    MEMORY_LIMIT: "the engine cannot limit memory",
+    CPU_LIMIT: "the engine cannot limit CPUs",
+}
+
+
+@dataclass(slots=True)
+class Capabilities:
+    architecture: str = ""
+    is_podman: bool = False
+    # Only Docker's classic image store lists a digest for no other reason than a pull or a push.
+    has_classic_store: bool = False
+    has_cdi: bool = False
+    has_nvidia_runtime: bool = False
+    lacks: tuple[str, ...] = ()
+    warnings: list[str] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, version: Mapping[str, Any], info: Mapping[str, Any]) -> "Capabilities":
+        is_podman = any("Podman" in each["Name"] for each in version.get("Components") or ())
+        storage = dict(info.get("DriverStatus") or ())
+        lacking = {
+            GPUS: is_podman,
+            MEMORY_LIMIT: not info.get("MemoryLimit"),
+            CPU_LIMIT: not info.get("CpuCfsQuota"),
+        }
+        return cls(
+            architecture=version.get("Arch", ""),
+            is_podman=is_podman,
+            has_classic_store=not is_podman and "driver-type" not in storage,
+            has_cdi=bool(info.get("CDISpecDirs")),
+            has_nvidia_runtime="nvidia" in (info.get("Runtimes") or ()),
+            lacks=tuple(name for name, is_lacking in lacking.items() if is_lacking),
+        )
+
+    def explain_lacks(self, node_has_gpus: bool) -> None:
+        for name in self.lacks:
+            if name != GPUS or node_has_gpus:
+                self._warn(_EXPLANATIONS[name])
+
+    def note_warnings(self, of_a_create: Iterable[str]) -> None:
+        for warning in filter(_ABOUT_THE_MACHINE.search, of_a_create):
+            self._warn(warning)
+
+    def _warn(self, warning: str) -> None:
+        if warning not in self.warnings and len(self.warnings) < _MOST_WARNINGS:
+            log.warning("%s", warning)
+            self.warnings.append(warning)
+
+    def as_event(self) -> EngineDescribed:
+        return EngineDescribed(self.architecture, self.lacks, tuple(self.warnings))

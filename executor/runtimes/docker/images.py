@@ -1,0 +1,80 @@
+"""The images on an engine, described so that they can be compared with another engine's."""
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from stower.common.images import full_name
+from stower.common.protocol import Holding
+from stower.common.times import read_time
+from stower.executor.runtimes.docker.engine import Engine
+
+# The parts of an image's configuration that shape a container. Engines differ in what else they
+# list, and in whether they list what is empty.
+_CONFIG_FIELDS = (
+    "User ExposedPorts Env Entrypoint Cmd Volumes WorkingDir Labels StopSignal Healthcheck"
+).split()
+
+
+class ImageInventory:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._contents: dict[str, Holding] = {}  # By id. An image never changes, only its names.
+
+    async def list(self) -> dict[str, Holding]:
+        listed = await self._engine.call("GET", "/images/json", all=1)
+        parents = {image.get("ParentId") for image in listed}
+        contents, holdings = {}, {}
+        for image in listed:
+            image_id, names = image["Id"], self._names(image)
+            if image_id in parents and not names:  # The steps of builds are many, and never run.
+                holdings[image_id] = Holding()
+            elif content := self._contents.get(image_id) or await self._inspect(image_id):
+                contents[image_id] = content
+                has_digest = any("@" in name for name in names)
+                in_registry = has_digest and self._engine.capabilities.has_classic_store
+                holdings[image_id] = replace(content, names=names, in_registry=in_registry)
+        self._contents = contents
+        return holdings
+
+    async def _inspect(self, image_id: str) -> Holding | None:
+        """Return None if the image has been removed since it was listed."""
+        found = await self._engine.call_unless(404, "GET", f"/images/{image_id}/json")
+        if found is None:
+            return None
+        return Holding(
+            fingerprint=fingerprint(found),
+            architecture=found.get("Architecture") or "",
+            created=_created(found),
+        )
+
+    def _names(self, image: Mapping[str, Any]) -> tuple[str, ...]:
+        names = {*(image.get("RepoTags") or ()), *(image.get("RepoDigests") or ())}
+        if self._engine.capabilities.is_podman:  # Podman files what it builds under this host.
+            names = {name.removeprefix("localhost/") for name in names}
+        return tuple(sorted({full_name(name) for name in names if not name.startswith("<none>")}))
+
+
+def fingerprint(inspection: Mapping[str, Any]) -> str:
+    """Identify an image by its content, since each kind of image store gives it another id.
+
+    Return "" if the engine has not got the layers, as for another platform's image.
+    """
+    layers = (inspection.get("RootFS") or {}).get("Layers")
+    if not layers:
+        return ""
+    config = inspection.get("Config") or {}
+    content = [
+        layers,
+        inspection.get("Architecture"),
+        int(_created(inspection)),
+        {name: config[name] for name in _CONFIG_FIELDS if config.get(name)},
+    ]
+    return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()
+
+
+def _created(inspection: Mapping[str, Any]) -> float:
+    return read_time(inspection["Created"]) if inspection.get("Created") else 0.0

@@ -1,0 +1,96 @@
+"""Brings an image that no registry has to the nodes that were chosen for its containers.
+
+An image is copied once to each node, however many containers wait for it there. Nothing here is
+stored: a framework that starts again places the containers again, and copies what is missing.
+"""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from stower.common.step import Context, back_off
+from stower.framework.core.container import Spec
+from stower.framework.core.events import CopyImage, Effect, ImageCopied
+from stower.framework.core.images import Images
+from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.placement.filters import held_image
+from stower.framework.core.placement.need import CopyBar, Need
+
+MOST_COPIES = 4  # At a time. All of their bytes pass through the master and the framework.
+FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 600.0
+
+
+@dataclass(slots=True)
+class _Copy:
+    need: Need
+    spec: Spec
+    source: Account | None = None  # None while the copy waits for its turn.
+
+
+class ImageCopies:
+    def __init__(self, context: Context[Effect], ledger: Ledger, images: Images) -> None:
+        self._context = context
+        self._ledger = ledger
+        self._images = images
+        self._copies: dict[tuple[Account, str], _Copy] = {}  # By target and image key.
+        self._failures: Counter[tuple[Account, str]] = Counter()  # In a row.
+
+    def bar(self, need: Need) -> CopyBar | None:
+        """Return what keeps a container's image from being copied to one more node just now."""
+        if not self._ledger.complete or not self._images.is_reachable(
+            need.image_ids, need.image_fingerprint
+        ):
+            return CopyBar.NO_SOURCE
+        return CopyBar.BUSY if len(self._copies) >= MOST_COPIES else None
+
+    def request(self, target: Account, need: Need, spec: Spec) -> None:
+        target.incoming_images.add(need.image_key)
+        self._copies.setdefault((target, need.image_key), _Copy(need, spec))
+
+    def start_due(self) -> list[ImageCopied]:
+        """Start as many copies as may run. Return failures for those that have lost their source.
+
+        Only a gang asks for more copies than may run, since its members are placed together.
+        """
+        sources = Counter(copy.source for copy in self._copies.values() if copy.source)
+        failures = []
+        for (target, key), copy in self._copies.items():
+            if copy.source is not None or sources.total() >= MOST_COPIES:
+                continue
+            holders = self._images.holders(copy.need.image_ids, copy.need.image_fingerprint)
+            reachable = [each for each in holders if each.name in self._ledger.engines]
+            if not reachable:
+                failures.append(ImageCopied(key, target.name, "no node that has it answers"))
+                continue
+            # Each failure moves on to another source, in case the fault was the last one's.
+            reachable.sort(key=lambda each: sources[each])
+            copy.source = reachable[self._failures[target, key] % len(reachable)]
+            sources[copy.source] += 1
+            image_id = held_image(copy.need, copy.source) or ""
+            self._context.emit(CopyImage(key, copy.source.name, target.name, image_id, copy.spec))
+        return failures
+
+    def finish(self, event: ImageCopied) -> Account | None:
+        """Return the target. After a failure it is spared the image for a while."""
+        found = (
+            each for each, key in self._copies if (each.name, key) == (event.target, event.key)
+        )
+        if (target := next(found, None)) is None:
+            return None
+        copy = self._copies.pop((target, event.key))
+        target.incoming_images.discard(event.key)
+        if held_image(copy.need, target):
+            del self._failures[target, event.key]
+        else:
+            self._avoid(target, event.key, event.error or "its engine does not list the image")
+        self._ledger.reopen(target)
+        return target
+
+    def _avoid(self, target: Account, key: str, cause: str) -> None:
+        def try_again() -> None:
+            del target.failed_images[key]
+            self._ledger.reopen(target)
+
+        self._failures[target, key] += 1
+        target.failed_images[key] = cause
+        pause = back_off(self._failures[target, key], FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
+        self._context.after(pause, ("copy", target, key), try_again)

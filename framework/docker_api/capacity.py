@@ -1,0 +1,88 @@
+"""The parts of a create request whose meaning depends on what the cluster's nodes have."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from msgspec.structs import replace
+
+from stower.common.limits import declared_resources
+from stower.common.protocol import CPU_LIMIT, HOST, MEMORY_LIMIT
+from stower.common.resources import WHOLE
+from stower.common.units import MIB, plural, show_bytes, some
+from stower.framework.core.container import Spec
+from stower.framework.core.core import FrameworkCore
+from stower.framework.core.policy import UNLIMITED
+
+Json = dict[str, Any]
+DEFAULT_SHM_SIZE = 64 * MIB  # Every container has this much, and some clients spell it out.
+_TMPFS_SIZE = re.compile(r"(?:^|,)size=([0-9]{1,18})([kmgt]?)(?:,|$)", re.IGNORECASE)
+
+
+def fitted(core: FrameworkCore, spec: Spec, host: Json) -> tuple[Spec, list[str]]:
+    """Return the spec with its shared memory booked, and what its user should be warned of."""
+    spec, warnings = _with_memory_files(core, spec, host)
+    if spec.all_gpus:
+        warnings.append(_about_all_gpus(core, spec))
+    if spec.image != HOST:
+        warnings += _unenforced_limits(core, spec, host)
+    return spec, warnings
+
+
+def _with_memory_files(core: FrameworkCore, spec: Spec, host: Json) -> tuple[Spec, list[str]]:
+    """Files in /dev/shm or in a tmpfs are memory, which the kernel charges to the container."""
+    sizes = list(_memory_files(host))
+    if not (size := sum(each for _, each in sizes)):
+        return spec, []
+    options = " and ".join(dict.fromkeys(option for option, _ in sizes))
+    unbacked = f"{show_bytes(size)} of {options} cannot be backed"
+    if spec.flavors or declared_resources(host).memory:
+        if size <= (memory := spec.resources.memory):
+            return spec, []
+        return spec, [f"{unbacked}: it counts toward the container's memory, {show_bytes(memory)}"]
+    wanted = spec.resources.memory + size
+    most = core.most_memory_for(spec, enough=wanted)
+    spec = replace(spec, resources=replace(spec.resources, memory=min(wanted, most)))
+    if size <= most:
+        return spec, []
+    return spec, [
+        f"{unbacked}: no node, or no quota, gives this container more than {show_bytes(most)}. "
+        "All of that is reserved for it; give -m to reserve less"
+    ]
+
+
+def _memory_files(host: Json) -> Iterator[tuple[str, int]]:
+    """Yield the option and the size of each file system in memory that was given a size."""
+    if (host.get("ShmSize") or 0) > DEFAULT_SHM_SIZE and host.get("IpcMode") != "host":
+        yield "--shm-size", host["ShmSize"]
+    options = list((host.get("Tmpfs") or {}).values())
+    for mount in host.get("Mounts") or ():
+        if size := (mount.get("TmpfsOptions") or {}).get("SizeBytes"):
+            yield "tmpfs", size
+        volume = ((mount.get("VolumeOptions") or {}).get("DriverConfig") or {}).get("Options") or {}
+        if volume.get("type") == "tmpfs":
+            options.append(volume.get("o"))
+    for text in options:
+        if match := _TMPFS_SIZE.search(text or ""):
+            yield "tmpfs", int(match[1]) << 10 * " kmgt".index(match[2].lower() or " ")
+
+
+def _about_all_gpus(core: FrameworkCore, spec: Spec) -> str:
+    most, _ = core.planner.shares.gpu_limits(spec)
+    within = ""
+    if most != UNLIMITED:
+        within = f", up to the {plural(most // WHOLE, 'GPU')} that the quota of {spec.user} allows"
+    return (
+        f"'all' GPUs means all those of the node that it gets{within}, so it waits until they are "
+        "free; a number, such as --gpus 1, may start sooner"
+    )
+
+
+def _unenforced_limits(core: FrameworkCore, spec: Spec, host: Json) -> Iterator[str]:
+    limits = {
+        MEMORY_LIMIT: ("memory", spec.flavors or host.get("Memory")),
+        CPU_LIMIT: ("CPUs", spec.flavors or host.get("NanoCpus") or host.get("CpuQuota")),
+    }
+    for ability, (what, is_asked) in limits.items():
+        if is_asked and (nodes := core.ledger.engines_lacking.get(ability)):
+            yield f"the engine cannot limit {what} on {some(sorted(nodes))}"

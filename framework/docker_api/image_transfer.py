@@ -1,0 +1,82 @@
+"""Streams images from one node's engine into another's."""
+
+import logging
+from collections.abc import AsyncIterator, Callable
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Body, HttpError, Request, chunks, json_lines
+from stower.common.images import split_name
+from stower.common.waiting import Reactor, first_of, sleep
+from stower.framework.core.core import FrameworkCore
+from stower.framework.core.events import CopyImage, ImageCopied
+from stower.framework.docker_api.nodes import Nodes
+
+log = logging.getLogger(__name__)
+
+# An engine is silent for minutes while it packs or unpacks a large image.
+STALL_SECONDS = 900.0
+
+
+async def copy_images(
+    nodes: Nodes,
+    references: list[str],
+    source: str,
+    target: str,
+    on_progress: Callable[[], object] = lambda: None,
+) -> None:
+    async def watched(archive: Body) -> AsyncIterator[bytes]:
+        async for chunk in chunks(archive):
+            on_progress()
+            yield chunk
+
+    save = Request("GET", "/images/get", {"names": references})
+    with save.scope:
+        saved = await (await nodes.relay(source, save)).checked()
+        load = Request(
+            "POST", "/images/load", {"quiet": ["1"]}, body=watched(saved.body), scope=save.scope
+        )
+        loaded = await (await nodes.relay(target, load)).checked()
+        async for message in json_lines(loaded.body):
+            if "error" in message:
+                raise HttpError(500, f"cannot copy to {target}: {message['error']}")
+    await nodes.refresh(target)
+
+
+async def carry_out(
+    reactor: Reactor, nodes: Nodes, core: FrameworkCore, order: CopyImage
+) -> ImageCopied:
+    """Make the copy that the core has ordered, and return the answer for the core."""
+    last_progress = reactor.seconds()
+
+    def note_progress() -> None:
+        nonlocal last_progress
+        last_progress = reactor.seconds()
+
+    async def fail_on_stall() -> None:
+        while (left := last_progress + STALL_SECONDS - reactor.seconds()) > 0:
+            await sleep(reactor, left)
+        raise TimeoutError(f"the copy made no progress for {STALL_SECONDS:g} s")
+
+    log.info("copying %s from %s to %s", order.spec.image, order.source, order.target)
+    try:
+        # The image goes by its id, since its name may pass to another image meanwhile.
+        copying = copy_images(nodes, [order.image_id], order.source, order.target, note_progress)
+        await first_of(copying, fail_on_stall())
+        await _give_name(nodes, core, order)
+    except (OSError, ValueError, StowerError) as error:
+        log.warning("cannot copy %s to %s: %s", order.spec.image, order.target, error)
+        return ImageCopied(order.key, order.target, str(error))
+    return ImageCopied(order.key, order.target)
+
+
+async def _give_name(nodes: Nodes, core: FrameworkCore, order: CopyImage) -> None:
+    """With its name, the copy is removed by `docker rmi` and spared by `docker image prune`."""
+    if (target := core.ledger.accounts.get(order.target)) is None:
+        return
+    image_id = target.held_image(order.spec.image_ids, order.spec.image_fingerprint)
+    name = core.catalog.images.name_to_give(target, order.spec)
+    if image_id and name:
+        repository, tag = split_name(name)
+        request = Request.of("POST", f"/images/{image_id}/tag", repo=repository, tag=tag[1:])
+        await nodes.call(order.target, request)
+        await nodes.refresh(order.target)
