@@ -3,10 +3,17 @@
 import argparse
 import os
 import re
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
+from stower.cli.engine_options import add_engine_options, apply_engine_options
 from stower.cli.main import Parser, UsageError, checked
 from stower.cli.where import add_host_option
+from stower.common.errors import StowerError
+from stower.common.gpu_requests import parse_gpus
+from stower.common.text import open_text
 from stower.common.units import parse_bytes, parse_int, parse_milli
 
 # Each is the label stower.NAME, which the cluster checks.
@@ -34,7 +41,7 @@ _LISTS = {f"stower.{name}" for name in ("constraint", "affinity", "flavor", "sit
 def process_config(args: argparse.Namespace) -> dict[str, Any]:
     config = {
         "Cmd": args.command or None,
-        "Env": _environment(args.env),
+        "Env": _environment([*chain(*map(_read_env_file, args.env_file)), *args.env]),
         "WorkingDir": args.workdir,
     }
     for word in (*args.command, *config["Env"], args.workdir or ""):
@@ -62,14 +69,34 @@ def add_process_options(parser: Parser) -> None:
     add("-i", "--interactive", action="store_true", help="pass standard input on")
     add("-t", "--tty", action="store_true", help="give it a terminal")
     add("-e", "--env", action="append", default=[], metavar="NAME[=VALUE]")
+    add("--env-file", action="append", default=[], type=Path, metavar="FILE")
     add("-w", "--workdir", metavar="DIR")
     add("-u", "--user")
     add_host_option(parser)
 
 
+def _read_env_file(path: Path) -> Iterator[str]:
+    """As in Docker, a value is the rest of its line, with any quotes."""
+    with open_text(path) as file:
+        for number, line in enumerate(file, 1):
+            entry = line.lstrip().removesuffix("\n")
+            if not entry or entry.startswith("#"):
+                continue
+            if not re.fullmatch(r"[^\s=]+", entry.partition("=")[0]):
+                raise StowerError(
+                    f"{path}, line {number}: write NAME=VALUE, with no `export` and no space "
+                    "before the equals sign"
+                )
+            yield entry
+
+
 def _environment(entries: list[str]) -> list[str]:
-    """As in Docker, a name alone takes its value from our own environment."""
-    return [f"{e}={os.environ[e]}" if "=" not in e and e in os.environ else e for e in entries]
+    """As in Docker, a name alone takes its value from our own environment. The last value wins."""
+    by_name = {}
+    for entry in entries:
+        is_ours = "=" not in entry and entry in os.environ
+        by_name[entry.partition("=")[0]] = f"{entry}={os.environ[entry]}" if is_ours else entry
+    return list(by_name.values())
 
 
 def add_options(parser: Parser) -> None:
@@ -80,18 +107,17 @@ def add_options(parser: Parser) -> None:
     add("-l", "--label", action="append", default=[], metavar="KEY[=VALUE]")
     add("--entrypoint")
     add("-p", "--publish", action="append", default=[], metavar="[HOST_PORT:]PORT")
-    add("-v", "--volume", action="append", default=[], metavar="NAME:PATH")
-    add("--network")
     add("--restart", metavar="POLICY", help="no, always, unless-stopped or on-failure[:TIMES]")
     add("--cpus", type=checked(parse_milli), help="CPUs to reserve, and the limit")
     add("-c", "--cpu-shares", type=checked(parse_int), help="up to 64: CPUs; above: 1024ths")
     add("-m", "--memory", type=checked(parse_bytes), help="memory to reserve, and the limit")
     add("--memory-reservation", type=checked(parse_bytes), metavar="MEMORY")
-    add("--gpus", type=checked(parse_int), help="how many GPUs")
+    add("--gpus", type=checked(parse_gpus), help="a number, all (of its node), or device=UUID,...")
     for name, (metavar, meaning) in _SCHEDULING.items():
         add(f"--{name}", action="append", default=[], metavar=metavar, help=meaning)
     add("--preemptible", action="store_true", help="let it be stopped and queued again for others")
     add("--supervisor", action="store_true", help="it submits others, so leave room for them")
+    add_engine_options(parser)
     add("image", metavar="IMAGE", help="an image, or 'host' for a plain process on the node")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND").required = False
 
@@ -117,7 +143,7 @@ def container_config(args: argparse.Namespace) -> dict[str, Any]:
     if times and not times.isdecimal():
         raise UsageError(f"--restart: {times!r} is not a number of times")
     ports = _port_bindings(args.publish)
-    return {
+    config = {
         "Image": args.image,
         **process_config(args),
         "Entrypoint": None if args.entrypoint is None else [args.entrypoint],
@@ -128,14 +154,13 @@ def container_config(args: argparse.Namespace) -> dict[str, Any]:
         "HostConfig": {
             "AutoRemove": args.rm,
             "PortBindings": ports,
-            "Binds": args.volume,
-            "NetworkMode": args.network,
             "RestartPolicy": {"Name": policy, "MaximumRetryCount": int(times or 0)},
             "NanoCpus": (args.cpus or 0) * 1_000_000,
             "CpuShares": args.cpu_shares,
             "Memory": args.memory,
             "MemoryReservation": args.memory_reservation,
-            "DeviceRequests": (args.gpus and [{"Count": args.gpus, "Capabilities": [["gpu"]]}])
-            or None,
+            "DeviceRequests": [args.gpus] if args.gpus else None,
         },
     }
+    apply_engine_options(args, config)
+    return config

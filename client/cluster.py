@@ -10,6 +10,7 @@ from tqdm import tqdm
 from stower.common.api import Api, array_path, container_path, why_path
 from stower.common.errors import StowerError
 from stower.common.frames import Unframer
+from stower.common.gpu_requests import parse_gpus
 from stower.common.units import parse_bytes
 
 
@@ -75,7 +76,7 @@ class Cluster:
         name: str | None = None,
         cpus: float = 0,
         memory: int | str = 0,
-        gpus: int = 0,
+        gpus: int | str = 0,
         env: Mapping[str, str] | None = None,
         labels: Mapping[str, str] | None = None,
     ) -> Array:
@@ -90,7 +91,7 @@ class Cluster:
             "HostConfig": {
                 "NanoCpus": round(cpus * 1e9),
                 "Memory": parse_bytes(memory) if isinstance(memory, str) else memory,
-                "DeviceRequests": [{"Count": gpus, "Capabilities": [["gpu"]]}] if gpus else None,
+                "DeviceRequests": [parse_gpus(str(gpus))] if gpus else None,
             },
         }
         created = self._api.call_with_image(

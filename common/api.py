@@ -12,6 +12,7 @@ from urllib.parse import quote, urlencode
 import httptools
 
 from stower.common.addresses import is_tcp
+from stower.common.contexts import docker_endpoint
 from stower.common.errors import StowerError
 from stower.common.images import full_name
 from stower.common.paths import default_dir, socket_path
@@ -140,19 +141,17 @@ class Api:
     ) -> "Api":
         if host or (not folder and os.environ.get("STOWER_HOST")):
             return cls(host or os.environ["STOWER_HOST"], certificates=certificates)
-        docker_host = os.environ.get("DOCKER_HOST", "")
-        open_choice = not folder and "STOWER_DIR" not in os.environ
-        secured = docker_host.startswith("tcp://") and os.environ.get("DOCKER_TLS_VERIFY")
-        if open_choice and secured:
-            remote = cls(docker_host, certificates=certificates)
-            if (
-                not (default_dir() / "docker.sock").exists()
-                or cls(docker_host, 2, certificates)._is_stower()
-            ):
-                return remote
-        # DOCKER_HOST may as well name a plain engine.
-        if open_choice and docker_host.startswith("unix://") and cls(docker_host, 2)._is_stower():
-            return cls(docker_host)
+        if folder or "STOWER_DIR" in os.environ:
+            return cls(address_in(chosen_dir(folder)))
+        # What `docker` points at may as well be a plain engine.
+        docker = docker_endpoint()
+        if docker.address.startswith("tcp://") and docker.has_tls:
+            certificates = certificates or docker.certificates
+            has_local = (default_dir() / "docker.sock").exists()
+            if not has_local or cls(docker.address, 2, certificates)._is_stower():
+                return cls(docker.address, certificates=certificates)
+        if docker.address.startswith("unix://") and cls(docker.address, 2)._is_stower():
+            return cls(docker.address)
         return cls(address_in(chosen_dir(folder)))
 
     @property

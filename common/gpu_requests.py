@@ -4,6 +4,8 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from stower.common.errors import StowerError, unknown
+
 CDI = "cdi"  # The driver of a device request that names devices as `nvidia.com/gpu=0` does.
 CDI_PREFIX = "nvidia.com/gpu="
 NVIDIA = "nvidia"  # The name of NVIDIA's runtime, and of its driver for device requests.
@@ -13,6 +15,7 @@ ALL = "all"
 _CAPABILITIES = frozenset(
     ("gpu", "nvidia", "compute", "compat32", "graphics", "utility", "video", "display")
 )
+_GPU_FIELDS = ("count", "device", "capabilities", "driver")
 _DEVICE_FILE = re.compile(r"/dev/nvidia([0-9]+)")
 
 Json = Mapping[str, Any]
@@ -83,3 +86,31 @@ def is_uuid(name: str) -> bool:
 def names_card(name: str, card_id: str) -> bool:
     """As NVIDIA's own tools do, this takes the beginning of a UUID for the whole."""
     return card_id.lower().startswith(name.lower()) if is_uuid(name) else name == card_id
+
+
+def parse_gpus(text: str) -> dict[str, Any]:
+    """Read the value of `--gpus` as a device request: N, all, or fields such as device=0,2.
+
+    Docker needs a second pair of quotes around a list. Here they may be left out, since a word
+    without a key continues the list before it.
+    """
+    fields: dict[str, list[str]] = {}
+    key = "count"
+    for word in text.replace('"', "").split(","):
+        name, equals, value = word.strip().rpartition("=")
+        if equals:
+            key = name.lower()
+        elif key not in ("device", "capabilities") or value.lower() == ALL:
+            key = "count"
+        if key not in _GPU_FIELDS:
+            raise unknown("key", key, _GPU_FIELDS)
+        fields.setdefault(key, []).append(value)
+    counts = [each.lower() for each in fields.get("count", [] if "device" in fields else ["1"])]
+    if len(counts) > 1 or not all(re.fullmatch(r"all|[0-9]{1,4}", each) for each in counts):
+        raise StowerError(f"{text[:80]!r} is not a number, all, or devices such as device=0,2")
+    return {
+        "Driver": fields.get("driver", [""])[-1],
+        "Count": -1 if ALL in counts else int(counts[0] if counts else 0),
+        "DeviceIDs": fields.get("device"),
+        "Capabilities": [list(dict.fromkeys([*fields.get("capabilities", ()), "gpu"]))],
+    }

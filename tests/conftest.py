@@ -48,6 +48,12 @@ def both_engines():
         yield first, second
 
 
+@pytest.fixture(scope="module")
+def old_engines():
+    with Engine(old=True) as first, Engine(old=True) as second:
+        yield first, second
+
+
 @pytest.fixture(scope="session")
 def registries(both_engines):
     """A public one and a private one."""

@@ -10,6 +10,7 @@ from typing import Any
 
 from stower.cli.doctor.finding import NOTE, OK, PROBLEM, WARNING, Finding
 from stower.common.api import Api, ApiError, NoCluster
+from stower.common.contexts import docker_endpoint
 from stower.common.errors import StowerError
 from stower.common.times import read_time
 from stower.common.trust.certificates import SKEW_SECONDS
@@ -34,7 +35,7 @@ def examine(api: Api, folder: Path | None) -> Iterator[Finding]:
     theirs = read_time(info["SystemTime"])
     ahead = {"the framework": theirs - min(max(theirs, began), time.time())}
     yield Finding(OK, "socket", f"the framework answers at {api.address}")
-    if os.environ.get("DOCKER_HOST", "").split(",")[0] != (first := api.address.split(",")[0]):
+    if docker_endpoint().address.split(",")[0] != (first := api.address.split(",")[0]):
         remedy = f"export DOCKER_HOST={first}{'' if folder else ' DOCKER_TLS_VERIFY=1'}"
         yield Finding(NOTE, "socket", "`docker` does not point at this cluster", remedy)
     if info["Warnings"]:

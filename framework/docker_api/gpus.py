@@ -75,7 +75,10 @@ def _refuse_other_ways(host: Json) -> None:
                 "DeviceRequests: Stower books only GPUs; add the capability gpu if that is meant"
             )
         if names and request.get("Count"):
-            raise StowerError("--gpus: give a count or devices, not both")
+            raise StowerError(
+                "--gpus: give a count or devices, not both; "
+                "Docker needs two pairs of quotes around a list: --gpus '\"device=0,2\"'"
+            )
     for device in host.get("Devices") or ():
         if _CARD_PATH.fullmatch(path := posixpath.normpath(device.get("PathOnHost") or "")):
             raise StowerError(f"--device {path[:80]}: it would take a GPU unbooked; use --gpus")

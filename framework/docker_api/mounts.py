@@ -19,6 +19,10 @@ def with_volumes(gateway: Gateway, spec: Spec, host: Json) -> tuple[Spec, tuple[
     if not (host.get("Binds") or host.get("Mounts") or host.get("VolumesFrom") or spec.labels):
         return spec, ()
     mounts, options = list(named_volumes(host)), scheduling.volume_options(spec.labels)
+    for path in (each.name for each in mounts if each.name.startswith((".", "~"))):
+        raise StowerError(
+            f"-v {path[:300]!a}: to mount a folder, give the absolute path that it has on the node"
+        )
     configs = {shared.checked_name(VOLUME, m.name, spec.image != HOST): m.config for m in mounts}
     for name in sorted(set(options.sticky) - set(configs)):
         raise StowerError(f"label stower.sticky: {unknown('mounted volume', name, configs, True)}")

@@ -1,3 +1,5 @@
+import contextlib
+import functools
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
@@ -23,37 +25,58 @@ def steady(text):
     return text
 
 
-@pytest.fixture(scope="package")
-def addresses(both_engines, registries):
-    """Of a plain engine, and of Stower. Each has registries of its own."""
+@contextlib.contextmanager
+def _compared(engines):
+    """The addresses of a plain engine and of Stower. Each has registries of its own."""
     nodes = [
         f"name=n{n},cpus=2,memory=2g,address=10.0.0.{n},engine={each.address}"
-        for n, each in enumerate(both_engines, 1)
+        for n, each in enumerate(engines, 1)
     ]
     with (
-        engine.Engine() as plain,
+        engine.Engine(old=engines[0].old) as plain,
         Registry([plain], 5000),
         Registry([plain], 5001, private=True),
         Cluster(*nodes, options=["--allow=host-mounts"]) as cluster,
     ):
         yield plain.address, cluster.address
-        assert [
-            each.docker("ps", "-a", "--format={{.Command}}").stdout for each in both_engines
-        ] == ["", ""]
+        left = [each.docker("ps", "-a", "--format={{.Command}}").stdout for each in engines]
+        assert left == ["", ""]
+
+
+@pytest.fixture(scope="package")
+def addresses(both_engines, registries):
+    with _compared(both_engines) as found:
+        yield found
+
+
+@pytest.fixture(scope="module")
+def old_addresses(old_engines):
+    with (
+        Registry(old_engines, 5000),
+        Registry(old_engines, 5001, private=True),
+        _compared(old_engines) as found,
+    ):
+        yield found
+
+
+def compare(addresses, function):
+    """Call a function with each address. Return what it gave for the engine, and for Stower."""
+
+    def one(address):
+        try:
+            return json.loads(steady(json.dumps(function(address))))
+        finally:
+            engine.clear(address)
+
+    with ThreadPoolExecutor(2) as pool:
+        return list(pool.map(one, addresses))
 
 
 @pytest.fixture
 def on_both(addresses):
-    """Call a function with each address. Return what it gave for the engine, and for Stower."""
+    return functools.partial(compare, addresses)
 
-    def call(function):
-        def one(address):
-            try:
-                return json.loads(steady(json.dumps(function(address))))
-            finally:
-                engine.clear(address)
 
-        with ThreadPoolExecutor(2) as pool:
-            return list(pool.map(one, addresses))
-
-    return call
+@pytest.fixture
+def on_both_old(old_addresses):
+    return functools.partial(compare, old_addresses)

@@ -7,7 +7,7 @@ from twisted.python.failure import Failure
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
-from stower.common.protocol import DOCKER, VOLUME, Fault, Holding
+from stower.common.protocol import DOCKER, IMAGE, VOLUME, Fault, Holding
 from stower.common.resources import NO_CLAIM, NOTHING, Claim, Resources
 from stower.common.waiting import sleep
 from stower.executor.core import events
@@ -40,6 +40,7 @@ class Box:
     framework: str = ""
     instance: str = ""  # Of the executor that made it.
     limits: Resources = NOTHING
+    image: str = ""  # The fingerprint of its image, unless that was pulled.
     run: Run | None = None
     last_exit_code: int | None = None
     volumes: dict = field(default_factory=dict)  # Their own names, by those that it gave.
@@ -54,6 +55,7 @@ class Engine:
         self._world, self._clock, self.name = world, world.clock, name
         self.boxes = {}
         self.volumes = {}  # By name: the runs that have had it.
+        self.images = {}  # Holdings, by id.
         self.up = True
         self.on_event = None
         self.drops_events = False
@@ -162,9 +164,10 @@ class Runtime:
 
     async def take_stock(self):
         await self._call()
-        self._report_stock()
+        self.report_stock()
 
-    def _report_stock(self):
+    def report_stock(self):
+        self._report(events.Stocked(DOCKER, IMAGE, dict(self._engine.images)))
         self._report(
             events.Stocked(DOCKER, VOLUME, dict.fromkeys(self._engine.volumes, Holding(own=True)))
         )
@@ -177,7 +180,7 @@ class Runtime:
         await self._call()
         if not any(name in box.volumes.values() for box in self._engine.boxes.values()):
             self._engine.remove_volume(name)
-        self._report_stock()
+        self.report_stock()
 
     async def prepare(self, order, made):
         engine = self._engine
@@ -193,16 +196,20 @@ class Runtime:
             raise HttpError(500, "something went wrong")
         if order.task.image == "bad":
             raise LaunchError("cannot pull bad", Fault.IMAGE)
+        if order.task.image.startswith("sha256:") and order.task.image not in engine.images:
+            self.report_stock()
+            raise LaunchError("its image is gone", Fault.NODE)
         if (old := engine.boxes.get(order.container)) and (
             old.run or old.instance != self._instance
         ):
             raise StowerError(f"the name {order.container} is in use")
         job = json.loads(order.task.config.data or "{}")
         box = Box(order.container, job, order.task.claim, order.framework, self._instance)
+        box.image = engine.images.get(order.task.image, Holding()).fingerprint
         box.volumes = {s.alias or s.name: s.name for s in order.task.shared if s.kind == VOLUME}
         if new := [name for name in box.volumes.values() if name not in engine.volumes]:
             engine.volumes |= {name: [] for name in new}
-            self._report_stock()
+            self.report_stock()
             list(map(made, new))
         engine.boxes[box.name] = box
         await self._reply()

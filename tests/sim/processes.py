@@ -12,7 +12,7 @@ from stower.executor.core.core import ExecutorCore
 from stower.executor.core.events import Start
 from stower.executor.orders import Orders
 from stower.framework.core import core as framework_core
-from stower.framework.core.events import Answer, Notice
+from stower.framework.core.events import Answer, CopyImage, Notice
 from stower.framework.core.pool.calls import ProviderCall
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master_core
@@ -180,11 +180,10 @@ class Framework(Process):
         if isinstance(effect, Answer | Notice):
             if not self.retired:
                 self.world.on_told(effect)
-        elif isinstance(effect, ProviderCall):
-            reactor, loop = self.reactor, self.loop
-            self.world.cloud.call(
-                effect, lambda answer: reactor.deliver(lambda: loop.submit(answer))
-            )
+        elif isinstance(effect, ProviderCall | CopyImage):
+            reactor, loop, world = self.reactor, self.loop, self.world
+            call = world.copier.copy if isinstance(effect, CopyImage) else world.cloud.call
+            call(effect, lambda answer: reactor.deliver(lambda: loop.submit(answer)))
         else:
             self._session.send(effect)
 

@@ -3,6 +3,8 @@
 import re
 from collections import Counter
 
+from msgspec.structs import replace
+
 from stower.common.resources import NOTHING
 from stower.framework.core.container import Phase
 from tests.sim.violation import name_of, require
@@ -35,8 +37,13 @@ class Truth:
             1000 * gaps.count(1000) if self._spec.resources.milli_gpus >= 1000 else max([0, *gaps])
         )
 
+    def size_on(self, node):
+        if not self._spec.all_gpus or self._container.status.on_node:
+            return self._spec.resources
+        return replace(self._spec.resources, milli_gpus=node.node.capacity.milli_gpus or 1000)
+
     def has_room(self, node):
-        size = self._spec.resources
+        size = self.size_on(node)
         return self.free(node).covers(size) and self.usable_gpus(node) >= size.milli_gpus
 
     def breaks_constraint(self, node):
@@ -56,6 +63,21 @@ class Truth:
     def lacks_own_gpu(self, node):
         status, part = self._container.status, min(self._spec.resources.milli_gpus, 1000)
         return status.on_node and any(self.gaps(node)[device] < part for device in status.devices)
+
+    def named_gpu_is_taken(self, node):
+        gaps = dict(zip(node.node.gpu_ids, self.gaps(node), strict=False))
+        return any(gaps.get(each, 1000) < 1000 for each in self._spec.gpu_ids)
+
+    def cannot_get_image(self, node):
+        def has_it(each):
+            return self._spec.image_fingerprint in {
+                h.fingerprint for h in each.engine.images.values()
+            }
+
+        reachable = (
+            n for n in self._world.nodes.values() if n.name not in self._world.network.isolated
+        )
+        return not has_it(node) and not any(map(has_it, reachable))
 
     def user_has(self):
         found = (
@@ -125,7 +147,7 @@ class Truth:
         ):
             nodes = [n for n in self._world.nodes.values() if not self._is_drained(n)]
             places = sum(self.free(node).holds(self._spec.resources, gang.size) for node in nodes)
-            pinned = any(each.status.on_node for each in waiting)
+            pinned = any(c.status.on_node or c.spec.all_gpus or c.spec.image_ids for c in waiting)
             require(places < gang.size or pinned, f"the gang fits: {reason}", self._container.name)
 
     def _is_drained(self, node):
@@ -135,7 +157,7 @@ class Truth:
     def _check_nodes(self, reason):
         """Each clause must be true of as many nodes as it says, and together they rule out all."""
         name, left = self._container.name, dict(self._world.nodes)
-        clauses = reason.split("; ")
+        clauses = reason.replace("needs all GPUs of a node", "needs all GPU").split("; ")
         if match := re.fullmatch(r"its files are on (\w+)", clauses[0]):
             left, clauses = {match[1]: left[match[1]]}, clauses[1:]
             require(
@@ -166,7 +188,9 @@ class Truth:
         return self.free(node).milli_cpus if unit == "CPU" else self.usable_gpus(node)
 
     def _holds(self, text, asked, unit, node):
-        size = self._spec.resources
+        size = self.size_on(node)
+        if asked == "all":
+            return self._spec.all_gpus and size.milli_gpus > self._amount(unit, node)
         if unit:
             wanted = size.milli_cpus if unit == "CPU" else size.milli_gpus
             return float(asked) * 1000 == wanted > self._amount(unit, node)
@@ -182,6 +206,9 @@ class Truth:
             "those that share": self.has_room(node) and self._has_company(),
             "port 80": self.port_is_taken(node),
             "that it was created with": self.lacks_own_gpu(node),
+            "that it asks for": self.named_gpu_is_taken(node),
+            " the GPU GPU-": not set(self._spec.gpu_ids) <= set(node.node.gpu_ids),
+            " the image built": self.cannot_get_image(node),
         }
         return any(fact and words in text for words, fact in facts.items())
 

@@ -16,7 +16,7 @@ from stower.framework.core.policy import Policy
 from tests.sim import invariants
 from tests.sim.faults import Faults
 from tests.sim.user import User
-from tests.sim.violation import Violation, require
+from tests.sim.violation import Violation, name_of, require
 from tests.sim.world import World
 
 STORM_SECONDS = 40
@@ -130,6 +130,10 @@ def reached(world):
     )
     counts["preemptions"] = sum(getattr(each, "action", "") == "preempt" for each in world.notices)
     counts["gang members run"] = sum(run.container.startswith("gang") for run in world.runs)
+    counts["images copied"] = len(world.copier.ordered)
+    specs = [world.specs.get(name_of(run.container)) for run in world.runs]
+    counts["runs with all GPUs"] = sum(bool(spec and spec.all_gpus) for spec in specs)
+    counts["runs on a named card"] = sum(bool(spec and spec.gpu_ids) for spec in specs)
     counts["runs with a volume"] = sum(bool(run.volumes) for run in world.runs)
     claimed = [run.volumes["data"] for run in world.runs if "data" in run.volumes]
     counts["claims taken over"] = len(claimed) - len(set(claimed))

@@ -46,6 +46,9 @@ def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():
             "gang members run",
             "claims taken over",
             "runs on late nodes",
+            "images copied",
+            "runs with all GPUs",
+            "runs on a named card",
         ]
         if not reached[what]
     ] == []

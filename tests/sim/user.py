@@ -1,6 +1,7 @@
 """A user who does things at random, and remembers what was asked."""
 
 from dataclasses import dataclass, field
+from random import Random
 
 from stower.common.resources import Port
 from stower.common.units import GIB
@@ -9,6 +10,7 @@ from stower.framework.core.container import Gang, Restart
 from stower.framework.core.events import Outcome
 from stower.framework.core.rules import parse_rules
 from stower.framework.core.shared import Access
+from tests.sim.images import local_image, put_image
 from tests.support.volumes import mounts, sticky
 
 USERS = ("ann", "bob")
@@ -38,6 +40,9 @@ class User:
     def __init__(self, world):
         self._world, self._random = world, world.random
         self._has_data = world.random.random() < 0.4
+        # These choices have a source of their own, so that most seeds play as they would without.
+        self._extras = Random(repr(world.random.getstate()[1][:4]))
+        self._has_extras = self._extras.random() < 0.35
         self.jobs = {}
         self.released = set()  # Volumes that an operator has tried to release.
         self.requests = {}  # The life of the framework that each was made to.
@@ -80,9 +85,28 @@ class User:
         for member in members:
             job = {"seconds": random.choice([0.5, 20, None]), "unstartable": random.random() < 0.03}
             image = "bad" if random.random() < 0.03 else "job"
-            create = self._world.create(member, image=image, job=job, **alike)
+            create = self._create(member, image=image, job=job, **alike)
             self.jobs[member] = Job(create, False, False, False, members)
             self.jobs[member].starts.append(self.ask(events.StartContainer(member)))
+
+    def _with_extras(self, options):
+        """Some users build images on a node, and ask for all GPUs or for one card."""
+        random = self._extras
+        if not self._has_extras:
+            return options
+        node = random.choice(list(self._world.nodes.values()))
+        if options["image"] == "job" and random.random() < 0.5:
+            content = f"built-on-{node.name}"
+            put_image(node, content, f"{content}:latest")
+            options |= local_image(node, content)
+        if random.random() < 0.2:
+            options |= {"gpus": 1, "all_gpus": True}
+        elif node.node.gpu_ids and "gang" not in options and random.random() < 0.15:
+            options |= {"gpus": 1, "gpu_ids": (random.choice(node.node.gpu_ids),)}
+        return options
+
+    def _create(self, name, **options):
+        return self._world.create(name, **self._with_extras(options))
 
     def _volumes(self):
         random, user = self._random, self._random.choice(USERS)
@@ -103,7 +127,7 @@ class User:
         restart = Restart.ON_FAILURE if chance(0.1) else Restart.NO
         auto_remove, reschedule = restart is Restart.NO and chance(0.2), chance(0.25)
         preemptible = chance(0.3)
-        create = self._world.create(
+        create = self._create(
             name,
             cpus=random.choice([0.5, 1, 1, 2]),
             gpus=random.choice([1, 0.5, 0.3]) * chance(0.2),

@@ -18,6 +18,7 @@ from stower.framework.core.container import Spec
 from stower.framework.core.policy import Policy
 from tests.sim.clock import Clock
 from tests.sim.cloud import Cloud
+from tests.sim.images import Copier
 from tests.sim.network import Network
 from tests.sim.processes import Executor, Framework, Master, Peer
 from tests.sim.violation import Violation, name_of
@@ -49,6 +50,7 @@ class World:
         self.ids, self.specs = {}, {}
         self._requests = itertools.count(1)
         self.nodes, self.cloud, self.cut_short = {}, Cloud(self), []
+        self.copier = Copier(self)
         self.master = Master(self, "master").start()
         self.framework = Framework(self, "stower").start()
         self.run(ROUND)
@@ -56,6 +58,7 @@ class World:
     # Setting the scene.
 
     def add_node(self, name, cpus, memory=64 * GIB, gpus=0, start=True, **described):
+        described.setdefault("gpu_ids", tuple(f"GPU-{name}-{each}" for each in range(gpus)))
         node = self.nodes[name] = Executor(
             self, Node(name, room(cpus, memory, gpus), "", (DOCKER,), **described)
         )
@@ -190,9 +193,22 @@ class World:
         else:
             self.notices.append(effect)
 
+    def _check_granted(self, engine, box):
+        """A container gets the very image and the very GPUs that it asked for."""
+        name, node = name_of(box.name), self.nodes[engine.name].node
+        if not box.run.by_us or (spec := self.specs.get(name)) is None:
+            return
+        cards = {node.gpu_ids[each] for each in box.claim.devices if each < len(node.gpu_ids)}
+        whole = spec.all_gpus and not self.policy.gpu_quotas
+        wanted = set(node.gpu_ids if whole else spec.gpu_ids)
+        if box.image != spec.image_fingerprint or (wanted and cards != wanted):
+            message = f"{name} got the image {box.image!r} and the GPUs {cards}"
+            self.errors.append(Failure(Violation(message, name)))
+
     def on_start(self, engine, box):
         self.runs.append(box.run)
         self._judged("on_start", engine, box)
+        self._check_granted(engine, box)
         ours = [
             each.run.claim
             for each in engine.running()
