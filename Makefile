@@ -3,10 +3,13 @@ BIN := .venv/bin
 PACKAGES := cli client common executor framework master proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run test lint packages proto bench tools view clean
+.PHONY: run quick test lint packages proto bench tools view clean
 
 run: .venv/.run ## Start a cluster, run a batch larger than it, and show the packing
 	$(BIN)/stower up --node count=2,cpus=2,memory=1g -- python examples/batch.py
+
+quick: lint ## Lint, check types, and run the tests that need no engine, server or daemon
+	$(MAKE) test ARGS='-m "not real" $(ARGS)'
 
 test: .venv/.test ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
@@ -28,10 +31,17 @@ proto: .venv/.dev view ## Generate the stubs from proto/*.proto
 bench: .venv/.bench tools build/peers/bin/nomad ## Measure Stower beside its peers (needs root and dockerd)
 	$(BIN)/python -m benchmarks $(ARGS)
 
-tools: build/tools/bin/docker-compose build/kubernetes/bin/etcd ## Programs that tests use (needs micromamba)
+TOOLS := build/tools/bin/docker-compose build/engine/bin/dockerd build/podman/bin/podman build/kubernetes/bin/etcd
+tools: $(TOOLS) ## Programs that tests use (needs micromamba and Debian)
 
 build/tools/bin/docker-compose:
-	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge docker-cli=28 docker-compose
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge docker-cli=29 docker-compose=5
+
+build/engine/bin/dockerd:
+	.ci/engine build/engine
+
+build/podman/bin/podman:
+	micromamba create --yes --quiet --prefix $(CURDIR)/build/podman --channel conda-forge podman=5
 
 build/peers/bin/nomad:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/peers --channel conda-forge nomad=1.11

@@ -16,15 +16,39 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+SERVERS = {"both_engines", "old_engines", "postgres", "moto", "start_cluster"}
+
+
+def is_real(item):
+    folder = item.path.parent.name
+    parameters = getattr(item, "callspec", None) and item.callspec.id.split("-")
+    return (
+        folder in ("e2e", "differential")
+        or (folder == "drivers" and not item.path.stem.endswith("_core"))
+        or not SERVERS.isdisjoint(item.fixturenames)
+        or not {"postgresql", "ec2"}.isdisjoint(parameters or ())
+    )
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """A file stays in one process, and all files that use engines in the same, to start few."""
     with_engines = {item.path for item in items if "both_engines" in item.fixturenames}
     for item in items:
+        if is_real(item):
+            item.add_marker(pytest.mark.real)
         group = "engines" if item.path in with_engines else item.path.stem
         item.add_marker(
             pytest.mark.xdist_group("drivers" if item.path.parent.name == "drivers" else group)
         )
+
+
+@pytest.fixture(autouse=True)
+def quick_tests_start_no_server(request):
+    """A fixture that a test asks for while it runs is not known when the tests are collected."""
+    yield
+    if not request.node.get_closest_marker("real"):
+        assert SERVERS.isdisjoint(request.fixturenames), "mark this test as `real`"
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -209,7 +209,8 @@ class Commands:
         self._registry.change(container, stopped=False, restarts=0, quick_exits=0)
         self._promises.make(container, Until.STARTED, request, START_SECONDS)
         if missing := self._catalog.missing_network(container.spec):
-            self._lifecycle.fail_start(container, f"network {missing} not found")
+            cause = f"failed to set up container networking: network {missing} not found"
+            self._lifecycle.fail_start(container, cause)
         elif status.task:  # Its files are just being put on a node.
             self._registry.change(container, start_again=True)
         else:
@@ -277,7 +278,7 @@ class Commands:
             state = "paused" if container.status.paused else container.status.phase.value
             raise Refusal(
                 Outcome.CONFLICT,
-                f'cannot remove container "/{container.name}": container is {state}: '
+                f'cannot remove container "{container.name}": container is {state}: '
                 "stop the container before removing or force remove",
             )
         self._promises.make(container, Until.REMOVED, command.request, None)

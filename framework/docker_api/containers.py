@@ -124,11 +124,12 @@ async def _stop(
 
 
 async def kill(gateway: Gateway, request: Request, reference: str) -> Response:
-    signal = features.signal_of(gateway.abilities, request, default=SIGKILL)
     try:
+        signal = features.signal_of(gateway.abilities, request, default=SIGKILL)
         return await gateway.ask(events.KillContainer(gateway.find(reference).id, signal))
-    except HttpError as error:
-        raise HttpError(error.status, f"cannot kill container: {reference}: {error}") from None
+    except StowerError as error:
+        status = error.status if isinstance(error, HttpError) else 400
+        raise HttpError(status, f"cannot kill container: {reference}: {error}") from None
 
 
 async def remove(gateway: Gateway, request: Request, reference: str) -> Response:

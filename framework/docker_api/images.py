@@ -154,11 +154,12 @@ def _check_unused(gateway: Gateway, reference: str) -> None:
     tags = {name for name in catalog.images.names(ids) if "@" not in name}
     if full_name(reference) in tags and len(tags) > 1:
         return  # It only loses a name.
+    shown = full_name(reference) if full_name(reference) in tags else reference
     for container in gateway.core.registry:
         if used := ids.intersection(container.spec.image_ids):
             raise HttpError(
                 409,
-                f'conflict: unable to remove repository reference "{reference}" (must force) - '
+                f"conflict: unable to delete {shown} (must be forced) - "
                 f"container {container.id[:12]} is using its referenced image {min(used)[7:19]}",
             )
 

@@ -69,7 +69,7 @@ def refuse_host(container: Container, feature: str) -> None:
 def require_running(container: Container) -> None:
     if container.status.phase is not Phase.RUNNING:
         queued = container.status.phase in (Phase.QUEUED, Phase.LAUNCHING)
-        raise HttpError(409, f"Container {container.id} is not running{' yet' * queued}")
+        raise HttpError(409, f"container {container.id} is not running{' yet' * queued}")
 
 
 async def require_files(gateway: Gateway, container: Container) -> None:

@@ -173,6 +173,9 @@ def _command(config: Json, details: Json) -> list[str]:
 def summary(core: FrameworkCore, container: Container, now: float, reasons: Reasons) -> Json:
     config, details = config_of(container), details_of(container)
     path, *arguments = _command(config, details)
+    network_mode = config.get("HostConfig", {}).get("NetworkMode") or "default"
+    if network_mode == "default":  # Today's engines say which network that is.
+        network_mode = details.get("NetworkMode") or network_mode
     quoted = (f"'{word}'" if " " in word else word for word in arguments)
     return {
         "Id": container.id,
@@ -185,7 +188,7 @@ def summary(core: FrameworkCore, container: Container, now: float, reasons: Reas
         "Labels": labels_of(container, details),
         "State": state_word(container),
         "Status": status_text(core, container, now, reasons),
-        "HostConfig": {"NetworkMode": config.get("HostConfig", {}).get("NetworkMode") or "default"},
+        "HostConfig": {"NetworkMode": network_mode},
         "NetworkSettings": {"Networks": _endpoints(core, container, details.get("Networks"))},
         "Mounts": details.get("Mounts", []),
         "Node": container.status.node,

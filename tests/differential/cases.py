@@ -5,6 +5,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from tests.differential.conftest import steady
 from tests.support import registry
 from tests.support.tools import PATH, ROOT, environment, run
 
@@ -51,7 +52,7 @@ def transcripts(on_both, cli, case):
             line for line in result.stderr.splitlines(True) if ": context canceled" not in line
         ]
         marked = "".join(f"! {line}" if line.strip() else "!\n" for line in errors)
-        return f"{result.stdout}{marked}exit {result.returncode}\n"
+        return steady(f"{result.stdout}{marked}exit {result.returncode}\n")
 
     plain, ours = on_both(transcript)
     assert not plain.endswith(f"exit {NEVER}\n") and "! sh: " not in plain, (

@@ -15,6 +15,7 @@ _VOLATILE = [
     (r"\b[0-9a-f]{12,80}\b", "ID"),
     (r"(?!0001)\d{4}-\d\d-\d\dT[\d:.]+(Z|[+-]\d\d:\d\d)", "TIME"),
     (r"(Less than a second|\d+ seconds?)", "A WHILE"),
+    (r"\b([0-9a-f]{2}:){5}[0-9a-f]{2}\b", "MAC"),
     (r"/[\w/.-]*engine-\w+", "ENGINE"),
 ]
 

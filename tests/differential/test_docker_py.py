@@ -48,7 +48,7 @@ def listing(client):
     sleeper(client, volumes=["vol:/v"], ports={"80/tcp": ("127.0.0.1", 8080)})
     [found] = client.api.containers()
     found["NetworkSettings"] = addresses_apart(found["NetworkSettings"]["Networks"])
-    return without(found, "Created", "Node")
+    return without(found, "Created", "Node", "ImageManifestDescriptor")
 
 
 def run_and_collect(client):

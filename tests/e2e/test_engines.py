@@ -9,7 +9,7 @@ import docker
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.tools import ROOT, run, until
+from tests.support.tools import ROOT, docker_cli, environment, run, until
 
 
 @pytest.fixture(scope="module")
@@ -282,3 +282,17 @@ def test_a_gang_across_engines_and_an_image_affinity(cluster, engines):
     engines[1].docker("tag", "busybox", "marker")
     cluster.docker("run", "--name=x", "-e", "affinity:image==marker", "busybox", "true")
     assert cluster.inspect("x")["Node"]["Name"] == "n2"
+
+
+def test_stower_follows_the_context_that_docker_uses(cluster, tmp_path):
+    env = environment(DOCKER_CONFIG=str(tmp_path), XDG_STATE_HOME=str(tmp_path))
+    run("docker", "context", "create", "lab", f"--docker=host={cluster.address}", env=env)
+    run("docker", "context", "use", "lab", env=env)
+    assert run("stower", "run", "--rm", "busybox", "echo", "hi", env=env).stdout == "hi\n"
+
+
+def test_a_relative_path_to_mount_is_explained(cluster, tmp_path):
+    refusal = cluster.stower("run", "-v", ".:/w", "busybox", cwd=tmp_path, status=125).stderr
+    assert f"mounting the node's {tmp_path} needs the operator's leave" in refusal
+    old_cli = run(docker_cli(old=True), "run", "-v", ".:/w", "busybox", env=cluster.env, status=125)
+    assert "give the absolute path that it has on the node" in old_cli.stderr

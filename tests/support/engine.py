@@ -20,10 +20,8 @@ from tests.support.tools import PATH, docker_cli, environment, missing, program,
 
 # An engine gets mounts of its own, so that none can outlive it in the folder that is then deleted,
 # and an empty /run, so that it finds neither the machine's containerd nor its plugins.
-_OWN_MOUNTS = [
-    *("unshare", "--mount", "--propagation=slave"),
-    *("sh", "-c", 'mount -t tmpfs tmpfs /run && exec "$@"', "sh"),
-]
+_OWN_MOUNTS = ("unshare", "--mount", "--propagation=slave")
+_EMPTY_RUN = "mount -t tmpfs tmpfs /run"
 
 
 def busybox_archive():
@@ -78,13 +76,16 @@ class Engine:
     Today's engine has the containerd image store and refuses API versions before 1.44.
     """
 
-    def __init__(self, old=False):
+    def __init__(self, old=False, programs=None, prelude="true"):
+        """`programs` is a folder for its path. `prelude` is a command that changes its mounts."""
         if os.geteuid() != 0:
             missing("root, to start a Docker engine")
         for name in ("ip", "nsenter", "unshare", "runc"):
             program(name)
         self.old = old
-        self._dockerd = self._find_daemon()
+        self._daemon = self._find_daemon()
+        self._path = os.pathsep.join(map(str, filter(None, (programs, self._daemon.parent, PATH))))
+        self._prelude = prelude
         self._image = busybox_image()
         self.namespace = f"stower-{secrets.token_hex(4)}"
         if run("ip", "netns", "add", self.namespace, status=None).returncode:
@@ -129,14 +130,15 @@ class Engine:
             settings["features"] = {"containerd-snapshotter": True}
             variables = {"DOCKER_MIN_API_VERSION": "1.44"}
         (folder / "daemon.json").write_text(json.dumps(settings))
-        return [self._dockerd, f"--config-file={folder}/daemon.json"], variables
+        return [self._daemon, f"--config-file={folder}/daemon.json"], variables
 
     def start(self):
         command, variables = self.command()
+        script = f'{_EMPTY_RUN} && {self._prelude} && exec "$@"'
         with (self.folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
-                [*self.inside, *_OWN_MOUNTS, *command],
-                env=environment(PATH=f"{self._dockerd.parent}:{PATH}", **variables),
+                [*self.inside, *_OWN_MOUNTS, "sh", "-c", script, "sh", *command],
+                env=environment(PATH=self._path, **variables),
                 stdout=log,
                 stderr=log,
                 start_new_session=True,
@@ -161,6 +163,24 @@ class Engine:
 
     def clear(self):
         clear(self.address)
+
+
+class Podman(Engine):
+    """Podman 5, serving Docker's API. Its containers have no network."""
+
+    def _find_daemon(self):
+        return tool("podman", "podman")
+
+    def command(self):
+        folder = self.folder
+        (folder / "containers.conf").write_text(
+            '[containers]\nnetns = "none"\ndefault_ulimits = []\n'
+            '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\nlock_type = "file"\n'
+            f'conmon_path = ["{self._daemon.parent}/conmon"]\nruntime = "runc"\n'
+        )
+        places = [f"--root={folder}/data", f"--runroot={folder}/run", f"--tmpdir={folder}/tmp"]
+        command = [self._daemon, *places, "system", "service", "--time=0", self.address]
+        return command, {"CONTAINERS_CONF": str(folder / "containers.conf")}
 
 
 def clear(address):

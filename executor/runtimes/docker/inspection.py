@@ -87,6 +87,7 @@ def _details(found: Inspection, warnings: tuple[str, ...]) -> dict[str, Any]:
         "Args": found["Args"],
         "Labels": {k: v for k, v in labels(found).items() if k not in ON_CONTAINERS},
         "Ports": list(_listed_ports(found)),
+        "NetworkMode": found["HostConfig"].get("NetworkMode"),
         "Networks": found["NetworkSettings"].get("Networks") or {},
         "Mounts": found.get("Mounts") or [],
         "Warnings": warnings,
