@@ -198,12 +198,13 @@ class Config:
 
     def _variables(self, section: str) -> Iterator[tuple[str, str]]:
         prefix, kinds = f"STOWER_{section.upper()}_", SECTIONS[section]
+        variables = {name: text for name, text in os.environ.items() if not _is_link(name, text)}
         for name in _fields(*kinds):
-            if f"STOWER_{name.upper()}" in os.environ:
+            if f"STOWER_{name.upper()}" in variables:
                 raise StowerError(
                     f"unknown variable STOWER_{name.upper()}; did you mean {prefix}{name.upper()}?"
                 )
-        for variable, text in os.environ.items():
+        for variable, text in variables.items():
             if variable.startswith(prefix):
                 name = variable.removeprefix(prefix).lower()
                 field = _fields(*kinds).get(name)
@@ -216,6 +217,18 @@ class Config:
             if texts and isinstance(field.default, frozenset | tuple):
                 texts = [",".join(texts)]
             yield from _values(SECTIONS[section], name, texts, _flag(field))
+
+
+def _is_link(name: str, text: str) -> bool:
+    """Whether Kubernetes or Docker has set this variable, for a service such as `stower-master`.
+
+    Two of their names can also be settings, and those are told apart by their values.
+    """
+    if name.endswith("_PORT") and re.match("(tcp|udp|sctp)://", text):
+        return True
+    if name.endswith("_NAME") and text.startswith("/"):  # Docker gives /CONTAINER/ALIAS.
+        return True
+    return bool(re.search(r"_SERVICE_(HOST$|PORT($|_))|_PORT_\d+_(TCP|UDP|SCTP)($|_)|_ENV_", name))
 
 
 def _values(

@@ -93,6 +93,42 @@ def test_a_misspelt_variable_is_refused(tmp_path, monkeypatch):
         load(tmp_path, "").given("master")
 
 
+@pytest.mark.parametrize(
+    "service", ["STOWER", *(f"STOWER_{section.upper()}" for section in config.SECTIONS)]
+)
+def test_the_variables_of_kubernetes_services_and_docker_links_are_not_settings(
+    tmp_path, monkeypatch, service
+):
+    injected = {
+        "SERVICE_HOST": "10.0.0.1",
+        "SERVICE_PORT": "2376",
+        "SERVICE_PORT_DOCKER_API": "2376",
+        "PORT": "tcp://10.0.0.1:2376",
+        "PORT_2376_TCP": "tcp://10.0.0.1:2376",
+        "PORT_2376_TCP_PROTO": "tcp",
+        "PORT_2376_TCP_PORT": "2376",
+        "PORT_53_UDP_ADDR": "10.0.0.1",
+        "PORT_7000_SCTP_PORT_START": "7000",
+        "MASTER_PORT": "tcp://[fd00::1]:5050",  # This is of a service whose name ends in -master.
+        "NAME": "/web/stower",
+        "ENV_lang": "C",
+    }
+    for name, text in injected.items():
+        monkeypatch.setenv(f"{service}_{name}", text)
+    settings = load(tmp_path, "")
+    assert [settings.given(section) for section in config.SECTIONS] == [{}] * len(config.SECTIONS)
+
+
+def test_a_port_or_name_that_a_person_has_set_is_not_taken_for_a_link(tmp_path, monkeypatch):
+    monkeypatch.setenv("STOWER_CLUSTER_PORT", "2377")
+    monkeypatch.setenv("STOWER_FRAMEWORK_NAME", "batch")
+    assert load(tmp_path, "").given("cluster") == {"port": "2377"}
+    assert load(tmp_path, "").given("framework") == {"name": "batch"}
+    monkeypatch.setenv("STOWER_PORT", "2377")
+    with pytest.raises(StowerError, match="did you mean STOWER_CLUSTER_PORT"):
+        load(tmp_path, "").given("cluster")
+
+
 def test_a_spec():
     nodes = config.parse_spec(
         "Name=a, count=2; cpus=4,memory=8G,gpus=2,site=east,label.Disk=ssd,engine=none"
