@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 from benchmarks import (
+    cleanup,
     costs,
     dashboard,
     driver,
@@ -37,6 +38,7 @@ BENCHMARKS = {
     "costs": costs.run,
     "storage": storage.run,
     "waits": waits.run,
+    "cleanup": cleanup.run,
     "packing": lambda: packing.run(args.traces),
     "pool": lambda: pool.run(args.traces),
 }

@@ -1,16 +1,16 @@
 """Arrays: many containers from one request, and the routes that act on them as a group."""
 
 import secrets
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
 
 from msgspec.structs import replace
-from twisted.internet.defer import Deferred
+from twisted.internet.defer import Deferred, DeferredSemaphore
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response, json_line, json_list
 from stower.common.protocol import SIGKILL
-from stower.common.waiting import Pipe, all_of, paced, sleep
+from stower.common.waiting import Pipe, all_of, each_of, paced, sleep
 from stower.framework.core import events
 from stower.framework.core.container import Container, Definition, Phase, Status
 from stower.framework.docker_api import create
@@ -22,7 +22,9 @@ from stower.framework.docker_api.views import Json
 
 LARGEST_ARRAY = 100_000
 MOST_BYTES = 256 << 20  # Of a request's body, times the count.
-_AT_A_TIME = 200  # Members that are stopped or removed in one step.
+# How many members are being stopped or removed at once. The first bounds the length of a step of
+# the core. The second keeps a node's disk and engine free for the launches of others.
+_AT_A_TIME, _AT_A_TIME_ON_A_NODE = 100, 8
 LABEL = "stower.array"
 
 
@@ -157,7 +159,11 @@ async def remove(gateway: Gateway, request: Request, name: str) -> Response:
 async def _ask_each(
     gateway: Gateway, members: list[Container], command: Callable[[str], events.Command]
 ) -> Response:
-    """Those that wait go first, so that none starts in room that another has just left."""
+    """Give a command for each member, a few at a time, so that other requests get their turns.
+
+    Queued members go first, so that none starts in room that another has just left.
+    """
+    places, stopping = DeferredSemaphore(_AT_A_TIME), list[Deferred[None]]()
 
     async def ask(member: Container) -> None:
         try:
@@ -166,11 +172,32 @@ async def _ask_each(
             if error.status not in (404, 409):  # It has gone, or has ended already.
                 raise
 
-    queued = gateway.core.planner.queue
-    ordered, asked = sorted(members, key=lambda each: each not in queued), []
-    for number, member in enumerate(ordered, 1):
-        asked.append(Deferred.fromCoroutine(ask(member)))
-        if number % _AT_A_TIME == 0:
+    async def ask_in_turn(member: Container) -> None:
+        async with places:
+            if not member.status.task:
+                await ask(member)
+                return
+            # A running member may take its whole grace period, which the next must not wait out.
+            stopping.append(Deferred.fromCoroutine(ask(member)))
             await sleep(gateway.reactor, 0)
-    await all_of(asked)
+
+    async def ask_on_node(group: list[Container]) -> None:
+        await each_of(ask_in_turn, group, min(len(group), _AT_A_TIME_ON_A_NODE))
+
+    queued, nowhere = list[Container](), list[Container]()
+    by_node = defaultdict[str, list[Container]](list)
+    for member in members:
+        if member in gateway.core.planner.queue:
+            queued.append(member)
+        elif member.status.node:
+            by_node[member.status.node].append(member)
+        else:
+            nowhere.append(member)
+    try:
+        await each_of(ask_in_turn, queued + nowhere, _AT_A_TIME)
+        await each_of(ask_on_node, by_node.values(), _AT_A_TIME)
+        await all_of(stopping)
+    finally:  # After a failure or a hang-up, nobody is left to hear how the others ended.
+        for each in stopping:
+            each.addErrback(lambda _: None)
     return Response(204)
