@@ -11,7 +11,8 @@ from stower.cli.supervisor import Child
 from stower.common.errors import StowerError
 from stower.common.paths import usual_engines
 from stower.common.resources import WHOLE
-from stower.common.settings import FrameworkSettings
+from stower.common.settings import SQLITE, ClusterSettings, FrameworkSettings
+from stower.common.stores import missing
 from stower.common.units import parse_milli
 
 FORMAT = 1
@@ -68,6 +69,12 @@ class Layout:
 
     def _default_nodes(self) -> list[config.Given]:
         return [] if self._pool.types else _named([{}])
+
+    def check_databases(self, folder: Path) -> None:
+        """Each daemon checks its own too, but by then the others would have started."""
+        if config.build(ClusterSettings, self._given["cluster"]).store == SQLITE:
+            for role in ("framework", "master"):
+                missing.check_sqlite(folder / f"{role}.db")
 
     def exposes_host(self) -> bool:
         """Whether other people could run plain processes as this user."""

@@ -79,6 +79,7 @@ def up(parser: Parser, argv: list[str]) -> int:
         finally:
             shutil.rmtree(folder, ignore_errors=True)
     folder = private_dir(chosen_dir(args.dir))
+    cluster.check_databases(folder)
     if args.detach:
         return _detach(cluster, folder, lambda: _announce(folder, args.dir, detached=True))
     with _running(cluster, folder) as supervisor:

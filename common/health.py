@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from stower.common.http.exchange import HttpError, Request, Response
 
+STORE_WARNING = "WARNING: store: "  # Begins the warning of `docker info` about the database.
 _TEXT = {"content-type": "text/plain; charset=utf-8"}
 
 

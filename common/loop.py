@@ -21,6 +21,10 @@ Congestion = Callable[[], Deferred[None] | None]
 class WriteError(Exception):
     """Writing may work again later."""
 
+    def __init__(self, message: str, in_doubt: bool = False) -> None:
+        super().__init__(message)
+        self.in_doubt = in_doubt  # The write got no answer, so it may have been made, or yet be.
+
 
 class Storage(Protocol):
     async def write(self, writes: Writes) -> None: ...
@@ -50,6 +54,7 @@ class Loop(Generic[Event, Effect]):
         self._fence = fence
         self._inbox: list[Event] = []
         self._pending: Step[Effect] = Step()
+        self._absorbed = 0  # Writes and effects of later steps that a failing commit has taken in.
         self._committing = False
         self._turn: DelayedCall | None = None
         self._alarm: DelayedCall | None = None
@@ -59,6 +64,8 @@ class Loop(Generic[Event, Effect]):
         self._stopped = False
         # Fails if the core raises. Its state is then unknown, so the process must start afresh.
         self.failed: Deferred[Any] = Deferred()
+        # Called each time that the store refuses a write again, and so holds up every effect.
+        self.on_write_refused: Callable[[], object] = lambda: None
 
     def submit(self, *events: Event) -> None:
         self._inbox.extend(events)
@@ -67,7 +74,7 @@ class Loop(Generic[Event, Effect]):
 
     def congestion(self) -> Deferred[None] | None:
         """What to wait for before submitting more, if the core or the disk is behind."""
-        behind = len(self._pending.writes) + len(self._pending.effects)
+        behind = len(self._pending.writes) + len(self._pending.effects) + self._absorbed
         if len(self._inbox) < _MOST_UNDECIDED and behind < _MOST_UNCOMMITTED:
             return None
         return self._progressed.next_wake()
@@ -123,7 +130,7 @@ class Loop(Generic[Event, Effect]):
                     self._carry_out(step.effects)
                     step.effects = []
                 if step.writes:
-                    await self._commit(step.writes)
+                    await self._commit(step)
                 self._carry_out(step.effects)
                 self._progressed.wake()
         except Exception:
@@ -137,16 +144,31 @@ class Loop(Generic[Event, Effect]):
         for effect in effects:
             self._perform(effect)
 
-    async def _commit(self, writes: Writes) -> None:
+    async def _commit(self, step: Step[Effect]) -> None:
+        """Write until it works. `step` takes in the steps that are decided meanwhile.
+
+        A later step may remove what did not fit, and the two together then need no room.
+        """
+        in_doubt = False
         for failures in itertools.count(1):
             try:
-                return await self._store.write(writes)
+                await self._store.write(step.writes)
+                self._absorbed = 0
+                return
             except WriteError as error:
                 log.error("%s; trying again", error)
+                in_doubt = in_doubt or error.in_doubt
+                # After the first failure a store frees its reserve, so the second attempt may work.
+                if failures > 1 and not error.in_doubt:
+                    self.on_write_refused()
             await sleep(
                 self._reactor, back_off(failures, _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS)
             )
-        return None
+            if not in_doubt:
+                later, self._pending = self._pending, Step()
+                step.writes.update(later.writes)
+                step.effects.extend(later.effects)
+                self._absorbed += len(later.writes) + len(later.effects)
 
     def _fail(self) -> None:
         self.stop()

@@ -127,6 +127,7 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
         options.home,
         daemon.health,
     )
+    loop.on_write_refused = hub.write_refused
     daemon.health.objection = lambda: _objection(store, core)
     daemon.health.measure = lambda: metrics.measure(hub)
     ports = _open_door(hub, options.listen, store.fence)

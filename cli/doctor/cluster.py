@@ -12,6 +12,7 @@ from stower.cli.doctor.finding import NOTE, OK, PROBLEM, WARNING, Finding
 from stower.common.api import Api, ApiError, NoCluster
 from stower.common.contexts import docker_endpoint
 from stower.common.errors import StowerError
+from stower.common.health import STORE_WARNING
 from stower.common.times import read_time
 from stower.common.trust.certificates import SKEW_SECONDS
 from stower.common.units import plural, some
@@ -38,18 +39,22 @@ def examine(api: Api, folder: Path | None) -> Iterator[Finding]:
     if docker_endpoint().address.split(",")[0] != (first := api.address.split(",")[0]):
         remedy = f"export DOCKER_HOST={first}{'' if folder else ' DOCKER_TLS_VERIFY=1'}"
         yield Finding(NOTE, "socket", "`docker` does not point at this cluster", remedy)
-    if info["Warnings"]:
-        yield Finding(
-            PROBLEM,
-            "master",
-            info["Warnings"][0].removeprefix("WARNING: "),
-            "start it, or see the framework's log",
-        )
+    warnings = [_warning(text) for text in info["Warnings"]]
+    yield from warnings
+    if any(each.check == "master" for each in warnings):
         return
     yield from _nodes(api.call("GET", "/stower/v1/nodes"))
     with contextlib.suppress(ApiError):  # Only an operator may ask.
         ahead |= {k: v for k, v in api.call("GET", "/stower/v1/clocks").items() if v is not None}
     yield _clocks(ahead)
+
+
+def _warning(text: str) -> Finding:
+    if text.startswith(STORE_WARNING):
+        remedy = "make room for the framework's database, or mend it; it then goes on by itself"
+        return Finding(PROBLEM, "store", text.removeprefix(STORE_WARNING), remedy)
+    remedy = "start it, or see the framework's log"
+    return Finding(PROBLEM, "master", text.removeprefix("WARNING: "), remedy)
 
 
 def _unreached(error: StowerError, folder: Path | None) -> Finding:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from stower.cli import config
+from stower.cli.doctor import store
 from stower.cli.doctor.finding import NOTE, OK, PROBLEM, WARNING, Finding
 from stower.common.api import Reply
 from stower.common.errors import StowerError
@@ -63,6 +64,7 @@ def folder(path: Path) -> Iterator[Finding]:
         return
     yield _room(path)
     yield from _settings(path)
+    yield from store.examine(path)
     if dead := [each.stem for each in sorted(path.glob("*.pid")) if not pid_holder(each)]:
         remedy = f"see why in {path / 'logs'} or the journal, and start it again"
         yield Finding(PROBLEM, "processes", f"ended without being asked to: {some(dead)}", remedy)

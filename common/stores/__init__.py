@@ -18,11 +18,16 @@ class Trouble(NamedTuple):
     message: str
 
 
+def no_room(cause: str) -> Trouble:
+    return Trouble(507, f"{cause}; no new work is taken until there is room again")
+
+
 class Store(Tables, Protocol):
     async def write(self, writes: Writes) -> None:
         """Make all of them durable or none, one call at a time.
 
-        After a WriteError it may be either, and the next call must be for the same writes.
+        After a WriteError the next call must be for the same records, perhaps with later values
+        and further records. If the error is `in_doubt`, it must be for exactly the same writes.
         """
 
     def trouble(self) -> Trouble | None:

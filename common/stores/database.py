@@ -1,69 +1,101 @@
 """The SQLite file behind a store: its format, how it is opened, and how it is copied."""
 
 import contextlib
+import logging
 import os
 import sqlite3
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 
 from stower.common.errors import StowerError
 from stower.common.paths import publish
-from stower.common.stores import Row
+from stower.common.stores import Row, formats
+from stower.common.stores.filesystems import file_system_of
 
-Migration = Callable[[sqlite3.Connection], object]
+log = logging.getLogger(__name__)
 
 _APPLICATION_ID = int.from_bytes(b"Stow")
 _SCHEMA = f"""
+PRAGMA auto_vacuum = FULL;
 PRAGMA application_id = {_APPLICATION_ID};
 CREATE TABLE records (
     kind TEXT NOT NULL, key TEXT NOT NULL, value BLOB NOT NULL, UNIQUE (kind, key)
 );
 """
-# The first takes format 1 to 2, and so on. Any change to a stored value needs one, even if it does
-# nothing: the new number is what keeps an older Stower from misreading the file.
-MIGRATIONS: Sequence[Migration] = ()
-FORMAT = len(MIGRATIONS) + 1  # Of the values, in PostgreSQL too.
+_ALL_ROWS = "SELECT kind, key, value FROM records WHERE kind != 'store' ORDER BY rowid"
+# A log is cut back to this size once a large commit has been copied out of it. SQLite copies at
+# 1,000 pages, so the log of ordinary commits stays just below this and is simply written over.
+_LOG_BYTES = 5 << 20
 
 
 def unusable(path: Path, cause: object) -> StowerError:
     return StowerError(f"cannot use {path}: {cause}. It was left as it is.")
 
 
-def open_database(path: Path, migrations: Sequence[Migration] = MIGRATIONS) -> sqlite3.Connection:
+def open_database(path: Path) -> sqlite3.Connection:
     """Create, or check and bring up to date. A file that fails the check is not written to."""
+    file_system = file_system_of(path)
+    if hazard := file_system.hazard():
+        raise StowerError(f"cannot use {path}: {hazard}. Give --dir a folder on a local disk")
     try:
         if not path.exists():
             _create(path)
-        version = _checked_version(path, newest=len(migrations) + 1)
+        version = _checked_version(path)
         database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
-        database.execute("PRAGMA journal_mode = WAL")
+        database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if file_system.is_shared else 'WAL'}")
+        database.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
         database.execute("PRAGMA synchronous = FULL")
-        for number, migrate in enumerate(migrations[version - 1 :], version + 1):
-            with database:  # Each is whole or not at all.
-                database.execute("BEGIN")
-                migrate(database)
-                database.execute(f"PRAGMA user_version = {number}")
+        if version < formats.newest():
+            _migrate(database, version)
+        _enable_shrinking(path, database)
     except (OSError, sqlite3.Error) as error:
         raise unusable(path, error) from None
     return database
 
 
-def _create(path: Path, rows: Iterable[Row] = (), version: int = 1) -> None:
+def _migrate(database: sqlite3.Connection, version: int) -> None:
+    with database:  # It is done whole or not at all.
+        database.execute("BEGIN")
+        rows = database.execute(_ALL_ROWS).fetchall()
+        if (migrated := formats.migrated(rows, version)) != rows:
+            database.execute("DELETE FROM records WHERE kind != 'store'")
+            database.executemany("INSERT INTO records VALUES (?, ?, ?)", migrated)
+        database.execute(f"PRAGMA user_version = {formats.newest()}")
+
+
+def _enable_shrinking(path: Path, database: sqlite3.Connection) -> None:
+    """Have each commit give free pages back. A file that was made without that is rebuilt once."""
+    if database.execute("PRAGMA auto_vacuum").fetchone()[0]:
+        return
+    try:
+        database.execute("PRAGMA auto_vacuum = FULL")
+        database.execute("VACUUM")
+        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+    except sqlite3.OperationalError as error:  # Rebuilding takes room, and the disk may be full.
+        log.warning("cannot compact %s: %s; the next start will try again", path, error)
+
+
+def _create(path: Path, rows: Iterable[Row] = ()) -> None:
     """It gets its name only when it is whole, so an empty file under that name is damage."""
-    if (journal := path.with_name(f"{path.name}-wal")).exists() and journal.stat().st_size:
-        raise unusable(journal, f"{path.name} is missing beside it")
+    for suffix in ("-wal", "-journal"):
+        if _has_content(journal := Path(f"{path}{suffix}")):
+            raise unusable(journal, f"{path.name} is missing beside it")
     _tally_file(path).unlink(missing_ok=True)
     draft = _fresh(path.with_suffix(".draft"))
     with contextlib.closing(sqlite3.connect(draft)) as database:
-        database.executescript(f"{_SCHEMA} PRAGMA user_version = {version};")
+        database.executescript(f"{_SCHEMA} PRAGMA user_version = {formats.newest()};")
         database.executemany("INSERT INTO records VALUES (?, ?, ?)", rows)
         database.commit()
     publish(draft, path)
 
 
-def _checked_version(path: Path, newest: int) -> int:
-    tally = _read_tally(path)  # First, since it may be growing.
-    with contextlib.closing(_read_only(path)) as database:
+def _has_content(path: Path) -> bool:
+    return path.exists() and path.stat().st_size > 0
+
+
+def _checked_version(path: Path) -> int:
+    tally, newest = _read_tally(path), formats.newest()  # The tally first, since it may be growing.
+    with contextlib.closing(_open_to_read(path)) as database:
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise unusable(path, "it is empty, or is not a Stower database")
         version: int = database.execute("PRAGMA user_version").fetchone()[0]
@@ -130,26 +162,26 @@ def _commits(database: sqlite3.Connection) -> int:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """As of one moment, while another process may be writing."""
-    query = "SELECT kind, key, value FROM records WHERE kind != 'store' ORDER BY rowid"
+    """As of one moment and in the newest format, while another process may be writing."""
     try:
-        if _checked_version(path, newest=FORMAT) < FORMAT:
-            raise unusable(path, "its format is an older one; start its daemon once")
-        with contextlib.closing(_read_only(path)) as database:
-            return database.execute(query).fetchall()
+        version = _checked_version(path)
+        with contextlib.closing(_open_to_read(path)) as database:
+            return formats.migrated(database.execute(_ALL_ROWS).fetchall(), version)
     except (OSError, sqlite3.Error) as error:
         raise unusable(path, error) from None
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
     try:
-        _create(path, rows, FORMAT)
+        _create(path, rows)
     except (OSError, sqlite3.Error) as error:
         raise StowerError(f"cannot write {path}: {error}") from None
 
 
-def _read_only(path: Path) -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.absolute().as_uri()}?mode=ro", uri=True)
+def _open_to_read(path: Path) -> sqlite3.Connection:
+    """With a rollback journal, a reader must first undo the commit that a crash has cut short."""
+    mode = "rw" if _has_content(Path(f"{path}-journal")) else "ro"
+    return sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True)
 
 
 def _fresh(path: Path) -> Path:

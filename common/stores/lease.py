@@ -11,21 +11,21 @@ import psycopg
 
 from stower.common.daemon import StartAfresh
 from stower.common.errors import StowerError
-from stower.common.stores import schema
+from stower.common.stores import missing, schema
 
 log = logging.getLogger(__name__)
 
 _TRUSTED_PART = 0.9  # The rest allows for clocks that run at different rates.
-_TAKE = """
+_TAKE = f"""
 UPDATE stower_leases
 SET epoch = epoch + 1, host = %(host)s, holder = %(holder)s,
     expires = clock_timestamp() + %(seconds)s * interval '1 second'
 WHERE name = %(name)s AND NOT moved AND (expires < clock_timestamp() OR holder = %(holder)s)
-RETURNING epoch, commits
+RETURNING epoch, commits, {schema.DURABLY}
 """
-_RENEW = """
+_RENEW = f"""
 UPDATE stower_leases SET expires = clock_timestamp() + %s * interval '1 second'
-WHERE name = %s AND epoch = %s RETURNING true
+WHERE name = %s AND epoch = %s RETURNING true, {schema.DURABLY}
 """
 
 
@@ -39,6 +39,7 @@ class Lease:
         self.epoch = self.commits = 0
         self.good_until = 0.0
         self._clock = clock
+        self._note = folder / f"{name.partition('/')[0]}.database-id"
         self._connection: schema.Connection | None = None
         self._released = threading.Event()
         # A folder has one such process at a time, so an earlier holder of this name is dead.
@@ -48,13 +49,15 @@ class Lease:
     def take(self) -> str | None:
         """Return the host of the leader, if that is another."""
         connection = self._connect()
+        self._check_database(connection)
         connection.execute(
             "INSERT INTO stower_leases (name) VALUES (%s) ON CONFLICT DO NOTHING", [self.name]
         )
         began = self._clock()
         values = {"name": self.name, "seconds": self.seconds, "holder": self._holder}
         if taken := connection.execute(_TAKE, values | {"host": socket.gethostname()}).fetchone():
-            self.epoch, self.commits = taken
+            self.epoch, self.commits, _ = taken
+            schema.migrate(connection, self.name)
             self.good_until = began + _TRUSTED_PART * self.seconds
             return None
         query = "SELECT host FROM stower_leases WHERE name = %s AND NOT moved"
@@ -63,6 +66,15 @@ class Lease:
                 f"the state in {schema.describe(self.url)} was moved by `stower migrate`"
             )
         return str(host)
+
+    def _check_database(self, connection: schema.Connection) -> None:
+        query = "SELECT true FROM stower_records WHERE name = %s LIMIT 1"
+        missing.check_postgres(
+            self._note,
+            identity=str(schema.one(connection, "SELECT id FROM stower_format")),
+            has_records=bool(schema.one(connection, query, self.name)),
+            place=schema.describe(self.url),
+        )
 
     def keep(self, alive: Callable[[], bool]) -> None:
         """Renew it until it is released or lost. This is for a thread of its own."""

@@ -9,7 +9,7 @@ from stower.common.daemon import Daemon
 from stower.common.errors import StowerError
 from stower.common.home import Home
 from stower.common.settings import SQLITE
-from stower.common.stores import Shelf, Store
+from stower.common.stores import Shelf, Store, missing
 from stower.common.stores.sqlite import SqliteShelf, SqliteStore
 
 
@@ -25,8 +25,7 @@ async def leading(
     """Enter once the state is this process's. Until then, `waiting` is told why it is not."""
     local = SqliteShelf(file_of(home.folder, name))
     if not home.has_standbys:
-        if local.retired.exists() and not local.path.exists():
-            raise StowerError(f"{local.path} was moved by `stower migrate`; set `store` to match")
+        missing.check_sqlite(local.path)
         with contextlib.closing(SqliteStore(daemon.reactor, local.path)) as sqlite:
             yield sqlite
         return

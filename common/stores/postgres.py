@@ -9,11 +9,11 @@ from stower.common.daemon import StartAfresh
 from stower.common.errors import StowerError
 from stower.common.loop import WriteError
 from stower.common.step import Record, Writes
-from stower.common.stores import Row, Trouble, decode_all, encode, schema
+from stower.common.stores import Row, Trouble, decode_all, encode, formats, no_room, schema
 from stower.common.stores.lease import Lease
 from stower.common.waiting import Reactor, Worker
 
-_WRITE = "SELECT stower_write(%s, %s, %s, %b::text[], %b::bytea[], %b::bytea[])"
+_WRITE = f"SELECT stower_write(%s, %s, %s, %b::text[], %b::bytea[], %b::bytea[]), {schema.DURABLY}"
 _PATIENCE_SECONDS = 10
 
 
@@ -23,7 +23,7 @@ class PostgresStore:
         self._worker = Worker(reactor)
         self._connection: schema.Connection | None = None
         self._commits = lease.commits
-        self._failure = ""
+        self._trouble: Trouble | None = None
         self.fence = lease.fence
 
     def load(self, table: str, kind: type[Record]) -> dict[str, Record]:
@@ -48,17 +48,21 @@ class PostgresStore:
         )
         values = (lease.name, lease.epoch, self._commits + 1, *columns)
         try:
-            await self._worker.run(lambda: self._connect().execute(_WRITE, values, prepare=True))
+            await self._worker.run(lambda: self._connect().execute(_WRITE, values))
         except psycopg.Error as error:
             if error.sqlstate == schema.FENCED:
                 raise StartAfresh("another has taken the lease") from None
-            self._failure = f"cannot write to {schema.describe(lease.url)}: {schema.cause(error)}"
-            raise WriteError(self._failure) from None
+            cause = f"cannot write to {schema.describe(lease.url)}: {schema.cause(error)}"
+            if schema.is_out_of_room(error):
+                self._trouble = no_room(cause)
+            else:
+                self._trouble = Trouble(503, f"{cause}; try again shortly")
+            raise WriteError(cause, in_doubt=not schema.is_refusal(error)) from None
         self._commits += 1
-        self._failure = ""
+        self._trouble = None
 
     def trouble(self) -> Trouble | None:
-        return Trouble(503, f"{self._failure}; try again shortly") if self._failure else None
+        return self._trouble
 
     def close(self) -> None:
         self._lease.release()
@@ -76,22 +80,19 @@ class PostgresShelf:
         self._url, self._name = url, name
 
     def rows(self) -> list[Row]:
-        query = """
-            SELECT kind, key, value FROM stower_records JOIN stower_leases USING (name)
-            WHERE name = %s AND NOT moved ORDER BY serial
-        """
-        with self._connected() as connection:
-            found = connection.execute(query, [self._name], binary=True)
-            return [(kind, key.decode(), value) for kind, key, value in found]
+        with self._connected() as connection, connection.transaction():
+            connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            query = "SELECT NOT moved FROM stower_leases WHERE name = %s"
+            if not schema.one(connection, query, self._name):
+                return []
+            version = schema.one(connection, "SELECT version FROM stower_format")
+            return formats.migrated(schema.read_rows(connection, self._name), version)
 
     def fill(self, rows: list[Row]) -> None:
-        with self._connected() as connection, connection.transaction():
+        with self._connected() as connection, schema.durable_transaction(connection):
+            schema.migrate(connection, self._name)
             self._set_moved(connection, False)
-            connection.execute("DELETE FROM stower_records WHERE name = %s", [self._name])
-            statement = "COPY stower_records (name, kind, key, value) FROM STDIN"
-            with connection.cursor().copy(statement) as copy:
-                for kind, key, value in rows:
-                    copy.write_row((self._name, kind, key.encode(), value))
+            schema.replace_rows(connection, self._name, rows)
 
     def identity(self) -> str:
         with self._connected() as connection:
@@ -118,7 +119,7 @@ class PostgresShelf:
                 connection.execute(release, [self._name])
 
     def retire(self) -> None:
-        with self._connected() as connection:
+        with self._connected() as connection, schema.durable_transaction(connection):
             self._set_moved(connection, True)
 
     def _set_moved(self, connection: schema.Connection, moved: bool) -> None:

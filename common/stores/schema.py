@@ -3,6 +3,7 @@
 import contextlib
 import math
 import re
+from collections.abc import Iterator
 from typing import Any
 
 import psycopg
@@ -10,16 +11,23 @@ from psycopg import errors
 from psycopg.conninfo import conninfo_to_dict
 
 from stower.common.errors import StowerError
-from stower.common.stores.database import FORMAT
+from stower.common.stores import Row, formats
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 FENCED = "ST001"  # The SQLSTATE of a write by a process that no longer leads.
+# An expression that has its transaction wait for the disk, even where the server's default is not
+# to. Nothing is ever set or prepared for a session: behind a pooler such as PgBouncer, the next
+# transaction may run in another.
+DURABLY = """
+CASE current_setting('synchronous_commit')
+WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
+"""
 
 # A write is one statement, so that a leader that is paused holds no lock. Writes are numbered, so
 # that one whose answer was lost can be made again, and one that was held up overtakes no later one.
 _SCHEMA = f"""
 CREATE TABLE stower_format (version integer NOT NULL, id uuid NOT NULL DEFAULT gen_random_uuid());
-INSERT INTO stower_format VALUES ({FORMAT});
+INSERT INTO stower_format VALUES ({formats.newest()});
 CREATE TABLE stower_leases (
     name text PRIMARY KEY,
     epoch bigint NOT NULL DEFAULT 0,
@@ -58,6 +66,7 @@ END $$;
 """
 _HOPELESS = re.compile(
     "authentication failed|does not exist|pg_hba|no password|permission denied|invalid .* value"
+    "|no such (database|user)"  # These are PgBouncer's words.
 )
 
 
@@ -73,8 +82,21 @@ def cause(error: Exception) -> str:
     return " ".join(line.rpartition(" failed: ")[2].removeprefix("FATAL:").split())
 
 
+def is_refusal(error: psycopg.Error) -> bool:
+    """Whether the server itself has undone the statement. After any other error it may have run.
+
+    Class 08 is for connections, and 57 for a server that is shutting down or was interrupted.
+    """
+    return error.sqlstate is not None and error.sqlstate[:2] not in ("08", "57")
+
+
+def is_out_of_room(error: psycopg.Error) -> bool:
+    """A quota or a limit on file size has no code of its own."""
+    return isinstance(error, errors.DiskFull) or "could not extend file" in cause(error)
+
+
 def is_hopeless(error: psycopg.Error) -> bool:
-    return bool(_HOPELESS.search(cause(error)))
+    return isinstance(error, errors.IntegrityError) or bool(_HOPELESS.search(cause(error)))
 
 
 def connect(url: str, patience: float) -> Connection:
@@ -88,7 +110,9 @@ def connect(url: str, patience: float) -> Connection:
         "keepalives_interval": 1,
         "target_session_attrs": "read-write",
     }
-    connection = psycopg.connect(autocommit=True, **(defaults | _parameters(url)))
+    connection = psycopg.connect(
+        autocommit=True, prepare_threshold=None, **(defaults | _parameters(url))
+    )
     try:
         _prepare(connection, url)
     except BaseException:
@@ -98,16 +122,56 @@ def connect(url: str, patience: float) -> Connection:
 
 
 def _prepare(connection: Connection, url: str) -> None:
-    if one(connection, "SHOW synchronous_commit") == "off":
-        connection.execute("SET synchronous_commit = on")
     if one(connection, "SELECT to_regclass('stower_format')") is None:
         # Another process may be making them too. Statements sent together are one transaction.
         with contextlib.suppress(
             errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject
         ):
             connection.execute(_SCHEMA.encode())
-    if (version := one(connection, "SELECT version FROM stower_format")) != FORMAT:
-        raise StowerError(f"{describe(url)} has format {version} and this Stower reads {FORMAT}")
+    version, newest = one(connection, "SELECT version FROM stower_format"), formats.newest()
+    if version > newest:
+        place = describe(url)
+        raise StowerError(f"{place} has format {version} and this Stower reads up to {newest}")
+
+
+@contextlib.contextmanager
+def durable_transaction(connection: Connection) -> Iterator[None]:
+    with connection.transaction():
+        connection.execute(f"SELECT {DURABLY}")
+        yield
+
+
+def read_rows(connection: Connection, name: str) -> list[Row]:
+    query = "SELECT kind, key, value FROM stower_records WHERE name = %s ORDER BY serial"
+    found = connection.execute(query, [name], binary=True)
+    return [(kind, key.decode(), value) for kind, key, value in found]
+
+
+def replace_rows(connection: Connection, name: str, rows: list[Row]) -> None:
+    connection.execute("DELETE FROM stower_records WHERE name = %s", [name])
+    statement = "COPY stower_records (name, kind, key, value) FROM STDIN"
+    with connection.cursor().copy(statement) as copy:
+        for kind, key, value in rows:
+            copy.write_row((name, kind, key.encode(), value))
+
+
+def migrate(connection: Connection, own_name: str) -> None:
+    """Bring every daemon's records to the newest format. The caller holds the lease `own_name`.
+
+    A standby does not do this, so an older leader goes on working beside a newer standby.
+    """
+    if one(connection, "SELECT version FROM stower_format") == formats.newest():
+        return
+    with durable_transaction(connection):
+        version = one(connection, "SELECT version FROM stower_format FOR UPDATE")
+        for (name,) in connection.execute("SELECT name FROM stower_leases FOR UPDATE").fetchall():
+            rows = read_rows(connection, name)
+            if (migrated := formats.migrated(rows, version)) != rows:
+                replace_rows(connection, name, migrated)
+                if name != own_name:  # An older leader must not write its format over the new one.
+                    fence = "UPDATE stower_leases SET epoch = epoch + 1 WHERE name = %s"
+                    connection.execute(fence, [name])
+        connection.execute("UPDATE stower_format SET version = %s", [formats.newest()])
 
 
 def one(connection: Connection, query: str, *values: object) -> Any:

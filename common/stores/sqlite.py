@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import resource
 import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,11 +11,15 @@ from stower.common.errors import StowerError
 from stower.common.loop import WriteError
 from stower.common.paths import hold_pid_file
 from stower.common.step import Record, Writes
-from stower.common.stores import Row, Trouble, decode_all, encode
+from stower.common.stores import Row, Trouble, decode_all, encode, no_room
 from stower.common.stores.database import Tally, open_database, read_rows, unusable, write_rows
+from stower.common.stores.missing import SIDE_FILES, check_sqlite, reserve_of
+from stower.common.units import show_bytes
 from stower.common.waiting import Reactor, Worker
 
 RESERVE_BYTES = 8 << 20
+_MANY_WRITES = 1000
+_MOST_UNUSED_BYTES = 1 << 20
 
 
 class SqliteStore:
@@ -26,7 +31,7 @@ class SqliteStore:
     def __init__(self, reactor: Reactor, path: Path) -> None:
         self._worker = Worker(reactor)
         self.path = path
-        self._reserve = path.with_suffix(".reserve")
+        self._reserve = reserve_of(path)
         self._db = open_database(path)
         self._tally = Tally(path, self._db)
         self._reserved = False
@@ -46,20 +51,29 @@ class SqliteStore:
         except sqlite3.OperationalError as error:
             self._db.rollback()
             self._failure = f"cannot write {self.path}: {error}"
-            self._reserve.unlink(missing_ok=True)
-            self._reserved = False
-            with contextlib.suppress(sqlite3.Error):  # The log can then be written over.
-                self._db.execute("PRAGMA wal_checkpoint(RESTART)")
+            self._give_up_reserve()
+            # A write too large for the disk has filled it with a log that is now of no use. After
+            # an ordinary write the log keeps its length, so that it can be written over.
+            mode = "TRUNCATE" if len(writes) > _MANY_WRITES else "RESTART"
+            with contextlib.suppress(sqlite3.Error):
+                self._db.execute(f"PRAGMA wal_checkpoint({mode})")
             raise WriteError(self._failure) from None
         self._failure = ""
 
     def trouble(self) -> Trouble | None:
-        if not self._failure and not self._reserved:
+        if not self.path.exists():  # Commits still succeed, in a file that has lost its name.
+            return Trouble(503, f"{self.path} was deleted or moved, so no new work is taken")
+        if cause := self._failure or self._lack_of_room():
+            return no_room(cause)
+        return None
+
+    def _lack_of_room(self) -> str:
+        limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
+        if limit != resource.RLIM_INFINITY and self.path.stat().st_size + RESERVE_BYTES > limit:
+            return f"{self.path} is close to this process's limit on file size, {show_bytes(limit)}"
+        if not self._reserved:
             self._take_reserve()
-        if self._reserved and not self._failure:
-            return None
-        cause = self._failure or f"the disk of {self.path} is full"
-        return Trouble(507, f"{cause}; no new work is taken until there is room again")
+        return "" if self._reserved else f"the disk of {self.path} is full"
 
     def fence(self) -> None:
         """The lock on its pid file keeps others out."""
@@ -86,15 +100,37 @@ class SqliteStore:
         # row would queue for the interpreter's lock behind a busy reactor.
         await self._worker.run(self._db.commit)
         self._tally.committed()
+        if deletes and self._unused_bytes() > _MOST_UNUSED_BYTES:
+            await self._worker.run(self._shrink)
+
+    def _unused_bytes(self) -> int:
+        """A commit frees pages at once, but the file is cut back only when the log is copied."""
+        try:
+            query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
+            return int(self.path.stat().st_size - self._db.execute(query).fetchone()[0])
+        except OSError:
+            return 0
+
+    def _shrink(self) -> None:
+        with contextlib.suppress(sqlite3.Error):  # The commit stands, and a later one tries again.
+            self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _take_reserve(self) -> None:
         """Only if as much again stays free, or the next write would fail and give it up."""
-        disk = os.statvfs(self.path)
-        held = self._reserve.stat().st_size if self._reserve.exists() else 0
-        if held + disk.f_bavail * disk.f_frsize >= 2 * RESERVE_BYTES:
-            with contextlib.suppress(OSError), self._reserve.open("ab") as file:
-                os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
-                self._reserved = True
+        try:
+            with self._reserve.open("ab") as file:
+                disk, held = os.fstatvfs(file.fileno()), file.tell()
+                if held + disk.f_bavail * disk.f_frsize >= 2 * RESERVE_BYTES:
+                    os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
+                    self._reserved = True
+        except OSError:  # A quota does not show as a lack of free space.
+            self._give_up_reserve()
+
+    def _give_up_reserve(self) -> None:
+        """The empty file stays, as the trace by which a lost database is noticed."""
+        self._reserved = False
+        with contextlib.suppress(OSError):
+            os.truncate(self._reserve, 0)
 
 
 class SqliteShelf:
@@ -103,7 +139,11 @@ class SqliteShelf:
         self.retired = path.with_suffix(".db.moved")
 
     def rows(self) -> list[Row]:
-        return read_rows(self.path) if self.path.exists() else []
+        if self.path.exists():
+            return read_rows(self.path)
+        if not self.retired.exists():
+            check_sqlite(self.path)
+        return []
 
     def fill(self, rows: list[Row]) -> None:
         write_rows(self.path, rows)
@@ -125,5 +165,5 @@ class SqliteShelf:
     def retire(self) -> None:
         if self.path.exists():
             write_rows(self.retired, self.rows())
-            for suffix in ("", "-wal", "-shm", "-tally"):
+            for suffix in ("", *SIDE_FILES):
                 Path(f"{self.path}{suffix}").unlink(missing_ok=True)

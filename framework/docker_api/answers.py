@@ -25,6 +25,12 @@ class Answers:
         finally:
             del self._awaited[number]
 
+    def fail_all(self, error: Exception) -> None:
+        """Raise `error` in every request that waits."""
+        for answered in list(self._awaited.values()):
+            if not answered.called:
+                answered.errback(error)
+
     def give(self, answer: Answer) -> None:
         if (answered := self._awaited.get(answer.request)) is not None:
             answered.callback(answer)

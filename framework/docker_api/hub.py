@@ -22,7 +22,9 @@ from stower.framework.core.events import (
     CreateContainer,
     CreateShared,
     Notice,
+    Outcome,
     Refreshed,
+    RemoveContainer,
     StartContainer,
     SubmitArray,
 )
@@ -39,6 +41,13 @@ from stower.framework.drivers import Driver
 from stower.framework.drivers.abilities import Abilities
 
 _NEW_WORK = (CreateContainer, StartContainer, CreateShared, SubmitArray)
+_CREATIONS = (CreateContainer, SubmitArray)
+
+
+class WriteRefusedError(HttpError):
+    def __init__(self, trouble: Trouble) -> None:
+        super().__init__(*trouble)
+        self.trouble = trouble
 
 
 class Hub:
@@ -60,6 +69,7 @@ class Hub:
         self.settings = settings
         self.submit = submit
         self._trouble = trouble
+        self._last_refusal: Trouble | None = None
         self.home = home
         self.health = health
         self._answers = Answers(core.epoch)
@@ -83,7 +93,36 @@ class Hub:
             with self.intake.arriving(command, user):
                 self.submit(replace(command, request=number))
 
-        return await self._answers.to(send)
+        try:
+            answer = await self._answers.to(send)
+        except WriteRefusedError as refused:
+            raise self._unstored(command, refused.trouble) from None
+        if isinstance(command, _CREATIONS) and answer.outcome is Outcome.DONE:
+            self._last_refusal = None
+        return answer
+
+    def write_refused(self) -> None:
+        """Answer every request that waits, since none of them could be told of success now."""
+        if trouble := self._trouble():
+            self._last_refusal = trouble
+            self._answers.fail_all(WriteRefusedError(trouble))
+
+    def store_warning(self) -> str:
+        """Say why the store takes no new work, or that none was tried since it last refused."""
+        if trouble := self._trouble():
+            return trouble.message
+        if self._last_refusal:
+            return f"no container has been created since this failure: {self._last_refusal.message}"
+        return ""
+
+    def _unstored(self, command: Command, trouble: Trouble) -> HttpError:
+        """The core has taken the command in. A creation is undone, and all else stays in force."""
+        if not isinstance(command, _CREATIONS):
+            outcome = "This request may still take effect, once it can be stored"
+            return HttpError(trouble.status, f"{trouble.message}. {outcome}")
+        members = command.members if isinstance(command, SubmitArray) else (command,)
+        self.submit(*(RemoveContainer(member.id, force=True) for member in members))
+        return HttpError(trouble.status, f"{trouble.message}. Nothing was created")
 
     def perform(self, effect: Answer | Notice | Refreshed | CopyImage) -> None:
         if isinstance(effect, Answer):

@@ -6,6 +6,7 @@ import time
 from collections import Counter
 
 from stower.common import VERSION
+from stower.common.health import STORE_WARNING
 from stower.common.http.exchange import Request, Response, Version, read_version, show_version
 from stower.common.resources import WHOLE
 from stower.common.times import show_time
@@ -100,10 +101,19 @@ async def info(gateway: Gateway, request: Request) -> Response:
             "IndexServerAddress": "https://index.docker.io/v1/",
             "Swarm": {"LocalNodeState": "inactive"},
             "Labels": [],
-            "Warnings": [] if core.ledger.connected else [f"WARNING: {core.ledger.trouble}"],
+            "Warnings": _warnings(gateway),
         }
         | dict.fromkeys(abilities.split(), True)
     )
+
+
+def _warnings(gateway: Gateway) -> list[str]:
+    warnings = []
+    if not gateway.core.ledger.connected:
+        warnings.append(f"WARNING: {gateway.core.ledger.trouble}")
+    if text := gateway.hub.store_warning():
+        warnings.append(f"{STORE_WARNING}{text}")
+    return warnings
 
 
 async def events(gateway: Gateway, request: Request) -> Response:

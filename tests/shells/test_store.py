@@ -2,15 +2,20 @@
 
 import contextlib
 import shutil
+import sqlite3
+from types import SimpleNamespace
 
 import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
+from stower.cli.doctor import store as doctor
 from stower.common.errors import StowerError
+from stower.common.protocol import Shared
 from stower.common.step import EpochRecord
 from stower.common.stores.database import open_database, read_rows, write_rows
 from stower.common.stores.sqlite import SqliteStore
+from stower.common.values import Payload
 from stower.framework.core import core as framework
 from stower.master.core import core as master
 from tests.support.releases import unpack
@@ -18,33 +23,6 @@ from tests.support.releases import unpack
 
 def released(tmp_path, role):
     return unpack("backup", tmp_path) / f"{role}.db"
-
-
-def rename_tables(database):
-    database.execute("UPDATE records SET kind = 'machines' WHERE kind = 'nodes'")
-
-
-def test_migrations_run_once_in_order_and_an_older_stower_refuses_the_result(tmp_path):
-    path, calls = released(tmp_path, "master"), []
-    for _ in range(2):
-        with contextlib.closing(open_database(path, [rename_tables, calls.append])) as database:
-            assert database.execute(
-                "SELECT count(*) FROM records WHERE kind = 'machines'"
-            ).fetchall() == [(4,)]
-    assert len(calls) == 1
-    with pytest.raises(StowerError, match="it has format 3 and this Stower reads up to 1"):
-        open_database(path)
-
-
-def test_a_migration_that_fails_changes_nothing(tmp_path):
-    def fail(database):
-        rename_tables(database)
-        database.execute("SELECT nonsense")
-
-    path = released(tmp_path, "master")
-    with pytest.raises(StowerError, match="no such column"):
-        open_database(path, [fail])
-    assert len(master.Saved.load(SqliteStore(reactor, path)).nodes) == 4
 
 
 @pytest.mark.parametrize(
@@ -99,3 +77,111 @@ async def test_a_damaged_log_is_noticed_and_a_clean_stop_leaves_none(tmp_path):
     store.close()
     assert [path.name for path in live.glob("a.db*")] == ["a.db"]
     assert len(SqliteStore(reactor, live / "a.db").load("t", EpochRecord)) == 5
+
+
+def megabytes(path):
+    return sum(each.stat().st_size for each in path.parent.glob(f"{path.name}*")) / 1e6
+
+
+@pytest.mark.parametrize("maker", ["this Stower", "the release"])
+@pytest_twisted.ensureDeferred
+async def test_the_database_and_its_log_shrink_when_records_are_removed(tmp_path, maker):
+    path = released(tmp_path, "master") if maker == "the release" else tmp_path / "master.db"
+    with contextlib.closing(SqliteStore(reactor, path)) as store:
+        keys = [("t", f"{number:064x}") for number in range(4000)]
+        await store.write(dict.fromkeys(keys, Shared("", "", Payload(b"x" * 6000))))
+        assert megabytes(path) > 40
+        for start in range(0, len(keys), 100):
+            await store.write(dict.fromkeys(keys[start : start + 100]))
+        assert megabytes(path) < 7
+
+
+def test_the_free_space_in_a_database_of_the_release_comes_back_at_the_first_start(tmp_path):
+    path = released(tmp_path, "framework")
+    before = read_rows(path)
+    with contextlib.closing(sqlite3.connect(path, isolation_level=None)) as database:
+        database.execute("INSERT INTO records VALUES ('t', 'k', zeroblob(10000000))")
+        database.execute("DELETE FROM records WHERE kind = 't'")
+    assert megabytes(path) > 10
+    with contextlib.closing(SqliteStore(reactor, path)):
+        assert megabytes(path) < 1
+        assert read_rows(path) == before
+
+
+def test_a_database_that_is_deleted_under_its_daemon_takes_no_new_work(tmp_path):
+    with contextlib.closing(SqliteStore(reactor, tmp_path / "a.db")) as store:
+        store.path.unlink()
+        assert store.trouble() == (
+            503,
+            f"{store.path} was deleted or moved, so no new work is taken",
+        )
+
+
+@pytest.fixture
+def mount(tmp_path, monkeypatch):
+    """Have the table of mounts say that `tmp_path` is on a file system, below an automounter."""
+
+    def pretend(type, options="rw"):
+        mounts = [("/", "ext4", "rw"), (tmp_path, "autofs", "rw"), (tmp_path, type, options)]
+        mounts.append((f"{tmp_path}-other", "ext4", "rw"))
+        table = [SimpleNamespace(mountpoint=str(at), fstype=t, opts=o) for at, t, o in mounts]
+        monkeypatch.setattr("psutil.disk_partitions", lambda all: table)
+
+    return pretend
+
+
+@pytest.mark.parametrize(
+    ("type", "options", "has_log"),
+    [
+        ("xfs", "rw", True),
+        ("nfs4", "rw,vers=4.2,local_lock=none", False),
+        ("lustre", "rw,flock", False),
+        ("fuse.glusterfs", "rw", False),
+    ],
+)
+@pytest_twisted.ensureDeferred
+async def test_no_write_ahead_log_is_kept_on_a_shared_file_system(
+    tmp_path, mount, type, options, has_log
+):
+    path = released(tmp_path, "master")  # The release has left it in WAL mode.
+    mount(type, options)
+    with contextlib.closing(SqliteStore(reactor, path)) as store:
+        await store.write({("t", "k"): EpochRecord(1)})
+        assert read_rows(path)[-1] == ("t", "k", b'{"epoch":1}')
+        assert bool(list(tmp_path.glob("master.db-[ws]*"))) == has_log
+        assert len(master.Saved.load(store).nodes) == 4
+
+
+def test_a_commit_that_a_crash_cut_short_on_a_shared_file_system_is_undone(tmp_path, mount):
+    mount("nfs")
+    live, crashed = tmp_path / "live", tmp_path / "crashed"
+    with contextlib.closing(open_database(released(live, "master"))) as database:
+        before = read_rows(live / "master.db")
+        database.execute(
+            "PRAGMA cache_size = 1"
+        )  # So that it writes to the file before the commit.
+        database.execute("BEGIN")
+        database.execute("UPDATE records SET value = zeroblob(100000)")
+        shutil.copytree(live, crashed)
+    assert (crashed / "master.db").stat().st_size > 100_000
+    SqliteStore(reactor, crashed / "master.db").close()
+    assert read_rows(crashed / "master.db") == before
+
+
+@pytest.mark.parametrize(
+    ("type", "options", "cause"),
+    [
+        ("nfs", "rw,nolock,local_lock=all", "it is on nfs with local_lock=all, where other hosts"),
+        ("lustre", "rw,localflock", "it is on lustre with localflock, where other hosts"),
+        ("fuse.sshfs", "rw", "it is on fuse.sshfs, where other hosts"),
+    ],
+)
+def test_nothing_is_stored_where_locks_do_not_reach_other_hosts(
+    tmp_path, mount, type, options, cause
+):
+    mount(type, options)
+    with pytest.raises(StowerError, match=f"{cause} .* Give --dir a folder on a local disk"):
+        SqliteStore(reactor, tmp_path / "a.db")
+    assert list(tmp_path.iterdir()) == []
+    [finding] = doctor.examine(tmp_path)
+    assert finding.state == "problem" and cause in finding.found

@@ -14,19 +14,35 @@ from stower.common.loop import WriteError
 from stower.common.protocol import Shared
 from stower.common.settings import ClusterSettings
 from stower.common.step import EpochRecord
+from stower.common.stores import formats
 from stower.common.stores.lease import Lease
 from stower.common.stores.opening import leading, shelf
 from stower.common.stores.postgres import PostgresStore
 from stower.common.values import Payload
-from tests.support.postgres import PASSWORD
+from tests.support.postgres import PASSWORD, PgBouncer
 
 ONE, TWO = EpochRecord(1), EpochRecord(2)
+REFUSE_LAX_COMMITS = """
+CREATE FUNCTION refuse() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    ASSERT current_setting('synchronous_commit') = 'on', 'this commit would not be durable';
+    RETURN NULL;
+END $$;
+CREATE CONSTRAINT TRIGGER at_commit AFTER UPDATE ON stower_leases
+INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION refuse();
+"""
 
 
-@pytest.fixture(params=["sqlite", "postgresql"])
+@pytest.fixture(scope="module")
+def pgbouncer(postgres):
+    with PgBouncer(postgres) as pooler:
+        yield pooler
+
+
+@pytest.fixture(params=["sqlite", "postgres", "pgbouncer"])
 def home(request, tmp_path):
     on_disk = request.param == "sqlite"
-    store = "sqlite" if on_disk else request.getfixturevalue("postgres").new_database()
+    store = "sqlite" if on_disk else request.getfixturevalue(request.param).new_database()
     return Home(tmp_path, ClusterSettings(store=store))
 
 
@@ -90,6 +106,89 @@ async def test_what_is_put_on_a_shelf_opens_whole_until_it_is_retired(home):
             pass
 
 
+def rename_table(rows):
+    return [("new" if table == "old" else table, key, value) for table, key, value in rows]
+
+
+def add_twins(rows):
+    return rows + [(table, f"{key}+", value) for table, key, value in rows]
+
+
+def repeat_keys(rows):
+    return rename_table(rows) * 2
+
+
+@pytest_twisted.ensureDeferred
+async def test_migrations_run_once_in_order_and_an_older_stower_refuses_the_result(
+    home, monkeypatch
+):
+    for name in ("master", "framework/a"):
+        async with opened(home, name) as store:
+            await store.write({("old", "k"): ONE})
+    with monkeypatch.context() as later_stower:
+        later_stower.setattr(formats, "MIGRATIONS", [*formats.MIGRATIONS, rename_table, add_twins])
+        copied = shelf(home.settings.store, home.folder, "master").rows()
+        assert [row[:2] for row in copied] == [("new", "k"), ("new", "k+")]
+        for name in ("master", "framework/a", "master"):
+            async with opened(home, name) as store:
+                assert store.load("new", EpochRecord) == {"k": ONE, "k+": ONE}
+    newest = formats.newest()
+    with pytest.raises(StowerError, match=f"format {newest + 2} and .* reads up to {newest}"):
+        async with opened(home):
+            pass
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_migration_that_fails_changes_nothing(home, monkeypatch):
+    async with opened(home) as store:
+        await store.write({("old", "k"): ONE})
+    with monkeypatch.context() as later_stower:
+        later_stower.setattr(formats, "MIGRATIONS", [*formats.MIGRATIONS, repeat_keys])
+        with pytest.raises(StowerError, match=r"(?i)unique constraint"):
+            async with opened(home):
+                pass
+    async with opened(home) as store:
+        assert store.load("old", EpochRecord) == {"k": ONE}
+
+
+@pytest_twisted.ensureDeferred
+async def test_a_lost_database_is_named_and_its_error_says_how_to_start_empty(home):
+    async with opened(home) as store:
+        await store.write({("t", "k"): ONE})
+    if home.has_standbys:
+        with psycopg.connect(home.settings.store) as connection:
+            connection.execute("DROP TABLE stower_format, stower_leases, stower_records")
+            connection.execute("DROP FUNCTION stower_write")
+        complaint, trace = "is empty, and is not the database that this master had", "database-id"
+    else:
+        (home.folder / "master.db").unlink()
+        complaint, trace = "master.db is missing, though a master has run here", "reserve"
+    for _ in range(2):
+        with pytest.raises(StowerError, match=f"{complaint}.* delete .*master.{trace}"):
+            async with opened(home):
+                pass
+    (home.folder / f"master.{trace}").unlink()
+    async with opened(home) as store:
+        assert store.load("t", EpochRecord) == {}
+
+
+@pytest_twisted.ensureDeferred
+async def test_behind_a_pooler_every_write_is_durable_and_leaves_its_session_as_it_was(
+    postgres, pgbouncer, tmp_path
+):
+    url = pgbouncer.new_database("lax")
+    postgres.execute("lax", "ALTER DATABASE lax SET synchronous_commit = off")
+    async with opened(home := Home(tmp_path, ClusterSettings(store=url))) as master:
+        postgres.execute("lax", REFUSE_LAX_COMMITS)
+        async with opened(home, "framework/a") as framework:
+            for number in range(10):  # psycopg would prepare a statement at its sixth use.
+                await master.write({("t", "k"): EpochRecord(number)})
+                await framework.write({("t", "k"): EpochRecord(number)})
+    with psycopg.connect(url) as other_client:
+        assert other_client.execute("SHOW synchronous_commit").fetchone() == ("off",)
+        assert other_client.execute("TABLE pg_prepared_statements").fetchall() == []
+
+
 @pytest.fixture
 def leases(postgres, tmp_path):
     url, made = postgres.new_database(), []
@@ -134,9 +233,9 @@ async def test_writing_goes_on_after_the_database_has_restarted(leases, postgres
     store = PostgresStore(reactor, leases[0])
     await store.write({("t", "a"): ONE})
     postgres.control("restart", "--mode=immediate")
-    with pytest.raises(WriteError):
+    with pytest.raises(WriteError) as failure:
         await store.write({("t", "b"): TWO})
-    assert store.trouble().status == 503
+    assert (store.trouble().status, failure.value.in_doubt) == (503, True)
     await store.write({("t", "b"): TWO})
     assert (store.trouble(), store.load("t", EpochRecord)) == (None, {"a": ONE, "b": TWO})
 
@@ -160,8 +259,8 @@ async def test_a_wrong_store_is_refused_without_showing_its_password(
     assert PASSWORD not in str(refusal.value)
 
 
-def test_a_later_format_is_refused(leases):
-    with psycopg.connect(leases[0].url) as connection:
-        connection.execute("UPDATE stower_format SET version = 2")
-    with pytest.raises(StowerError, match="has format 2 and this Stower reads 1"):
-        leases[1].take()
+def test_a_standby_leaves_an_older_format_to_the_older_leader(leases, monkeypatch):
+    with monkeypatch.context() as later_stower:
+        later_stower.setattr(formats, "MIGRATIONS", [*formats.MIGRATIONS, add_twins])
+        assert leases[1].take() is not None
+    assert PostgresStore(reactor, leases[0]).load("t", EpochRecord) == {}

@@ -3,12 +3,13 @@
 import itertools
 import os
 import shutil
+import subprocess
 import tempfile
 from pathlib import Path
 
 import psycopg
 
-from tests.support.tools import missing, run
+from tests.support.tools import missing, program, run, until
 
 PASSWORD = "planted-password"
 
@@ -21,10 +22,10 @@ class Postgres:
             missing("PostgreSQL's server (Debian: postgresql)")
         self._programs, self._host = found[-1].parent, host
         self.folder = Path(tempfile.mkdtemp(prefix="postgres-"))
-        self._prefix = list(host.inside) if host else []
+        self.prefix = list(host.inside) if host else []
         if os.geteuid() == 0:  # It refuses to run as root.
             shutil.chown(self.folder, "postgres")
-            self._prefix += ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
+            self.prefix += ["setpriv", "--reuid=postgres", "--regid=postgres", "--clear-groups"]
         self._numbers = itertools.count(1)
 
     def __enter__(self):
@@ -61,6 +62,35 @@ class Postgres:
             return f"postgresql://stower:{PASSWORD}@{self._host.address}/{name}"
         return f"postgresql://stower:{PASSWORD}@/{name}?host={self.folder}"
 
-    def _run(self, program, *arguments, **options):
-        command = [self._programs / program, "--pgdata", self.folder / "data", *arguments]
-        run(*self._prefix, *command, cwd=self.folder, **options)
+    def _run(self, name, *arguments, **options):
+        command = [self._programs / name, "--pgdata", self.folder / "data", *arguments]
+        run(*self.prefix, *command, cwd=self.folder, **options)
+
+
+class PgBouncer:
+    """A pooler in transaction mode, in front of a server. All its clients share one session."""
+
+    def __init__(self, server):
+        self._server, self._program = server, program("pgbouncer")
+
+    def __enter__(self):
+        folder = self._server.folder
+        (folder / "users").write_text(f'"stower" "{PASSWORD}"\n')
+        (folder / "pgbouncer.ini").write_text(
+            f"[databases]\n* = host={folder}\n"
+            f"[pgbouncer]\nunix_socket_dir = {folder}\nlisten_port = 6432\n"
+            f"auth_type = scram-sha-256\nauth_file = {folder}/users\n"
+            "pool_mode = transaction\ndefault_pool_size = 1\n"
+        )
+        command = [*self._server.prefix, self._program, "--quiet", folder / "pgbouncer.ini"]
+        self._process = subprocess.Popen(command, cwd=folder)
+        # The port only names the Unix socket. Nothing listens on TCP.
+        until(lambda: self._process.poll() is not None or (folder / ".s.PGSQL.6432").exists())
+        return self
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.wait()
+
+    def new_database(self, name=None):
+        return f"{self._server.new_database(name)}&port=6432"

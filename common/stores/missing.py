@@ -1,0 +1,50 @@
+"""Tells a database that has been lost from one that was never made, by the traces that it left.
+
+A master or framework that started empty would forget every container, drain and revocation.
+"""
+
+from pathlib import Path
+
+from stower.common.errors import StowerError
+from stower.common.paths import write_private
+
+SIDE_FILES = ("-wal", "-shm", "-journal", "-tally")  # Each is added to a SQLite file's name.
+_LOSSES = {
+    "framework": "its containers, volumes and revocations",
+    "master": "its record of drained, forgotten and joined nodes",
+}
+
+
+def reserve_of(database: Path) -> Path:
+    """Return the file of reserved disk space, which exists from a store's first start on."""
+    return database.with_suffix(".reserve")
+
+
+def check_sqlite(database: Path) -> None:
+    """Raise if `master.db` or `framework.db` once was at this path, and no longer is."""
+    if database.exists():
+        return
+    if database.with_suffix(".db.moved").exists():
+        raise StowerError(f"{database} was moved by `stower migrate`; set `store` to match")
+    beside = [reserve_of(database), *(Path(f"{database}{suffix}") for suffix in SIDE_FILES)]
+    if traces := [path.name for path in beside if path.exists()]:
+        role = database.stem
+        raise StowerError(
+            f"{database} is missing, though a {role} has run here. Put it back; or delete "
+            f"{', '.join(traces)} beside it, and then put a copy from `stower backup` there "
+            f"or start without {_LOSSES[role]}"
+        )
+
+
+def check_postgres(note: Path, identity: str, has_records: bool, place: str) -> None:
+    """Raise if an empty database has taken the place of the one that the file `note` names."""
+    known = note.read_text(errors="replace").strip() if note.exists() else ""
+    if known == identity:
+        return
+    if known and not has_records:
+        role = note.stem
+        raise StowerError(
+            f"{place} is empty, and is not the database that this {role} had. Mend `store`, or "
+            f"restore the database; to start without {_LOSSES[role]}, delete {note}"
+        )
+    write_private(note, f"{identity}\n".encode())
