@@ -19,6 +19,7 @@ from botocore.exceptions import (
 from stower.common.errors import StowerError, unknown
 from stower.common.units import GIB, MIB
 from stower.framework.providers import Checked, Failure, Instance, Order, ProviderError, Setup
+from stower.framework.providers.ec2_errors import Scope, meaning_of
 
 CLUSTER_TAG, NAME_TAG, TYPE_TAG = "stower:cluster", "stower:machine", "stower:type"
 PAGE = 1000
@@ -26,14 +27,6 @@ _OPTIONS = "region image subnets security_groups key_name instance_profile setup
 _LONGEST_SETUP = 12_000  # User data may have 16 KiB.
 # What a machine's kernel and daemons take: this part of its memory, and so much more.
 _KERNEL_PART, _DAEMON_BYTES = 0.05, 550 * MIB
-_FAILURES = {
-    Failure.QUOTA: "InstanceLimitExceeded InsufficientAddressCapacity InsufficientVolumeCapacity "
-    "InsufficientFreeAddressesInSubnet MaxSpotInstanceCountExceeded VolumeLimitExceeded",
-    Failure.CAPACITY: "InsufficientInstanceCapacity VcpuLimitExceeded SpotMaxPriceTooLow",
-    Failure.THROTTLED: "RequestLimitExceeded Throttling ThrottlingException RequestThrottled "
-    "RequestThrottledException EC2ThrottledException",
-}
-_ZONAL = re.compile("Insufficient.*|Unsupported|InvalidSubnet.*|SpotMaxPriceTooLow")
 # Types whose CPUs count against one quota. Any other is a standard one, or has a quota of its own.
 _QUOTA_GROUPS = {"vt": "g", **dict.fromkeys("a c d h i im is m r t z".split(), "standard")}
 _ALIVE = {"Name": "instance-state-name", "Values": ["pending", "running", "stopping", "stopped"]}
@@ -217,16 +210,14 @@ class Ec2Provider:
 
     def _error(self, response: Any, type_name: str) -> ProviderError:
         code, message = (response["Error"].get(each) or "" for each in ("Code", "Message"))
-        failure = next((kind for kind, codes in _FAILURES.items() if code in codes.split()), None)
-        about_type = bool(type_name) and "instance type" in message.lower()
-        if failure is None and about_type:
-            failure = Failure.CAPACITY if code == "Unsupported" else Failure.BAD_TYPE
-        elif failure is None:
-            unclear = response["ResponseMetadata"].get("HTTPStatusCode", 500) >= 500
-            failure = Failure.UNKNOWN if unclear else Failure.REFUSED
-        group = self._quota_group(type_name) if code == "VcpuLimitExceeded" else None
-        also = [name for name in self._setup.types if self._quota_group(name) == group]
-        zonal = bool(_ZONAL.fullmatch(code))
+        status = response["ResponseMetadata"].get("HTTPStatusCode", 500)
+        failure, zonal, scope = meaning_of(status, code, message)
+        also: Sequence[str] = ()
+        if type_name and scope is Scope.ALL:
+            also = tuple(self._setup.types)
+        elif type_name and scope is Scope.QUOTA_GROUP:
+            group = self._quota_group(type_name)
+            also = [name for name in self._setup.types if self._quota_group(name) == group]
         return ProviderError(failure, f"{code}: {message}", zonal=zonal, also=also)
 
     def _quota_group(self, name: str) -> tuple[str, bool]:

@@ -124,10 +124,24 @@ UNSUPPORTED = (
     ("status", "code", "message", "failure", "zonal"),
     [
         (400, "InstanceLimitExceeded", "", Failure.QUOTA, False),
-        (400, "MaxSpotInstanceCountExceeded", "", Failure.QUOTA, False),
-        (500, "InsufficientAddressCapacity", "", Failure.QUOTA, True),
+        (400, "VolumeLimitExceeded", "", Failure.QUOTA, False),
+        (400, "MaxIOPSLimitExceeded", "", Failure.QUOTA, False),
+        (400, "NetworkInterfaceLimitExceeded", "", Failure.QUOTA, False),
         (400, "InsufficientFreeAddressesInSubnet", "", Failure.QUOTA, True),
-        (500, "InsufficientVolumeCapacity", "", Failure.QUOTA, True),
+        (400, "MaxSpotInstanceCountExceeded", "", Failure.CAPACITY, False),
+        (500, "InsufficientAddressCapacity", "", Failure.CAPACITY, True),
+        (500, "InsufficientVolumeCapacity", "", Failure.CAPACITY, True),
+        (400, "UnfulfillableCapacity", "", Failure.CAPACITY, True),
+        (400, "SpotMaxPriceTooLow", "", Failure.CAPACITY, True),
+        (500, "InsufficientCapacity", "", Failure.CAPACITY, True),
+        (500, "Server.InsufficientInstanceCapacity", "", Failure.CAPACITY, True),
+        (400, "IdempotentInstanceTerminated", "", Failure.CAPACITY, False),
+        (400, "VolumeTypeNotAvailableInZone", "", Failure.REFUSED, True),
+        (400, "InvalidSubnetID.NotFound", "", Failure.REFUSED, True),
+        (400, "PendingVerification", "", Failure.REFUSED, False),
+        (400, "RetryableError", "", Failure.UNKNOWN, False),
+        (503, "Unavailable", "", Failure.UNKNOWN, False),
+        (500, "InternalError", "while starting an instance type", Failure.UNKNOWN, False),
         (500, "InsufficientInstanceCapacity", "", Failure.CAPACITY, True),
         (400, "Unsupported", UNSUPPORTED, Failure.CAPACITY, True),
         (400, "Unsupported", "The requested configuration is not supported", Failure.REFUSED, True),
@@ -156,8 +170,30 @@ def test_each_error_is_told_apart_and_is_not_retried(
     with pytest.raises(ProviderError, match=code) as raised:
         aws.create(order("a-1"))
     assert (raised.value.failure, raised.value.zonal) == (failure, zonal)
-    assert raised.value.also == ("small", "c5.large") * (code == "VcpuLimitExceeded")
     assert len(ec2.made("RunInstances")) == 1
+
+
+@pytest.mark.parametrize(
+    ("code", "asked", "out"),
+    [
+        ("MaxSpotInstanceCountExceeded", "m-spot", {"m-spot", "c-spot"}),
+        ("VcpuLimitExceeded", "m", {"m", "c"}),
+        ("InsufficientVolumeCapacity", "m", {"m", "c", "g", "m-spot", "c-spot", "g-spot"}),
+        ("UnfulfillableCapacity", "m-spot", set()),
+    ],
+)
+def test_an_error_takes_out_only_the_further_types_that_it_is_about(
+    ec2, tmp_path, code, asked, out
+):
+    types = {}
+    for name, theirs in (("m", "m5.large"), ("c", "c5.xlarge"), ("g", "g4dn.xlarge")):
+        types[name] = dataclasses.replace(SMALL, instance_type=theirs)
+        types[f"{name}-spot"] = dataclasses.replace(types[name], spot=True)
+    (aws := on_ec2(ec2, tmp_path, types=types)).check()
+    ec2.fails = lambda request: (400, code, "")
+    with pytest.raises(ProviderError) as raised:
+        aws.create(order("a-1", asked))
+    assert set(raised.value.also) == out
 
 
 def test_listing_and_destroying_are_throttled_too(ec2, aws):
