@@ -267,6 +267,12 @@ def _namespace(text: str) -> str:
     return text.strip()
 
 
+def _runtime_class(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text.strip()):
+        raise StowerError(f"{text[:80]!r} is not a name of small letters, digits, '-' and '.'")
+    return text.strip()
+
+
 @dataclass(frozen=True, slots=True)
 class MesosSettings:
     role: str = setting("*", _role, "the role to be offered room for")
@@ -291,6 +297,8 @@ class KubernetesSettings:
     namespace: str = setting("", _namespace, "for the pods (default: the context's, or this pod's)")
     tolerate: frozenset[str] = setting(frozenset(), _names, "the keys of taints to tolerate")
     gpu_resource: str = setting("nvidia.com/gpu", _text, "the resource that --gpus asks for")
+    runtime_class: str = setting("", _runtime_class, "the RuntimeClass of the pods")
+    gpu_runtime_class: str = setting("", _runtime_class, "that of pods with GPUs, such as nvidia")
 
     def __post_init__(self) -> None:
         if self.context and not self.kubeconfig:

@@ -61,6 +61,27 @@ def test_a_pod_is_what_was_asked_for_and_goes_with_its_container(control, kubele
     until(lambda: control.pods() == [] and cluster.used() == 0)
 
 
+def test_a_pod_has_its_runtime_class_and_sees_only_the_gpus_that_it_was_given(
+    control, kubelets, on_kubernetes
+):
+    for name in ("sandbox", "nvidia"):
+        found = {"metadata": {"name": name}, "handler": name}
+        control.call("POST", "/apis/node.k8s.io/v1/runtimeclasses", found)
+    kubelets.add_node("n1", cpus=4, **{"nvidia.com/gpu": "2"})
+    cluster = on_kubernetes("--runtime-class=sandbox", "--gpu-runtime-class=nvidia").connected()
+    asks_for_all = "--env=NVIDIA_VISIBLE_DEVICES=all"
+    cluster.docker("run", "-d", "--name=plain", *SLEEP)
+    cluster.docker("run", "-d", "--name=greedy", asks_for_all, *SLEEP)
+    cluster.docker("run", "-d", "--name=gpu", "--gpus=1", asks_for_all, *SLEEP)
+    found = {
+        each.name: (spec["runtimeClassName"], spec["containers"][0].get("env"))
+        for each in kubelets.runs()
+        for spec in [each.pod["spec"]]
+    }
+    hidden = ("sandbox", [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}])
+    assert found == {"plain": hidden, "greedy": hidden, "gpu": ("nvidia", None)}
+
+
 def test_taints_cordons_readiness_and_the_limit_of_pods_are_reasons(
     control, kubelets, on_kubernetes
 ):

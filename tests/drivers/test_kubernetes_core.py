@@ -170,6 +170,12 @@ def container(cpus, **more):
 
 
 SIDECAR = container(1, restartPolicy="Always")
+HAS_ONE = {"name": "c2", "allocatedResources": {"cpu": "1"}}
+
+
+def resizing(reason):
+    condition = {"type": "PodResizePending", "status": "True", "reason": reason}
+    return {"containerStatuses": [HAS_ONE], "conditions": [condition]}
 
 
 @pytest.mark.parametrize(
@@ -191,6 +197,17 @@ SIDECAR = container(1, restartPolicy="Always")
             {"containerStatuses": [{"name": "c2", "allocatedResources": {"cpu": "7"}}]},
             7,
             id="shrinking",
+        ),
+        pytest.param(
+            {},
+            {"containerStatuses": [{"name": "c2", "resources": {"requests": {"cpu": "7"}}}]},
+            7,
+            id="shrinking, as its runtime reports it",
+        ),
+        pytest.param({}, resizing("Deferred"), 2, id="a resize that waits for room"),
+        pytest.param({}, resizing("Infeasible"), 1, id="a resize that can never be made"),
+        pytest.param(
+            {}, {"containerStatuses": [HAS_ONE], "resize": "Infeasible"}, 1, id="the same in 1.32"
         ),
     ],
 )

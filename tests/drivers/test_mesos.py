@@ -84,14 +84,14 @@ def test_containers_commands_and_gpus_are_launched_each_in_their_way(mesos, on_m
     assert info["container"]["volumes"] == [
         {"host_path": "/a", "container_path": "/b", "mode": "RO"}
     ]
-    parameters = {each["key"]: each["value"] for each in info["container"]["docker"]["parameters"]}
-    assert parameters == {
-        "entrypoint": "echo",
-        "env": "LD_X=a\nb",
-        "workdir": "/tmp",
-        "user": "nobody",
-        "cap-drop": "ALL",
-    }
+    assert [(each["key"], each["value"]) for each in info["container"]["docker"]["parameters"]] == [
+        ("entrypoint", "echo"),
+        ("env", "LD_X=a\nb"),
+        ("env", "NVIDIA_VISIBLE_DEVICES=void"),
+        ("workdir", "/tmp"),
+        ("user", "nobody"),
+        ("cap-drop", "ALL"),
+    ]
     result = cluster.stower(
         "run", "--name=b", "host", "sh", "-c", "echo e >&2; kill -9 $$", status=137
     )

@@ -21,6 +21,7 @@ from stower.common.protocol import (
 )
 from stower.common.resources import Claim, Resources
 from stower.common.settings import MesosSettings
+from stower.common.values import Payload
 from stower.framework.core.events import ClusterLost, Confirm
 from stower.framework.drivers.mesos.core import events, forms
 from stower.framework.drivers.mesos.core.core import MesosCore
@@ -40,6 +41,7 @@ CONNECTED = events.Connected(
 BLOCKED = Demand((Shape(Resources(9000), 1),))
 PLANNED = Demand((Shape(Resources(3000), 1, ("n1",)),))
 TASK = Task("t-1", Claim(Resources(3000)), "image", container="a.0123", alias="a")
+LIMITED = b'{"HostConfig": {"Memory": 67108864}}'
 
 
 def offer(id, cpus):
@@ -71,8 +73,8 @@ class Driver:
     def kinds(self, *happened, after=0):
         return [kind for kind, _ in self.calls(*happened, after=after)]
 
-    def launch(self):
-        self.do(PLANNED, offer("O1", 4), Accept("n1", ("O1",), (TASK,)), BLOCKED)
+    def launch(self, task=TASK):
+        self.do(PLANNED, offer("O1", 4), Accept("n1", ("O1",), (task,)), BLOCKED)
 
 
 @pytest.fixture
@@ -169,6 +171,26 @@ def test_the_end_of_a_task_that_was_never_seen_running(driver, update, state, co
     driver.launch()
     last = [each for each in driver.do(update) if isinstance(each, Update)][-1]
     assert (last.state, last.exit_code) == (state, code)
+
+
+@pytest.mark.parametrize(
+    ("config", "stopped", "message", "oom_killed"),
+    [
+        pytest.param(LIMITED, False, "Container exited with status 137", True, id="Docker's"),
+        pytest.param(LIMITED, False, "Command terminated with signal Killed", True, id="a command"),
+        pytest.param(LIMITED, False, "Container exited with status 1", False, id="another status"),
+        pytest.param(LIMITED, True, "Container exited with status 137", False, id="we stopped it"),
+        pytest.param(b"{}", False, "Container exited with status 137", False, id="it has no limit"),
+    ],
+)
+def test_an_oom_kill_is_told_from_its_exit_status(driver, config, stopped, message, oom_killed):
+    driver.launch(msgspec.structs.replace(TASK, config=Payload(config)))
+    driver.do(status("TASK_RUNNING"))
+    if stopped:
+        driver.do(Kill("n1", TASK.id))
+    effects = driver.do(status("TASK_FAILED", message=message))
+    [end] = [each for each in effects if isinstance(each, Update)]
+    assert (end.state, end.oom_killed) == (TaskState.EXITED, oom_killed)
 
 
 async def read(*pieces):

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stower.common.errors import StowerError, Unsupported
+from stower.common.gpu_requests import VISIBLE_DEVICES
 from stower.common.protocol import Task
 from stower.common.values import Payload
 from stower.common.words import Words, words
@@ -94,7 +95,13 @@ class Recipe(msgspec.Struct):
 
     def environment(self, task: Task) -> dict[str, str]:
         pairs = (entry.partition("=") for entry in (*(self.Env or ()), *task.env))
-        return {name: value for name, equals, value in pairs if equals}
+        variables = {name: value for name, equals, value in pairs if equals}
+        # CUDA's images set this to "all", and NVIDIA's runtime obeys it whatever was booked. With
+        # GPUs, it is for the cluster to set: a value of ours would overrule the cluster's.
+        variables.pop(VISIBLE_DEVICES, None)
+        if not task.claim.resources.milli_gpus:
+            variables[VISIBLE_DEVICES] = "void"
+        return variables
 
     def limits(self, task: Task) -> tuple[bool, bool]:
         """Whether the CPUs that it claims are a limit too, and whether the memory is."""

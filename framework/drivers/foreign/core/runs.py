@@ -28,6 +28,7 @@ class Run:
     instance: str
     claim: Claim = NO_CLAIM
     own_grace: int = 0
+    has_memory_limit: bool = False
     details: Payload = EMPTY
     attachments: int = 0  # Clients that are yet to come for its output from the beginning.
     started_at: float = 0.0
@@ -59,7 +60,8 @@ class Runs:
         if status.last_run and status.on_node:
             self.last[key] = Run(status.last_run, key, status.node, status.instance, ended=True)
         if status.task:
-            task = Task(status.task, status.claim, "", container.spec.config, key)
+            spec = container.spec
+            task = Task(status.task, status.claim, "", spec.config, key, limited=bool(spec.flavors))
             run = self._add(task, status.node, status.instance)
             if status.phase is Phase.RUNNING:
                 run.started_at, self.last[key] = status.started_at, run
@@ -78,6 +80,7 @@ class Runs:
         recipe = Recipe.of(task.config)
         run = Run(task.id, task.container, node, instance, task.claim, recipe.grace)
         run.details, run.attachments = recipe.details(), task.attachments
+        run.has_memory_limit = recipe.limits(task)[1]
         self.live[run.task] = self.current[run.container] = run
         self._mirror.set_own(node, run.task, run.claim)
         self._keep_time(run)

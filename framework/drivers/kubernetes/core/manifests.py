@@ -61,6 +61,7 @@ def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) ->
     }
     spec = {
         "containers": [_without_empty(container)],
+        "runtimeClassName": _runtime_class(task, settings),
         "hostname": recipe.Hostname,
         "hostNetwork": recipe.HostConfig.NetworkMode == "host",
         "volumes": [{"name": name, "hostPath": {"path": b.source}} for name, b in binds.items()],
@@ -84,6 +85,12 @@ def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) ->
             + [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _AWAY],
         },
     }
+
+
+def _runtime_class(task: Task, settings: KubernetesSettings) -> str:
+    if task.claim.resources.milli_gpus and settings.gpu_runtime_class:
+        return settings.gpu_runtime_class
+    return settings.runtime_class
 
 
 def _literal(text: str) -> str:

@@ -131,11 +131,13 @@ class State(_Form, frozen=True):
 class _ContainerStatus(_Form, frozen=True):
     name: str
     state: State = State()
-    allocated_resources: Amounts = field(default_factory=dict)
+    allocated_resources: Amounts = field(default_factory=dict)  # What its kubelet has admitted.
+    resources: _Requirements = _Requirements()  # What its runtime has applied.
 
 
 class _PodStatus(_Form, frozen=True):
     phase: str = ""
+    resize: str = ""  # Before Kubernetes 1.33, in place of the condition PodResizePending.
     reason: str = ""
     message: str = ""
     conditions: tuple[_Condition, ...] = ()
@@ -262,15 +264,21 @@ def _own(found: PodObject) -> Own:
 def _requests(found: PodObject, gpu: str) -> Resources:
     """As kube-scheduler counts: the most that it needs at any time, and its overhead."""
     spec, status = found.spec, found.status
-    # While a container shrinks in place, it still has what it had.
-    allocated = {
-        each.name: _room(each.allocated_resources, gpu)
-        for each in (*status.container_statuses, *status.init_container_statuses)
-        if each.allocated_resources
+    statuses = (*status.container_statuses, *status.init_container_statuses)
+    held = {
+        each.name: _room(each.allocated_resources, gpu).at_least(
+            _room(each.resources.requests, gpu)
+        )
+        for each in statuses
+        if each.allocated_resources or each.resources.requests
     }
+    is_infeasible = _resize_is_infeasible(status)
 
     def asked(each: _Container) -> Resources:
-        return _room(each.resources.requests, gpu).at_least(allocated.get(each.name, NOTHING))
+        """A container that is being resized counts as the larger of its old and its new size."""
+        if is_infeasible and each.name in held:  # It will never get the size that its spec gives.
+            return held[each.name]
+        return _room(each.resources.requests, gpu).at_least(held.get(each.name, NOTHING))
 
     sidecars = at_start = NOTHING
     for each in spec.init_containers:
@@ -280,6 +288,11 @@ def _requests(found: PodObject, gpu: str) -> Resources:
     if spec.resources.requests:
         most = most.at_least(_room(spec.resources.requests, gpu))
     return most + _room(spec.overhead, gpu) if spec.overhead else most
+
+
+def _resize_is_infeasible(status: _PodStatus) -> bool:
+    reasons = [each.reason for each in status.conditions if each.type == "PodResizePending"]
+    return "Infeasible" in (*reasons, status.resize)
 
 
 def _ports(spec: _PodSpec) -> tuple[Port, ...]:

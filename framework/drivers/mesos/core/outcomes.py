@@ -25,6 +25,16 @@ def exit_code(status: Status) -> int | None:
     return int(match[1]) if match[1] else 128 + _SIGNALS.get(match[2].strip(), SIGKILL)
 
 
+def _looks_like_oom(run: Run, status: Status, code: int) -> bool:
+    """Whether a task with a memory limit died of a SIGKILL that neither we nor Mesos sent.
+
+    Only Mesos's own containerizer gives a reason for an OOM kill, and only if it notices before
+    the executor reports the exit. For a Docker container, the exit status is all that is known.
+    """
+    unasked = status.state == "TASK_FAILED" and run.grace is None
+    return unasked and run.has_memory_limit and code == 128 + SIGKILL
+
+
 def follow(runs: Runs, run: Run, status: Status) -> None:
     state, message, code = status.state, status.message or status.state, exit_code(status)
     if state == "TASK_RUNNING":
@@ -40,7 +50,7 @@ def follow(runs: Runs, run: Run, status: Status) -> None:
     elif status.reason == "REASON_CONTAINER_LIMITATION_MEMORY":
         runs.exited(run, 128 + SIGKILL, status.timestamp, oom_killed=True)
     elif code is not None:
-        runs.exited(run, code, status.timestamp)
+        runs.exited(run, code, status.timestamp, oom_killed=_looks_like_oom(run, status, code))
     elif run.started_at or status.reason == "REASON_RECONCILIATION":  # It may have run.
         runs.end(run, TaskState.LOST, f"it failed, with no exit status: {message}")
     else:
