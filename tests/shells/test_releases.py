@@ -80,7 +80,13 @@ def stored_records(dump):
 
 
 @pytest.fixture(
-    params=["SQLite", "PostgreSQL", "a backup", "a backup moved to PostgreSQL", "a new backup"]
+    params=[
+        "SQLite",
+        pytest.param("PostgreSQL", marks=pytest.mark.real),
+        "a backup",
+        pytest.param("a backup moved to PostgreSQL", marks=pytest.mark.real),
+        "a new backup",
+    ]
 )
 def home(request, tmp_path):
     folder, store = tmp_path / "state", "sqlite"
@@ -205,6 +211,7 @@ def test_the_authority_in_the_backup_is_read():
     assert authority.certificate == (RELEASE / "backup/authority/ca.pem").read_bytes()
 
 
+@pytest.mark.real
 def test_a_cluster_starts_on_the_folder_and_has_its_logs_and_volumes():
     """Node b has rebooted meanwhile. TCP, the pool and node a's engine are left out."""
     cluster = Cluster("name=b,cpus=2,memory=1g,disk=10g")

@@ -39,7 +39,13 @@ def pgbouncer(postgres):
         yield pooler
 
 
-@pytest.fixture(params=["sqlite", "postgres", "pgbouncer"])
+@pytest.fixture(
+    params=[
+        "sqlite",
+        pytest.param("postgres", marks=pytest.mark.real),
+        pytest.param("pgbouncer", marks=pytest.mark.real),
+    ]
+)
 def home(request, tmp_path):
     on_disk = request.param == "sqlite"
     store = "sqlite" if on_disk else request.getfixturevalue(request.param).new_database()
