@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 import msgspec
 from msgspec.structs import replace
 
-from stower.common.errors import StowerError
+from stower.common.errors import StowerError, Unsupported
 from stower.common.http.exchange import (
     HttpError,
     Request,
@@ -127,6 +127,8 @@ async def kill(gateway: Gateway, request: Request, reference: str) -> Response:
     try:
         signal = features.signal_of(gateway.abilities, request, default=SIGKILL)
         return await gateway.ask(events.KillContainer(gateway.find(reference).id, signal))
+    except Unsupported:
+        raise
     except StowerError as error:
         status = error.status if isinstance(error, HttpError) else 400
         raise HttpError(status, f"cannot kill container: {reference}: {error}") from None

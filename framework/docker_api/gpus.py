@@ -53,7 +53,7 @@ def with_gpus(spec: Spec, body: Json) -> tuple[Spec, list[str]]:
 
 
 def _move_cdi_devices(host: Json) -> None:
-    """Docker CLIs before 25 send `--device nvidia.com/gpu=all` as the path of a device."""
+    """The Docker CLI tells a CDI name from a path itself. Other clients send both as devices."""
     paths = [each.get("PathOnHost") or "" for each in host.get("Devices") or ()]
     if names := [path for path in paths if _CDI_NAME.fullmatch(path)]:
         host["Devices"] = [each for each in host["Devices"] if each.get("PathOnHost") not in names]

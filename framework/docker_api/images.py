@@ -82,15 +82,18 @@ async def list_images(gateway: Gateway, request: Request) -> Response:
                     sorted({*(known[field] or ()), *(image[field] or ())}) or known[field]
                 )
     catalog, images, listed = gateway.core.catalog, [], set[str]()
+    by_name = bool(request.text("filter")) or '"reference"' in request.text("filters")
     for image in sorted(merged.values(), key=lambda each: (-each["Created"], each["Id"])):
-        # A name is listed once, though nodes that came by it themselves may each have their own.
         tags = [tag for tag in image["RepoTags"] or () if not tag.startswith("<none>")]
-        current = [
-            tag for tag in tags if tag not in listed and image["Id"] in catalog.images.ids(tag)
-        ]
-        listed.update(current)
-        if current or not any(image["Id"] in catalog.images.ids(tag) for tag in tags):
-            images.append(image | ({"RepoTags": current or ["<none>:<none>"]} if tags else {}))
+        current = [tag for tag in tags if image["Id"] in catalog.images.ids(tag)]
+        # One image has several ids where the engines differ, and each name is listed once.
+        if unlisted := [tag for tag in current if tag not in listed]:
+            listed.update(unlisted)
+            images.append(image | {"RepoTags": unlisted})
+        elif not tags:
+            images.append(image)
+        elif not current and not by_name:  # In the cluster, its names mean other images.
+            images.append(image | {"RepoTags": ["<none>:<none>"]})
     return Response.of(images)
 
 

@@ -75,7 +75,8 @@ def streamed_logs(client):
 
 
 def wait_result(client):
-    return client.containers.run("busybox", ["sh", "-c", "exit 4"], detach=True).wait()
+    result = client.containers.run("busybox", ["sh", "-c", "exit 4"], detach=True).wait()
+    return {"Error": None} | result  # Today's engines leave out what old ones give as null.
 
 
 def attached_socket(client):

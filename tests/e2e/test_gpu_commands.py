@@ -8,7 +8,7 @@ from tests.support import nvidia
 from tests.support.cluster import Cluster
 from tests.support.engine import Engine, clear
 from tests.support.nvidia import CARDS
-from tests.support.tools import docker_cli, run, tool, until
+from tests.support.tools import run, tool, until
 
 GIB = 1 << 30
 SHOW = ("busybox", "sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES")
@@ -17,7 +17,7 @@ SHOW = ("busybox", "sh", "-c", "echo $NVIDIA_VISIBLE_DEVICES")
 @pytest.fixture(scope="module")
 def gpu_node(tmp_path_factory):
     programs = nvidia.install(tmp_path_factory.mktemp("nvidia"))
-    with Engine(programs=programs) as engine:
+    with Engine(programs=programs, prelude=f"cp -r {programs}/cdi /run/") as engine:
         node = f"name=n1,cpus=4,memory=8g,engine={engine.address}"
         cluster = Cluster(node, options=["--allow=host-namespaces,devices,host-mounts"])
         cluster.env["PYTHONPATH"] = str(programs)
@@ -68,17 +68,18 @@ def test_each_form_gets_its_cards_and_books_them(cluster, cli, options, cards, w
     assert cluster.inspect("job")["Stower"]["Reserved"]["gpus"] == len(cards)
 
 
-def test_an_old_cli_can_name_a_cdi_device(cluster):
+def test_a_cdi_device_is_given_through_cdi(cluster):
     device = f"--device=nvidia.com/gpu={CARDS[3]}"
-    assert (
-        run(docker_cli(old=True), "run", device, *SHOW, env=cluster.env).stdout.strip() == CARDS[3]
-    )
+    result = cluster.docker("run", device, "busybox", "sh", "-c", "echo $BY_CDI")
+    assert result.stdout.strip() == CARDS[3]
 
 
 @pytest.mark.parametrize(
     ("service", "count"),
     [
         ("gpus: all", 4),
+        ("devices: [nvidia.com/gpu=all]", 4),
+        ("runtime: nvidia", 4),
         ("gpus: [{count: 3}]", 3),
         *(
             (f"deploy: {{resources: {{reservations: {{devices: [{device}]}}}}}}", count)

@@ -19,9 +19,9 @@ import docker
 from tests.support.tools import PATH, docker_cli, environment, missing, program, run, tool, until
 
 # An engine gets mounts of its own, so that none can outlive it in the folder that is then deleted,
-# and an empty /run, so that it finds neither the machine's containerd nor its plugins.
+# and an empty /run and /etc/docker, so that it neither uses nor changes the machine's own.
 _OWN_MOUNTS = ("unshare", "--mount", "--propagation=slave")
-_EMPTY_RUN = "mount -t tmpfs tmpfs /run"
+_HIDE_MACHINE = "for d in /run /etc/docker; do ! test -d $d || mount -t tmpfs none $d || exit; done"
 
 
 def busybox_archive():
@@ -124,9 +124,7 @@ class Engine:
             "shutdown-timeout": 1,
         }
         variables = {}
-        if self.old:
-            settings["deprecated-key-path"] = f"{folder}/key.json"
-        else:
+        if not self.old:
             settings["features"] = {"containerd-snapshotter": True}
             variables = {"DOCKER_MIN_API_VERSION": "1.44"}
         (folder / "daemon.json").write_text(json.dumps(settings))
@@ -134,7 +132,7 @@ class Engine:
 
     def start(self):
         command, variables = self.command()
-        script = f'{_EMPTY_RUN} && {self._prelude} && exec "$@"'
+        script = f'{_HIDE_MACHINE} && {self._prelude} && exec "$@"'
         with (self.folder / "log").open("ab") as log:
             self._process = subprocess.Popen(
                 [*self.inside, *_OWN_MOUNTS, "sh", "-c", script, "sh", *command],
@@ -168,6 +166,9 @@ class Engine:
 class Podman(Engine):
     """Podman 5, serving Docker's API. Its containers have no network."""
 
+    def __init__(self):
+        super().__init__(prelude="mount -t tmpfs tmpfs /var/lib")  # It keeps a cache there.
+
     def _find_daemon(self):
         return tool("podman", "podman")
 
@@ -178,9 +179,11 @@ class Podman(Engine):
             '[engine]\ncgroup_manager = "cgroupfs"\nevents_logger = "file"\nlock_type = "file"\n'
             f'conmon_path = ["{self._daemon.parent}/conmon"]\nruntime = "runc"\n'
         )
+        (policy := folder / ".config/containers").mkdir(parents=True, exist_ok=True)
+        (policy / "policy.json").write_text('{"default": [{"type": "insecureAcceptAnything"}]}')
         places = [f"--root={folder}/data", f"--runroot={folder}/run", f"--tmpdir={folder}/tmp"]
         command = [self._daemon, *places, "system", "service", "--time=0", self.address]
-        return command, {"CONTAINERS_CONF": str(folder / "containers.conf")}
+        return command, {"CONTAINERS_CONF": str(folder / "containers.conf"), "HOME": str(folder)}
 
 
 def clear(address):

@@ -5,6 +5,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -13,6 +14,7 @@ import pytest
 ROOT = Path(__file__).parents[2]
 _FIRST = [Path(sys.executable).parent, ROOT / "build/tools/bin"]
 PATH = os.pathsep.join([*map(str, _FIRST), os.environ["PATH"], "/usr/sbin", "/sbin"])
+_HOME = tempfile.TemporaryDirectory(prefix="home-")  # It goes when the tests end.
 
 
 def environment(**extra):
@@ -22,7 +24,14 @@ def environment(**extra):
         for k, v in os.environ.items()
         if not k.startswith(("STOWER_", "DOCKER_", "COMPOSE_", "KUBE"))
     }
-    return kept | {"PATH": PATH, "DOCKER_CLI_HINTS": "false"} | extra
+    own = {
+        "PATH": PATH,
+        "DOCKER_CLI_HINTS": "false",
+        "DOCKER_CONFIG": f"{_HOME.name}/docker",
+        "XDG_STATE_HOME": f"{_HOME.name}/state",
+        "STOWER_EXECUTOR_ENGINE": "none",  # By default an executor would take the machine's.
+    }
+    return kept | own | extra
 
 
 def run(*command, status=0, env=None, timeout=120, input=None, text=True, **options):

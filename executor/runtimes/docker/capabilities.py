@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from stower.common.gpu_requests import CDI_PREFIX
 from stower.common.protocol import CPU_LIMIT, GPUS, MEMORY_LIMIT
 from stower.executor.core.events import EngineDescribed
 
@@ -27,7 +28,7 @@ class Capabilities:
     is_podman: bool = False
     # Only Docker's classic image store lists a digest for no other reason than a pull or a push.
     has_classic_store: bool = False
-    has_cdi: bool = False
+    has_cdi: bool = False  # It has found a CDI description of NVIDIA's cards.
     has_nvidia_runtime: bool = False
     lacks: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
@@ -36,6 +37,7 @@ class Capabilities:
     def read(cls, version: Mapping[str, Any], info: Mapping[str, Any]) -> "Capabilities":
         is_podman = any("Podman" in each["Name"] for each in version.get("Components") or ())
         storage = dict(info.get("DriverStatus") or ())
+        devices = info.get("DiscoveredDevices") or ()
         lacking = {
             GPUS: is_podman,
             MEMORY_LIMIT: not info.get("MemoryLimit"),
@@ -45,7 +47,7 @@ class Capabilities:
             architecture=version.get("Arch", ""),
             is_podman=is_podman,
             has_classic_store=not is_podman and "driver-type" not in storage,
-            has_cdi=bool(info.get("CDISpecDirs")),
+            has_cdi=any(each["ID"].startswith(CDI_PREFIX) for each in devices),
             has_nvidia_runtime="nvidia" in (info.get("Runtimes") or ()),
             lacks=tuple(name for name, is_lacking in lacking.items() if is_lacking),
         )

@@ -29,7 +29,8 @@ class Engine:
             raise StowerError(f"{self.address} is Stower itself, not a Docker engine")
         self.newest = read_version(found["ApiVersion"])
         self._oldest = read_version(found.get("MinAPIVersion") or found["ApiVersion"])
-        self.capabilities = Capabilities.read(found, await self.call("GET", "/info"))
+        info = await fetch(self.request, Request("GET", "/info", version=self.newest))
+        self.capabilities = Capabilities.read(found, info)
 
     async def request(self, request: Request) -> Response:
         """Send a request in the version nearest to the caller's."""

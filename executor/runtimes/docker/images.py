@@ -1,12 +1,14 @@
 """The images on an engine, described so that they can be compared with another engine's."""
 
 import hashlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
+from stower.common.http.exchange import Request, Response, fetch
 from stower.common.images import full_name
 from stower.common.protocol import Holding
 from stower.common.times import read_time
@@ -24,7 +26,7 @@ class ImageInventory:
         self._engine = engine
         self._contents: dict[str, Holding] = {}  # By id. An image never changes, only its names.
 
-    async def list(self) -> dict[str, Holding]:
+    async def holdings(self) -> dict[str, Holding]:
         listed = await self._engine.call("GET", "/images/json", all=1)
         parents = {image.get("ParentId") for image in listed}
         contents, holdings = {}, {}
@@ -52,10 +54,22 @@ class ImageInventory:
         )
 
     def _names(self, image: Mapping[str, Any]) -> tuple[str, ...]:
-        names = {*(image.get("RepoTags") or ()), *(image.get("RepoDigests") or ())}
-        if self._engine.capabilities.is_podman:  # Podman files what it builds under this host.
-            names = {name.removeprefix("localhost/") for name in names}
-        return tuple(sorted({full_name(name) for name in names if not name.startswith("<none>")}))
+        names = (*(image.get("RepoTags") or ()), *(image.get("RepoDigests") or ()))
+        return tuple(sorted({self._spelled(name) for name in names if "<none>" not in name}))
+
+    def _spelled(self, name: str) -> str:
+        """Podman spells out docker.io, and files what it builds or loads under localhost."""
+        is_podman = self._engine.capabilities.is_podman
+        return full_name(name.removeprefix("localhost/")) if is_podman else name
+
+    async def serve_list(self, request: Request) -> Response:
+        """Answer `docker images`, with the names spelled as Docker spells them."""
+        if not self._engine.capabilities.is_podman:
+            return await self._engine.request(request)
+        listed = await fetch(self._engine.request, request.again())
+        for image, field in itertools.product(listed, ("RepoTags", "RepoDigests")):
+            image[field] = [self._spelled(name) for name in image.get(field) or ()]
+        return Response.of(listed)
 
 
 def fingerprint(inspection: Mapping[str, Any]) -> str:

@@ -58,6 +58,7 @@ class DockerRuntime:
                     f"{m} /containers/{{}}": self._about_container
                     for m in ("GET", "HEAD", "POST", "PUT")
                 },
+                "GET /images/json": self._watcher.stock.images.serve_list,
                 "POST /commit": self._commit,
                 "POST /images/create": self._create_image,
                 "POST /networks/create": self._create_network,

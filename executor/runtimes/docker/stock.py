@@ -25,7 +25,7 @@ class Stock:
         self._node = node
         self._engine = engine
         self._report = report
-        self._images = ImageInventory(engine)
+        self.images = ImageInventory(engine)
         # Listings of a kind take turns, so that an old one never follows a newer one.
         self._listing = {kind: DeferredLock() for kind in (IMAGE, NETWORK, VOLUME)}
         self._creating = DeferredLock()
@@ -45,7 +45,7 @@ class Stock:
     async def _take(self, kind: str) -> None:
         async with self._listing[kind]:
             if kind == IMAGE:
-                holdings = await self._images.list()
+                holdings = await self.images.holdings()
             else:
                 found = await self._engine.call("GET", f"/{kind}s")
                 listed = found if kind == NETWORK else found["Volumes"] or []
