@@ -8,6 +8,7 @@ stower down
 stower down --dir /var/lib/stower
 stower run --rm --cpus 2 -m 4g python:3 python -c 'print(1)'
 stower run -d --name sweep --count 500 --gpus 1 trainer
+stower run --rm --gpus all --shm-size 8g --env-file .env trainer
 stower run --dry-run --gpus 8 --constraint disk==ssd trainer
 stower create --name web -p 80:80 nginx
 stower exec -it web sh

@@ -1,5 +1,6 @@
 """Submits arrays of containers, and waits for them."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -97,6 +98,8 @@ class Cluster:
         created = self._api.call_with_image(
             "/stower/v1/arrays", config, lambda _: None, name=name, count=count
         )
+        for warning in created["warnings"]:
+            warnings.warn(warning, stacklevel=2)
         return Array(self._api, created["name"])
 
     def array(self, name: str) -> Array:

@@ -50,6 +50,8 @@ def for_driver(abilities: Abilities, request: Request, body: Mapping[str, Any], 
         return spec
     if request.text("platform"):
         raise Unsupported("--platform")
+    if spec.gpu_ids:  # The other cluster chooses the cards.
+        raise Unsupported("a GPU that is named by its UUID")
     host, sizes = body["HostConfig"], [spec.resources, *(each.resources for each in spec.flavors)]
     endpoints = (body.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
     asked = {

@@ -27,6 +27,8 @@ EVERYWHERE = {
     "create -l stower.gang=g:2 busybox": "gangs",
     "create -l stower.gpu-share=0.5 busybox": "parts of a GPU",
     "create --platform linux/arm64 busybox": "--platform",
+    "create --runtime nvidia busybox": "Runtime",
+    "create --cpuset-cpus 0 busybox": "CpusetCpus",
     "create --shm-size 1g busybox": "ShmSize",
     "create --tmpfs /t busybox": "Tmpfs",
     "create --health-cmd true busybox": "Healthcheck",

@@ -72,7 +72,7 @@ def test_a_pod_has_its_runtime_class_and_sees_only_the_gpus_that_it_was_given(
     asks_for_all = "--env=NVIDIA_VISIBLE_DEVICES=all"
     cluster.docker("run", "-d", "--name=plain", *SLEEP)
     cluster.docker("run", "-d", "--name=greedy", asks_for_all, *SLEEP)
-    cluster.docker("run", "-d", "--name=gpu", "--gpus=1", asks_for_all, *SLEEP)
+    cluster.docker("run", "-d", "--name=gpu", "--gpus=all", asks_for_all, *SLEEP)
     found = {
         each.name: (spec["runtimeClassName"], spec["containers"][0].get("env"))
         for each in kubelets.runs()
@@ -80,6 +80,9 @@ def test_a_pod_has_its_runtime_class_and_sees_only_the_gpus_that_it_was_given(
     }
     hidden = ("sandbox", [{"name": "NVIDIA_VISIBLE_DEVICES", "value": "void"}])
     assert found == {"plain": hidden, "greedy": hidden, "gpu": ("nvidia", None)}
+    assert cluster.nodes()["n1"]["used"]["gpus"] == 2
+    by_uuid = cluster.docker("create", "--gpus=device=GPU-1a", *SLEEP, status=1).stderr
+    assert "the kubernetes driver does not support a GPU that is named by its UUID" in by_uuid
 
 
 def test_taints_cordons_readiness_and_the_limit_of_pods_are_reasons(

@@ -98,7 +98,7 @@ def test_containers_commands_and_gpus_are_launched_each_in_their_way(mesos, on_m
     assert result.stderr == "e\n" and "container" not in mesos.tasks("b")[0].info
     assert mesos.tasks("b")[0].info["limits"]["mem"] == {"value": "Infinity"}
     cluster.docker(
-        "run", "--name=c", "--gpus=2", "--network=host", "-e", "A=b", "busybox", "printenv", "A"
+        "run", "--name=c", "--gpus=all", "--network=host", "-e", "A=b", "busybox", "printenv", "A"
     )
     [task] = mesos.tasks("c")
     assert task.info["command"]["environment"] == {"variables": []}

@@ -36,6 +36,7 @@ def follow(tmp_path):
         ("README.md", "hello"),
         ("docs/security.md", "hello"),
         ("docs/using.md", "7 on GPU "),
+        ("docs/gpus.md", "0,1,2\n0,1\n"),
         ("docs/operating.md", "drained"),
         ("docs/frameworks.md", "20"),
     ],

@@ -21,7 +21,7 @@ class Engine:
         self.capabilities = Capabilities()
 
     async def negotiate(self) -> None:
-        """Learn the engine's API versions, for recent ones have dropped the old, and abilities."""
+        """Learn which API versions it speaks: recent engines have dropped the old ones."""
         found = await fetch(self._send, Request.of("GET", "/version"))
         if not isinstance(found, dict) or "ApiVersion" not in found:
             raise StowerError(f"{self.address} is not a Docker engine")
@@ -29,8 +29,11 @@ class Engine:
             raise StowerError(f"{self.address} is Stower itself, not a Docker engine")
         self.newest = read_version(found["ApiVersion"])
         self._oldest = read_version(found.get("MinAPIVersion") or found["ApiVersion"])
+
+    async def learn_capabilities(self) -> None:
+        version = await self.call("GET", "/version")
         info = await fetch(self.request, Request("GET", "/info", version=self.newest))
-        self.capabilities = Capabilities.read(found, info)
+        self.capabilities = Capabilities.read(version, info)
 
     async def request(self, request: Request) -> Response:
         """Send a request in the version nearest to the caller's."""

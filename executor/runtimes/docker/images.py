@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
-from stower.common.http.exchange import Request, Response, fetch
+from stower.common.http.exchange import HttpError, Request, Response, fetch
 from stower.common.images import full_name
 from stower.common.protocol import Holding
 from stower.common.times import read_time
@@ -34,19 +34,21 @@ class ImageInventory:
             image_id, names = image["Id"], self._names(image)
             if image_id in parents and not names:  # The steps of builds are many, and never run.
                 holdings[image_id] = Holding()
-            elif content := self._contents.get(image_id) or await self._inspect(image_id):
+                continue
+            content = self._contents.get(image_id) or await self._inspect(image_id)
+            if content.fingerprint:
                 contents[image_id] = content
-                has_digest = any("@" in name for name in names)
-                in_registry = has_digest and self._engine.capabilities.has_classic_store
-                holdings[image_id] = replace(content, names=names, in_registry=in_registry)
+            has_digest = any("@" in name for name in names)
+            in_registry = has_digest and self._engine.capabilities.has_classic_store
+            holdings[image_id] = replace(content, names=names, in_registry=in_registry)
         self._contents = contents
         return holdings
 
-    async def _inspect(self, image_id: str) -> Holding | None:
-        """Return None if the image has been removed since it was listed."""
-        found = await self._engine.call_unless(404, "GET", f"/images/{image_id}/json")
-        if found is None:
-            return None
+    async def _inspect(self, image_id: str) -> Holding:
+        try:
+            found = await self._engine.call("GET", f"/images/{image_id}/json")
+        except HttpError:  # An image that is damaged, or has just gone, must not hide the others.
+            return Holding()
         return Holding(
             fingerprint=fingerprint(found),
             architecture=found.get("Architecture") or "",

@@ -32,6 +32,7 @@ _CHANGES = frozenset(
     ("start", "die", "destroy", "update", "pause", "unpause", "health_status", "oom", "rename")
 )
 _ANSWER_SECONDS = 10
+_INFO_SECONDS = 60  # An engine counts its images and containers for that answer.
 _PING_SECONDS = 5
 _SURVEY_WIDTH = 4  # Inspections at a time, so that a survey does not crowd out launches.
 
@@ -91,6 +92,7 @@ class Watcher:
         while True:
             try:
                 await within(self._reactor, _ANSWER_SECONDS, self._engine.negotiate())
+                await within(self._reactor, _INFO_SECONDS, self._engine.learn_capabilities())
                 self._engine.capabilities.explain_lacks(bool(self._node.capacity.milli_gpus))
                 self._report(self._engine.capabilities.as_event())
                 if self._node.report_seconds:
