@@ -136,19 +136,19 @@ def logs(parser: Parser, argv: list[str]) -> None:
     parser.add_argument("-n", "--tail", type=int, metavar="LINES")
     _add_time_options(parser)
     args, api = _parse(parser, argv)
-    tty = api.call("GET", container_path(args.container, "json"))["Config"]["Tty"]
     response = api.open(
         "GET",
         container_path(args.container, "logs"),
         stdout=1,
         stderr=1,
+        mark_end=1,
         follow=int(args.follow),
         timestamps=int(args.timestamps),
         tail=args.tail,
         since=_moment(args.since),
         until=_moment(args.until),
     )
-    copy_output(response, tty)
+    copy_output(response)
 
 
 def events(parser: Parser, argv: list[str]) -> None:

@@ -17,6 +17,7 @@ from stower.cli.why import print_explanation
 from stower.common.api import Api, ApiError, array_path, container_path
 from stower.common.errors import StowerError
 from stower.common.failures import start_exit_code
+from stower.common.frames import ConnectionCutError, IncompleteOutputError
 
 
 def create(parser: Parser, argv: list[str]) -> None:
@@ -53,17 +54,31 @@ def _run_array(api: Api, args: argparse.Namespace) -> int:
         print(created["name"])
         return 0
 
+    name, delivered, undelivered = created["name"], list[str](), list[str]()
+
     def show(member: Row) -> None:
-        with contextlib.suppress(ApiError):
+        try:
             path = container_path(member["id"], "logs")
-            copy_output(api.open("GET", path, stdout=1, stderr=1), False)
+            copy_output(api.open("GET", path, stdout=1, stderr=1, mark_end=1))
+            delivered.append(member["id"])
+        except (ApiError, IncompleteOutputError) as error:
+            complain(f"{member['name']}: {error}")
+            undelivered.append(member["name"])
         if member["error"]:
             complain(f"{member['name']}: {member['error']}")
 
-    _forward_signals(api, array_path(created["name"], "kill"))
-    statuses = wait_for_array(api, created["name"], show)
+    _forward_signals(api, array_path(name, "kill"))
+    statuses = wait_for_array(api, name, show)
+    if undelivered:
+        if remove:
+            for member_id in delivered:
+                api.call("DELETE", container_path(member_id), v=1)
+        raise StowerError(
+            f"the output of {len(undelivered)} of {len(statuses)} members is incomplete; "
+            f"they are not removed, and `stower logs {undelivered[0]}` shows what is left of one"
+        )
     if remove:
-        api.call("DELETE", array_path(created["name"]), force=1, v=1)
+        api.call("DELETE", array_path(name), force=1, v=1)
     return next(filter(None, statuses), 0)
 
 
@@ -90,14 +105,17 @@ def run(parser: Parser, argv: list[str]) -> int:
         return _start(api, container)
     stdin = int(args.interactive)
     stream = api.upgrade(
-        container_path(container, "attach"), stream=1, stdout=1, stderr=1, stdin=stdin
+        container_path(container, "attach"), stream=1, stdout=1, stderr=1, stdin=stdin, mark_end=1
     )
     condition = "removed" if args.rm else "next-exit"
     ended = api.open("POST", container_path(container, "wait"), condition=condition)
     _forward_signals(api, container_path(container, "kill"))
     if failure := _start(api, container):
         return failure
-    converse(stream, args.interactive, args.tty, _resizer(api, container_path(container)))
+    try:
+        converse(stream, args.interactive, args.tty, _resizer(api, container_path(container)))
+    except ConnectionCutError as error:
+        raise StowerError(f"{error}; see `stower logs {args.name or container[:12]}`") from None
     result = next(api.lines(ended))
     if "Cause" in result:
         complain(result["Cause"])
@@ -117,15 +135,14 @@ def exec(parser: Parser, argv: list[str]) -> int:
     if args.detach:
         api.call("POST", f"{path}/start", {"Detach": True})
         return 0
-    framed = not args.tty  # A terminal's stream has no room for a mark.
-    stream = api.upgrade(f"{path}/start", {"Tty": args.tty}, mark_end=int(framed))
-    marked = converse(stream, args.interactive, args.tty, _resizer(api, path))
-    code = api.call("GET", f"{path}/json")["ExitCode"]
-    if code is None or (framed and not marked):
-        raise StowerError(
-            "the connection was cut, so input or output may be missing; "
-            f"before you repeat the command, check that it has ended in {args.container}"
-        )
+    stream = api.upgrade(f"{path}/start", {"Tty": args.tty}, mark_end=1)
+    advice = f"before you repeat the command, check that it has ended in {args.container}"
+    try:
+        converse(stream, args.interactive, args.tty, _resizer(api, path))
+    except IncompleteOutputError as error:
+        raise StowerError(f"{error}; {advice}") from None
+    if (code := api.call("GET", f"{path}/json")["ExitCode"]) is None:
+        raise StowerError(f"the output ended while the command still ran; {advice}")
     return int(code)
 
 

@@ -11,31 +11,29 @@ import tty
 from collections.abc import Callable, Iterable, Iterator
 
 from stower.common.api import Wire
-from stower.common.frames import END, STDOUT, Unframer
+from stower.common.errors import StowerError
+from stower.common.frames import STDOUT, read_marked
 
 
-def copy_output(chunks: Iterable[bytes], is_tty: bool) -> bool:
-    """Return whether its end was marked."""
-    unframer = Unframer()
-    for chunk in chunks:
-        for stream, data in [(STDOUT, chunk)] if is_tty else unframer.feed(chunk):
-            if stream == END:
-                return True
-            target = sys.stdout.buffer if stream == STDOUT else sys.stderr.buffer
+def copy_output(chunks: Iterable[bytes]) -> None:
+    """Print the answer to a request with `mark_end=1`. Raise if it is not whole."""
+    for stream, data in read_marked(chunks):
+        target = sys.stdout.buffer if stream == STDOUT else sys.stderr.buffer
+        try:
             target.write(data)
             target.flush()
-    return False
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            # Python would flush the buffer again at its exit, and print a traceback.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), target.fileno())
+            raise StowerError(f"cannot write the output: {error.strerror}") from None
 
 
 def converse(
     stream: Wire, with_stdin: bool, is_tty: bool, resize: Callable[[int, int], object]
-) -> bool:
-    """Copy both ways until the output ends. Return whether its end was marked."""
-
-    def received() -> Iterator[bytes]:
-        with contextlib.suppress(ConnectionResetError):
-            while data := stream.recv(1 << 20):
-                yield data
+) -> None:
+    """Copy both ways until the output ends. Raise if it is not whole."""
 
     def follow_size(*_: object) -> None:
         with contextlib.suppress(OSError):
@@ -48,7 +46,7 @@ def converse(
         signal.signal(signal.SIGWINCH, follow_size)
         follow_size()
     with _raw_terminal() if with_stdin and is_tty else contextlib.nullcontext():
-        return copy_output(received(), is_tty)
+        copy_output(iter(lambda: stream.recv(1 << 20), b""))
 
 
 def _copy_input(stream: Wire) -> None:

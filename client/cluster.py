@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from stower.common.api import Api, array_path, container_path, why_path
 from stower.common.errors import StowerError
-from stower.common.frames import Unframer
+from stower.common.frames import read_marked
 from stower.common.gpu_requests import parse_gpus
 from stower.common.units import parse_bytes
 
@@ -47,13 +47,16 @@ class Array:
         ended = tqdm(lines, self.name, count, unit="", disable=not progress)
         return sorted(map(_member, ended), key=lambda each: each.index)
 
-    def logs(self, index: int) -> bytes:
-        """A member's standard output and error so far."""
+    def logs(self, index: int, tail: int | None = None) -> bytes:
+        """A member's standard output and error so far, or the last `tail` lines of them.
+
+        Raises StowerError if some of that is missing.
+        """
         if (member := next((each for each in self.members() if each.index == index), None)) is None:
             raise StowerError(f"array {self.name} has no member {index}")
-        response = self._api.open("GET", container_path(member.id, "logs"), stdout=1, stderr=1)
-        reader = Unframer()
-        return b"".join(data for chunk in response for _, data in reader.feed(chunk))
+        path = container_path(member.id, "logs")
+        response = self._api.open("GET", path, stdout=1, stderr=1, tail=tail, mark_end=1)
+        return b"".join(data for _, data in read_marked(response))
 
     def stop(self) -> None:
         self._api.call("POST", array_path(self.name, "stop"))

@@ -1,11 +1,23 @@
 """Docker's framing of output without a TTY: a stream's number and a length before each piece."""
 
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+
+from stower.common.errors import StowerError
 
 STDOUT, STDERR = 1, 2
+SYSTEM_ERROR = 3  # Docker's clients fail with the text of such a frame.
 END = 255  # Our own, sent only to a client that asks: a cut connection looks like any other end.
 _HEADER = struct.Struct(">B3xI")
+_LARGEST_FRAME = 4 << 20  # No engine, shim or driver writes a larger one.
+
+
+class IncompleteOutputError(StowerError):
+    """A client did not get all of a container's output."""
+
+
+class ConnectionCutError(IncompleteOutputError):
+    """The stream broke between the client and the framework, which so could not say why."""
 
 
 def frame(stream: int, data: bytes) -> bytes:
@@ -33,3 +45,45 @@ class Unframer:
             if len(self._header) == _HEADER.size:
                 self._stream, self._left = _HEADER.unpack(self._header)
                 self._header = b""
+
+
+class FrameAligner:
+    """Takes framed bytes in pieces of any size, and passes on only whole frames."""
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    @property
+    def is_mid_frame(self) -> bool:
+        return bool(self._rest)
+
+    def feed(self, data: bytes) -> bytes:
+        data, end = self._rest + data, 0
+        while end + _HEADER.size <= len(data):
+            _, length = _HEADER.unpack_from(data, end)
+            if length > _LARGEST_FRAME:
+                raise StowerError("its node sent output that is not in Docker's frames")
+            if end + _HEADER.size + length > len(data):
+                break
+            end += _HEADER.size + length
+        self._rest = data[end:]
+        return data[:end]
+
+
+def read_marked(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
+    """Yield the output of a request with `mark_end=1`, by stream. Raise unless it is whole."""
+    unframer, failure = Unframer(), b""
+    try:
+        for chunk in chunks:
+            for stream, data in unframer.feed(chunk):
+                if stream == END:
+                    return
+                if stream == SYSTEM_ERROR:
+                    failure += data
+                else:
+                    yield stream, data
+    except (OSError, StowerError):
+        pass  # However the connection broke, the mark is missing.
+    if failure:
+        raise IncompleteOutputError(failure.decode(errors="replace"))
+    raise ConnectionCutError("the output is incomplete: the connection was cut")

@@ -5,7 +5,15 @@ from collections.abc import AsyncIterator
 
 from google.protobuf.message import DecodeError
 
-from stower.common.http.exchange import Body, Handler, Request, Response, chunks, respond
+from stower.common.http.exchange import (
+    Body,
+    Handler,
+    OutputGapError,
+    Request,
+    Response,
+    chunks,
+    respond,
+)
 from stower.common.rpc import Stream, Uplink
 from stower.common.waiting import Pipe, first_of, forever, spawn
 from stower.proto.stower_pb2 import Frame, RequestHead, ResponseHead
@@ -101,13 +109,19 @@ async def _read_body(stream: Stream) -> AsyncIterator[bytes]:
         size = len(data or b"") - _BULK_PREFIX
         if data and size in _BULK_SIZES and data.startswith(data_prefix(size)):
             yield data[_BULK_PREFIX:]
-        elif (frame := _parse(data, ("data", "end"))).end:
+        elif (frame := _parse(data, ("data", "end", "gap"))).end:
             return
+        elif frame.gap:
+            raise OutputGapError(frame.gap)
         else:
             yield frame.data
 
 
 async def _write_body(stream: Stream, body: Body) -> None:
-    async for chunk in chunks(body):
-        await stream.write(data_prefix(len(chunk)) + chunk)
-    await stream.write(_END)
+    try:
+        async for chunk in chunks(body):
+            await stream.write(data_prefix(len(chunk)) + chunk)
+    except OutputGapError as error:
+        await stream.write(Frame(gap=str(error)).SerializeToString())
+    else:
+        await stream.write(_END)

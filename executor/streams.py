@@ -39,6 +39,9 @@ class Streams:
             raise HttpError(409, "the container is not running")  # It would wait for the next run.
         response = await self._runtime(record.runtime).serve(request)
         if action == "attach":
+            # A start waits for its clients only so long, and not across a restart of the executor.
+            if request.flag("from_start") and (attempt is None or attempt.start_ordered):
+                raise HttpError(409, "it had started before this client was attached")
             self._report(Attached(container))
         return response
 

@@ -1861,9 +1861,12 @@ class Frame(_message.Message):
     DATA_FIELD_NUMBER: _builtins.int
     END_FIELD_NUMBER: _builtins.int
     TOKEN_FIELD_NUMBER: _builtins.int
+    GAP_FIELD_NUMBER: _builtins.int
     data: _builtins.bytes
     end: _builtins.bool
     token: _builtins.str
+    gap: _builtins.str
+    """In place of `end`: the node has sent all the output that it has, but lost some."""
     @_builtins.property
     def request(self) -> Global___RequestHead: ...
     @_builtins.property
@@ -1876,12 +1879,13 @@ class Frame(_message.Message):
         data: _builtins.bytes = ...,
         end: _builtins.bool = ...,
         token: _builtins.str = ...,
+        gap: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "kind", b"kind", "request", b"request", "response", b"response", "token", b"token"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "gap", b"gap", "kind", b"kind", "request", b"request", "response", b"response", "token", b"token"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "kind", b"kind", "request", b"request", "response", b"response", "token", b"token"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["data", b"data", "end", b"end", "gap", b"gap", "kind", b"kind", "request", b"request", "response", b"response", "token", b"token"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["request", "response", "data", "end", "token"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["request", "response", "data", "end", "token", "gap"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

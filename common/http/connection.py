@@ -21,6 +21,7 @@ from stower.common.http.exchange import Peer
 from stower.common.waiting import Reactor, Signal, sleep
 
 CHUNK = 1 << 20  # Bulk data costs by the piece, so pieces may grow this large.
+_READ_BYTES = CHUNK // 4
 _BULK = 16 << 10  # Nobody types this much at once.
 _GATHER_SECONDS = 0.005
 
@@ -80,9 +81,14 @@ class Connection(Protocol):
             yield data
 
     async def write(self, *pieces: bytes) -> None:
+        """Return when the kernel has taken the bytes, so that they outlive this process."""
         if self.lost:
             raise ConnectionError("the connection was closed")
+        # Twisted pauses a producer that overfills its buffer, until that buffer is empty. The same
+        # attribute is the size of its reads, so it is lowered only for this call.
+        self.transport.bufferSize = 0
         self.transport.writeSequence(pieces)
+        self.transport.bufferSize = _READ_BYTES
         while self._congested and not self.lost:
             await self._writable.wait()
 
@@ -123,7 +129,7 @@ class Connection(Protocol):
     # The rest is called by Twisted.
 
     def connectionMade(self) -> None:
-        self.transport.bufferSize = CHUNK // 4
+        self.transport.bufferSize = _READ_BYTES
         self.transport.SEND_LIMIT = CHUNK
         if hasattr(self.transport, "socket") and self.transport.socket.family == socket.AF_UNIX:
             self.transport.socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, CHUNK)

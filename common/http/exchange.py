@@ -35,6 +35,10 @@ class HttpError(StowerError):
         self.status = status
 
 
+class OutputGapError(ConnectionError):
+    """Ends a body that holds all the output that the node has, which is less than was written."""
+
+
 @dataclass(slots=True)
 class Request:
     method: str

@@ -205,6 +205,8 @@ class _Conversation:
         )
         first = True
         async for chunk in chunks(body):
+            if not chunk:
+                continue
             if first:  # docker-py loses whatever it reads together with the head.
                 first = False
                 await self._connection.until_read()

@@ -218,6 +218,7 @@ class Status(Value, frozen=True):
     moving: bool = False  # It is being stopped so that it can run elsewhere, or later.
     preemptions: int = 0
     start_again: bool = False  # Once its task has ended.
+    readers: int = 0  # Streams of its output that its automatic removal waits for.
     removal: Removal = Removal.NONE
     remove_volumes: bool = False
 
@@ -237,6 +238,7 @@ class Container:
     definition: Definition
     status: Status
     attached: int = 0  # Clients that wait to attach to its next run.
+    removal_due: bool = False  # It has ended, and is removed once its readers are done.
     faults: int = 0  # Launches that nodes have failed since it was started.
     # A node that failed it, perhaps by its own fault, and how.
     doubt: tuple[str, str] | None = None

@@ -228,6 +228,12 @@ class FrameworkCore(Core[Event, Effect]):
             case events.ClientsChanged():
                 if (container := self.registry.by_id.get(event.id)) is not None:
                     container.attached = max(container.attached + event.change, 0)
+            case events.OutputOpened():
+                if (container := self.registry.by_id.get(event.id)) is not None:
+                    self._lifecycle.output_opened(container)
+            case events.OutputClosed():
+                if (container := self.registry.by_id.get(event.id)) is not None:
+                    self._lifecycle.output_closed(container, event.cut)
             case (
                 calls.Checked()
                 | calls.Created()

@@ -182,6 +182,19 @@ class ImageCopied(Message, frozen=True):
     error: str = ""
 
 
+class OutputOpened(Message, frozen=True):
+    """A client has begun to follow the output of a container that is to be removed at its exit."""
+
+    id: str
+
+
+class OutputClosed(Message, frozen=True):
+    """That stream is over. Unless it was cut, the client has all the output or has hung up."""
+
+    id: str
+    cut: bool = False
+
+
 ContainerCommand = (
     StartContainer
     | StopContainer
@@ -207,7 +220,8 @@ AnyCommand = (
     | RevokeCertificates
 )
 DriverEvent = ClusterConnected | ClusterLost | NodeClosed | Remember | Confirm | ClusterEvent
-Event = DriverEvent | AnyCommand | ClientsChanged | ProviderAnswer | ImageCopied
+OutputEvent = ClientsChanged | OutputOpened | OutputClosed
+Event = DriverEvent | AnyCommand | OutputEvent | ProviderAnswer | ImageCopied
 
 
 class Outcome(Enum):

@@ -56,6 +56,9 @@ class Lifecycle:
                 queued_at=min(status.queued_at, now),
                 deadline=min(status.deadline, latest),
             )
+        if status.readers:  # Their streams were cut when the last framework ended.
+            self._registry.change(container, readers=0)
+            self._keep_for_its_output(container)
         if status.turn:
             self._planner.ranking.note(container.spec)
         if status.task:
@@ -74,6 +77,7 @@ class Lifecycle:
     def enqueue(self, container: Container) -> None:
         """Send it to the back of the queue."""
         self._turns += 1
+        container.removal_due = False
         container.faults, container.pull_failed, container.doubt = 0, False, None
         self._planner.ranking.note(container.spec)
         now = self._context.now
@@ -259,8 +263,28 @@ class Lifecycle:
 
     def _come_to_rest(self, container: Container) -> None:
         self.promises.settle(container, Until.STARTED)
-        if container.spec.auto_remove and container.status.removal is Removal.NONE:
+        container.removal_due = container.spec.auto_remove
+        self._remove_if_due(container)
+
+    def _remove_if_due(self, container: Container) -> None:
+        status = container.status
+        if container.removal_due and not status.readers and status.removal is Removal.NONE:
             self.remove(container, volumes=True)
+
+    def output_opened(self, container: Container) -> None:
+        self._registry.change(container, readers=container.status.readers + 1)
+
+    def output_closed(self, container: Container, cut: bool) -> None:
+        self._registry.change(container, readers=container.status.readers - 1)
+        if cut:
+            self._keep_for_its_output(container)
+        self._remove_if_due(container)
+
+    def _keep_for_its_output(self, container: Container) -> None:
+        """Call off `--rm`, which would delete output that a client asked for and did not get."""
+        if container.status.turn or container.status.started_at:  # It has been started.
+            container.removal_due = False
+            self._registry.redefine(container, spec=replace(container.spec, auto_remove=False))
 
     def replace_elsewhere(self, container: Container) -> None:
         """Queue it as if it had never been on its node. What is there is removed when it can be."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import secrets
-from collections.abc import AsyncIterator
 
 import msgspec
 from msgspec.structs import replace
@@ -13,13 +12,12 @@ from stower.common.http.exchange import (
     Request,
     Response,
     Version,
-    json_line,
     show_version,
 )
 from stower.common.protocol import HOST, SIGKILL
 from stower.common.values import Payload
 from stower.framework.core import events
-from stower.framework.core.container import Container, Spec, Status
+from stower.framework.core.container import Container, Spec
 from stower.framework.core.shared import SharedRecord
 from stower.framework.docker_api import (
     capacity,
@@ -183,31 +181,3 @@ async def prune(gateway: Gateway, request: Request) -> Response:
                 deleted.append(container.id)
                 reclaimed += size
     return Response.of({"ContainersDeleted": deleted or None, "SpaceReclaimed": reclaimed})
-
-
-async def wait(gateway: Gateway, request: Request, reference: str) -> Response:
-    container = gateway.find(reference)
-    condition = request.text("condition") or "not-running"
-    if condition not in ("not-running", "next-exit", "removed"):
-        raise StowerError(f"invalid condition: {condition[:40]!r}")
-    if condition == "not-running" and not container.active:
-        return Response.of(_wait_result(container.status))
-    notices = gateway.hub.watchers.watch(container, request.scope)
-    ends = ("destroy",) if condition == "removed" else ("destroy", "die", events.START_FAILED)
-
-    async def body() -> AsyncIterator[bytes]:
-        async for notice in notices:
-            if notice.action in ends:
-                spec, error = notice.definition.spec, notice.status.error
-                cut_short = error and notice.status.started_at and (spec.time_limit or spec.gang)
-                yield json_line(
-                    _wait_result(notice.status) | ({"Cause": error} if cut_short else {})
-                )
-                return
-
-    return Response(200, body(), {"content-type": "application/json"})
-
-
-def _wait_result(status: Status) -> views.Json:
-    # No "Error": the CLI would print it and exit with 125, whatever the status.
-    return {"StatusCode": status.exit_code, "Error": None}

@@ -10,15 +10,16 @@ from collections.abc import AsyncIterator
 
 import msgspec
 
-from stower.common.frames import END, frame
 from stower.common.http.exchange import HttpError, Request, Response, chunks, fetch, read_all
 from stower.common.words import Words, words
 from stower.framework.core.container import Container
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import ownership, policy
+from stower.framework.docker_api.delivery import Delivery
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import require_running, to_container
 from stower.framework.docker_api.views import Json, exec_id
+from stower.framework.docker_api.wait import FAILED_STATUS
 
 _ID = re.compile(r"([0-9a-f]{64})([0-9a-f]{16})")
 
@@ -49,21 +50,26 @@ async def create(gateway: Gateway, request: Request, reference: str) -> Response
 async def start(gateway: Gateway, request: Request, reference: str) -> Response:
     container, path = _find(gateway, reference)
     found = (await _inspect(gateway, reference))["ProcessConfig"]
+    options = await request.json()
     response = await to_container(gateway, container, request, f"{path}/start")
     command = _command_line(found["entrypoint"], *found["arguments"] or ())
     gateway.hub.publish(container, f"exec_start: {command}", execID=reference)
     output = response.body
 
     async def until_it_ends() -> AsyncIterator[bytes]:
-        async for chunk in chunks(output):
-            yield chunk
-        with contextlib.suppress(HttpError):
+        try:
+            async for chunk in chunks(output):
+                yield chunk
+        except ConnectionError:
+            gateway.hub.deliveries.add_failed_exec(reference)
+            raise
+        with contextlib.suppress(HttpError, ConnectionError):
             if (code := (await _inspect(gateway, reference))["ExitCode"]) is not None:
                 gateway.hub.publish(container, "exec_die", execID=reference, exitCode=str(code))
-        if request.flag("mark_end"):
-            yield frame(END, b".")
 
-    response.body = until_it_ends()
+    # An engine frames by the start's option, and the other runtimes by the exec's own.
+    tty = bool(found["tty"] or options.get("Tty"))
+    response.body = Delivery(request, container, tty).stream(until_it_ends())
     return response
 
 
@@ -73,7 +79,11 @@ async def resize(gateway: Gateway, request: Request, reference: str) -> Response
 
 
 async def inspect(gateway: Gateway, request: Request, reference: str) -> Response:
-    return Response.of(await _inspect(gateway, reference))
+    found = await _inspect(gateway, reference)
+    if gateway.hub.deliveries.has_failed(reference):
+        # Clients take the status from here once the stream is over, and read a null as 0.
+        found["ExitCode"] = found["ExitCode"] or FAILED_STATUS
+    return Response.of(found)
 
 
 async def _inspect(gateway: Gateway, reference: str) -> Json:

@@ -32,6 +32,7 @@ from stower.framework.docker_api import image_transfer
 from stower.framework.docker_api.anonymous import left_behind
 from stower.framework.docker_api.answers import Answers
 from stower.framework.docker_api.census import Census
+from stower.framework.docker_api.delivery import Deliveries
 from stower.framework.docker_api.event_log import EventLog
 from stower.framework.docker_api.intake import Intake
 from stower.framework.docker_api.nodes import Nodes
@@ -79,6 +80,7 @@ class Hub:
         self.tally = Tally()
         self.events = EventLog()
         self.watchers = Watchers()
+        self.deliveries = Deliveries()
         self.cut_revoked: Callable[[], object] = lambda: None
         self.naming: dict[str, list[str]] = {}  # The users who are about to give an image's name.
         self.credentials: dict[tuple[str, str], Payload] = {}  # By user and repository.

@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 from collections.abc import AsyncIterator
 
-from twisted.internet.defer import CancelledError, Deferred
+from twisted.internet.defer import Deferred
 
 from stower.common.errors import StowerError
 from stower.common.frames import STDERR, frame
@@ -14,12 +14,17 @@ from stower.common.waiting import Pipe
 from stower.framework.core.container import Container, Phase
 from stower.framework.core.events import DROPPED, START_FAILED, STARTING, ClientsChanged, Notice
 from stower.framework.docker_api import views
+from stower.framework.docker_api.delivery import Delivery
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import to_container
 
 
+def _has_tty(container: Container) -> bool:
+    return bool(views.config_of(container).get("Tty"))
+
+
 def _headers(container: Container, request: Request) -> dict[str, str]:
-    framed = (request.version or (1, 42)) >= (1, 42) and not views.config_of(container).get("Tty")
+    framed = (request.version or (1, 42)) >= (1, 42) and not _has_tty(container)
     return {"content-type": f"application/vnd.docker.{'multiplexed' if framed else 'raw'}-stream"}
 
 
@@ -27,6 +32,14 @@ async def logs(gateway: Gateway, request: Request, reference: str) -> Response:
     container = gateway.find(reference)
     if not (request.flag("stdout") or request.flag("stderr")):
         raise StowerError("Bad parameters: you must choose at least one stream")
+    delivery = Delivery(request, container, _has_tty(container))
+    if request.flag("follow"):
+        delivery.delay_auto_removal(gateway.hub.submit)
+    response = await _open_logs(gateway, request, container)
+    return _delivered(response, delivery)
+
+
+async def _open_logs(gateway: Gateway, request: Request, container: Container) -> Response:
     if not (request.flag("follow") and container.status.phase in (Phase.QUEUED, Phase.LAUNCHING)):
         if container.status.started_at and not (container.status.node or container.active):
             raise HttpError(409, f"the logs of {container.name} have gone with its node")
@@ -38,10 +51,9 @@ async def logs(gateway: Gateway, request: Request, reference: str) -> Response:
     async def once_started() -> AsyncIterator[bytes]:
         await _first(notices, "start")
         if container.status.on_node:
-            with contextlib.suppress(HttpError):  # It was removed as soon as it had ended.
-                response = await to_container(gateway, container, request, "logs")
-                async for chunk in chunks(response.body):
-                    yield chunk
+            response = await to_container(gateway, container, request, "logs")
+            async for chunk in chunks(response.body):
+                yield chunk
 
     return Response(200, once_started(), _headers(container, request))
 
@@ -49,13 +61,36 @@ async def logs(gateway: Gateway, request: Request, reference: str) -> Response:
 async def attach(gateway: Gateway, request: Request, reference: str) -> Response:
     container = gateway.find(reference)
     live = request.flag("stream")
+    delivery = Delivery(request, container, _has_tty(container))
+    if live and (request.flag("stdout") or request.flag("stderr")):
+        gateway.hub.deliveries.add_attached(container, delivery, request)
+        if not container.removal_due:  # Or the stream would wait for a run that never comes.
+            delivery.delay_auto_removal(gateway.hub.submit)
     if container.status.phase is Phase.RUNNING or (container.status.on_node and not live):
         response = await to_container(gateway, container, request, "attach")
-        gateway.hub.publish(container, "attach")
-        return response
+        if live:
+            response.body = _unless_moved(container, response.body)
+    else:
+        body = _NextRun(gateway, container, request).output() if live else chunks(b"")
+        status = 200 if request.upgraded is None else 101
+        response = Response(status, body, _headers(container, request))
     gateway.hub.publish(container, "attach")
-    body = _NextRun(gateway, container, request).output() if live else chunks(b"")
-    return Response(200 if request.upgraded is None else 101, body, _headers(container, request))
+    return _delivered(response, delivery)
+
+
+def _delivered(response: Response, delivery: Delivery) -> Response:
+    response.headers.pop("content-length", None)
+    response.body = delivery.stream(response.body)
+    return response
+
+
+async def _unless_moved(container: Container, output: Body) -> AsyncIterator[bytes]:
+    """Fail if the run was preempted or rescheduled: the client misses the run that counts."""
+    key = container.definition.key
+    async for chunk in chunks(output):
+        yield chunk
+    if (container.status.moving and container.wanted) or container.definition.key != key:
+        raise StowerError("it was stopped, to run again later or on another node")
 
 
 class _NextRun:
@@ -71,6 +106,8 @@ class _NextRun:
         self._request = request
         self._notices = gateway.hub.watchers.watch(container, request.scope)
         self._started: Pipe[None] = Pipe()
+        # A launch that is under way already does not wait for us, and its client expects no more.
+        self._from_start = container.status.phase is not Phase.LAUNCHING
         gateway.hub.submit(ClientsChanged(container.id, 1))
         self._waiting = request.scope.enter_context(contextlib.ExitStack())
         self._waiting.callback(gateway.hub.submit, ClientsChanged(container.id, -1))
@@ -80,13 +117,13 @@ class _NextRun:
         while notice.action in (STARTING, "start"):
             with contextlib.ExitStack() as scope:
                 attaching = Deferred.fromCoroutine(self._attach(scope))
-                scope.callback(attaching.cancel)
+                scope.callback(_discard, attaching)
                 if notice.action == STARTING:
                     notice = await _first(self._notices, "start", DROPPED)
                 if notice.action == "start":
                     self._waiting.close()
                     self._started.end()
-                    async for chunk in chunks(await attaching):
+                    async for chunk in _unless_moved(self._container, await attaching):
                         yield chunk
                     return
             if notice.action == DROPPED:
@@ -96,13 +133,11 @@ class _NextRun:
             yield self._complaint(notice.status.error)
 
     async def _attach(self, scope: contextlib.ExitStack) -> Body:
-        inner = dataclasses.replace(self._request, scope=scope)
+        query = self._request.query | {"from_start": [str(int(self._from_start))]}
+        inner = dataclasses.replace(self._request, query=query, scope=scope)
         if inner.upgraded is not None:
             inner.upgraded = self._once_started(inner.upgraded)
-        try:
-            return (await to_container(self._gateway, self._container, inner, "attach")).body
-        except (HttpError, ConnectionError, CancelledError) as error:
-            return self._complaint(f"cannot attach: {error}")
+        return (await to_container(self._gateway, self._container, inner, "attach")).body
 
     async def _once_started(self, source: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         await anext(self._started, None)
@@ -111,7 +146,12 @@ class _NextRun:
 
     def _complaint(self, message: str) -> bytes:
         text = f"stower: {printable(message)}\n".encode()
-        return text if views.config_of(self._container).get("Tty") else frame(STDERR, text)
+        return text if _has_tty(self._container) else frame(STDERR, text)
+
+
+def _discard(attaching: Deferred[Body]) -> None:
+    """How the attach to a dropped launch went is of no interest."""
+    attaching.addErrback(lambda _: None).cancel()
 
 
 async def _first(notices: Pipe[Notice], *actions: str) -> Notice:

@@ -26,6 +26,7 @@ from stower.framework.docker_api import (
     trust,
     update,
     volumes,
+    wait,
 )
 from stower.framework.docker_api.gateway import Gateway
 
@@ -51,7 +52,7 @@ FOR_USERS: dict[str, Serve] = {
     "GET /containers/json": listing.list_containers,
     "POST /containers/create": containers.create_container,
     "POST /containers/{}/start": containers.start,
-    "POST /containers/{}/wait": containers.wait,
+    "POST /containers/{}/wait": wait.wait,
     "POST /containers/{}/attach": output.attach,
     "GET /containers/{}/json": containers.inspect,
     "GET /containers/{}/logs": output.logs,

@@ -193,7 +193,7 @@ def _check_job(world, user, name, job, container, healthy):
             all(run.ended is not None for run in reachable), f"{name} was removed and runs", name
         )
     if container is None:
-        excused = job.removes or job.auto_remove or name in user.meddled
+        excused = job.removes or (job.auto_remove and not job.undelivered) or name in user.meddled
         require(
             excused or not told([job.create], Outcome.DONE), f"{name} was created and is lost", name
         )
@@ -204,6 +204,8 @@ def _check_job(world, user, name, job, container, healthy):
     if status.node and status.node not in healthy:
         require(not container.movable, f"{name} was not moved off {status.node}", name)
         return
+    overdue = container.spec.auto_remove and status.phase is Phase.EXITED
+    require(not overdue, f"{name} has ended, and was not removed", name)
     require(status.phase is not Phase.LAUNCHING, f"{name} is still launching", name)
     last_start, last_stop = (
         max(job.starts, default=0),

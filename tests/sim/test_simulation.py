@@ -213,6 +213,10 @@ def a_failed_launch_keeps_its_disk(patch):
     patch.setattr(storage.Storage, "refund", lambda _: None)
 
 
+def undelivered_output_is_removed(patch):
+    patch.setattr(lifecycle.Lifecycle, "_keep_for_its_output", lambda *_: None)
+
+
 def no_policy_restarts(patch):
     patch.setattr(lifecycle, "_policy_restarts", lambda _: False)
 
@@ -226,7 +230,7 @@ def no_policy_restarts(patch):
         a_stale_copy_is_left_running, a_removal_is_never_acknowledged, no_epoch_check_for_nodes,
         nothing_is_rescheduled, drain_does_not_wait_for_the_old_copy, no_policy_restarts,
         a_claim_ends_with_its_run, volumes_never_keep_anyone_waiting,
-        a_failed_launch_keeps_its_disk,
+        a_failed_launch_keeps_its_disk, undelivered_output_is_removed,
     ],
 )  # fmt: skip
 def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, plant):

@@ -27,6 +27,7 @@ class Job:
     starts: list = field(default_factory=list)
     stops: list = field(default_factory=list)
     removes: list = field(default_factory=list)
+    undelivered: bool = False  # A client that followed its output was cut off after its start.
 
     def starts_granted(self, world):
         """One that has no answer may have been carried out. One that was refused may not."""
@@ -154,5 +155,26 @@ class User:
         job = self.jobs[name] = Job(
             create, auto_remove, reschedule, reschedule or preemptible or restart is not Restart.NO
         )
+        if auto_remove and len(self.jobs) % 3:
+            self._follow_output(name, seconds=len(self.jobs), cut=len(self.jobs) % 3 == 1)
         if chance(0.9):
             job.starts.append(self.ask(events.StartContainer(name)))
+
+    def _follow_output(self, name, seconds, cut):
+        """Read for so long. The stream is then cut or whole, unless the framework died first."""
+        world, framework = self._world, self._world.framework
+        reactor, loop, container_id = framework.reactor, framework.loop, world.ids[name]
+        reactor.deliver(lambda: loop.submit(events.OutputOpened(container_id)))
+
+        def close():
+            if (cut or not reactor.alive) and self._was_started_by(name, reactor):
+                self.jobs[name].undelivered = True
+            reactor.deliver(lambda: loop.submit(events.OutputClosed(container_id, cut)))
+
+        world.clock.later(seconds, close)
+
+    def _was_started_by(self, name, reactor):
+        """Say whether the container has run, and no other framework was asked to start it."""
+        told = (each.action for each in self._world.notices if each.definition.name == name)
+        starts = self.jobs[name].starts
+        return "start" in told and all(self.requests[each] is reactor for each in starts)

@@ -200,6 +200,8 @@ class DockerRuntime:
             response = await (await self._engine.request(request)).checked()
         except HttpError as error:  # The engine's id means nothing to the caller.
             raise HttpError(error.status, str(error).replace(engine_id, container)) from None
+        if action.endswith(("attach", "/start")):
+            response.body = self._unless_engine_died(response.body)
         if action == "attach" and request.flag("stderr"):
             response.body = await self._with_warnings(container, response.body)
         return response
@@ -223,6 +225,12 @@ class DockerRuntime:
                 yield chunk
 
         return joined()
+
+    async def _unless_engine_died(self, output: Body) -> AsyncIterator[bytes]:
+        """A raw stream ends by closing, as it does when the engine dies. A ping tells which."""
+        async for chunk in chunks(output):
+            yield chunk
+        await self._engine.call("HEAD", "/_ping")
 
     async def _commit(self, request: Request) -> Response:
         # An image inherits its container's labels. Ours cannot be taken off, only emptied.

@@ -6,7 +6,7 @@ const TAIL_LINES = 500;
 const MOST_CHARACTERS = 200_000;
 const PAUSE_MS = 100; // Between reads, so that a flood waits on the node instead of in this tab.
 const HEADER = 8;
-const [STDOUT, STDERR] = [1, 2];
+const [STDOUT, STDERR, SYSTEM_ERROR] = [1, 2, 3];
 const ESCAPES = /\x1b(\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(\x07|\x1b\\)|[ -/]*[0-~])/g;
 const UNFINISHED_ESCAPE = /\x1b(\[[0-?]*[ -/]*|\][^\x07\x1b\n]*\x1b?|[ -/]*)$/;
 const LONGEST_ESCAPE = 500;
@@ -48,8 +48,9 @@ async function read({ id, tty }, own) {
   const pieces = tty ? (data) => [[STDOUT, data]] : unframer();
   const decoders = { [STDOUT]: plainText(), [STDERR]: plainText() };
   for (let next; !(next = await reader.read()).done && own === current; ) {
-    const texts = [...pieces(next.value)].map(([stream, data]) => [stream, decoders[stream](data)]);
-    append(own, texts);
+    // A stream that reports a failure also breaks off, and `follow` shows that.
+    const shown = [...pieces(next.value)].filter(([stream]) => stream !== SYSTEM_ERROR);
+    append(own, shown.map(([stream, data]) => [stream, decoders[stream](data)]));
     do await new Promise((resume) => setTimeout(resume, PAUSE_MS));
     while (held && own === current);
   }
