@@ -4,7 +4,6 @@ import contextlib
 import itertools
 import json
 import os
-import types
 
 import h11
 from hypothesis import example, given
@@ -13,10 +12,11 @@ from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
-from stower.common.frames import Unframer, frame
+from stower.common.frames import FrameAligner, Unframer, frame
 from stower.common.http import crowd, server
 from stower.common.http.exchange import Response, json_lines, read_all
 from stower.executor.runtimes.host import journal, shim
+from stower.executor.runtimes.host.process import HostProcess
 from stower.framework.docker_api.dockerfile import base_images
 
 cuts = st.lists(st.integers(0, 400))
@@ -45,6 +45,16 @@ def test_frames_come_out_as_they_went_in(sent, at):
     assert by_byte(each for part in split(data, at) for each in unframer.feed(part)) == by_byte(
         sent
     )
+
+
+@given(pieces, cuts)
+def test_only_whole_frames_are_passed_on(sent, at):
+    frames = [frame(*piece) for piece in sent]
+    ends, aligner, passed = {0, *itertools.accumulate(map(len, frames))}, FrameAligner(), b""
+    for part in split(b"".join(frames), at):
+        passed += aligner.feed(part)
+        assert len(passed) in ends
+    assert (passed, aligner.is_mid_frame) == (b"".join(frames), False)
 
 
 @given(st.binary(max_size=400), cuts)
@@ -89,7 +99,7 @@ def test_a_journal_is_read_whole_however_far_its_writer_has_got(tmp_path_factory
     folder, found = tmp_path_factory.mktemp("journal"), []
     data = b"".join(shim.RECORD.pack(stream, 0.0, len(text)) + text for stream, text in sent)
     with contextlib.ExitStack() as scope, (folder / "log.1").open("wb", buffering=0) as log:
-        reader = journal.Reader(types.SimpleNamespace(folder=folder), scope)
+        reader = journal.Reader(HostProcess(None, folder, None), scope)
         for part in split(data, at):
             log.write(part)
             found += reader.read()

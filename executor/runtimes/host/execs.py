@@ -74,7 +74,7 @@ class Execs:
         async def nothing_to_wait_for() -> None:
             pass
 
-        response = streams.attach(
+        response = await streams.attach(
             request, process, set(process.spec.streams), process.spec.stdin, nothing_to_wait_for
         )
         try:

@@ -1,50 +1,134 @@
 """Reads the output that a shim has recorded, and follows it."""
 
+import contextlib
 import fcntl
 import os
-from collections import deque
 from collections.abc import AsyncIterator, Iterable, Iterator
-from contextlib import ExitStack
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
-from stower.executor.runtimes.host import shim
+from stower.common.waiting import sleep
 from stower.executor.runtimes.host.process import HostProcess
+from stower.executor.runtimes.host.shim import GAP, LARGEST_RECORD, RECORD
 
-_BATCH_BYTES = 1 << 20
+# Other work on the node gets a turn between batches, so a batch takes a few milliseconds at most.
+_BATCH_BYTES, _BATCH_RECORDS = LARGEST_RECORD + RECORD.size, 2000
 _LONGEST_LINE = 16 << 10  # As in Docker, a longer line counts as several.
+_LOOK_BACK_BYTES = 64 << 10  # How far the beginning of a tail's first line is searched for.
 
 
 class Record(NamedTuple):
     stream: int
     time: float
-    data: bytes
+    data: bytes  # For the stream GAP, this is why output is missing.
+
+
+class Position(NamedTuple):
+    segment: int
+    offset: int
+
+
+UNWRITTEN = Record(GAP, 0.0, b"the node could not write it, as when its disk is full")
+DISCARDED = Record(GAP, 0.0, b"a node keeps only about the last 60 MiB of a process's output")
+REMOVED = Record(GAP, 0.0, b"the container was removed before all of its output had been read")
+
+
+def _read_batch(file: int, offset: int) -> list[tuple[int, Record]]:
+    """Return the next records with the offset at which each ends. A partial one is left out."""
+    data, at, records = os.pread(file, _BATCH_BYTES, offset), 0, list[tuple[int, Record]]()
+    while at + RECORD.size <= len(data) and len(records) < _BATCH_RECORDS:
+        stream, time, length = RECORD.unpack_from(data, at)
+        start, at = at + RECORD.size, at + RECORD.size + length
+        if at > len(data):
+            break
+        record = UNWRITTEN if stream == GAP else Record(stream, time, data[start:at])
+        records.append((offset + at, record))
+    return records
 
 
 class Reader:
-    """A place in the output. While it is open, the shim discards nothing from there on."""
+    """A place in the output. Where the shim has discarded output, the reader finds a gap.
 
-    def __init__(self, process: HostProcess, scope: ExitStack) -> None:
+    A lossless reader locks the segment that it is in. The shim then makes the process wait
+    instead of discarding that segment.
+    """
+
+    def __init__(
+        self, process: HostProcess, scope: contextlib.ExitStack, lossless: bool = False
+    ) -> None:
         self._process = process
         self._scope = scope
-        self._file: BinaryIO | None = None
+        self._lossless = lossless
+        self._file: int | None = None
         self._segment = 0
+        self._offset = 0
+        self._tail: _Tail | None = None
         scope.callback(self._close)
+        if lossless and not process.segments():
+            # The first run could outrun us before we have opened its first segment.
+            with contextlib.suppress(OSError):  # Then a loss still shows as a gap.
+                (process.folder / "log.0").touch(0o600)
+                self._open(0)
 
-    def skip_to_end(self) -> None:
-        self._segment = max(shim.segments(str(self._process.folder)), default=1) - 1
-        while self.read():
-            pass
+    async def skip_to_last_lines(self, count: int) -> None:
+        """Read backwards from the end, no further than it takes to find that many lines."""
+        tail, start = _Tail(count), Position(0, 0)
+        for segment in reversed(self._process.segments()):
+            self._open(segment)
+            batches = await self._find_batches()
+            start = Position(segment, batches[-1])
+            for offset in reversed(batches[:-1]):
+                if tail.is_found:
+                    break
+                assert self._file is not None
+                for end, record in reversed(_read_batch(self._file, offset)):
+                    if end <= start.offset:  # The last batch may have grown meanwhile.
+                        tail.look_at(Position(segment, end), record)
+                start = Position(segment, offset)
+                await sleep(self._process.reactor, 0)
+            if tail.is_found:
+                self._offset, self._tail = start.offset, tail
+                return
+        self._close()
+        self._segment, self._tail = 0, tail  # From the very start, which may have been discarded.
+
+    async def _find_batches(self) -> list[int]:
+        """Return the offset of each batch in the open segment, and then that of its end."""
+        offsets = [0]
+        while self._file is not None and (batch := _read_batch(self._file, offsets[-1])):
+            offsets.append(batch[-1][0])
+            if offsets[-1] >= os.fstat(self._file).st_size:
+                break
+            await sleep(self._process.reactor, 0)
+        return offsets
 
     def read(self) -> list[Record]:
-        """The next records; none at the end of what has been written so far."""
+        """Return the next records; none at the end of what has been written so far."""
         while True:
-            later = self._next_segment()  # Looked for first: if there is one, ours is complete.
-            if (records := self._read_segment()) or later is None:
-                return records
-            self._open(later)
+            # The next segment is looked for first: if there is one, ours is complete.
+            later = next((n for n in self._process.segments() if n > self._segment), None)
+            if batch := ([] if self._file is None else _read_batch(self._file, self._offset)):
+                self._offset = batch[-1][0]
+                if records := self._chosen(batch):
+                    return records
+            elif later is not None:
+                follows_ours = later == self._segment + 1
+                if not (self._open(later) and follows_ours):
+                    return [REMOVED if self._process.last_segment else DISCARDED]
+            elif self._segment < self._process.last_segment:
+                self._segment = self._process.last_segment
+                return [REMOVED]
+            else:
+                return []
+
+    async def so_far(self) -> AsyncIterator[list[Record]]:
+        """Yield what has been written. This ends even if the process writes faster than we read."""
+        last = max(self._process.segments(), default=0)
+        while self._segment <= last and (records := self.read()):
+            yield records
+            await sleep(self._process.reactor, 0)
 
     async def follow(self) -> AsyncIterator[list[Record]]:
-        """Every further record, until the run has ended."""
+        """Yield every further record, until the run has ended."""
         hints = await self._process.dial("watch")
         if hints is not None:
             self._scope.callback(hints.abort)
@@ -52,45 +136,84 @@ class Reader:
             running = hints is not None and bool(await hints.read())
             while records := self.read():
                 yield records
+                await sleep(self._process.reactor, 0)
             if not running:
                 return
 
-    def _next_segment(self) -> int | None:
-        try:
-            numbers = shim.segments(str(self._process.folder))
-        except FileNotFoundError:
-            return None
-        return next((number for number in numbers if number > self._segment), None)
+    def _chosen(self, batch: list[tuple[int, Record]]) -> list[Record]:
+        if (tail := self._tail) is None:
+            return [record for _, record in batch]
+        parts = (tail.part_of(Position(self._segment, end), record) for end, record in batch)
+        return [part for part in parts if part.data]
 
-    def _open(self, segment: int) -> None:
-        self._segment = segment
-        try:
-            file = (self._process.folder / f"log.{segment}").open("rb")
-        except FileNotFoundError:
-            return
-        fcntl.flock(file, fcntl.LOCK_SH)
-        self._close()
-        self._file = file
-
-    def _read_segment(self) -> list[Record]:
-        records: list[Record] = []
-        size = 0
-        while self._file is not None and size < _BATCH_BYTES:
-            head = self._file.read(shim.RECORD.size)
-            whole = len(head) == shim.RECORD.size
-            stream, time, length = shim.RECORD.unpack(head) if whole else (0, 0.0, 0)
-            data = self._file.read(length)
-            if not whole or len(data) < length:  # It is still being written.
-                self._file.seek(-len(head) - len(data), os.SEEK_CUR)
-                break
-            records.append(Record(stream, time, data))
-            size += length
-        return records
+    def _open(self, segment: int) -> bool:
+        """Return False if the segment has just been discarded."""
+        file = None
+        with contextlib.suppress(FileNotFoundError):
+            file = os.open(self._process.folder / f"log.{segment}", os.O_RDONLY)
+            if self._lossless:
+                with contextlib.suppress(BlockingIOError):  # The shim is just discarding it.
+                    fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        self._close()  # Only now, so that a lossless reader always holds a lock.
+        self._file, self._segment, self._offset = file, segment, 0
+        return file is not None
 
     def _close(self) -> None:
         if self._file is not None:
-            self._file.close()
+            os.close(self._file)
             self._file = None
+
+
+class _Tail:
+    """Finds where the last lines begin, from records that it is shown newest first.
+
+    The streams are interleaved, so each has a beginning of its own.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._lines_left = count
+        self._bytes_left = count * _LONGEST_LINE
+        self._newest = Position(0, 0)
+        self._starts: dict[int, tuple[Position, int]] = {}  # By stream: a record, and an index.
+        self._mid_line: set[int] = set()  # The streams whose oldest line may begin earlier yet.
+
+    @property
+    def is_found(self) -> bool:
+        return self._bytes_left <= 0 or not (self._lines_left or self._mid_line)
+
+    def look_at(self, position: Position, record: Record) -> None:
+        self._newest = max(self._newest, position)
+        if self.is_found:
+            return
+        stream, data = record.stream, record.data
+        if stream == GAP:
+            self._starts[GAP] = (position, 0)
+            return
+        earliest = max(len(data) - self._bytes_left, 0)
+        self._bytes_left -= len(data)
+        if not self._lines_left and stream not in self._mid_line:
+            return
+        if stream not in self._starts and not data.endswith(b"\n"):
+            self._lines_left -= 1  # The stream's last line has no newline.
+        newlines = data.count(b"\n", earliest)
+        if newlines <= self._lines_left:
+            self._lines_left -= newlines
+            self._mid_line.add(stream)
+            self._starts[stream] = (position, earliest)
+        else:
+            before = data.rsplit(b"\n", self._lines_left + 1)[0]
+            self._lines_left = 0
+            self._mid_line.discard(stream)
+            self._starts[stream] = (position, len(before) + 1)
+        if not self._lines_left:
+            self._bytes_left = min(self._bytes_left, _LOOK_BACK_BYTES)
+
+    def part_of(self, position: Position, record: Record) -> Record:
+        """Return the part of a record that is in the tail or follows it. That may be empty."""
+        start, index = self._starts.get(record.stream, (self._newest, len(record.data)))
+        if position > start:
+            return record
+        return record._replace(data=record.data[index:] if position == start else b"")
 
 
 class Lines:
@@ -101,6 +224,10 @@ class Lines:
 
     def feed(self, records: Iterable[Record]) -> Iterator[Record]:
         for stream, time, data in records:
+            if stream == GAP:  # No line goes on across a gap.
+                yield from self.flush()
+                yield Record(stream, time, data)
+                continue
             begun = self._partial.pop(stream, Record(stream, time, b""))
             start, text, line_time = 0, begun.data + data, begun.time
             while start < len(text):
@@ -115,11 +242,3 @@ class Lines:
     def flush(self) -> list[Record]:
         rest, self._partial = sorted(self._partial.values(), key=lambda line: line.time), {}
         return rest
-
-
-def tail(reader: Reader, lines: Lines, count: int) -> deque[Record]:
-    last: deque[Record] = deque(maxlen=count)
-    while records := reader.read():
-        last.extend(lines.feed(records))
-    last.extend(lines.flush())
-    return last

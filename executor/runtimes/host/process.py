@@ -54,9 +54,10 @@ class Run(msgspec.Struct):
 
 class HostProcess:
     def __init__(self, reactor: Reactor, folder: Path, spec: Spec) -> None:
-        self._reactor = reactor
+        self.reactor = reactor
         self.folder = folder
         self.spec = spec
+        self.last_segment = 0  # Set at its removal, so that readers know what they miss.
 
     @classmethod
     def create(cls, reactor: Reactor, folder: Path, spec: Spec) -> "HostProcess":
@@ -85,7 +86,7 @@ class HostProcess:
     async def start(self) -> None:
         outcome = _ShimOutput()
         argv = [sys.executable, "-I", "-S", shim.__file__, str(self.folder)]
-        self._reactor.spawnProcess(
+        self.reactor.spawnProcess(
             outcome, argv[0], argv, env={"PYTHONUTF8": "1"}, childFDs={0: "w", 1: "r", 2: "r"}
         )
         if complaint := await outcome.complaint:
@@ -99,7 +100,7 @@ class HostProcess:
             # Through a descriptor, since the folder's path may be too long for a socket's.
             folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
             try:
-                connection = await connect(self._reactor, f"/proc/self/fd/{folder}/sock")
+                connection = await connect(self.reactor, f"/proc/self/fd/{folder}/sock")
             finally:
                 os.close(folder)
             await connection.write(f"{command}\n".encode())
@@ -128,11 +129,18 @@ class HostProcess:
         with contextlib.suppress(psutil.Error, OSError):
             if abs(psutil.Process(run.pid).create_time() - run.started_at) < 2:  # Not a reused id.
                 os.killpg(run.pid, signal.SIGKILL)
-        run.exit_code, run.finished_at = 128 + signal.SIGKILL, self._reactor.seconds()
+        run.exit_code, run.finished_at = 128 + signal.SIGKILL, self.reactor.seconds()
         while True:
             with contextlib.suppress(OSError):  # The disk may be full.
                 return self.record(run)
-            await sleep(self._reactor, 1)
+            await sleep(self.reactor, 1)
+
+    def segments(self) -> list[int]:
+        """Return the numbers of its log's segments, oldest first."""
+        try:
+            return shim.segments(str(self.folder))
+        except FileNotFoundError:
+            return []
 
     def record(self, run: Run) -> None:
         with contextlib.suppress(FileNotFoundError):  # It has been removed.

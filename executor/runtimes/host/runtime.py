@@ -139,6 +139,7 @@ class HostRuntime:
             await self.look(container)
             del self._processes[container]
             self._starts.pop(container, Signal()).wake()
+            process.last_segment = max(process.segments(), default=0)
             await in_thread(self._reactor, shutil.rmtree, process.folder, True)
         self._report(Vanished(container))
 
@@ -157,7 +158,7 @@ class HostRuntime:
                 await self._starts[container].wait()
 
         with_stdin = request.flag("stdin") and process.spec.stdin
-        return streams.attach(
+        return await streams.attach(
             request, process, streams.chosen_streams(request), with_stdin, started
         )
 

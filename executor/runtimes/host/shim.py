@@ -4,7 +4,9 @@ It is run as a script, with a folder as its argument, and imports little so that
 
     spec.json    what to run (written by the executor)
     state.json   the latest run: started_at, pid, and exit_code and finished_at once it has ended
-    log.N        output, in records of stream, time and length; `journal.py` reads them
+    log.N        output, in records of stream, time and length; `journal.py` reads them. A record
+                 of only zeros stands for output that could not be written. The oldest segments
+                 are discarded, but the process is made to wait for a reader that locks one
     lock         held for as long as this process lives
     sock         takes one line with a command, and closes when the run has ended:
                      watch          sends a byte after new output
@@ -31,10 +33,14 @@ import time
 
 RECORD = struct.Struct(">BdI")
 OWN_FAILURE = "cannot start a host process"  # Nothing has run, and the node is to blame.
-SEGMENT_BYTES = 16 << 20
-SEGMENTS_KEPT = 4
+GAP = 0  # The stream of a record that stands for lost output.
+LARGEST_RECORD = 1 << 20
+SEGMENT_BYTES = 1 << 20  # Segments are small because the last lines are found by reading one.
+KEPT_BYTES = 62 << 20  # With the segment that is being written, this comes to 64 MiB at most.
 _STATE_BYTES = 256
 _LINGER_SECONDS = 0.2  # For output from a process that left the group and still holds the pipe.
+_LINGER_BYTES = 4 << 20  # This is more than the pipes can hold when the process ends.
+_READER_POLL_SECONDS = 0.02
 
 
 def segments(folder: str) -> list[int]:
@@ -42,45 +48,54 @@ def segments(folder: str) -> list[int]:
 
 
 class Log:
-    def __init__(self) -> None:
+    def __init__(self, ended: threading.Event) -> None:
         self.watchers: list[socket.socket] = []
-        self._number = max(segments("."), default=0)
-        self._rotate()  # A run has segments of its own, in case the last one ended mid-record.
+        self._ended = ended
+        self._sizes = {number: os.stat(f"log.{number}").st_size for number in segments(".")}
+        self._number = max(self._sizes, default=0)
+        self._in_gap = False  # Output has been lost since the last record was written.
+        self._gap_marked = False
+        self._open_next()  # A run has segments of its own, in case the last one ended mid-record.
         self.first = self._number
 
-    def _rotate(self) -> None:
+    def _open_next(self) -> None:
         self._file = os.open(f"log.{self._number + 1}", os.O_WRONLY | os.O_CREAT, 0o600)
-        self._number, self._size = self._number + 1, 0
-        kept = 0
-        for number in reversed(segments(".")):
-            if kept < SEGMENT_BYTES * (SEGMENTS_KEPT - 1):
-                kept += os.stat(f"log.{number}").st_size
-            else:
-                self._discard_up_to(number)
+        self._number += 1
+        self._sizes[self._number] = 0
+
+    def _rotate(self) -> None:
+        full = self._file
+        self._open_next()
+        os.close(full)
+
+    def _make_room(self) -> None:
+        while sum(self._sizes.values()) > KEPT_BYTES:
+            # An attached client is behind, so the process waits, as it would in a container. Its
+            # exit must not wait, and by then no more than a pipe's worth of output is left.
+            if not self._discard_oldest() and self._ended.wait(_READER_POLL_SECONDS):
                 return
 
-    def _discard_up_to(self, last: int) -> None:
-        for number in segments("."):
-            with open(f"log.{number}", "rb") as old:
-                try:
-                    fcntl.flock(old, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                except BlockingIOError:
-                    return  # A reader has got this far, and loses nothing.
-                os.unlink(old.name)
-            if number == last:
-                return
+    def _discard_oldest(self) -> bool:
+        """Return False if a reader has locked the oldest segment."""
+        oldest = min(self._sizes)
+        with contextlib.suppress(FileNotFoundError), open(f"log.{oldest}", "rb") as segment:
+            try:
+                fcntl.flock(segment, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return False
+            os.unlink(segment.name)
+        del self._sizes[oldest]
+        return True
 
     def append(self, stream: int, data: bytes) -> None:
-        record = RECORD.pack(stream, time.time(), len(data)) + data
-        with contextlib.suppress(OSError):  # A full disk costs output, not the process.
-            if self._size >= SEGMENT_BYTES:
-                full = self._file
-                self._rotate()
-                os.close(full)
-            if os.pwrite(self._file, record, self._size) == len(record):
-                self._size += len(record)
-            else:
-                os.ftruncate(self._file, self._size)
+        """A full disk costs output, not the process."""
+        try:
+            self._write(RECORD.pack(stream, time.time(), len(data)) + data)
+            self._in_gap = self._gap_marked = False
+        except OSError:
+            self._in_gap = True
+            with contextlib.suppress(OSError):  # The next record, or the exit, tries again.
+                self.mark_gap()
         for watcher in list(self.watchers):
             try:
                 watcher.send(b".", socket.MSG_DONTWAIT)
@@ -88,6 +103,30 @@ class Log:
                 pass
             except OSError:
                 self.watchers.remove(watcher)
+
+    def _write(self, record: bytes) -> None:
+        self.mark_gap()
+        if self._sizes[self._number] >= SEGMENT_BYTES:
+            self._rotate()
+        if not (size := self._sizes[self._number]):
+            self._make_room()
+        if os.pwrite(self._file, record, size) < len(record):
+            os.ftruncate(self._file, size)
+            raise OSError("only a part of the record was written")
+        self._sizes[self._number] = size + len(record)
+
+    def mark_gap(self) -> None:
+        """Add a record of zeros by lengthening the file, which works on a full disk too."""
+        if not self._in_gap or self._gap_marked:
+            return
+        try:
+            os.ftruncate(self._file, self._sizes[self._number] + RECORD.size)
+        except OSError:  # The file is as large as a limit allows.
+            self._rotate()
+            self._make_room()
+            os.ftruncate(self._file, RECORD.size)
+        self._sizes[self._number] += RECORD.size
+        self._gap_marked = True
 
 
 class Child:
@@ -163,22 +202,27 @@ def _explain(error: Exception, program: str, env: dict[str, str], cwd: str) -> s
 
 
 def _record_output(child: Child, log: Log, ended: threading.Event) -> None:
-    outputs, deadline = dict(child.outputs), None
-    while outputs:
+    outputs, deadline, bytes_left = dict(child.outputs), None, _LINGER_BYTES
+    while outputs and bytes_left > 0:
         if ended.is_set() and deadline is None:
             deadline = time.monotonic() + _LINGER_SECONDS
-        ready = select.select(outputs, [], [], _LINGER_SECONDS if deadline else 1.0)[0]
+        patience = 1.0 if deadline is None else max(deadline - time.monotonic(), 0)
+        ready = select.select(outputs, [], [], patience)[0]
+        if deadline is not None and not ready:  # What is there is read, however late we are.
+            break
         for descriptor in ready:
             try:
-                data = os.read(descriptor, 1 << 20)
+                data = os.read(descriptor, LARGEST_RECORD)
             except OSError:  # That is how a terminal ends.
                 data = b""
             if data:
                 log.append(outputs[descriptor], data)
             else:
                 del outputs[descriptor]
-        if deadline is not None and time.monotonic() > deadline:
-            return
+            if deadline is not None:
+                bytes_left -= len(data)
+    with contextlib.suppress(OSError):
+        log.mark_gap()
 
 
 def _serve(client: socket.socket, child: Child, log: Log) -> None:
@@ -247,7 +291,8 @@ def main(folder: str) -> None:
     listener = socket.socket(socket.AF_UNIX)
     listener.bind("sock")
     listener.listen(128)
-    log = Log()
+    ended = threading.Event()
+    log = Log(ended)
     started_at = time.time()
     child = Child(spec["argv"], spec["env"], spec["cwd"], spec["tty"], spec["stdin"])
     child.resize(*spec["size"])
@@ -261,7 +306,6 @@ def main(folder: str) -> None:
     for descriptor in (0, 1, 2):
         os.dup2(os.open(os.devnull, os.O_RDWR), descriptor)
     signal.signal(signal.SIGTERM, lambda number, _: child.signal(number))
-    ended = threading.Event()
     recorder = threading.Thread(target=_record_output, args=(child, log, ended))
     recorder.start()
     threading.Thread(target=_accept, args=(listener, child, log), daemon=True).start()

@@ -1,15 +1,17 @@
 """Logs and attach for host processes, in the Engine API's forms."""
 
 import contextlib
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+import math
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from stower.common.frames import STDERR, STDOUT, frame
-from stower.common.http.exchange import Request, Response
+from stower.common.http.exchange import OutputGapError, Request, Response
 from stower.common.times import read_timestamp, show_time
-from stower.common.waiting import spawn
+from stower.common.waiting import paced, spawn
 from stower.executor.runtimes.host import journal
 from stower.executor.runtimes.host.journal import Record
 from stower.executor.runtimes.host.process import HostProcess
+from stower.executor.runtimes.host.shim import GAP
 
 _RAW = {"content-type": "application/vnd.docker.raw-stream"}
 
@@ -18,42 +20,89 @@ def chosen_streams(request: Request) -> set[int]:
     return {n for n, name in ((STDOUT, "stdout"), (STDERR, "stderr")) if request.flag(name)}
 
 
-def _encode(process: HostProcess, records: Iterable[Record], streams: set[int]) -> bytes:
-    chosen = (record for record in records if record.stream in streams)
-    if process.spec.tty:
-        return b"".join(record.data for record in chosen)
-    return b"".join(frame(record.stream, record.data) for record in chosen)
+class _Renderer:
+    """Turns records into a response's bytes, with a mark wherever output is missing."""
+
+    def __init__(
+        self, tty: bool, streams: set[int], since: float = 0.0, until: float = math.inf
+    ) -> None:
+        self._tty = tty
+        self._streams = streams
+        self._since = since
+        self._until = until
+        self._last_time = 0.0
+        self._gap = b""  # The cause of a gap that is yet to be marked.
+        self._first_marked = b""
+
+    @property
+    def is_past_until(self) -> bool:
+        return self._last_time > self._until
+
+    def render(self, record: Record) -> bytes:
+        # A gap has no time of its own, so the records around it decide whether it was asked for.
+        if record.stream == GAP:
+            if not self.is_past_until:
+                self._gap = record.data
+            return b""
+        self._last_time = record.time
+        if record.time < self._since:
+            self._gap = b""
+            return b""
+        if record.time > self._until or record.stream not in self._streams:
+            return self._mark()
+        return self._mark() + self._encode(record.stream, record.data)
+
+    def render_stamped(self, line: Record) -> bytes:
+        if line.stream != GAP:
+            line = Record(line.stream, line.time, f"{show_time(line.time)} ".encode() + line.data)
+        return self.render(line)
+
+    async def finish(self) -> AsyncIterator[bytes]:
+        """Yield the last mark, and fail the stream if there has been any."""
+        yield self._mark()
+        if self._first_marked:
+            raise OutputGapError(self._first_marked.decode())
+
+    def _mark(self) -> bytes:
+        cause, self._gap = self._gap, b""
+        if not (cause and self._streams):
+            return b""
+        self._first_marked = self._first_marked or cause
+        newline = b"\r\n" if self._tty else b"\n"
+        text = newline + b"[stower: output is missing here: " + cause + b"]" + newline
+        return self._encode(STDERR if STDERR in self._streams else STDOUT, text)
+
+    def _encode(self, stream: int, data: bytes) -> bytes:
+        return data if self._tty else frame(stream, data)
 
 
 def logs(request: Request, process: HostProcess) -> Response:
     since = read_timestamp("since", request.text("since"))
-    until = read_timestamp("until", request.text("until")) or float("inf")
-    last = int(request.text("tail")) if request.text("tail").isdecimal() else None
+    until = read_timestamp("until", request.text("until")) or math.inf
+    renderer = _Renderer(process.spec.tty, chosen_streams(request), since, until)
     reader, lines = journal.Reader(process, request.scope), journal.Lines()
-    streams, stamped = chosen_streams(request), request.flag("timestamps")
-
-    def render(records: Iterable[Record]) -> bytes:
-        records = (record for record in records if since <= record.time <= until)
-        if stamped:
-            records = (r._replace(data=f"{show_time(r.time)} ".encode() + r.data) for r in records)
-        return _encode(process, records, streams)
 
     async def body() -> AsyncIterator[bytes]:
-        if last is not None:
-            yield render(journal.tail(reader, lines, last))
-        while (last is None or request.flag("follow")) and (records := reader.read()):
-            yield render(lines.feed(records) if stamped else records)
-        if request.flag("follow"):
-            async for records in reader.follow():
-                yield render(lines.feed(records) if stamped else records)
-                if records[-1].time > until:
-                    break
-        yield render(lines.flush())
+        if request.text("tail").isdecimal():
+            # More digits than these ask for more lines than a log can hold.
+            await reader.skip_to_last_lines(int(request.text("tail").lstrip("0")[:12] or 0))
+        async for records in reader.follow() if request.flag("follow") else reader.so_far():
+            if request.flag("timestamps"):
+                pages = paced(process.reactor, lines.feed(records), renderer.render_stamped)
+                async for page in pages:
+                    yield b"".join(page)
+            else:
+                yield b"".join(map(renderer.render, records))
+            if renderer.is_past_until:
+                break
+        yield b"".join(map(renderer.render_stamped, lines.flush()))
+        async for mark in renderer.finish():
+            yield mark
 
     return Response(200, body(), dict(_RAW))
 
 
-def attach(
+async def attach(
     request: Request,
     process: HostProcess,
     streams: set[int],
@@ -61,9 +110,10 @@ def attach(
     started: Callable[[], Awaitable[object]],
 ) -> Response:
     """Output from this moment on (with `logs`: from the beginning), until the run ends."""
-    reader = journal.Reader(process, request.scope)
+    renderer = _Renderer(process.spec.tty, streams)
+    reader = journal.Reader(process, request.scope, lossless=True)
     if not request.flag("logs"):
-        reader.skip_to_end()
+        await reader.skip_to_last_lines(0)
 
     async def body() -> AsyncIterator[bytes]:
         if request.flag("stream"):
@@ -71,7 +121,9 @@ def attach(
         if with_stdin and request.upgraded is not None:
             request.scope.callback(spawn(_feed(process, request.upgraded)).cancel)
         async for records in reader.follow():
-            yield _encode(process, records, streams)
+            yield b"".join(map(renderer.render, records))
+        async for mark in renderer.finish():
+            yield mark
 
     return Response(101 if request.upgraded is not None else 200, body(), dict(_RAW))
 
