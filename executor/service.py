@@ -18,7 +18,6 @@ from stower.common.loop import Loop
 from stower.common.protocol import DOCKER, HOST, OpenStream
 from stower.common.settings import ExecutorSettings, NodeSettings
 from stower.common.step import Received, Send
-from stower.common.stores.sqlite import SqliteStore
 from stower.common.trust.bundle import Bundle
 from stower.common.waiting import spawn, within
 from stower.executor import machine
@@ -29,6 +28,7 @@ from stower.executor.orders import Orders
 from stower.executor.runtimes import Runtime
 from stower.executor.runtimes.docker.runtime import DockerRuntime
 from stower.executor.runtimes.host.runtime import HostRuntime
+from stower.executor.store import ExecutorStore
 from stower.executor.streams import Streams
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ async def serve(daemon: Daemon, options: Options) -> None:
         daemon.end_with(_establish(daemon, options, options.master))
         await daemon.ended
         return
-    store = SqliteStore(daemon.reactor, options.folder / "executor.db")
+    store = ExecutorStore(daemon.reactor, options.folder)
     saved = Saved.load(store)
     has_containers = any(record.runtime == DOCKER for record in saved.containers.values())
     engine = await machine.find_engine(daemon.reactor, options.node.engine, has_containers)
@@ -87,7 +87,12 @@ async def _establish(daemon: Daemon, options: Options, join: Join) -> "Membershi
 
 class _Executor:
     def __init__(
-        self, daemon: Daemon, options: Options, store: SqliteStore, saved: Saved, engine: str | None
+        self,
+        daemon: Daemon,
+        options: Options,
+        store: ExecutorStore,
+        saved: Saved,
+        engine: str | None,
     ) -> None:
         self._daemon = daemon
         self._options = options

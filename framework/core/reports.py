@@ -57,6 +57,7 @@ class Reports:
             claim = None if update.state.final else update.claim
             self._ledger.set_other(update.node, update.task, claim)
             self._remove_second_copy(update)
+            self._find_files_again(update)
         elif not container.active:
             self._installing(container, update)
         elif update.state is TaskState.STARTING:
@@ -81,6 +82,20 @@ class Reports:
         ran = update.state in (TaskState.RUNNING, TaskState.EXITED)
         if container and ran and container.status.node not in ("", update.node):
             self._context.emit(Remove(update.node, update.container, volumes=True))
+
+    def _find_files_again(self, update: Update) -> None:
+        """A node that has lost its records tells of the ended runs that it finds on its disk."""
+        container = self._registry.by_key.get(update.container)
+        if container is None or update.state is not TaskState.EXITED or container.status.task:
+            return
+        if update.task.startswith(container.id[:16]):  # The end of our own launch, told again.
+            return
+        status, account = container.status, self._ledger.account(update.node)
+        is_last_run = bool(status.started_at) and update.started_at == status.started_at
+        if is_last_run and not container.active and status.node in ("", update.node):
+            # A node that is just returning names its instance after its updates.
+            instance = account.node.instance if account.node and account.ready else ""
+            self._registry.change(container, node=update.node, instance=instance, on_node=True)
 
     def _installing(self, container: Container, update: Update) -> None:
         lifecycle = self._lifecycle

@@ -69,7 +69,7 @@ def cut_every_client(cluster, image, victim):
         "docker start": ["docker", "start", "-a", "started"],
     }
     kept = ["followed", "started"]
-    for kind, cli in (("stower", "stower"), ("docker", "docker"), ("old", docker_cli(20))):
+    for kind, cli in (("stower", "stower"), ("docker", "docker"), ("old", docker_cli(old=True))):
         for tty in ([], ["-t"]):
             kept.append(name := f"{kind}{len(tty)}")
             commands[name] = [cli, "run", "--rm", *tty, f"--name={name}", image, *TWO_LINES]

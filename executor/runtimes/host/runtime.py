@@ -1,6 +1,8 @@
 """The host runtime."""
 
+import contextlib
 import os
+import secrets
 import shutil
 import signal
 from collections import defaultdict
@@ -39,6 +41,12 @@ class HostRuntime:
         self._volumes = Volumes(reactor, folder / "volumes", report)
         found = (HostProcess.load(reactor, each) for each in self._root.iterdir())
         self._processes = {process.spec.container: process for process in found if process}
+        # A folder without a spec is what a crash left of a container's creation or removal.
+        self._leftovers = [
+            _set_aside(each)
+            for each in list(self._root.iterdir())
+            if each.is_dir() and not os.path.lexists(each / "spec.json")
+        ]
         self._followed: set[tuple[str, float]] = set()  # Runs, by container and start.
         self._starts: defaultdict[str, Signal] = defaultdict(Signal)
         self._execs = Execs(reactor, self._process)
@@ -61,6 +69,8 @@ class HostRuntime:
     async def watch(self) -> None:
         self._report(RuntimeUp(HOST))
         await self._volumes.sweep()
+        while self._leftovers:
+            await in_thread(self._reactor, _remove_folder, self._leftovers.pop())
         await forever()  # Each run is followed from when it is first seen.
 
     async def survey(self, containers: tuple[str, ...]) -> None:
@@ -140,7 +150,7 @@ class HostRuntime:
             del self._processes[container]
             self._starts.pop(container, Signal()).wake()
             process.last_segment = max(process.segments(), default=0)
-            await in_thread(self._reactor, shutil.rmtree, process.folder, True)
+            await in_thread(self._reactor, _remove_folder, process.folder)
         self._report(Vanished(container))
 
     async def serve(self, request: Request) -> Response:
@@ -187,6 +197,28 @@ class HostRuntime:
         if (process := self._processes.get(container)) is None:
             raise HttpError(404, f"No such container: {container}")
         return process
+
+
+def _set_aside(folder: Path) -> Path:
+    """Free the folder's name, which a launch may need while the folder is being removed."""
+    try:
+        return folder.rename(folder.with_name(f".removed-{secrets.token_hex(8)}"))
+    except OSError:
+        return folder
+
+
+def _remove_folder(folder: Path) -> None:
+    """The spec goes first, so that the next executor finishes a removal that was cut short."""
+    with contextlib.suppress(OSError):
+        (folder / "spec.json").unlink()
+    shutil.rmtree(folder, ignore_errors=True)
+    if folder.exists():  # The job has made folders that cannot be written to, as Go's cache is.
+        for parent, children, _ in os.walk(folder):
+            for child in (Path(parent, name) for name in children):
+                with contextlib.suppress(OSError):
+                    if not child.is_symlink():
+                        child.chmod(0o700)
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _spec(order: Prepare, config: dict[str, Any], node: Node, scratch: str) -> Spec:
