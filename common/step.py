@@ -12,6 +12,9 @@ from stower.common.values import Message, Value
 Event = TypeVar("Event")
 Effect = TypeVar("Effect")
 Writes = dict[tuple[str, str], Value | None]  # By table and key; None deletes.
+# A time-out is waited in parts, one after the other, so a pause of any length uses up only one.
+# Otherwise a process that wakes would give up before it had read the answers that wait for it.
+TIME_OUT_PARTS = 10
 
 
 @dataclass(slots=True)
@@ -68,6 +71,17 @@ class Context(Generic[Effect]):
 
     def after(self, seconds: float, key: Hashable, call: Callable[[], object]) -> None:
         self.timers.set(key, self.now + seconds, call)
+
+    def time_out(self, seconds: float, key: Hashable, call: Callable[[], object]) -> None:
+        """Like `after`, for giving up on another party: a pause of this process does not count."""
+
+        def wait(parts_left: int) -> None:
+            if parts_left:
+                self.after(seconds / TIME_OUT_PARTS, key, lambda: wait(parts_left - 1))
+            else:
+                call()
+
+        wait(TIME_OUT_PARTS)
 
 
 class Core(ABC, Generic[Event, Effect]):

@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from threading import Thread
 from typing import Any, Generic, TypeAlias, TypeVar
 
+from twisted.internet.base import DelayedCall
 from twisted.internet.defer import (
     CancelledError,
     Deferred,
@@ -18,6 +19,8 @@ from twisted.internet.defer import (
 from twisted.internet.task import deferLater
 from twisted.internet.threads import deferToThreadPool
 from twisted.python.failure import Failure
+
+from stower.common.step import TIME_OUT_PARTS
 
 log = logging.getLogger(__name__)
 
@@ -80,15 +83,28 @@ async def forever() -> None:
 
 
 async def within(reactor: Reactor, seconds: float, work: Coroutine[Any, Any, T] | Deferred[T]) -> T:
-    """Cancel `work` and raise TimeoutError if it takes too long."""
+    """Cancel `work` and raise TimeoutError if it takes too long. Our own pauses do not count."""
+    running, parts_left = ensureDeferred(work), TIME_OUT_PARTS
+    timer: DelayedCall
 
-    def timed_out(result: object, _seconds: float) -> Any:
-        if isinstance(result, Failure) and result.check(CancelledError):
-            raise TimeoutError(f"no answer in {seconds:g} s")
-        return result
+    def part_passed() -> None:
+        nonlocal parts_left, timer
+        parts_left -= 1
+        if parts_left:
+            timer = reactor.callLater(seconds / TIME_OUT_PARTS, part_passed)
+        else:
+            running.cancel()
 
-    result: T = await ensureDeferred(work).addTimeout(seconds, reactor, timed_out)
-    return result
+    timer = reactor.callLater(seconds / TIME_OUT_PARTS, part_passed)
+    try:
+        return await running
+    except CancelledError:
+        if parts_left:
+            raise
+        raise TimeoutError(f"no answer in {seconds:g} s") from None
+    finally:
+        if timer.active():
+            timer.cancel()
 
 
 def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:

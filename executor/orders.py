@@ -55,6 +55,8 @@ class Orders:
                 spawn(self._survey(order))
             case events.Look():
                 spawn(self._look(order))
+            case events.Inspect():
+                spawn(self._inspect(order))
             case events.Prepare():
                 self._launch(order.task.id, order, lambda: self._prepare(order))
             case events.Start():
@@ -126,6 +128,14 @@ class Orders:
         with contextlib.suppress(ConnectionError, StowerError):  # A later event or survey tells.
             await (runtime.look(container) if container else runtime.take_stock())
         self._report(events.Looked(order.refresh))
+
+    async def _inspect(self, order: events.Inspect) -> None:
+        """This does not wait for the container's turn, which a start that hangs would hold."""
+        looking = self._runtimes[order.runtime].look(order.container)
+        try:
+            await within(self._reactor, _CALL_SECONDS, looking)
+        except (OSError, StowerError) as error:
+            log.warning("cannot inspect %s: %s", order.container, error)
 
     async def _prepare(self, order: events.Prepare) -> None:
         container, untouched = order.container, self._untouched

@@ -59,7 +59,6 @@ class ExecutorCore(Core[Event, Effect]):
         self._link: int | None = None
         self._unheard = set(node.runtimes)  # We register once each was surveyed or is down.
         self._surveyed_at: dict[str, float] = {}
-        self._surveyed: dict[str, None] = {}  # Since they last came up.
         self._admitted = False
         self._shutting_down = False
         self._to_remove = self._removing = False
@@ -125,7 +124,7 @@ class ExecutorCore(Core[Event, Effect]):
             case Registered():
                 self._master_epoch = order.master_epoch
                 self._admitted = True
-                for name in self._surveyed:
+                for name in self.state.surveyed:
                     tasks.resume_starts(name)
             case Refused(reset=True):
                 self._resetting = True
@@ -180,12 +179,12 @@ class ExecutorCore(Core[Event, Effect]):
                 self._describe_engine(event)
             case runtime.RuntimeDown():
                 self._surveyed_at.pop(event.runtime, None)
-                self._surveyed.pop(event.runtime, None)
+                state.surveyed.pop(event.runtime, None)
                 self.context.timers.cancel(("survey", event.runtime))
                 self._set_health(event.runtime, event.trouble or "it does not answer")
                 tasks.drop_unstarted(event.runtime, self._obstacle(event.runtime) or "")
             case runtime.Surveyed():
-                self._surveyed[event.runtime] = None
+                state.surveyed[event.runtime] = None
                 self._removals.resume(event.runtime)
                 if self._admitted:
                     tasks.resume_starts(event.runtime)

@@ -137,6 +137,13 @@ class Look(Value, frozen=True):
     refresh: Refresh
 
 
+class Inspect(Value, frozen=True):
+    """Report the container as seen or vanished, if the runtime answers."""
+
+    runtime: str
+    container: str
+
+
 class Prepare(Value, frozen=True):
     """Create the container, in place of any that was left under its name and never ran."""
 
@@ -172,4 +179,4 @@ class Delete(Value, frozen=True):
     volumes: bool
 
 
-Order = Survey | Look | Prepare | Start | Abort | SendSignal | Delete
+Order = Survey | Look | Inspect | Prepare | Start | Abort | SendSignal | Delete

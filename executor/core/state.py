@@ -100,6 +100,7 @@ class State:
         self.containers = dict(saved.containers)
         self.updates = dict(saved.tasks)
         self.removals = dict(saved.removals)
+        self.surveyed: dict[str, None] = {}  # Runtimes, since they last came up.
         self.outside: dict[str, Claim] = {}
         self.stock: dict[tuple[str, str], dict[str, Holding]] = {}  # By runtime and kind, and id.
         self.attempts: dict[str, Attempt] = {  # By container.

@@ -19,11 +19,20 @@ from stower.common.protocol import (
     Update,
     runtime_for,
 )
-from stower.executor.core.events import Abort, LaunchFailed, Prepare, SendSignal, Start, Survey
+from stower.executor.core.events import (
+    Abort,
+    Inspect,
+    LaunchFailed,
+    Prepare,
+    SendSignal,
+    Start,
+    Survey,
+)
 from stower.executor.core.removals import Removals
 from stower.executor.core.state import REPEAT_SECONDS, Attempt, ContainerRecord, State, ended
 
 ATTACH_SECONDS = 10.0  # The client may have gone, so a start does not wait for it for ever.
+INSPECT_SECONDS = 5.0  # How long a start that has timed out is looked for before it is given up.
 
 
 class Tasks:
@@ -95,11 +104,13 @@ class Tasks:
         self.progressed(attempt)
 
     def progressed(self, attempt: Attempt) -> None:
-        self._context.after(self._launch_timeout, attempt, lambda: self._time_out(attempt))
+        self._context.time_out(self._launch_timeout, attempt, lambda: self._time_out(attempt))
 
     def prepared(self, attempt: Attempt) -> None:
         attempt.prepared = True
-        self._context.after(ATTACH_SECONDS, attempt, lambda: self._stop_awaiting_clients(attempt))
+        self._context.time_out(
+            ATTACH_SECONDS, attempt, lambda: self._stop_awaiting_clients(attempt)
+        )
         self._start_if_ready(attempt)
 
     def confirmed(self, attempt: Attempt) -> None:
@@ -154,13 +165,26 @@ class Tasks:
 
     def _time_out(self, attempt: Attempt) -> None:
         message = f"no progress on {self._state.node} for {self._launch_timeout:g} s"
-        if attempt.start_ordered:  # It may yet happen, so it must not be tried elsewhere.
-            self._state.change(attempt.container, barred=True)
-            self.give_up(attempt, TaskState.FAILED, f"the start made {message}")
+        if attempt.start_ordered:  # It may have run unseen. A sighting ends the time-out.
+            self._context.emit(Inspect(self._runtime_of(attempt), attempt.container))
+            self._context.time_out(
+                INSPECT_SECONDS, attempt, lambda: self._give_up_start(attempt, message)
+            )
         elif attempt.pulling:
             self.give_up(attempt, TaskState.DROPPED, f"the pull made {message}", Fault.IMAGE)
         else:
             self.give_up(attempt, TaskState.DROPPED, f"the launch made {message}", Fault.NODE)
+
+    def _give_up_start(self, attempt: Attempt, message: str) -> None:
+        if attempt.start_done or self._runtime_of(attempt) not in self._state.surveyed:
+            self.progressed(attempt)  # It has run, or only its runtime's return can tell.
+            return
+        # It may yet happen, so it must not be tried elsewhere.
+        self._state.change(attempt.container, barred=True)
+        self.give_up(attempt, TaskState.FAILED, f"the start made {message}")
+
+    def _runtime_of(self, attempt: Attempt) -> str:
+        return self._state.containers[attempt.container].runtime
 
     def drop_unconfirmed(self) -> None:
         for attempt in [each for each in self._state.attempts.values() if not each.confirmed]:

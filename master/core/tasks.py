@@ -66,7 +66,7 @@ class Tasks:
         entry.awaited = task.gated or task.attachments > 0
         self._cluster.send(member, Launch(update.framework, task))
         message = f"{member.name} did not answer the launch in {CONFIRM_SECONDS:g} s"
-        self._context.after(
+        self._context.time_out(
             CONFIRM_SECONDS,
             entry,
             lambda: self._end(member, entry, TaskState.DROPPED, message, Fault.NODE),

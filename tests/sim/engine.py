@@ -64,6 +64,7 @@ class Engine:
         self.broken = False  # A create fails, through the node's fault.
         self.fails_oddly = False  # A create fails, and does not say whose fault that is.
         self.loses_replies = False  # A create or start works, and its answer does not come.
+        self.withholds_starts = False  # A start works, and its call never returns.
         self.tasks = {}  # By container: the task for which it was last told to start.
         self.pull_seconds = 0.0
         self.teardown_seconds = 0.0
@@ -221,6 +222,8 @@ class Runtime:
         if box.job.get("unstartable"):
             raise StowerError('exec: "nope": executable file not found in $PATH')
         self._engine.start(box)
+        if self._engine.withholds_starts:
+            await sleep(self._reactor, 1e6)
         await self._reply()
 
     async def signal(self, container, signal):

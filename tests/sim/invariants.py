@@ -75,6 +75,9 @@ class Judge:
         never = update.state in (TaskState.DROPPED, TaskState.FAILED)
         if never and "start made no progress" not in update.message:
             self._ends[update.task] = update.state
+        if "start made no progress" in update.message:
+            ran = update.task in self._started
+            require(not ran, f"{update.task} ran, and was given up unseen", update.task)
 
     def on_start(self, engine, box):
         run, name = box.run, name_of(box.name)
