@@ -13,12 +13,20 @@ from pathlib import Path
 from typing import Any
 
 from stower.common.errors import StowerError
-from stower.common.paths import is_listening, pid_holder, private_dir, usual_engines, write_private
+from stower.common.paths import (
+    hold_pid_file,
+    is_listening,
+    pid_holder,
+    private_dir,
+    usual_engines,
+    write_private,
+)
 from stower.common.protocol import DOCKER
 from stower.framework.providers import Checked, Failure, Instance, Order, ProviderError, Setup
 
 FORMAT = 1
 FOLDER, FILE = "pool", "machine.json"
+_BOOT_FILE = "boot.lock"
 _STOP_SECONDS = 20
 
 
@@ -64,17 +72,21 @@ class LocalProvider:
         if child := self._children.pop(id, None):
             child.kill()
             child.wait()
-        for _ in range(2):  # One that is just booting shows itself only by getting in the way.
-            _end([folder], signal.SIGKILL)  # Or it would report that its containers were removed.
-            if not _run_to_end(folder, "--remove-tasks"):
-                break
-        else:
+        _end([folder], signal.SIGKILL)  # Or it would report that its containers were removed.
+        if _run_to_end(folder, "--remove-tasks"):
             raise ProviderError(Failure.UNKNOWN, f"cannot remove the containers of {id}")
         (folder / FILE).unlink()
         shutil.rmtree(folder, ignore_errors=True)
 
     def _boot(self, folder: Path, token: str = "") -> None:
-        self._children[folder.name] = _spawn(folder, token=token)
+        """The executor inherits a locked pid file, so it can be found before it has written one."""
+        lock = hold_pid_file(folder / _BOOT_FILE, "an executor")
+        try:
+            os.ftruncate(lock, 0)  # The file must never name this process as the executor.
+            child = self._children[folder.name] = _spawn(folder, token=token, lock=lock)
+            os.pwrite(lock, f"{child.pid}\n".encode(), 0)
+        finally:
+            os.close(lock)
 
 
 def halt(cluster: Path) -> list[str]:
@@ -96,7 +108,7 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 def _pid(folder: Path) -> int | None:
-    return pid_holder(folder / f"{folder.name}.pid")
+    return pid_holder(folder / f"{folder.name}.pid") or pid_holder(folder / _BOOT_FILE)
 
 
 def _has_engine() -> bool:
@@ -105,11 +117,16 @@ def _has_engine() -> bool:
     return any(is_listening(each.removeprefix("unix://")) for each in addresses)
 
 
-def _spawn(folder: Path, *extra: str, token: str = "") -> subprocess.Popen[bytes]:
+def _spawn(
+    folder: Path, *extra: str, token: str = "", lock: int | None = None
+) -> subprocess.Popen[bytes]:
     env = {name: value for name, value in os.environ.items() if not name.startswith("STOWER_")}
     kept = {} if extra else {n: v for n, v in os.environ.items() if n == "STOWER_LIFELINE"}
     command = [sys.executable, "-P", "-m", "stower.cli", "executor", f"--dir={folder}"]
     (logs := folder.parent.parent / "logs").mkdir(exist_ok=True)
+    inherited = list(map(int, kept.values()))  # So that it ends if `stower up` is killed.
+    if lock is not None:
+        inherited.append(lock)
     with (logs / "pool.log").open("ab") as log:
         return subprocess.Popen(
             [*command, *_read(folder)["arguments"], *extra],
@@ -117,7 +134,7 @@ def _spawn(folder: Path, *extra: str, token: str = "") -> subprocess.Popen[bytes
             stdout=log,
             stderr=log,
             env=env | kept | {"STOWER_TOKEN": token},
-            pass_fds=list(map(int, kept.values())),  # So that it ends if `stower up` is killed.
+            pass_fds=inherited,
             start_new_session=True,
         )
 

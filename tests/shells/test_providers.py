@@ -11,6 +11,8 @@ from stower.common.units import GIB
 from stower.framework import providers
 from stower.framework.providers import Failure, Order, ProviderError, Setup
 from stower.framework.providers import ec2 as ec2_module
+from tests.support.cluster import processes_in
+from tests.support.tools import until
 
 SMALL = MachineType(2000, 7 * GIB, 96_000, instance_type="m5.large")
 TYPES = {
@@ -69,6 +71,17 @@ def test_a_machine_is_created_once_found_after_a_restart_and_destroyed_any_numbe
         first.destroy(id)
     first.destroy("i-00000000000000000")
     assert list(later.list()) == []
+
+
+@pytest.mark.parametrize("start", ["local"], indirect=True)
+def test_a_local_machine_that_is_still_booting_is_not_booted_again_and_ends_when_destroyed(
+    start, tmp_path
+):
+    id = start("ours").create(order("a-1"))
+    later = start("ours")
+    assert len(until(lambda: processes_in(tmp_path))) == 1
+    later.destroy(id)
+    assert processes_in(tmp_path) == []
 
 
 def test_another_clusters_machines_are_not_seen(start):
