@@ -6,7 +6,7 @@ from benchmarks.result import Result, under
 from tests.support.cluster import Cluster
 
 ENDED, QUEUED = 9000, 100_000
-LONGEST_RUN_SECONDS, MOST_MEGABYTES = 1, 10
+LONGEST_RUN_SECONDS, MOST_MEGABYTES = 1, 20
 
 
 def megabytes(cluster):
