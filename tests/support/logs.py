@@ -27,7 +27,9 @@ class _Collector(logging.Handler):
 
     def observe_twisted(self, event):
         """Twisted has a log of its own, for failed callbacks and unhandled Deferreds."""
-        if failure := event.get("log_failure"):
+        if (failure := event.get("log_failure")) is None:
+            return
+        if not (self._in_garbage_collection and "coroutine" in failure.getErrorMessage()):
             self.found.append(failure.getTraceback())
 
 

@@ -1,0 +1,65 @@
+"""A large array is removed a few members at a time, so that other requests get their turns."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+from twisted.internet.defer import Deferred
+from twisted.internet.task import Clock
+
+from stower.common.http.exchange import Request
+from stower.framework.core.container import Container, Definition, Phase, Spec, Status
+from stower.framework.docker_api import arrays
+from tests.sim.world import room
+
+
+class HeldGateway:
+    """Has one array, and answers no command until the test does."""
+
+    def __init__(self, statuses):
+        spec = Spec("image", room(1), array="a")
+        self.members = {
+            str(number): Container(Definition(str(number), "", "", 0, spec), status)
+            for number, status in enumerate(statuses)
+        }
+        queue = {each for each in self.members.values() if each.status.phase is Phase.QUEUED}
+        self.core = SimpleNamespace(
+            registry=SimpleNamespace(arrays={"a": dict.fromkeys(self.members.values())}),
+            planner=SimpleNamespace(queue=queue),
+        )
+        self.reactor, self.waiting = Clock(), {}
+        request = Request("DELETE", "/", {"force": ["1"]})
+        self.removal = Deferred.fromCoroutine(arrays.remove(self, request, "a"))
+
+    def sees(self, owner):
+        return True
+
+    async def ask(self, command):
+        await self.waiting.setdefault(command.id, Deferred())
+
+    def answer_all(self):
+        """Return how many commands were waiting, by the node of their member."""
+        self.reactor.advance(0)
+        waiting, self.waiting = self.waiting, {}
+        for answer in waiting.values():
+            answer.callback(None)
+        return Counter(self.members[id].status.node for id in waiting)
+
+
+def test_queued_members_go_first_and_each_node_deletes_a_few_at_a_time():
+    ended = [Status(Phase.EXITED, node=node) for node in ("n1", "n2") for _ in range(16)]
+    gateway = HeldGateway(ended + [Status(Phase.QUEUED)] * 200)
+    rounds = [gateway.answer_all() for _ in range(4)]
+    assert rounds == [{"": 100}, {"": 100}, {"n1": 8, "n2": 8}, {"n1": 8, "n2": 8}]
+    assert gateway.removal.result.status == 204
+
+
+def test_many_nodes_together_are_bounded_too():
+    gateway = HeldGateway([Status(Phase.EXITED, node=f"n{number % 50}") for number in range(500)])
+    assert [gateway.answer_all().total() for _ in range(5)] == [100] * 5
+    assert gateway.removal.result.status == 204
+
+
+def test_running_members_do_not_wait_for_each_other_to_stop():
+    gateway = HeldGateway([Status(Phase.RUNNING, node="n1", task=f"t{n}") for n in range(300)])
+    assert gateway.answer_all() == {"n1": 300}
+    assert gateway.removal.result.status == 204
