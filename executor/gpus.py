@@ -12,8 +12,9 @@ from stower.common.settings import NodeSettings
 from stower.common.units import GIB
 from stower.executor.nvml import Card
 
-# NVIDIA's driver, which containers see too; AMD's; and that of Windows under WSL.
-_DRIVER_FILES = ("/proc/driver/nvidia", "/sys/module/amdgpu", "/dev/dxg")
+# NVIDIA's driver, which shows in containers too, and that of Windows under WSL.
+_DRIVER_FILES = ("/proc/driver/nvidia", "/dev/dxg")
+_TOOLKITS = ("nvidia-container-runtime-hook", "amd-container-runtime")  # As an engine seeks them.
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,8 +41,7 @@ class NodeGpus:
 
 
 def machine_has_driver() -> bool:
-    has_toolkit = shutil.which("nvidia-container-runtime-hook") is not None
-    return has_toolkit or any(map(os.path.exists, _DRIVER_FILES))
+    return any(map(shutil.which, _TOOLKITS)) or any(map(os.path.exists, _DRIVER_FILES))
 
 
 def choose(

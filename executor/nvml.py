@@ -32,7 +32,9 @@ def list_cards() -> list[Card]:
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
-        log.info("no GPUs were found: %s", error)
+        absent = (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED)
+        level = logging.DEBUG if error.value in absent else logging.WARNING
+        log.log(level, "no GPUs were found: %s", error)
         return []
     try:
         return [_read_card(number) for number in range(_ask(pynvml.nvmlDeviceGetCount) or 0)]

@@ -102,6 +102,16 @@ def test_a_container_waits_for_the_only_node_that_has_its_image_and_then_runs_el
     assert world.running() == ["a"]
 
 
+def test_an_image_that_has_gone_unreported_is_copied_again(world):
+    image = cluster(world, 2)
+    put_image(world.nodes["n1"], "app")
+    world.run(ROUND)
+    world.nodes["n1"].engine.images.clear()
+    world.submit("a", constraints=parse_rules("node==n1"), **image)
+    world.run(5)
+    assert (world.running(), targets(world)) == (["a"], ["n1"])
+
+
 def test_a_framework_that_restarts_during_a_copy_still_starts_the_container(world):
     image = cluster(world, 2)
     world.submit_array("a", 2, **image)

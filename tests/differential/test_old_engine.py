@@ -8,10 +8,11 @@ from tests.differential.cases import CASES, transcripts
 from tests.support.tools import docker_cli
 
 ABOUT_IMAGES = ("images", "build", "commit", "registry")
+REWORDED = ("images: in use",)  # Stower gives the error in the words of today's engine.
 
 
 def chosen_cases():
-    alike = (case for case in CASES if not case.differs)
+    alike = (case for case in CASES if not case.differs and case.name not in REWORDED)
     for command, cases in itertools.groupby(alike, lambda case: case.name.partition(":")[0]):
         yield from itertools.islice(cases, None if command in ABOUT_IMAGES else 1)
 

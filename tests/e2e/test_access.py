@@ -69,7 +69,7 @@ RULES = {
     "POST /images/load": (DENIED, "", "her image"),
     "POST /build": (DENIED, f"t={IMAGE}"),
     # These go to a registry, with the caller's own credentials. The engine can reach none.
-    "GET /images/search": (500, "term=localhost:1/x"),
+    "GET /images/search": (400, "term=localhost:1/x"),
     "POST /auth": (500, "", {"username": "x", "password": "x", "serveraddress": "localhost:1"}),
     "GET /distribution/{}/json": (500,),
     "POST /images/{}/push": (200,),

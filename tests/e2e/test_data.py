@@ -180,12 +180,8 @@ def test_a_flavor_is_its_containers_limit_and_a_late_node_is_asked_for_a_report(
 
 def test_a_hundred_good_ones_run_after_a_hundred_bad_ones_with_no_report(start_cluster, engines):
     cluster = start_cluster(f"cpus=100,site=far,report_interval=1h,engine={engines[0].address}")
-    engines[0].docker("tag", "busybox", "localhost:1/bad")
-    cluster.stower("down", "--dir", cluster.folder)
-    cluster.up()
-    engines[0].docker("rmi", "localhost:1/bad")  # The node does not tell, so each launch fails.
     alike = ["run", "-d", "--count=100", "--cpus=1"]
-    cluster.stower(*alike, "--name=bad", "-v", "vv:/v", "localhost:1/bad", "true")
+    cluster.stower(*alike, "--name=bad", "-v", "vv:/v", "busybox", "no-such-command")
     cluster.stower(*alike, "--name=good", "host", "sleep", "600")
     until(lambda: [each["running"] for each in cluster.show("arrays")] == [0, 100])
     assert (cluster.show("arrays")[0]["failed"], cluster.used()) == (100, 100)

@@ -26,7 +26,9 @@ def test_an_engines_warning_reaches_the_user_and_the_doctor(start_cluster):
 
 def test_podman_runs_containers_and_is_given_none_with_gpus(start_cluster):
     with Podman() as podman:
-        cluster = start_cluster(f"name=n1,gpus=1,engine={podman.address}")
+        cluster = start_cluster(
+            f"name=n1,gpus=1,engine={podman.address}", options=["--resync-interval=24h"]
+        )
         assert cluster.docker("images", "--format={{.Repository}}").stdout == "busybox\n"
         script = "echo out; echo err >&2; exit 3"
         result = cluster.docker("run", "--rm", "busybox", "sh", "-c", script, status=3)

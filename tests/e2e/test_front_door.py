@@ -90,14 +90,12 @@ def test_an_update_goes_through_the_ledger(cluster):
     assert cluster.used() == 1.75
 
 
-def test_an_image_on_one_node_draws_its_containers_until_it_is_loaded(cluster, engines):
+def test_an_image_on_one_node_draws_its_containers_while_that_node_has_room(cluster, engines):
     build(engines[1].docker, "mine")
     until(lambda: cluster.docker("images", "-q", "mine").stdout)
     assert up(cluster, "a", "--cpus=1", image="mine") == "n2"
-    up(cluster, "b", "--cpus=1", image="mine")
-    assert reason(cluster, "b") == "needs 1 CPU, n2 has 0 free; n1 lacks the image mine"
-    cluster.docker("load", input=cluster.docker("save", "mine", text=False).stdout, text=False)
-    until(lambda: cluster.state("b") == "running")
+    assert engines[0].docker("images", "-q", "mine").stdout == ""
+    assert up(cluster, "b", "--cpus=1", image="mine") == "n1"
 
 
 def test_a_build_finds_its_bases_and_a_tied_container_gets_its_image(cluster, engines):
@@ -222,18 +220,28 @@ def test_a_client_that_half_closes_is_answered_and_one_that_goes_is_let_go(clust
     until(lambda: framework.num_fds() < before + 5)
 
 
-def test_a_slow_pull_takes_its_time_and_a_stalled_one_frees_its_room(cluster, registries):
+def test_a_slow_pull_takes_its_time_and_a_stalled_one_gives_way_to_a_copy(
+    cluster, engines, registries
+):
     public, name = registries[0], "127.0.0.1:5000/slow"
     build(cluster.docker, name, kilobytes=2048)
     cluster.docker("push", name)
     holder = up(cluster, "filler", "--cpus=1", image=name)
+    other = engines[holder == "n1"]
+
+    def copies():
+        return (cluster.folder / "logs/framework.log").read_text().count(f"copying {name} ")
+
     try:
-        public.set_pace(1000)
-        up(cluster, "stalled", "--cpus=1", image=name)
-        assert cluster.used() == 1
-        assert reason(cluster, "stalled").startswith(f"needs 1 CPU, {holder} has 0 free")
         public.set_pace(0.2)  # Longer in all than the launch's time-out.
         assert up(cluster, "slow", "--cpus=1", image=name) not in (holder, "")
+        assert copies() == 0
+        cluster.docker("rm", "-f", "slow")
+        other.clear()
+        until(lambda: cluster.api.call("GET", f"/images/{name}/json")["Nodes"] == [holder])
+        public.set_pace(1000)
+        assert up(cluster, "stalled", "--cpus=1", image=name) not in (holder, "")
+        assert (copies(), cluster.state("stalled"), cluster.used()) == (1, "running", 2)
     finally:
         public.set_pace(0)
 
@@ -324,7 +332,7 @@ def test_stower_exec_on_an_engine_has_the_commands_streams_and_status(cluster):
     script = "cat; echo err >&2; exit 4"
     result = cluster.stower("exec", "-i", "a", "sh", "-c", script, input="x" * 200_000, status=4)
     assert (result.stdout, result.stderr) == ("x" * 200_000, "err\n")
-    assert "not found" in cluster.stower("exec", "a", "nothing", status=126).stdout
+    assert "not found" in cluster.stower("exec", "a", "nothing", status=127).stdout
 
 
 @pytest.mark.parametrize("image", ["busybox", "host"])

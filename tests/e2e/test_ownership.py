@@ -75,7 +75,7 @@ def refusal(person, path, body=None, **query):
         ("--cap-add NET_ADMIN", "--allow capabilities"),
         ("--log-driver syslog", "--allow host-namespaces"),
         ("--oom-score-adj -100", "--allow unconfined"),
-        ("--cpu-rt-runtime 1000", "CpuRealtimeRuntime is for operators only"),
+        ("--annotation a=b", "Annotations is for operators only"),
         ("-l stower.user=ann", "only an operator may act for another user"),
         ("-l stower.priority=1", "the highest for bob is 0"),
         ("--name pg", 'The name "pg" is in use by another user'),

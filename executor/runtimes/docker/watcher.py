@@ -129,6 +129,8 @@ class Watcher:
     def _on_event(self, event: dict[str, Any]) -> None:
         action, actor = str(event.get("Action")).partition(":")[0], event.get("Actor") or {}
         attributes = actor.get("Attributes") or {}
+        if action == "remove":  # Podman's word.
+            action = "destroy"
         if event.get("Type") == "network" and action in ("connect", "disconnect"):
             if (engine_id := attributes.get("container", "")) in self._known:
                 spawn(self._look_quietly(engine_id))
