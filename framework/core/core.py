@@ -6,7 +6,6 @@ from typing import assert_never
 import msgspec
 
 from stower.common import protocol
-from stower.common.images import full_name
 from stower.common.step import Core, EpochRecord, Tables, next_epoch
 from stower.common.values import Value
 from stower.framework.core import events
@@ -294,7 +293,8 @@ class FrameworkCore(Core[Event, Effect]):
 
     def _decide(self) -> None:
         self._roster.move_off()
-        self._pin_images()
+        if self._images_changed:
+            self._pin_waiting_images()
         self.storage.refund()
         self._claims.follow(self.planner.reconsider)
         self._gangs.advance()
@@ -316,27 +316,13 @@ class FrameworkCore(Core[Event, Effect]):
             self._demand = demand
             self.context.emit(demand)
 
-    def _pin_images(self) -> None:
-        """Give an image to containers that were created while no node could say what a name meant.
-
-        Otherwise a node would look for a private name in a registry.
-        """
-        planner, images = self.planner, self.catalog.images
-        waiting = list(planner.arrivals)
-        if self._images_changed:
-            self._images_changed = False
-            unpinned = (
-                line
-                for line in planner.queue
-                if line.need.runtime == protocol.DOCKER and not line.need.image_ids
-            )
-            waiting += (each for line in unpinned for each in line.containers)
-        for container in waiting if images.named else ():
-            spec = container.spec
-            is_new = not (spec.image_ids or container.status.on_node or spec.image == protocol.HOST)
-            if is_new and container in planner.queue and full_name(spec.image) in images.named:
-                self.registry.redefine(container, spec=images.pinned(spec))
-                planner.reconsider(container)
+    def _pin_waiting_images(self) -> None:
+        """A node has reported an image, which may be the one that a waiting container names."""
+        self._images_changed = False
+        for line in list(self.planner.queue):
+            if line.need.runtime == protocol.DOCKER and not (line.need.image_ids or line.need.node):
+                for container in list(filter(self._lifecycle.pin_image, line.containers)):
+                    self.planner.reconsider(container)
 
     def _plan(self) -> None:
         self.planner.run()

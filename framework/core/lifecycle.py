@@ -5,7 +5,8 @@ import math
 from msgspec.structs import replace
 
 from stower.common.failures import start_exit_code
-from stower.common.protocol import SIGKILL, Kill, Remove, Task
+from stower.common.images import full_name
+from stower.common.protocol import HOST, SIGKILL, Kill, Remove, Task
 from stower.common.resources import NO_CLAIM, NOTHING, Claim
 from stower.common.step import Context, back_off
 from stower.common.units import show_seconds
@@ -88,7 +89,21 @@ class Lifecycle:
         self._context.timers.cancel(container)
         self._registry.change(container, phase=Phase.QUEUED, **changes)
         self._claims.join(container)
+        self.pin_image(container)
         self._planner.add(container)
+
+    def pin_image(self, container: Container) -> bool:
+        """Give an image to a container that was created while no node could say what a name meant.
+
+        Otherwise a node would look for a private name in a registry. Return whether it got one.
+        """
+        spec, images = container.spec, self._catalog.images
+        if spec.image_ids or spec.image == HOST or container.status.on_node or not images.named:
+            return False
+        if full_name(spec.image) not in images.named or not images.ids(spec.image):
+            return False
+        self._registry.redefine(container, spec=images.pinned(spec))
+        return True
 
     def halt(self, container: Container) -> None:
         """Call off whatever would start a container that has no task."""

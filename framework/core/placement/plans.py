@@ -49,7 +49,7 @@ class Plans:
         container, account = seat.container, seat.account
         self._ledger.plan(account, container, seat.claim)
         self._shares.count(container, seat.claim.resources)
-        if lacks_local_image(need := Need.of(container), account):
+        if container.spec.image_ids and lacks_local_image(need := Need.of(container), account):
             self.awaiting_image[container] = seat
             self._copies.request(account, need, container.spec)
         else:
