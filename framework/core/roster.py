@@ -20,6 +20,8 @@ from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
 from stower.framework.core.reports import Reports
 
+_SHORTEST_WAIT_SECONDS = 0.01  # The parts of a shorter wait could be lost in rounding.
+
 
 class Roster:
     def __init__(
@@ -101,7 +103,11 @@ class Roster:
         if due <= self._context.now:
             self._lifecycle.replace_elsewhere(container)
         else:
-            self._context.timers.set(("move", container), due, lambda: self._check_later(container))
+            # After a pause of our own, the node's return may be among the events yet to be read.
+            seconds = max(due - self._context.now, _SHORTEST_WAIT_SECONDS)
+            self._context.time_out(
+                seconds, ("move", container), lambda: self._check_later(container)
+            )
 
     def _check_later(self, container: Container) -> None:
         if container.spec.reschedule_after is not None:

@@ -72,3 +72,17 @@ def test_a_start_that_did_not_happen_is_given_up(world):
     world.run(2 * TIMEOUT)
     assert "the start made no progress" in world.container("a").status.error
     assert world.booked("n1") == 0
+
+
+def test_a_paused_framework_does_not_replace_a_container_whose_node_has_returned(world):
+    world.submit("a", reschedule_after=30.0)
+    world.run(ROUND)
+    world.add_node("n2", cpus=2)
+    world.nodes["n1"].crash()
+    world.run(1)
+    world.framework.reactor.pause()
+    world.run(60)
+    world.nodes["n1"].start()  # The news of that takes a few turns to be read.
+    world.framework.reactor.resume()
+    world.run(60)
+    assert [(run.node, run.ended) for run in world.runs] == [("n1", None)]
