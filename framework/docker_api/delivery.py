@@ -4,7 +4,7 @@ Docker's raw streams end by closing the connection, which is also what a crash d
 is told in every way that some client understands:
 
 - Framed output ends with a `SYSTEM_ERROR` frame, and a terminal's output with a line of text.
-- A chunked response lacks its last chunk.
+- A chunked response lacks its last chunk. For docker-py it ends within a frame's header instead.
 - The `wait` of an attached `docker run` has an `Error`, and an exec's exit status becomes 125.
 - With `mark_end=1`, which the `stower` command sends, even a terminal's output is framed, and only
   whole output ends with an `END` frame. That also reveals the death of the framework itself.
@@ -68,8 +68,11 @@ class Delivery:
                 yield f"\r\nstower: {self.failure}\r\n".encode()
             else:
                 yield frame(SYSTEM_ERROR, self.failure.encode())
-            if self._request.upgraded is None:
+            if self._request.upgraded is not None:
+                return
+            if self._tty or not _is_followed_by_docker_py(self._request):
                 raise ConnectionError(self.failure) from None
+            yield b"\0"
         else:
             if marks_end:
                 yield frame(END, b".")
@@ -89,6 +92,11 @@ class Delivery:
     def _close(self) -> None:
         self._closed = True
         self._settled.wake()
+
+
+def _is_followed_by_docker_py(request: Request) -> bool:
+    """Its streams take a broken response for their end, and raise only on half of a header."""
+    return request.flag("follow") and "docker-sdk-python" in request.headers.get("user-agent", "")
 
 
 class Deliveries:

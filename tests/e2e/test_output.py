@@ -5,6 +5,7 @@ import hashlib
 import os
 import resource
 import signal
+import struct
 import subprocess
 from pathlib import Path
 
@@ -93,7 +94,9 @@ def cut_every_client(cluster, image, victim):
         if victim != "framework":
             assert "is incomplete" in clients["docker0"].stderr.read()
             assert "is incomplete" in clients["docker1"].stdout.read()
-            assert b"is incomplete" in b"".join(followed)
+            assert b"is incomplete" in next(followed)
+            with pytest.raises(struct.error):
+                next(followed)
             assert b"is incomplete" in b"".join(executed)
             assert library.exec_inspect(exec_id)["ExitCode"] == 125
         followed.close()
@@ -160,6 +163,13 @@ def test_an_attached_client_fails_when_its_container_is_preempted(cluster):
     cluster.stower("run", "--rm", "--priority=1", "--cpus=4", "host", "true")
     assert client.wait(60) != 0
     assert "stopped, to run again" in client.stderr.read()
+
+
+def test_an_attach_that_comes_after_the_start_it_was_meant_for_is_refused(cluster):
+    """The framework sends this flag for a client that was attached before the launch."""
+    cluster.stower("run", "-d", "--name=a", "host", *TWO_LINES)
+    with pytest.raises(StowerError, match="had started before this client was attached"):
+        cluster.api.upgrade("/containers/a/attach", stream=1, stdout=1, from_start=1)
 
 
 def test_an_array_keeps_the_members_whose_output_was_cut(cluster):
