@@ -32,15 +32,13 @@ def is_real(item):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """A file stays in one process, and all files that use engines in the same, to start few."""
-    with_engines = {item.path for item in items if "both_engines" in item.fixturenames}
+    """A file stays in one process, and so does a folder whose files share costly fixtures."""
     for item in items:
         if is_real(item):
             item.add_marker(pytest.mark.real)
-        group = "engines" if item.path in with_engines else item.path.stem
-        item.add_marker(
-            pytest.mark.xdist_group("drivers" if item.path.parent.name == "drivers" else group)
-        )
+        folder = item.path.parent.name
+        group = folder if folder in ("differential", "drivers") else f"{folder}-{item.path.stem}"
+        item.add_marker(pytest.mark.xdist_group(group))
 
 
 @pytest.fixture(autouse=True)
