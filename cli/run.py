@@ -117,6 +117,8 @@ def run(parser: Parser, argv: list[str]) -> int:
     except ConnectionCutError as error:
         raise StowerError(f"{error}; see `stower logs {args.name or container[:12]}`") from None
     result = next(api.lines(ended))
+    if result["Error"]:
+        raise StowerError(result["Error"]["Message"])
     if "Cause" in result:
         complain(result["Cause"])
     return int(result["StatusCode"])
