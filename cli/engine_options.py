@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from stower.cli.main import Parser, checked
 from stower.common.errors import StowerError, unknown
-from stower.common.units import parse_bool, parse_bytes, parse_int
+from stower.common.units import parse_bool, parse_bytes, parse_int, parse_seconds
 
 Json = dict[str, Any]
 _LARGEST_LIMIT = (1 << 63) - 1
@@ -66,6 +66,10 @@ def _device(text: str) -> Json:
 
 def _extra_host(text: str) -> str:
     return text.replace("=", ":", 1)
+
+
+def _nanoseconds(text: str) -> int:
+    return round(parse_seconds(text) * 1e9)
 
 
 def _mode(text: str) -> int:
@@ -160,6 +164,11 @@ _OPTIONS = (
     _Option("--init", "HostConfig.Init"),
     _Option("--stop-signal", "StopSignal", "SIGNAL"),
     _Option("--stop-timeout", "StopTimeout", "SECONDS", lambda text: parse_int(text, -1)),
+    _Option("--health-cmd", "Healthcheck.Test", "COMMAND", lambda text: ["CMD-SHELL", text]),
+    _Option("--health-interval", "Healthcheck.Interval", "TIME", _nanoseconds),
+    _Option("--health-timeout", "Healthcheck.Timeout", "TIME", _nanoseconds),
+    _Option("--health-start-period", "Healthcheck.StartPeriod", "TIME", _nanoseconds),
+    _Option("--health-retries", "Healthcheck.Retries", "N", parse_int),
     _Option("--log-driver", "HostConfig.LogConfig.Type", "DRIVER"),
     _Option("--log-opt", "HostConfig.LogConfig.Config", "KEY=VALUE", _pair, repeats=True),
 )

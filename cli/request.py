@@ -62,6 +62,11 @@ def _port_bindings(entries: list[str]) -> dict[str, list[dict[str, str]]]:
     return bindings
 
 
+def _exposed(text: str) -> str:
+    port, _, protocol = text.partition("/")
+    return f"{parse_int(port, 1, 65535)}/{protocol.lower() or 'tcp'}"
+
+
 def add_process_options(parser: Parser) -> None:
     """Those that `run` and `exec` share."""
     add = parser.add_argument
@@ -106,13 +111,21 @@ def add_options(parser: Parser) -> None:
     add("--rm", action="store_true", help="remove it when it has ended")
     add("-l", "--label", action="append", default=[], metavar="KEY[=VALUE]")
     add("--entrypoint")
+    add("--platform", help="such as linux/arm64")
+    add("--pull", choices=("missing", "always", "never"), default="missing")
+    add("--expose", action="append", default=[], type=checked(_exposed), metavar="PORT")
     add("-p", "--publish", action="append", default=[], metavar="[HOST_PORT:]PORT")
     add("--restart", metavar="POLICY", help="no, always, unless-stopped or on-failure[:TIMES]")
     add("--cpus", type=checked(parse_milli), help="CPUs to reserve, and the limit")
     add("-c", "--cpu-shares", type=checked(parse_int), help="up to 64: CPUs; above: 1024ths")
     add("-m", "--memory", type=checked(parse_bytes), help="memory to reserve, and the limit")
     add("--memory-reservation", type=checked(parse_bytes), metavar="MEMORY")
-    add("--gpus", type=checked(parse_gpus), help="a number, all (of its node), or device=UUID,...")
+    add(
+        "--gpus",
+        action="append",
+        type=checked(parse_gpus),
+        help="a number, all (of its node), or device=UUID,...",
+    )
     for name, (metavar, meaning) in _SCHEDULING.items():
         add(f"--{name}", action="append", default=[], metavar=metavar, help=meaning)
     add("--preemptible", action="store_true", help="let it be stopped and queued again for others")
@@ -148,7 +161,7 @@ def container_config(args: argparse.Namespace) -> dict[str, Any]:
         **process_config(args),
         "Entrypoint": None if args.entrypoint is None else [args.entrypoint],
         "Labels": labels,
-        "ExposedPorts": {port: {} for port in ports},
+        "ExposedPorts": {port: {} for port in (*ports, *args.expose)},
         "OpenStdin": args.interactive,
         "StdinOnce": args.interactive and not args.detach,
         "HostConfig": {
@@ -159,7 +172,7 @@ def container_config(args: argparse.Namespace) -> dict[str, Any]:
             "CpuShares": args.cpu_shares,
             "Memory": args.memory,
             "MemoryReservation": args.memory_reservation,
-            "DeviceRequests": [args.gpus] if args.gpus else None,
+            "DeviceRequests": args.gpus,
         },
     }
     apply_engine_options(args, config)

@@ -29,7 +29,15 @@ def create(parser: Parser, argv: list[str]) -> None:
 
 
 def _post(api: Api, path: str, args: argparse.Namespace, **query: object) -> Any:
-    return api.call_with_image(path, container_config(args), complain, name=args.name, **query)
+    return api.call_with_image(
+        path,
+        container_config(args),
+        complain,
+        args.pull,
+        name=args.name,
+        platform=args.platform,
+        **query,
+    )
 
 
 def _create(api: Api, args: argparse.Namespace) -> str:

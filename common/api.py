@@ -178,19 +178,22 @@ class Api:
         path: str,
         config: dict[str, Any],
         say: Callable[[str], object],
+        pull: str = "missing",
         **query: object,
     ) -> Any:
-        """Post a container's config, and pull its image if that is missing.
+        """Post a container's config, and pull its image: "always", "never", or if "missing".
 
         Without credentials. After a `docker pull` with them, the cluster has the image.
         """
-        try:
-            return self.call("POST", path, config, **query)
-        except ApiError as error:
-            if error.status != 404 or "No such image" not in str(error):
-                raise
+        if pull != "always":
+            try:
+                return self.call("POST", path, config, **query)
+            except ApiError as error:
+                if pull == "never" or error.status != 404 or "No such image" not in str(error):
+                    raise
         image = config["Image"]
-        for message in self.lines(self.open("POST", "/images/create", fromImage=full_name(image))):
+        wanted = {"fromImage": full_name(image), "platform": query.get("platform")}
+        for message in self.lines(self.open("POST", "/images/create", **wanted)):
             if "error" in message:
                 raise StowerError(f"cannot pull {image}: {message['error']}")
             if not message.get("progressDetail"):

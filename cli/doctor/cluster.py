@@ -51,7 +51,7 @@ def examine(api: Api, folder: Path | None) -> Iterator[Finding]:
 
 def _warning(text: str) -> Finding:
     if text.startswith(STORE_WARNING):
-        remedy = "make room for the framework's database, or mend it; it then goes on by itself"
+        remedy = "make room for the framework's database, or mend it as the cause says"
         return Finding(PROBLEM, "store", text.removeprefix(STORE_WARNING), remedy)
     remedy = "start it, or see the framework's log"
     return Finding(PROBLEM, "master", text.removeprefix("WARNING: "), remedy)

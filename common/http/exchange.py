@@ -208,7 +208,7 @@ async def fetch(handler: Handler, request: Request) -> Any:
     with request.scope:
         response = await (await handler(request)).checked()
         data = await read_all(response.body)
-    return msgspec.json.decode(data) if data else None
+    return msgspec.json.decode(data) if data.strip() else None
 
 
 _CONNECTION_HEADERS = frozenset(

@@ -1,5 +1,6 @@
 """The format of the stored values, and how records of an earlier format are brought up to it."""
 
+import json
 from collections.abc import Callable
 
 from stower.common.stores import Row
@@ -7,14 +8,30 @@ from stower.common.stores import Row
 Migration = Callable[[list[Row]], list[Row]]  # Takes and returns all the records of one daemon.
 
 
-def _only_new_fields(rows: list[Row]) -> list[Row]:
-    """A field that a record lacks has its default, so no record needs to change."""
-    return rows
+def _without_false_digests(rows: list[Row]) -> list[Row]:
+    """Forget the digests that were taken for a sign that a registry has a container's image.
+
+    The containerd image store lists an image's own id as its digest, pushed or not. All else that
+    format 2 changes is new fields, and a field that a record lacks has its default.
+    """
+
+    def mended(value: bytes) -> bytes:
+        definition = json.loads(value)
+        spec = definition.get("spec", {})
+        if spec.get("image_digest", "").partition("@")[2] not in spec.get("image_ids", ()):
+            return value
+        del spec["image_digest"]
+        return json.dumps(definition, ensure_ascii=False, separators=(",", ":")).encode()
+
+    return [
+        (table, key, mended(value) if table == "containers" and b"image_digest" in value else value)
+        for table, key, value in rows
+    ]
 
 
 # The first takes format 1 to 2, and so on. A release that changes any stored value needs one, even
 # if it does nothing: the new number is what keeps an older Stower from misreading the records.
-MIGRATIONS: list[Migration] = [_only_new_fields]
+MIGRATIONS: list[Migration] = [_without_false_digests]
 
 
 def newest() -> int:

@@ -33,6 +33,7 @@ class SqliteStore:
         self.path = path
         self._reserve = reserve_of(path)
         self._db = open_database(path)
+        self._opened = path.stat()
         self._tally = Tally(path, self._db)
         self._reserved = False
         self._failure = ""
@@ -61,8 +62,13 @@ class SqliteStore:
         self._failure = ""
 
     def trouble(self) -> Trouble | None:
-        if not self.path.exists():  # Commits still succeed, in a file that has lost its name.
-            return Trouble(503, f"{self.path} was deleted or moved, so no new work is taken")
+        # Commits still succeed in a file that has lost its name, and no restart would find them.
+        if not (self.path.exists() and os.path.samestat(self.path.stat(), self._opened)):
+            return Trouble(
+                503,
+                f"{self.path} was deleted, moved or replaced, so no new work is taken; "
+                "move that very file back, or stop the daemon and restore a backup",
+            )
         if cause := self._failure or self._lack_of_room():
             return no_room(cause)
         return None

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
+from stower.common.gpu_requests import is_uuid
 from stower.common.resources import Claim
 from stower.executor.core.state import State
 
@@ -11,6 +12,10 @@ from stower.executor.core.state import State
 def renumber_gpus(state: State, before: Sequence[str], now: Sequence[str]) -> None:
     """A claim names its GPUs by position, so excluding one card shifts all that follow it."""
     positions = {old: now.index(card) for old, card in enumerate(before) if card in now}
+    for at, (was, card) in enumerate(zip(before, now, strict=False)):
+        # If the driver would not tell a UUID at one of the two starts, the card goes by its place.
+        if was not in now and card not in before and is_uuid(was) != is_uuid(card):
+            positions[at] = at
 
     def renumbered(claim: Claim) -> Claim:
         devices = tuple(positions[each] for each in claim.devices if each in positions)

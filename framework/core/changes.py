@@ -19,7 +19,7 @@ from stower.framework.core.events import (
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.placement.filters import lacks_local_image, obstacle, unmet_wishes
-from stower.framework.core.placement.need import CopyBar, Need
+from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.placement.reasons import why_never, why_waiting
 from stower.framework.core.promises import Until
@@ -45,6 +45,12 @@ class Changes:
         self._planner = planner
         self._catalog = catalog
         self._ties = ties
+        self._awaiting_image: list[InstallContainer] = []
+
+    def take_awaiting_image(self) -> list[InstallContainer]:
+        """Return the commands that are to be run again, now that a copy of an image has ended."""
+        commands, self._awaiting_image = self._awaiting_image, []
+        return commands
 
     def run(self, command: InstallContainer | ReserveRoom | ChangeContainer) -> None:
         container = self._registry.get(command.id)
@@ -73,25 +79,25 @@ class Changes:
             message = "a container with a flavor or a sticky volume has no files until it starts"
             raise Refusal(Outcome.CONFLICT, message)
         if not container.status.task:
-            # Images are copied only for plans, so these files go where the image is.
-            need = replace(self._planner.need(container), copy_bar=CopyBar.NO_SOURCE)
-            homes = [
-                each
-                for each in self._planner.needs.homes_for(need)
-                if not lacks_local_image(need, each)
-            ]
-            if not homes:
+            need = self._planner.needs.eventually(container)
+            if not (homes := list(self._planner.needs.homes_for(need))):
                 raise Refusal(
                     Outcome.FAILED, f"no node can take it: {why_waiting(need, self._ledger)}"
                 )
             home = max(
                 homes,
                 key=lambda each: (
+                    not lacks_local_image(need, each),
+                    bool(need.local_image) and need.image_key in each.incoming_images,
                     not obstacle(need, each),
                     -unmet_wishes(need, each),
                     self._prospects(each),
                 ),
             )
+            if lacks_local_image(need, home):
+                self._planner.copies.request(home, need, container.spec)
+                self._awaiting_image.append(InstallContainer(container.id, request=request))
+                return
             task = self._lifecycle.assign(container, home, NO_CLAIM)
             self._context.emit(Accept(home.name, (), (task,), instance=container.status.instance))
         self._lifecycle.promises.make(container, Until.INSTALLED, request, None)

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable
 
+from msgspec.structs import replace
+
 from stower.common.protocol import SIGKILL
 from stower.common.resources import NOTHING
 from stower.common.signals import HARMLESS, NUMBERS
@@ -170,7 +172,9 @@ class Commands:
                 together = waiting[(len(waiting) // spec.gang.size - 1) * spec.gang.size :][
                     : spec.gang.size
                 ]
-                if reason := why_never_together(list(map(Need.of, together)), self._ledger):
+                most_gpus, _ = self._planner.shares.gpu_limits(spec)
+                needs = [replace(Need.of(each), most_gpus=most_gpus) for each in together]
+                if reason := why_never_together(needs, self._ledger):
                     raise Refusal(Outcome.INVALID, reason)
                 self._storage.check_together(together)
         asked = sum((each.spec.least for each in together), NOTHING)

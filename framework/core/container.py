@@ -230,6 +230,7 @@ class Tag(Value, frozen=True):
     owner: str = ""  # The ordinary user who gave the name, if one did.
     ids: tuple[str, ...] = ()  # To these images.
     pulled: bool = False
+    made: bool = False  # By a build, commit, import, load or tag through Stower.
     digest: str = ""  # The registry's, from the last pull or push of the name through Stower.
 
 
@@ -247,6 +248,11 @@ class Container:
     at_gate: bool = False  # Its node could start it at once.
     pull_failed: bool = False  # So its image is copied from another node, as a local one is.
     reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
+
+    @classmethod
+    def draft(cls, spec: Spec) -> "Container":
+        """Return a container that is in no registry, for asking where such a one could run."""
+        return cls(Definition("", "", "", 0.0, spec), Status())
 
     @property
     def id(self) -> str:

@@ -163,7 +163,7 @@ class FrameworkCore(Core[Event, Effect]):
 
     def most_memory_for(self, spec: Spec, enough: int) -> int:
         """Return the most memory that a container could ever be given, or at least `enough`."""
-        need = self.planner.need(Container(Definition("", "", "", 0.0, spec), Status()))
+        need = self.planner.need(Container.draft(spec))
         most = 0
         for account in self.ledger.possible():
             if not never(need, account):
@@ -223,7 +223,7 @@ class FrameworkCore(Core[Event, Effect]):
                 if self.ledger.connected:
                     self.catalog.forget_holdings()  # We are about to be told of them again.
             case events.ImageCopied():
-                self.planner.image_copied(event)
+                self._image_copied(event)
             case events.ClientsChanged():
                 if (container := self.registry.by_id.get(event.id)) is not None:
                     container.attached = max(container.attached + event.change, 0)
@@ -311,10 +311,22 @@ class FrameworkCore(Core[Event, Effect]):
             self._plan()  # One that gave up may have held room.
         if self.pool.advance():
             self._plan()
+        self._start_copies()
         self._resyncs.ask_late_nodes()
         if (demand := self._demands.current()) != self._demand:
             self._demand = demand
             self.context.emit(demand)
+
+    def _image_copied(self, event: events.ImageCopied) -> None:
+        self.planner.image_copied(event)
+        for command in self._changes.take_awaiting_image():
+            self._command(command)
+
+    def _start_copies(self) -> None:
+        while failures := self.planner.copies.start_due():
+            for failure in failures:
+                self._image_copied(failure)
+            self._plan()
 
     def _pin_waiting_images(self) -> None:
         """A node has reported an image, which may be the one that a waiting container names."""

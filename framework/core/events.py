@@ -129,6 +129,7 @@ class TagImage(Command, frozen=True):
     ids: tuple[str, ...]
     owner: str = ""  # If an ordinary user asks.
     pulled: bool = False
+    made: bool = False
 
 
 class NoteDigest(Command, frozen=True):

@@ -1,7 +1,7 @@
 """Which images the nodes have, and which one image each name means."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
@@ -105,14 +105,33 @@ class Images:
         return any("@" in name for name in self.names([one]) & self.names([other]))
 
     def holders(self, ids: Iterable[str], fingerprint: str = "") -> list[Account]:
-        every_id = dict.fromkeys([*ids, *self._ids_by_fingerprint.get(fingerprint, ())])
-        return list({node: None for each in every_id for node in self.by_id.get(each, ())})
+        return list(dict.fromkeys(self._each_holder(ids, fingerprint)))
 
     def is_reachable(self, ids: Iterable[str], fingerprint: str) -> bool:
         """Return whether an engine that answers has the image."""
-        every_id = [*ids, *self._ids_by_fingerprint.get(fingerprint, ())]
-        holders = (node for each in every_id for node in self.by_id.get(each, ()))
-        return any(node.name in self._ledger.engines for node in holders)
+        engines = self._ledger.engines
+        return any(node.name in engines for node in self._each_holder(ids, fingerprint))
+
+    def _each_holder(self, ids: Iterable[str], fingerprint: str) -> Iterator[Account]:
+        for image_id in dict.fromkeys([*ids, *self._ids_by_fingerprint.get(fingerprint, ())]):
+            yield from self.by_id.get(image_id, ())
+
+    def ids_by_node(self, image_id: str) -> dict[str, str]:
+        """Return the id that an image has on each node that has it."""
+        fingerprint = self._content(image_id).fingerprint
+        nodes = self._each_holder([image_id], fingerprint)
+        return {node.name: node.held_image([image_id], fingerprint) or "" for node in nodes}
+
+    def only_on(self, account: Account) -> list[str]:
+        """Return the names of the images that users made, and that would be lost with a node."""
+        names = []
+        for (kind, image_id), holding in account.holdings.items():
+            made = (name for name in holding.names if self._tags.get(name, Tag()).made)
+            name = next((n for n in made if image_id in self.ids(n) and not self.digest_of(n)), "")
+            others = self._each_holder([image_id], holding.fingerprint) if kind == IMAGE else ()
+            if name and not any(n is not account and n.ready and not n.leaving for n in others):
+                names.append(name)
+        return names
 
     def names(self, ids: Iterable[str]) -> set[str]:
         holdings = (holding for each in ids for holding in self.by_id.get(each, {}).values())
@@ -204,6 +223,7 @@ class Images:
             ids=ids if owner else (),
             pulled=command.pulled and bool(owner),
             digest=before.digest if ids else "",
+            made=command.made and bool(ids),
         )
         self._store(name, tag)
 

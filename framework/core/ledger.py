@@ -13,7 +13,7 @@ from stower.common.book import Book
 from stower.common.gpu_requests import names_card
 from stower.common.labels import POOL_TYPE, SPOT
 from stower.common.protocol import DOCKER, IMAGE, Holding, Node
-from stower.common.resources import NOTHING, WHOLE, Claim, Resources
+from stower.common.resources import NOTHING, Claim, Resources
 from stower.framework.core.container import Container
 from stower.framework.core.residents import Residents
 from stower.framework.core.rules import Rule
@@ -97,7 +97,7 @@ class Ledger:
         # The pool's types, and how many of each it may have.
         self.for_sale: dict[Account, int] = {}
         self.api_versions: Counter[str] = Counter()  # Of the nodes. "" for those with no engine.
-        self.gpu_sizes: Counter[int] = Counter()  # How many nodes have each amount of GPUs.
+        self.descriptions = 0  # Counts the changes to which nodes there are, and what each is.
         self.ready = 0
         self.engines: set[str] = set()  # The nodes whose engines answer.
         self.engines_lacking: dict[str, set[str]] = {}  # The nodes, by what their engines lack.
@@ -127,11 +127,6 @@ class Ledger:
     def possible(self) -> Iterator[Account]:
         """The nodes, and those that the pool could add."""
         return itertools.chain(self.for_sale, self.accounts.values())
-
-    def fewest_gpus(self) -> int:
-        """Return the least amount of GPUs on any node or type of machine that has some."""
-        sizes = [*+self.gpu_sizes, *(each.book.capacity.milli_gpus for each in self.for_sale)]
-        return min(filter(None, sizes), default=WHOLE)
 
     def changed_since(self, revision: int) -> Iterator[Account]:
         return itertools.takewhile(lambda a: a.revision > revision, reversed(self._by_revision))
@@ -177,7 +172,7 @@ class Ledger:
     def _count(self, account: Account, sign: int) -> None:
         if (node := account.node) is not None:
             self.api_versions[node.api_version] += sign
-            self.gpu_sizes[node.capacity.milli_gpus] += sign
+            self.descriptions += 1
             self.ready += sign * account.ready
             for ability in node.engine_lacks:
                 if sign > 0:

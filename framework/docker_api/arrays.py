@@ -62,9 +62,11 @@ async def submit(gateway: Gateway, request: Request) -> Response:
 
 
 async def preview(gateway: Gateway, request: Request) -> Response:
-    members, _ = await _members(gateway, request, dry=True)
+    members, warnings = await _members(gateway, request, dry=True)
     try:
-        return Response.of(gateway.core.preview(members))
+        found = gateway.core.preview(members)
+        notes = (*found.notes, *(f"Warning: {warning}" for warning in warnings))
+        return Response.of(replace(found, notes=notes))
     except events.Refusal as refusal:
         raise http_error(refusal) from None
 

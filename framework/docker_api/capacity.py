@@ -4,19 +4,20 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 
-from stower.common.limits import declared_resources
-from stower.common.protocol import CPU_LIMIT, HOST, MEMORY_LIMIT
+from stower.common.mounts import named_volumes
+from stower.common.protocol import CPU_LIMIT, HOST, MEMORY_LIMIT, VOLUME
 from stower.common.resources import WHOLE
-from stower.common.units import MIB, plural, show_bytes, some
+from stower.common.units import MIB, parse_bytes, plural, show_bytes, some
 from stower.framework.core.container import Spec
 from stower.framework.core.core import FrameworkCore
 from stower.framework.core.policy import UNLIMITED
 
 Json = dict[str, Any]
 DEFAULT_SHM_SIZE = 64 * MIB  # Every container has this much, and some clients spell it out.
-_TMPFS_SIZE = re.compile(r"(?:^|,)size=([0-9]{1,18})([kmgt]?)(?:,|$)", re.IGNORECASE)
+_TMPFS_SIZE = re.compile(r"(?:^|,)size=([0-9]{1,18})([kmgt%]?)(?:,|$)", re.IGNORECASE)
 
 
 def fitted(core: FrameworkCore, spec: Spec, host: Json) -> tuple[Spec, list[str]]:
@@ -31,40 +32,49 @@ def fitted(core: FrameworkCore, spec: Spec, host: Json) -> tuple[Spec, list[str]
 
 def _with_memory_files(core: FrameworkCore, spec: Spec, host: Json) -> tuple[Spec, list[str]]:
     """Files in /dev/shm or in a tmpfs are memory, which the kernel charges to the container."""
-    sizes = list(_memory_files(host))
+    sizes = list(_memory_files(core, host))
     if not (size := sum(each for _, each in sizes)):
         return spec, []
     options = " and ".join(dict.fromkeys(option for option, _ in sizes))
     unbacked = f"{show_bytes(size)} of {options} cannot be backed"
-    if spec.flavors or declared_resources(host).memory:
-        if size <= (memory := spec.resources.memory):
-            return spec, []
-        return spec, [f"{unbacked}: it counts toward the container's memory, {show_bytes(memory)}"]
-    wanted = spec.resources.memory + size
-    most = core.most_memory_for(spec, enough=wanted)
-    spec = replace(spec, resources=replace(spec.resources, memory=min(wanted, most)))
-    if size <= most:
-        return spec, []
-    return spec, [
-        f"{unbacked}: no node, or no quota, gives this container more than {show_bytes(most)}. "
-        "All of that is reserved for it; give -m to reserve less"
-    ]
+    memory = spec.resources.memory
+    if spec.flavors or host.get("Memory"):
+        over = f"{unbacked}: it counts toward the container's memory, {show_bytes(memory)}"
+        return spec, [over] if size > memory else []
+    most = core.most_memory_for(spec, enough=memory + size)
+    over = f"{unbacked}: no node, or no quota, gives this container more than {show_bytes(most)}"
+    if host.get("MemoryReservation"):  # Its user has said how much to reserve.
+        return spec, [over] if size > most else []
+    spec = replace(spec, resources=replace(spec.resources, memory=min(memory + size, most)))
+    over += ". All of that is reserved for it; give -m to reserve less"
+    return spec, [over] if size > most else []
 
 
-def _memory_files(host: Json) -> Iterator[tuple[str, int]]:
+def _memory_files(core: FrameworkCore, host: Json) -> Iterator[tuple[str, int]]:
     """Yield the option and the size of each file system in memory that was given a size."""
     if (host.get("ShmSize") or 0) > DEFAULT_SHM_SIZE and host.get("IpcMode") != "host":
         yield "--shm-size", host["ShmSize"]
-    options = list((host.get("Tmpfs") or {}).values())
     for mount in host.get("Mounts") or ():
         if size := (mount.get("TmpfsOptions") or {}).get("SizeBytes"):
             yield "tmpfs", size
-        volume = ((mount.get("VolumeOptions") or {}).get("DriverConfig") or {}).get("Options") or {}
-        if volume.get("type") == "tmpfs":
-            options.append(volume.get("o"))
-    for text in options:
-        if match := _TMPFS_SIZE.search(text or ""):
-            yield "tmpfs", int(match[1]) << 10 * " kmgt".index(match[2].lower() or " ")
+    for options in (*(host.get("Tmpfs") or {}).values(), *_tmpfs_volumes(core, host)):
+        if not (match := _TMPFS_SIZE.search(options or "")):
+            continue
+        number, unit = int(match[1]), match[2].lower()
+        if unit == "%":
+            largest = max((each.book.capacity.memory for each in core.ledger.possible()), default=0)
+            yield "tmpfs", largest * number // 100
+        else:
+            yield "tmpfs", parse_bytes(f"{number}{unit}")
+
+
+def _tmpfs_volumes(core: FrameworkCore, host: Json) -> Iterator[str]:
+    """Yield the mount options of each named volume that the local driver keeps in memory."""
+    for mount in named_volumes(host):
+        record = core.catalog.shared.get((VOLUME, mount.name))
+        config = msgspec.json.decode(record.config.data or b"{}") if record else mount.config
+        if (options := config.get("DriverOpts") or {}).get("type") == "tmpfs":
+            yield options.get("o", "")
 
 
 def _about_all_gpus(core: FrameworkCore, spec: Spec) -> str:

@@ -133,7 +133,7 @@ def queue_row(gateway: Gateway, reasons: Reasons, position: int, container: Cont
         "name": container.name,
         "user": container.spec.user,
         "priority": container.spec.priority,
-        "needs": room(container.spec.resources),
+        "needs": room(gateway.core.planner.shares.least(container)),
         "waited": round(gateway.reactor.seconds() - container.status.queued_at, 3),
         "reason": gateway.core.explainer.reason(container, reasons),
     }

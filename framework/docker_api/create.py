@@ -103,6 +103,8 @@ def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigFor
     if config.StopSignal:
         parse_signal(config.StopSignal)
     check_cpu_options(host)
+    if any(mount.Type == "image" for mount in host.Mounts or ()):
+        raise StowerError("--mount type=image is not supported: its node may lack that image")
     for name in body:
         if name.casefold() in _ONCE_AT_TOP and body[name]:
             raise StowerError(f"{name}: it belongs in HostConfig")

@@ -82,7 +82,7 @@ def _refuse_other_ways(host: Json) -> None:
     for device in host.get("Devices") or ():
         if _CARD_PATH.fullmatch(path := posixpath.normpath(device.get("PathOnHost") or "")):
             raise StowerError(f"--device {path[:80]}: it would take a GPU unbooked; use --gpus")
-    for rule in filter(_CARD_RULE.match, host.get("DeviceCgroupRules") or ()):
+    if rule := next(filter(_CARD_RULE.match, host.get("DeviceCgroupRules") or ()), None):
         raise StowerError(f"--device-cgroup-rule {rule[:80]!r}: it would open GPUs; use --gpus")
     for key in host.get("Annotations") or ():
         if key.startswith("cdi.k8s.io/"):
@@ -109,6 +109,9 @@ def _warnings(request: GpuRequest, body: Json) -> list[str]:
             f"device={','.join(indexes)[:80]} is read as {plural(request.number, 'GPU')}, which "
             "Stower chooses and the container counts from 0; only a UUID names one card"
         ]
+    paths = [each.get("PathOnHost") for each in body["HostConfig"].get("Devices") or ()]
+    if "/dev/kfd" in paths and not request.number:
+        return ["--device /dev/kfd opens all of a node's AMD GPUs, and Stower books none of them"]
     if not request.number and visible_devices(body):
         return [f"{VISIBLE_DEVICES} alone gives no GPU; add --gpus or --runtime=nvidia"]
     return []

@@ -1,7 +1,9 @@
 """Streams images from one node's engine into another's."""
 
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+
+from twisted.internet.defer import Deferred
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Body, HttpError, Request, chunks, json_lines
@@ -18,27 +20,42 @@ STALL_SECONDS = 900.0
 
 
 async def copy_images(
-    nodes: Nodes,
-    references: list[str],
-    source: str,
-    target: str,
-    on_progress: Callable[[], object] = lambda: None,
+    reactor: Reactor, nodes: Nodes, references: list[str], source: str, target: str
 ) -> None:
-    async def watched(archive: Body) -> AsyncIterator[bytes]:
-        async for chunk in chunks(archive):
-            on_progress()
-            yield chunk
+    last_progress = reactor.seconds()
+    source_failed: Deferred[None] = Deferred()
 
-    save = Request("GET", "/images/get", {"names": references})
-    with save.scope:
-        saved = await (await nodes.relay(source, save)).checked()
-        load = Request(
-            "POST", "/images/load", {"quiet": ["1"]}, body=watched(saved.body), scope=save.scope
-        )
-        loaded = await (await nodes.relay(target, load)).checked()
-        async for message in json_lines(loaded.body):
-            if "error" in message:
-                raise HttpError(500, f"cannot copy to {target}: {message['error']}")
+    async def watched(archive: Body) -> AsyncIterator[bytes]:
+        nonlocal last_progress
+        try:
+            async for chunk in chunks(archive):
+                last_progress = reactor.seconds()
+                yield chunk
+        except ConnectionError as error:  # The target would wait for the rest for ever.
+            source_failed.errback(ConnectionError(f"{source} stopped sending the image: {error}"))
+            raise
+
+    async def transfer() -> None:
+        save = Request("GET", "/images/get", {"names": references})
+        with save.scope:
+            saved = await (await nodes.relay(source, save)).checked()
+            load = Request(
+                "POST", "/images/load", {"quiet": ["1"]}, body=watched(saved.body), scope=save.scope
+            )
+            loaded = await (await nodes.relay(target, load)).checked()
+            async for message in json_lines(loaded.body):
+                if "error" in message:
+                    raise HttpError(500, f"cannot copy to {target}: {message['error']}")
+
+    async def fail_with_source() -> None:
+        await source_failed
+
+    async def fail_on_stall() -> None:
+        while (left := last_progress + STALL_SECONDS - reactor.seconds()) > 0:
+            await sleep(reactor, left)
+        raise HttpError(503, f"the copy to {target} made no progress for {STALL_SECONDS:g} s")
+
+    await first_of(fail_with_source(), transfer(), fail_on_stall())
     await nodes.refresh(target)
 
 
@@ -46,22 +63,10 @@ async def carry_out(
     reactor: Reactor, nodes: Nodes, core: FrameworkCore, order: CopyImage
 ) -> ImageCopied:
     """Make the copy that the core has ordered, and return the answer for the core."""
-    last_progress = reactor.seconds()
-
-    def note_progress() -> None:
-        nonlocal last_progress
-        last_progress = reactor.seconds()
-
-    async def fail_on_stall() -> None:
-        while (left := last_progress + STALL_SECONDS - reactor.seconds()) > 0:
-            await sleep(reactor, left)
-        raise TimeoutError(f"the copy made no progress for {STALL_SECONDS:g} s")
-
     log.info("copying %s from %s to %s", order.spec.image, order.source, order.target)
     try:
         # The image goes by its id, since its name may pass to another image meanwhile.
-        copying = copy_images(nodes, [order.image_id], order.source, order.target, note_progress)
-        await first_of(copying, fail_on_stall())
+        await copy_images(reactor, nodes, [order.image_id], order.source, order.target)
         await _give_name(nodes, core, order)
     except (OSError, ValueError, StowerError) as error:
         log.warning("cannot copy %s to %s: %s", order.spec.image, order.target, error)

@@ -52,7 +52,7 @@ def ids_on(gateway: Gateway, name: str, nodes: Collection[str]) -> list[str]:
 async def note_name(gateway: Gateway, name: str, nodes: Collection[str]) -> list[str]:
     """From now on `name` stands for what it does on these nodes, not for older ones elsewhere."""
     ids = ids_on(gateway, name, nodes)
-    await gateway.ask(TagImage(name, tuple(ids), gateway.user or ""))
+    await gateway.ask(TagImage(name, tuple(ids), gateway.user or "", made=True))
     return ids
 
 
@@ -135,9 +135,20 @@ async def _remove(gateway: Gateway, request: Request, reference: str) -> list[Js
     if not request.flag("force"):
         _check_unused(gateway, reference)
     # Nodes on which the name stands for an older image lose it too.
-    nodes = sorted({*nodes, *nodes_with(gateway, name)})
+    references = dict.fromkeys([*nodes, *nodes_with(gateway, name)], reference)
+    images, engines = gateway.core.catalog.images, gateway.core.ledger.engines
+    if name not in images.named:  # It is an id, and other image stores have another for the image.
+        ids = images.ids_by_node(images.ids(reference)[0])
+        references = {node: ids[node] for node in ids.keys() & engines} | references
+    nodes = sorted(references)
+
+    async def remove_from(node: str) -> Any:
+        removal = request.again()
+        removal.path = f"/images/{references[node]}"
+        return await gateway.nodes.call(node, removal, seconds=20)
+
     try:
-        answers = await gateway.nodes.call_each(nodes, request, all_must=True)
+        answers = await gateway.nodes.for_each(nodes, remove_from)
     finally:
         await gateway.nodes.refresh_each(nodes)
     await gateway.ask(TagImage(name, ()))
@@ -157,9 +168,10 @@ def _check_unused(gateway: Gateway, reference: str) -> None:
     tags = {name for name in catalog.images.names(ids) if "@" not in name}
     if full_name(reference) in tags and len(tags) > 1:
         return  # It only loses a name.
+    every_id = ids.union(*(catalog.images.ids_by_node(each).values() for each in ids))
     shown = full_name(reference) if full_name(reference) in tags else reference
     for container in gateway.core.registry:
-        if used := ids.intersection(container.spec.image_ids):
+        if used := every_id.intersection(container.spec.image_ids):
             raise HttpError(
                 409,
                 f"conflict: unable to delete {shown} (must be forced) - "
@@ -193,7 +205,9 @@ async def prune(gateway: Gateway, request: Request) -> Response:
         spec = container.spec
         names = catalog.images.names(spec.image_ids)
         named = any(set(spec.image_ids) & {*catalog.images.ids(name)} for name in names)
-        if spec.image_is_local and not container.status.on_node and (all_unused or not named):
+        needs_it = spec.image_is_local and not container.status.on_node
+        is_held = needs_it and catalog.images.holders(spec.image_ids, spec.image_fingerprint)
+        if is_held and (all_unused or not named):
             raise HttpError(
                 409,
                 f"cannot prune images while {container.name} has yet to start from "
@@ -224,7 +238,7 @@ async def gather(gateway: Gateway, references: list[str], otherwise: str | None 
     target = max(nodes, key=lambda node: sum(node in each for each in places.values()))
     for reference, sources in places.items():
         if target not in sources:
-            await copy_images(gateway.nodes, [reference], sources[0], target)
+            await copy_images(gateway.reactor, gateway.nodes, [reference], sources[0], target)
     return target
 
 

@@ -19,7 +19,8 @@ def with_volumes(gateway: Gateway, spec: Spec, host: Json) -> tuple[Spec, tuple[
     if not (host.get("Binds") or host.get("Mounts") or host.get("VolumesFrom") or spec.labels):
         return spec, ()
     mounts, options = list(named_volumes(host)), scheduling.volume_options(spec.labels)
-    for path in (each.name for each in mounts if each.name.startswith((".", "~"))):
+    paths = (each.name for each in mounts if each.name.startswith((".", "~")) or "/" in each.name)
+    if path := next(paths, None):
         raise StowerError(
             f"-v {path[:300]!a}: to mount a folder, give the absolute path that it has on the node"
         )

@@ -148,7 +148,7 @@ async def load(gateway: Gateway, request: Request) -> Response:
             for image_id in gateway.core.catalog.images.ids(name):
                 images.publish(gateway, "load", image_id, image_id)
         await gateway.nodes.for_each(
-            others, lambda node: copy_images(gateway.nodes, loaded, first, node)
+            others, lambda node: copy_images(gateway.reactor, gateway.nodes, loaded, first, node)
         )
 
     return await _with_progress(gateway, first, request, finish)

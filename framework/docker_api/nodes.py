@@ -90,4 +90,5 @@ class Nodes:
     def any_engine(self) -> str:
         if not (engines := self.engines()):
             raise HttpError(503, "no node has a Docker engine that answers")
-        return engines[0]
+        # What is built or loaded there should outlast a pool's machines.
+        return min(engines, key=lambda name: self._ledger.accounts[name].is_bought)

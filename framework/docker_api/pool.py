@@ -44,6 +44,8 @@ async def show(gateway: Gateway, request: Request) -> Response:
 def _machine(gateway: Gateway, machine: Machine, now: float) -> Json:
     pool, record = gateway.core.pool, machine.record
     account, volumes = pool.fleet.account(machine), pool.fleet.volumes(machine)
+    data = [f"the volume {name}" for name in volumes]
+    data += (f"the only copy of the image {name}" for name in pool.fleet.images(machine))
     state = record.stage.value
     if record.held:
         state = "held"
@@ -57,7 +59,7 @@ def _machine(gateway: Gateway, machine: Machine, now: float) -> Json:
         "type": record.type,
         "zone": record.zone,
         "state": state,
-        "note": f"it has the volume {volumes[0]}" if volumes else record.cause,
+        "note": f"it has {data[0]}" if data else record.cause,
         "used": room(account.used if account.node else NOTHING),
         "containers": len(record.meant) or len(account.book.claims),
         "age": round(now - record.since, 3),

@@ -109,7 +109,7 @@ def test_the_queue_timeout_does_not_count_a_long_pull():
 
 
 def test_an_overfilled_node_invents_no_room(world):
-    node = world.add_node("n1", cpus=8, gpus=3)
+    node = world.add_node("n1", cpus=8, gpus=3, gpu_ids=())
     world.submit("a", gpus=2)
     world.submit("b", gpus=1)
     world.run(ROUND)

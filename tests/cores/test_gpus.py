@@ -5,6 +5,8 @@ from msgspec.structs import replace
 from stower.framework.core import events
 from stower.framework.core.container import Gang
 from stower.framework.core.policy import Policy
+from stower.framework.core.rules import parse_rules
+from tests.sim.violation import name_of
 from tests.sim.world import ROUND, World
 
 ALL = {"gpus": 1, "all_gpus": True}
@@ -68,6 +70,26 @@ def test_all_waits_rather_than_pass_the_quota_on_a_larger_node():
     assert world.running() == ["all"]
 
 
+def test_all_is_not_starved_of_the_quota_by_its_users_later_jobs():
+    world = World(policy=Policy(gpu_quotas={"ann": 3000}))
+    world.add_node("small", 8, gpus=1)
+    world.submit("first", user="ann", gpus=1, seconds=3)
+    world.run(ROUND)
+    world.add_node("large", 8, gpus=3)
+    world.submit("all", user="ann", constraints=parse_rules("node==large"), **ALL)
+    world.submit_array("later", 9, user="ann", gpus=1, seconds=2)
+    world.run(4)
+    assert [name_of(run.container) for run in world.runs] == ["first", "all"]
+
+
+def test_a_gang_fits_on_one_node_if_the_quota_makes_its_members_small():
+    world = World(policy=Policy(gpu_quotas={"ann": 3000}))
+    world.add_node("n", 8, gpus=4)
+    world.submit_array("g", 3, user="ann", gang=Gang("g", 3), **ALL)
+    world.run(1)
+    assert len(world.running()) == 3
+
+
 def test_the_members_of_a_gang_divide_the_quota():
     world = World(policy=Policy(gpu_quotas={"ann": 8000}))
     for name in ("n0", "n1"):
@@ -88,9 +110,7 @@ def test_a_uuid_means_that_card(world):
     )
     request = world.create("b", gpus=2, gpu_ids=("GPU-n0-0", "GPU-n1-0"))
     world.run(ROUND)
-    assert world.answers[request].message == (
-        "no node that would do offers the GPUs GPU-n0-0, GPU-n1-0"
-    )
+    assert world.answers[request].message == ("no single node offers the GPUs GPU-n0-0, GPU-n1-0")
 
 
 def test_an_engine_that_cannot_give_gpus_gets_no_container_that_has_one(world):
@@ -114,3 +134,13 @@ def test_containers_keep_their_cards_when_the_operator_excludes_another(world):
     assert world.container("running").status.claim.devices == (0,)
     world.answer(events.StartContainer(world.ids["stopped"]))
     assert world.container("stopped").status.devices == (1,)
+
+
+def test_a_card_stays_booked_when_its_uuid_cannot_be_read_after_a_restart(world):
+    node = world.add_node("n", 8, gpus=2)
+    world.submit("running", gpus=2)
+    world.run(ROUND)
+    node.node = replace(node.node, gpu_ids=("GPU-n-0", "1"))
+    node.restart()
+    world.run(1)
+    assert world.container("running").status.claim.devices == (0, 1)

@@ -68,6 +68,28 @@ def test_a_slow_copy_holds_up_no_other_work(world):
     assert (len(world.running()), targets(world)) == (501, ["n1"])
 
 
+def test_short_jobs_do_not_wait_for_a_slow_copy_while_the_first_node_is_idle(world):
+    image = cluster(world, 3, cpus=2)
+    world.copier.seconds = 300
+    world.submit_array("a", 12, seconds=1, **image)
+    world.run(10)
+    assert [run.node for run in world.runs if run.ended] == ["n0"] * 12
+
+
+def test_files_can_be_put_on_a_node_that_lacks_the_image(world):
+    image = cluster(world, 2)
+    world.create("a", constraints=parse_rules("node==n1"), **image)
+    assert world.answer(events.InstallContainer(world.ids["a"]), 3).outcome is events.Outcome.DONE
+    assert (world.container("a").status.node, targets(world)) == ("n1", ["n1"])
+
+
+def test_files_that_wait_for_a_failed_copy_are_refused_with_its_cause(world):
+    image = cluster(world, 2)
+    world.nodes["n1"].engine.broken = True
+    world.create("a", constraints=parse_rules("node==n1"), **image)
+    assert "no space left" in world.answer(events.InstallContainer(world.ids["a"]), 3).message
+
+
 def test_the_same_image_under_another_id_is_not_copied(world):
     image = cluster(world, 2)
     put_image(world.nodes["n1"], "app")

@@ -3,11 +3,19 @@
 import pytest
 
 from stower.common.units import GIB
-from stower.framework.core.events import DrainNode, ForgetNode, HoldMachine, RemoveShared
+from stower.framework.core.events import (
+    DrainNode,
+    ForgetNode,
+    HoldMachine,
+    NoteDigest,
+    RemoveShared,
+    TagImage,
+)
 from stower.framework.core.pool import calls
 from stower.framework.core.pool.calls import CallFailed, Failure
 from stower.framework.core.rules import parse_rules
 from stower.master.core import nodes as master_nodes
+from tests.sim.images import image_id, put_image
 from tests.support.pools import kind, pooled
 from tests.support.volumes import mounts
 
@@ -84,6 +92,31 @@ def test_a_machine_with_a_volume_stays_even_if_it_is_silent_until_the_volume_goe
     world.answer(RemoveShared("volume", "v"))
     world.nodes[machine.name].engine.volumes.clear()
     world.run(125)
+    assert machine.ended
+
+
+def with_an_image_made_on_its_machine():
+    world, machine = with_machine()
+    node = world.nodes[machine.name]
+    put_image(node, "app", "app:latest")
+    world.run(0.5)
+    world.answer(TagImage("app:latest", (image_id(node.engine, "app"),), made=True))
+    return world, machine
+
+
+def test_a_machine_with_the_only_copy_of_an_image_stays_until_a_fixed_node_has_it():
+    world, machine = with_an_image_made_on_its_machine()
+    world.run(1000)
+    assert machine.ended is None
+    fixed = world.add_node("fixed", 1)
+    world.run(200)
+    assert machine.ended and [each.fingerprint for each in fixed.engine.images.values()] == ["app"]
+
+
+def test_a_machine_goes_once_its_image_has_been_pushed():
+    world, machine = with_an_image_made_on_its_machine()
+    world.answer(NoteDigest("app:latest", image_id(world.nodes[machine.name].engine, "app")))
+    world.run(200)
     assert machine.ended
 
 

@@ -30,6 +30,8 @@ def test_podman_runs_containers_and_is_given_none_with_gpus(start_cluster):
             f"name=n1,gpus=1,engine={podman.address}", options=["--resync-interval=24h"]
         )
         assert cluster.docker("images", "--format={{.Repository}}").stdout == "busybox\n"
+        cluster.docker("tag", "busybox", "other")
+        assert cluster.docker("run", "--rm", "other", "echo", "hi").stdout == "hi\n"
         script = "echo out; echo err >&2; exit 3"
         result = cluster.docker("run", "--rm", "busybox", "sh", "-c", script, status=3)
         assert (result.stdout, result.stderr) == ("out\n", "err\n")

@@ -115,7 +115,7 @@ def test_a_container_started_on_the_engine_keeps_its_cards(cluster, engine):
     ("options", "cause"),
     [
         ("--gpus 5", "no node can ever fit"),
-        ("--gpus device=GPU-99", "no node that would do offers the GPU GPU-99"),
+        ("--gpus device=GPU-99", "no single node offers the GPU GPU-99"),
         ("--gpus device=0,2", "two pairs of quotes"),
         ("--gpus device=0:1", "is a MIG instance"),
         (f"""--gpus '"device=0,{CARDS[1]}"'""", "all of the cards by UUID, or none"),
@@ -125,6 +125,7 @@ def test_a_container_started_on_the_engine_keeps_its_cards(cluster, engine):
         ("--device amd.com/gpu=0", "Stower books only nvidia.com/gpu=NAME"),
         ("--device-cgroup-rule 'c 195:* rwm'", "it would open GPUs"),
         ("--annotation cdi.k8s.io/a=nvidia.com/gpu=0", "it would take a device"),
+        ("--mount type=image,src=busybox,dst=/i", "--mount type=image is not supported"),
         ("--cpu-rt-runtime 950000", "--cpu-rt-runtime is not supported"),
         ("--cpuset-cpus 0-7", "no node can ever fit 8 CPU"),
     ],
@@ -139,6 +140,14 @@ def test_what_cannot_be_booked_is_refused_by_name(cluster, options, cause):
         ("--shm-size 64m", 32 << 20, ""),
         ("--shm-size 1g", GIB + (32 << 20), ""),
         ("--tmpfs /a:rw,size=1g --mount type=tmpfs,dst=/b,tmpfs-size=2g", 3 * GIB + (32 << 20), ""),
+        ("--tmpfs /a:size=25%", 2 * GIB + (32 << 20), ""),
+        (
+            "--mount src=fast,dst=/a,volume-opt=type=tmpfs,volume-opt=device=tmpfs,"
+            "volume-opt=o=size=1g",
+            GIB + (32 << 20),
+            "",
+        ),
+        ("--shm-size 4g --memory-reservation 1g", GIB, ""),
         ("--shm-size 1g -m 2g", 2 * GIB, ""),
         ("--shm-size 4g -m 2g", 2 * GIB, "4 GiB of --shm-size cannot be backed"),
         ("--shm-size 64g", 8 * GIB, "64 GiB of --shm-size cannot be backed"),
@@ -159,7 +168,8 @@ def test_stower_run_sends_the_engine_what_docker_run_does(cluster, tmp_path):
         "--ulimit nofile=99:199 --sysctl net.core.somaxconn=77 --device /dev/null:/dev/nil:rw "
         "--add-host db:10.0.0.1 --dns 10.0.0.2 --hostname box --group-add 7 --cap-drop CAP_CHOWN "
         "--security-opt no-new-privileges --init --stop-signal SIGINT --stop-timeout 3 -P "
-        "--log-driver local --log-opt max-size=1m --net bridge"
+        "--log-driver local --log-opt max-size=1m --net bridge --expose 80 --pull never "
+        "--health-cmd true --health-interval 9s --health-retries 2"
     )
     script = ("sh", "-c", 'echo "$A" $D $HOME; ls /w; hostname')
     found = []
@@ -171,6 +181,10 @@ def test_stower_run_sends_the_engine_what_docker_run_does(cluster, tmp_path):
         found.append(cluster.inspect(cli))
     by_docker, by_stower = ({k: v for k, v in each["HostConfig"].items() if v} for each in found)
     assert by_stower == by_docker
-    assert [(each["Config"]["StopSignal"], each["Config"]["StopTimeout"]) for each in found] == [
-        ("SIGINT", 3)
-    ] * 2
+    for field in ("StopSignal", "StopTimeout", "ExposedPorts", "Healthcheck"):
+        assert found[0]["Config"][field] and found[0]["Config"][field] == found[1]["Config"][field]
+
+
+def test_stower_run_can_be_told_not_to_pull(cluster):
+    refusal = cluster.stower("run", "--pull=never", "private", status=125).stderr
+    assert refusal == "stower: No such image: private:latest\n"

@@ -6,6 +6,7 @@ No engine can reach Docker Hub, and each would log an attempt to.
 import contextlib
 import json
 
+import psutil
 import pytest
 
 from tests.support.cluster import Cluster
@@ -130,3 +131,36 @@ def test_where_nodes_differ_on_a_name_all_run_the_image_that_is_listed(cluster, 
     assert (result.stdout, nodes_of(cluster, "a")) == ("v2\n" * 4, {"n1", "n2"})
     assert "app:latest means another image on n1" in result.stderr
     assert engines["n1"].docker("run", "--rm", "app").stdout == "v1\n"
+
+
+def test_an_image_that_old_engines_only_partly_understand_is_copied_and_removed_by_id(
+    cluster, engines
+):
+    check = "HEALTHCHECK --interval=9s --start-interval=1s CMD true\n"
+    env = environment(DOCKER_BUILDKIT="0")
+    engines["n1"].docker("build", "-t", "checked", "-", input=dockerfile("v1") + check, env=env)
+    until(lambda: "checked:latest" in images(cluster))
+    assert run_on(cluster, "n2", "checked").stdout == "v1\n"
+    cluster.docker("rmi", cluster.docker("images", "-q", "checked").stdout.strip())
+    assert images(cluster) == {"busybox:latest"}
+
+
+def test_a_copy_whose_source_dies_is_made_again(cluster, engines):
+    recipe = "FROM busybox\nRUN head -c 40000000 /dev/urandom > /large\n"
+    engines["n1"].docker(
+        "build", "-t", "large", "-", input=recipe, env=environment(DOCKER_BUILDKIT="0")
+    )
+    until(lambda: "large:latest" in images(cluster))
+    cluster.docker("create", "--name=job", "-l", "stower.constraint=node==n2", "large", "true")
+    source = psutil.Process(cluster.pid("n1"))
+    before = source.io_counters().read_chars
+    target = psutil.Process(int((engines["n2"].folder / "pid").read_text()))
+    target.suspend()  # The source then stalls with a part of the image sent.
+    try:
+        started = cluster.background("docker", "start", "-a", "job")
+        until(lambda: source.io_counters().read_chars > before + (1 << 20))
+        source.kill()
+    finally:
+        target.resume()
+    assert started.wait(60) == 0
+    assert copies_of(cluster, "large") > 1

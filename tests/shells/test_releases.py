@@ -13,6 +13,7 @@ from stower.common.daemon import Daemon
 from stower.common.home import Home
 from stower.common.resources import Resources
 from stower.common.settings import ClusterSettings, FrameworkSettings, MasterSettings, NodeSettings
+from stower.common.stores import formats
 from stower.common.stores.opening import leading
 from stower.common.stores.sqlite import SqliteStore
 from stower.common.trust.authority import Authority
@@ -225,3 +226,12 @@ def test_a_cluster_starts_on_the_folder_and_has_its_logs_and_volumes():
         until(lambda: cluster.inspect("runs-host")["State"]["ExitCode"] == 137)
         read = cluster.stower("run", "--rm", "-v", "files:/data", "host", "cat", "data/file")
         assert read.stdout == "kept\n"
+
+
+@pytest.mark.parametrize(("digest", "kept"), [("sha256:own-id", False), ("sha256:other", True)])
+def test_a_digest_that_is_only_the_images_id_is_forgotten(digest, kept):
+    spec = {"image": "é", "image_ids": ["sha256:own-id"], "image_digest": f"app@{digest}"}
+    [(_, _, value)] = formats.migrated(
+        [("containers", "a", json.dumps({"spec": spec}).encode())], 1
+    )
+    assert set(json.loads(value)["spec"]) == set(spec) - (set() if kept else {"image_digest"})

@@ -110,11 +110,13 @@ def test_the_free_space_in_a_database_of_the_release_comes_back_at_the_first_sta
 
 def test_a_database_that_is_deleted_under_its_daemon_takes_no_new_work(tmp_path):
     with contextlib.closing(SqliteStore(reactor, tmp_path / "a.db")) as store:
-        store.path.unlink()
-        assert store.trouble() == (
-            503,
-            f"{store.path} was deleted or moved, so no new work is taken",
-        )
+        moved = store.path.rename(tmp_path / "moved")
+        status, message = store.trouble()
+        assert status == 503 and message.startswith(f"{store.path} was deleted, moved or replaced")
+        store.path.write_bytes(moved.read_bytes())  # Commits would not go into this copy.
+        assert store.trouble() == (status, message)
+        moved.replace(store.path)
+        assert store.trouble() is None
 
 
 @pytest.fixture

@@ -16,9 +16,8 @@ from stower.executor.runtimes.docker.engine import Engine
 
 # The parts of an image's configuration that shape a container. Engines differ in what else they
 # list, and in whether they list what is empty.
-_CONFIG_FIELDS = (
-    "User ExposedPorts Env Entrypoint Cmd Volumes WorkingDir Labels StopSignal Healthcheck"
-).split()
+_CONFIG_FIELDS = "User ExposedPorts Env Entrypoint Cmd Volumes WorkingDir Labels StopSignal".split()
+_HEALTH_FIELDS = "Test Interval Timeout StartPeriod Retries".split()  # Those that all engines know.
 
 
 class ImageInventory:
@@ -83,11 +82,13 @@ def fingerprint(inspection: Mapping[str, Any]) -> str:
     if not layers:
         return ""
     config = inspection.get("Config") or {}
+    health = config.get("Healthcheck") or {}
     content = [
         layers,
         inspection.get("Architecture"),
         int(_created(inspection)),
         {name: config[name] for name in _CONFIG_FIELDS if config.get(name)},
+        {name: health[name] for name in _HEALTH_FIELDS if health.get(name)},
     ]
     return hashlib.sha256(msgspec.json.encode(content, order="sorted")).hexdigest()
 

@@ -100,6 +100,8 @@ class DockerRuntime:
             await self._create(order, config)
         except HttpError as error:
             if error.status == 404 and _NO_IMAGE.search(str(error)):
+                if is_image_id(task.image) and await self._has_image(task):
+                    raise  # The engine means some other image that the request names.
                 await self._pull(task)
             elif error.status == 409 and await self._is_leftover(order.container):
                 await self._engine.call("DELETE", f"/containers/{order.container}", v=1)

@@ -8,7 +8,7 @@ from stower.common.protocol import DOCKER, GPUS, IMAGE
 from stower.common.resources import WHOLE, gpus_fit, split_gpus
 from stower.framework.core.container import Container, Removal
 from stower.framework.core.ledger import Account
-from stower.framework.core.placement.need import CopyBar, Need, names
+from stower.framework.core.placement.need import CopyBlocker, Need, names
 from stower.framework.core.rules import Rule
 from stower.framework.core.shared import Access, SharedRecord
 
@@ -191,11 +191,11 @@ def _copy_obstacle(need: Need, account: Account) -> Obstacle | None:
         return Obstacle.ARCHITECTURE
     if need.image_key in account.incoming_images:
         return None
-    if need.copy_bar is CopyBar.NO_SOURCE:
+    if need.copy_blocker is CopyBlocker.NO_SOURCE:
         return Obstacle.NO_IMAGE
     if need.image_key in account.failed_images:
         return Obstacle.COPY_FAILED
-    return Obstacle.COPIES_BUSY if need.copy_bar is CopyBar.BUSY else None
+    return Obstacle.COPIES_BUSY if need.copy_blocker is CopyBlocker.BUSY else None
 
 
 def broken_constraint(rules: tuple[Rule, ...], account: Account) -> Rule | None:

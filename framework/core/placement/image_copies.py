@@ -7,13 +7,14 @@ stored: a framework that starts again places the containers again, and copies wh
 from collections import Counter
 from dataclasses import dataclass
 
+from stower.common.resources import NOTHING
 from stower.common.step import Context, back_off
-from stower.framework.core.container import Spec
+from stower.framework.core.container import Container, Spec
 from stower.framework.core.events import CopyImage, Effect, ImageCopied
 from stower.framework.core.images import Images
 from stower.framework.core.ledger import Account, Ledger
-from stower.framework.core.placement.filters import held_image
-from stower.framework.core.placement.need import CopyBar, Need
+from stower.framework.core.placement.filters import held_image, unsuited
+from stower.framework.core.placement.need import CopyBlocker, Need
 
 MOST_COPIES = 4  # At a time. All of their bytes pass through the master and the framework.
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 600.0
@@ -34,17 +35,27 @@ class ImageCopies:
         self._copies: dict[tuple[Account, str], _Copy] = {}  # By target and image key.
         self._failures: Counter[tuple[Account, str]] = Counter()  # In a row.
 
-    def bar(self, need: Need) -> CopyBar | None:
+    def blocker(self, need: Need) -> CopyBlocker | None:
         """Return what keeps a container's image from being copied to one more node just now."""
         if not self._ledger.complete or not self._images.is_reachable(
             need.image_ids, need.image_fingerprint
         ):
-            return CopyBar.NO_SOURCE
-        return CopyBar.BUSY if len(self._copies) >= MOST_COPIES else None
+            return CopyBlocker.NO_SOURCE
+        return CopyBlocker.BUSY if len(self._copies) >= MOST_COPIES else None
 
     def request(self, target: Account, need: Need, spec: Spec) -> None:
         target.incoming_images.add(need.image_key)
         self._copies.setdefault((target, need.image_key), _Copy(need, spec))
+
+    def replicate(self, name: str) -> None:
+        """Copy an image from a pool's machine to a node that stays, if there is one to take it."""
+        spec = self._images.pinned(Spec(name, NOTHING))
+        need = Need.of(Container.draft(spec))
+        nodes = [each for each in self._ledger.accounts.values() if not each.is_bought]
+        if any(need.image_key in each.incoming_images for each in nodes):
+            return
+        if target := next((each for each in nodes if not unsuited(need, each)), None):
+            self.request(target, need, spec)
 
     def start_due(self) -> list[ImageCopied]:
         """Start as many copies as may run. Return failures for those that have lost their source.
@@ -90,7 +101,11 @@ class ImageCopies:
             del target.failed_images[key]
             self._ledger.reopen(target)
 
+        def forget() -> None:
+            del self._failures[target, key]
+
         self._failures[target, key] += 1
         target.failed_images[key] = cause
         pause = back_off(self._failures[target, key], FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
         self._context.after(pause, ("copy", target, key), try_again)
+        self._context.after(pause + 2 * LONGEST_RETRY_SECONDS, ("forget", target, key), forget)

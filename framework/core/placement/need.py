@@ -16,7 +16,7 @@ from stower.framework.core.rules import Rule
 from stower.framework.core.shared import SharedRecord
 
 
-class CopyBar(Enum):
+class CopyBlocker(Enum):
     """Why an image cannot be copied to one more node at present."""
 
     NO_SOURCE = "no source"
@@ -58,7 +58,7 @@ class Need(Value, frozen=True, cache_hash=True):
     waits: str = ""  # Why no node will do.
     most_gpus: int = UNLIMITED  # With `all_gpus`: what its user's quota allows it at all.
     gpus_left: int = UNLIMITED  # With `all_gpus`: what is left of that quota at present.
-    copy_bar: CopyBar | None = None
+    copy_blocker: CopyBlocker | None = None
 
     @classmethod
     def of(cls, container: Container) -> "Need":

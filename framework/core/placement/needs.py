@@ -8,7 +8,7 @@ from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.filters import named_by, unsuited
 from stower.framework.core.placement.image_copies import ImageCopies
-from stower.framework.core.placement.need import CopyBar, Need
+from stower.framework.core.placement.need import CopyBlocker, Need
 from stower.framework.core.placement.ranking import Ranking
 from stower.framework.core.placement.shares import Shares
 from stower.framework.core.placement.sites import Sites
@@ -38,10 +38,10 @@ class Needs:
     def of(self, container: Container) -> Need:
         return self.resolve(Need.of(container), container)
 
-    def on_new_node(self, container: Container) -> Need:
-        """For buying a machine: by the time that it joins, today's image copies will have ended."""
+    def eventually(self, container: Container) -> Need:
+        """Return the need as it will be once the copies of images that are under way have ended."""
         need = self.of(container)
-        return replace(need, copy_bar=None) if need.copy_bar is CopyBar.BUSY else need
+        return replace(need, copy_blocker=None) if need.copy_blocker is CopyBlocker.BUSY else need
 
     def resolve(self, need: Need, container: Container) -> Need:
         """The first of those that seek each other may go anywhere."""
@@ -49,8 +49,8 @@ class Needs:
             most, left = self._shares.gpu_limits(container.spec)
             least = replace(need.resources, milli_gpus=self._shares.least(container).milli_gpus)
             need = replace(need, resources=least, most_gpus=most, gpus_left=left)
-        if need.local_image and (bar := self._copies.bar(need)):
-            need = replace(need, copy_bar=bar)
+        if need.local_image and (blocker := self._copies.blocker(need)):
+            need = replace(need, copy_blocker=blocker)
         if need.uses:
             need = self._storage.resolve(self._ties.resolve(need))
         for rule in need.own:

@@ -14,7 +14,13 @@ from stower.framework.core.container import Container, Split
 from stower.framework.core.events import Effect, ImageCopied
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.chooser import Chooser, Seat
-from stower.framework.core.placement.filters import lacks_local_image, obstacle, unsuited
+from stower.framework.core.placement.filters import (
+    held_image,
+    lacks_local_image,
+    obstacle,
+    places,
+    unsuited,
+)
 from stower.framework.core.placement.holds import Hold, Holds
 from stower.framework.core.placement.image_copies import ImageCopies
 from stower.framework.core.placement.need import Need
@@ -78,8 +84,8 @@ class Planner:
         self.ranking = Ranking(ledger)
         self.holds = Holds(context, registry, ledger, self.ranking, self.shares, policy)
         sites = Sites(registry, ledger, policy)
-        self._copies = ImageCopies(context, ledger, catalog.images)
-        self.needs = Needs(ledger, ties, storage, sites, self.ranking, self._copies, self.shares)
+        self.copies = ImageCopies(context, ledger, catalog.images)
+        self.needs = Needs(ledger, ties, storage, sites, self.ranking, self.copies, self.shares)
         self.chooser = Chooser(
             ledger,
             catalog,
@@ -92,14 +98,15 @@ class Planner:
             policy.strategy,
         )
         self.preemption = Preemption(context, registry, ledger, self.shares, self.holds)
-        self.plans = Plans(context, ledger, self.shares, self._copies, policy.offer_seconds)
+        self.plans = Plans(context, ledger, self.shares, self.copies, policy.offer_seconds)
         self.over_quota: dict[Line, OverQuota] = {}
         self.is_behind = False  # Some lines have not been served, for too many plans are open.
         # What the last rounds came to, for the caller to take.
         self.arrivals: dict[Container, None] = {}  # Joined or rejoined the queue.
         self.gangs: list[list[Seat]] = []
         self._grown: set[Line] = set()
-        self._barred_from_copies: set[Line] = set()  # These found no node while a copy was barred.
+        # These lines found no node at a time when no copy of their image could begin.
+        self._copy_blocked_lines: set[Line] = set()
         self._review = False
         self._seekers = False  # Whether a line that waits has affinities.
         registry.listeners.append(self._neighbour_changed)
@@ -166,25 +173,20 @@ class Planner:
                 self._take(line, self.chooser.seats_on(account, line, container))
 
     def image_copied(self, event: ImageCopied) -> None:
-        if (target := self._copies.finish(event)) is not None:
+        if (target := self.copies.finish(event)) is not None:
             for container in self.plans.copy_ended(target):
                 self.add(container)
 
     def run(self) -> None:
         """Plan for all that fits."""
-        self._plan()
-        while failures := self._copies.start_due():
-            for failure in failures:
-                self.image_copied(failure)
-            self._plan()
-
-    def _plan(self) -> None:
-        for line in list(self._barred_from_copies):
-            if not line.containers or not self._is_barred_from_copies(line):
-                self._barred_from_copies.remove(line)
+        for line in list(self._copy_blocked_lines):
+            if not line.containers or not self._is_copy_blocked(line):
+                self._copy_blocked_lines.remove(line)
                 line.blocked = False  # Any node may take its image now.
         for container in self.plans.revoke_broken():
             self.add(container)
+        if self.plans.awaiting_image and self._ledger.opened:
+            self._recall_from_copies()
         if changed := self._ties.take_changes():
             for line in self.queue:
                 line.blocked &= not (line.gang or self._ties.is_affected(line.need, changed))
@@ -194,6 +196,19 @@ class Planner:
             self._round()
             if not self._ledger.opened:  # Or a hold has ended, or a plan may have met an affinity.
                 break
+
+    def _recall_from_copies(self) -> None:
+        """Queue containers again that wait for a copy while a node with their image has room."""
+        opened = [each for each in self._ledger.opened if each not in self.holds.on_node]
+        by_image: dict[tuple[str, ...], list[Container]] = {}
+        for container, seat in self.plans.awaiting_image.items():
+            if not container.spec.gang and seat.choice.ground in ("pack", "best-fit"):
+                by_image.setdefault(container.spec.image_ids, []).append(container)
+        for containers in by_image.values():
+            need = self.need(containers[0])
+            room = sum(places(need, each) for each in opened if held_image(need, each))
+            for container in containers[:room]:
+                self.reconsider(container)
 
     def _round(self) -> None:
         self.holds.check()
@@ -263,14 +278,14 @@ class Planner:
             passed.clear()
             seats = self._seats(line, opened) if made else seats
         line.blocked |= not seats
-        if not seats and self._is_barred_from_copies(line):
-            self._barred_from_copies.add(line)
+        if not seats and self._is_copy_blocked(line):
+            self._copy_blocked_lines.add(line)
         self._take(line, seats)
         return bool(seats)
 
-    def _is_barred_from_copies(self, line: Line) -> bool:
+    def _is_copy_blocked(self, line: Line) -> bool:
         needs = map(Need.of, line.front()) if line.gang else [line.need]
-        return any(need.local_image and self._copies.bar(need) for need in needs)
+        return any(need.local_image and self.copies.blocker(need) for need in needs)
 
     def _take(self, line: Line, seats: list[Seat]) -> None:
         for container, account, *_ in seats:

@@ -257,8 +257,9 @@ def _why_none_of(need: Need, accounts: list[Account]) -> str | None:
         return _no_match([rule for rule in need.constraints if not rule.soft], [n for n, _ in able])
     obstacles = {never(need, account) for _, account in able}
     if Obstacle.NO_CARD in obstacles and obstacles <= {Obstacle.NO_CARD, Obstacle.CONSTRAINT}:
-        where = f"{need.node} no longer offers" if need.node else "no node that would do offers"
-        return f"{where} {_show_cards(need)}"
+        where = f"{need.node} no longer offers" if need.node else "no single node offers"
+        suited = " and meets the constraints" if Obstacle.CONSTRAINT in obstacles else ""
+        return f"{where} {_show_cards(need)}{suited}"
     passed = {
         never(need, account) for node, account in able if node.capacity.covers(need.resources)
     }

@@ -7,17 +7,19 @@ weight, and then whoever has waited longest.
 import heapq
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from msgspec.structs import replace
 
 from stower.common.resources import NOTHING, WHOLE, Resources
 from stower.framework.core.container import Container, Spec
-from stower.framework.core.ledger import Ledger
-from stower.framework.core.placement.filters import COUNTLESS
+from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.placement.filters import COUNTLESS, broken_constraint
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.policy import UNLIMITED, Policy
+
+_MOST_REMEMBERED = 1024
 
 
 class Shares:
@@ -28,6 +30,8 @@ class Shares:
         self._used: dict[str, Resources] = {}
         self.supervisors: Counter[Resources] = Counter()  # How many there are of each size.
         self.pool_quota = COUNTLESS  # In machines.
+        self._fewest: dict[Hashable, int] = {}  # A cache for `_fewest_gpus`.
+        self._fewest_as_of = 0
         self.eased = False  # Whether anyone's use has fallen since the last round.
 
     def count(self, container: Container, resources: Resources) -> None:
@@ -93,7 +97,23 @@ class Shares:
         if container.status.on_node and not spec.fresh_runs:
             return spec.resources
         most, _ = self.gpu_limits(spec)
-        return replace(spec.resources, milli_gpus=max(min(self._ledger.fewest_gpus(), most), WHOLE))
+        return replace(spec.resources, milli_gpus=max(min(self._fewest_gpus(spec), most), WHOLE))
+
+    def _fewest_gpus(self, spec: Spec) -> int:
+        """Return the least amount of GPUs on any node or type of machine that would do."""
+        ledger, size = self._ledger, spec.least
+
+        def fewest(accounts: Iterable[Account]) -> int:
+            able = (a for a in accounts if a.node and a.book.capacity.covers(size))
+            suited = (a for a in able if not broken_constraint(spec.constraints, a))
+            return min((each.book.capacity.milli_gpus for each in suited), default=UNLIMITED)
+
+        if self._fewest_as_of != ledger.descriptions or len(self._fewest) > _MOST_REMEMBERED:
+            self._fewest_as_of, self._fewest = ledger.descriptions, {}
+        if (key := (size, spec.constraints)) not in self._fewest:
+            self._fewest[key] = fewest(ledger.accounts.values())
+        found = min(self._fewest[key], fewest(ledger.for_sale))
+        return WHOLE if found == UNLIMITED else found
 
     def over_quota(self, user: str, more: Resources) -> Resources:
         quota = self._policy.quota(user)

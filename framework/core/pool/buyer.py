@@ -116,7 +116,7 @@ class Buyer:
         )
         if (first := next(waiting, None)) is None:
             return []
-        need = self._planner.needs.on_new_node(first)
+        need = self._planner.needs.eventually(first)
         if need.node or need.waits:
             return []
         types = [kind for sized in need.sizes() for kind in self._types.holding(sized)]
@@ -170,7 +170,7 @@ class _Wishing:
         if line is None or line.missing or container in self.served:
             return None
         if line.gang or line not in self._needs:
-            self._needs[line] = self._planner.needs.on_new_node(container)
+            self._needs[line] = self._planner.needs.eventually(container)
         if not self._tied.isdisjoint((whole := self._needs[line]).uses):
             return None  # It will follow another.
         for need in self._sizes(whole, draft):

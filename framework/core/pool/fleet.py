@@ -10,6 +10,7 @@ from stower.common.units import show_seconds
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.placement.image_copies import ImageCopies
 from stower.framework.core.pool.calls import Instance
 from stower.framework.core.pool.machines import Machine, MachineRecord, Machines, Stage
 from stower.framework.core.pool.types import Types
@@ -30,6 +31,7 @@ class Fleet:
         settings: PoolSettings,
         machines: Machines,
         types: Types,
+        copies: ImageCopies,
     ) -> None:
         self._context = context
         self._registry = registry
@@ -38,6 +40,7 @@ class Fleet:
         self._settings = settings
         self._machines = machines
         self._types = types
+        self._copies = copies
         self._ended: dict[str, None] = {}  # Names, which a late listing may show again.
         self.strays: dict[str, None] = {}  # The ids of those, and of second machines of one name.
         self._told: dict[str, tuple[Drain | Forget, float]] = {}
@@ -72,6 +75,13 @@ class Fleet:
         keys = [key for key, holding in self.account(machine).holdings.items() if holding.own]
         keys += (each.key for each in self._catalog.bound_to(machine.name))
         return [name for kind, name in keys if kind == VOLUME]
+
+    def images(self, machine: Machine) -> list[str]:
+        """Return the names of the images of which the machine has the only copy."""
+        return self._catalog.images.only_on(self.account(machine))
+
+    def has_data(self, machine: Machine) -> bool:
+        return bool(self.volumes(machine) or self.images(machine))
 
     def account(self, machine: Machine) -> Account:
         """A blank one, if it has not joined."""
@@ -127,7 +137,10 @@ class Fleet:
         record, now = machine.record, self._context.now
         machine.away_since = None
         busy = bool(account.book.claims) or any(each.status.task for each in account.residents)
-        kept = record.held or bool(self.volumes(machine))
+        images = self.images(machine)
+        kept = record.held or bool(images or self.volumes(machine))
+        for name in images:
+            self._copies.replicate(name)
         if busy or wanted or kept:
             machine.idle_since = None
         elif machine.idle_since is None:

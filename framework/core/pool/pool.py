@@ -54,7 +54,9 @@ class Pool:
         self.machines = machines = Machines(context, saved, books)
         self.types = types = Types(context, planner.policy)
         self.limits = Limits(context, settings, machines)
-        self.fleet = Fleet(context, registry, ledger, catalog, settings, machines, types)
+        self.fleet = Fleet(
+            context, registry, ledger, catalog, settings, machines, types, planner.copies
+        )
         self.desk = Desk(context, settings, machines, types, self.fleet, self.limits, self._refused)
         self._packer = Packer(types.is_out, settings.price_factor)
         self._buyer = Buyer(registry, ties, planner, machines, types, self._packer)
@@ -250,7 +252,7 @@ class Pool:
         ]
         if stopped is None or self._drafts or not prices:
             return []
-        going = [each for each in self.machines if each.is_going and not self.fleet.volumes(each)]
+        going = [each for each in self.machines if each.is_going and not self.fleet.has_data(each)]
         loads = {m: load for m in self.machines if (load := self._load(m, stopped)) is not None}
         able = sorted(loads, key=loads.__getitem__)
         if self._could_run(stopped.line):
@@ -267,7 +269,7 @@ class Pool:
         """Less is sooner gone. None for one that is to stay, or is of use to it."""
         coming, real = self._outlook.coming.get(machine), self.fleet.account(machine)
         account = coming.account if coming else real
-        stays = machine.record.held or self.fleet.volumes(machine) or (coming and coming.wishes)
+        stays = machine.record.held or self.fleet.has_data(machine) or (coming and coming.wishes)
         if stays or machine.is_going or not (account.node and never(wish.need, account)):
             return None
         restarts = (each.spec.restart for each in real.residents if each.status.task)
