@@ -16,6 +16,7 @@ from stower.common.protocol import (
     Update,
 )
 from stower.common.resources import Claim, Resources
+from stower.common.step import TIME_OUT_PARTS
 from stower.framework.core.events import NodeClosed
 from stower.framework.drivers.foreign.core.runs import LAUNCH_SECONDS
 from stower.framework.drivers.kubernetes.core import events, objects
@@ -109,8 +110,14 @@ def test_a_pod_that_never_starts_is_given_up_unless_its_node_is_away(driver):
     driver.launch()
     away = msgspec.structs.replace(driver.machine, ready=False)
     driver.do(ours(State(waiting=Process("ContainerCreating"))), events.Watched(away))
-    assert states(driver.do(after=LAUNCH_SECONDS)) == []
-    effects = driver.do(events.Watched(driver.machine), after=LAUNCH_SECONDS)
+
+    def wait_it_out():
+        part = LAUNCH_SECONDS / TIME_OUT_PARTS
+        return [each for _ in range(TIME_OUT_PARTS) for each in driver.do(after=part)]
+
+    assert states(wait_it_out()) == []
+    driver.do(events.Watched(driver.machine))
+    effects = wait_it_out()
     assert (states(effects), orders(effects)) == ([TaskState.DROPPED], [events.Delete(KEY, 1)])
 
 

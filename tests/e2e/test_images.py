@@ -152,14 +152,13 @@ def test_a_copy_whose_source_dies_is_made_again(cluster, engines):
     )
     until(lambda: "large:latest" in images(cluster))
     cluster.docker("create", "--name=job", "-l", "stower.constraint=node==n2", "large", "true")
-    source = psutil.Process(cluster.pid("n1"))
-    before = source.io_counters().read_chars
-    target = psutil.Process(int((engines["n2"].folder / "pid").read_text()))
+    source, target = (psutil.Process(int((e.folder / "pid").read_text())) for e in engines.values())
+    before = source.io_counters().write_chars
     target.suspend()  # The source then stalls with a part of the image sent.
     try:
         started = cluster.background("docker", "start", "-a", "job")
-        until(lambda: source.io_counters().read_chars > before + (1 << 20))
-        source.kill()
+        until(lambda: source.io_counters().write_chars > before + (1 << 20))
+        cluster.signal("n1")
     finally:
         target.resume()
     assert started.wait(60) == 0

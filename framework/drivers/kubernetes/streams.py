@@ -1,6 +1,5 @@
 """Logs and attach, through the API server."""
 
-import contextlib
 import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -77,9 +76,12 @@ class Streams:
 
         async def output() -> AsyncIterator[bytes]:
             await self._until_started(run)
-            with contextlib.suppress(HttpError):  # Its pod is gone, or never ran.
+            try:
                 async for chunk in await self._attached(request, run, whole):
                     yield chunk
+            except HttpError:
+                if run.started_at:  # A pod that never ran has no output to miss.
+                    raise
 
         return raw_stream(request, output())
 

@@ -96,7 +96,7 @@ class Runs:
             else:  # It may be running.
                 self._keep_time(run)
 
-        self._context.after(LAUNCH_SECONDS, run, give_up)
+        self._context.time_out(LAUNCH_SECONDS, run, give_up)
 
     def delayed(self, run: Run, cause: str) -> None:
         self._tell(run, TaskState.STARTING, message=cause[:300])
