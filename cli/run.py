@@ -56,6 +56,8 @@ def _run_array(api: Api, args: argparse.Namespace) -> int:
         raise UsageError("--count cannot go with -i or -t")
     remove = args.rm and not args.detach  # By us, once its output has been shown.
     args.rm = args.rm and args.detach
+    if args.HostConfig_LogConfig_Type == "none" and not args.detach:
+        raise UsageError("--count shows its members' logs, so --log-driver none needs -d")
     created = _post(api, "/stower/v1/arrays", args, count=args.count)
     _warn(created["warnings"])
     if args.detach:
@@ -76,14 +78,18 @@ def _run_array(api: Api, args: argparse.Namespace) -> int:
             complain(f"{member['name']}: {member['error']}")
 
     _forward_signals(api, array_path(name, "kill"))
-    statuses = wait_for_array(api, name, show)
+    try:
+        statuses = wait_for_array(api, name, show)
+    except (StowerError, BrokenPipeError):
+        complain(f"the array {name} is left as it is: see `stower arrays {name}`")
+        raise
     if undelivered:
         if remove:
             for member_id in delivered:
                 api.call("DELETE", container_path(member_id), v=1)
         raise StowerError(
             f"the output of {len(undelivered)} of {len(statuses)} members is incomplete; "
-            f"they are not removed, and `stower logs {undelivered[0]}` shows what is left of one"
+            f"those that still exist are kept for their logs: see `stower arrays {name}`"
         )
     if remove:
         api.call("DELETE", array_path(name), force=1, v=1)

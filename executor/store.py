@@ -30,6 +30,8 @@ class ExecutorStore:
         path = folder / "executor.db"
         self._copy = RecordCopy(folder / "records")
         if not path.exists() and (rows := self._copy.whole_rows()):
+            for suffix in ("-wal", "-shm", "-journal"):  # These belong to the deleted file.
+                Path(f"{path}{suffix}").unlink(missing_ok=True)
             write_rows(path, _without_orphans(rows))
             log.warning("%s was missing, and has been made again from %s", path, self._copy.folder)
         self._database = SqliteStore(reactor, path)

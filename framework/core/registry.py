@@ -105,6 +105,12 @@ class Registry:
             raise Refusal(
                 Outcome.CONFLICT, f'Conflict. The name "{name}" is in use by another user.'
             )
+        if holder and holder.removal_due and holder.status.readers:
+            raise Refusal(
+                Outcome.CONFLICT,
+                f'Conflict. The container name "/{name}" is still in use: that container has '
+                "ended, and is removed once a `logs -f` or an attached client has read its output.",
+            )
         if holder:
             raise Refusal(
                 Outcome.CONFLICT,

@@ -1,7 +1,7 @@
 """`docker exec`.
 
-An exec's id is the node's id for it followed by the start of its container's, so nothing about it
-has to be kept here, and it survives a restart of the framework.
+An exec's id is the node's id for it followed by the start of its container's, so it survives a
+restart of the framework. Only how its stream ended is kept here, in memory.
 """
 
 import contextlib
@@ -15,11 +15,10 @@ from stower.common.words import Words, words
 from stower.framework.core.container import Container
 from stower.framework.docker_api import config as forms
 from stower.framework.docker_api import ownership, policy
-from stower.framework.docker_api.delivery import Delivery
+from stower.framework.docker_api.delivery import FAILED_STATUS, Delivery
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import require_running, to_container
 from stower.framework.docker_api.views import Json, exec_id
-from stower.framework.docker_api.wait import FAILED_STATUS
 
 _ID = re.compile(r"([0-9a-f]{64})([0-9a-f]{16})")
 
@@ -54,22 +53,25 @@ async def start(gateway: Gateway, request: Request, reference: str) -> Response:
     response = await to_container(gateway, container, request, f"{path}/start")
     command = _command_line(found["entrypoint"], *found["arguments"] or ())
     gateway.hub.publish(container, f"exec_start: {command}", execID=reference)
-    output = response.body
+    output, outcome = response.body, gateway.hub.deliveries.add_exec(reference, container.spec.user)
 
     async def until_it_ends() -> AsyncIterator[bytes]:
         try:
             async for chunk in chunks(output):
                 yield chunk
         except ConnectionError:
-            gateway.hub.deliveries.add_failed_exec(reference)
+            outcome.was_cut = True
             raise
         with contextlib.suppress(HttpError, ConnectionError):
             if (code := (await _inspect(gateway, reference))["ExitCode"]) is not None:
+                outcome.exit_code = code
                 gateway.hub.publish(container, "exec_die", execID=reference, exitCode=str(code))
 
     # An engine frames by the start's option, and the other runtimes by the exec's own.
     tty = bool(found["tty"] or options.get("Tty"))
-    response.body = Delivery(request, container, tty).stream(until_it_ends())
+    delivery = Delivery(request, container, tty)
+    delivery.delay_auto_removal(gateway.hub.submit, is_logged=False)
+    response.body = delivery.stream(until_it_ends())
     return response
 
 
@@ -79,8 +81,17 @@ async def resize(gateway: Gateway, request: Request, reference: str) -> Response
 
 
 async def inspect(gateway: Gateway, request: Request, reference: str) -> Response:
-    found = await _inspect(gateway, reference)
-    if gateway.hub.deliveries.has_failed(reference):
+    outcome = gateway.hub.deliveries.execs.get(reference)
+    try:
+        found = await _inspect(gateway, reference)
+    except HttpError:
+        if outcome is None or outcome.exit_code is None or not gateway.sees(outcome.owner):
+            raise
+        # Its container has ended, and was removed as soon as the exec's stream was over.
+        found = {"ID": reference, "Running": False, "ExitCode": outcome.exit_code}
+    # The Docker CLI asks only after its own stream, so an earlier framework died under that one.
+    is_cli = request.headers.get("user-agent", "").startswith("Docker-Client/")
+    if outcome.was_cut if outcome else is_cli:
         # Clients take the status from here once the stream is over, and read a null as 0.
         found["ExitCode"] = found["ExitCode"] or FAILED_STATUS
     return Response.of(found)

@@ -45,14 +45,17 @@ async def _open_logs(gateway: Gateway, request: Request, container: Container) -
             raise HttpError(409, f"the logs of {container.name} have gone with its node")
         if not container.status.on_node:
             return Response(200, b"", _headers(container, request))
-        return await to_container(gateway, container, request, "logs")
+        response = await to_container(gateway, container, request, "logs")
+        if request.flag("follow") and container.status.phase is Phase.RUNNING:
+            response.body = _unless_moved(container, response.body)
+        return response
     notices = gateway.hub.watchers.watch(container, request.scope)
 
     async def once_started() -> AsyncIterator[bytes]:
         await _first(notices, "start")
         if container.status.on_node:
             response = await to_container(gateway, container, request, "logs")
-            async for chunk in chunks(response.body):
+            async for chunk in _unless_moved(container, response.body):
                 yield chunk
 
     return Response(200, once_started(), _headers(container, request))

@@ -8,11 +8,10 @@ from stower.common.http.exchange import Request, Response, json_line
 from stower.common.waiting import Pipe, first_of, forever, within
 from stower.framework.core.container import Container, Phase, Status
 from stower.framework.core.events import START_FAILED, Notice
-from stower.framework.docker_api.delivery import Delivery
+from stower.framework.docker_api.delivery import FAILED_STATUS, Delivery
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.views import Json
 
-FAILED_STATUS = 125  # As in Docker, this tells a failure of the daemon from one of the command.
 _ENDS = ("destroy", "die", START_FAILED)
 _OTHER_READERS_SECONDS = 5  # How long another client's unread stream may hold up `run --rm`.
 
@@ -29,7 +28,7 @@ async def wait(gateway: Gateway, request: Request, reference: str) -> Response:
     # ignore how the stream ended once the wait is answered, so the answer must cover the stream.
     attached = None
     if condition != "not-running":
-        attached = gateway.hub.deliveries.last_attached(container)
+        attached = gateway.hub.deliveries.last_attached(container, request)
     auto_remove = container.spec.auto_remove
 
     async def until_ended() -> Json:

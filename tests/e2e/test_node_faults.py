@@ -70,7 +70,7 @@ def test_a_deleted_database_costs_no_log_status_or_claim(start_cluster, request,
         cluster.stower("rm", "removed")
         (cluster.folder / "nodes/n1/host/half-made/work").mkdir(parents=True)
 
-    lose(cluster, "executor.db*", meanwhile=meanwhile)
+    lose(cluster, "executor.db", meanwhile=meanwhile)
     assert waiting.stdout.read() == "42\n"
     logs = [cluster.stower("logs", name).stdout for name in ("ended", "ends", "runs")]
     assert logs == ["old\n", "up\n", "up\n"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import json
 import os
 import resource
 import signal
@@ -15,7 +16,7 @@ import pytest
 from stower.client import Cluster as Client
 from stower.common.errors import StowerError
 from tests.support.cluster import Cluster
-from tests.support.tools import docker_cli, missing, program, run, until
+from tests.support.tools import docker_cli, missing, program, run, tool, until
 
 MIB = 1 << 20
 MARK = "[stower: output is missing here"
@@ -163,6 +164,58 @@ def test_an_attached_client_fails_when_its_container_is_preempted(cluster):
     cluster.stower("run", "--rm", "--priority=1", "--cpus=4", "host", "true")
     assert client.wait(60) != 0
     assert "stopped, to run again" in client.stderr.read()
+
+
+def test_a_follower_fails_when_its_container_is_preempted(cluster):
+    options = ["-d", "--name=low", "--cpus=4", "--preemptible"]
+    cluster.stower("run", *options, "host", *TWO_LINES)
+    client = cluster.background("stower", "logs", "-f", "low")
+    assert client.stdout.readline() == "first\n"
+    cluster.stower("run", "--rm", "--priority=1", "--cpus=4", "host", "true")
+    assert client.wait(60) == 1
+    assert "stopped, to run again" in client.stderr.read()
+
+
+def test_one_clients_cut_does_not_answer_anothers_wait(cluster):
+    client = cluster.background("docker", "run", "--name=a", "host", *TWO_LINES)
+    assert client.stdout.readline() == "first\n"
+    waiting = cluster.api.open("POST", "/containers/a/wait", condition="next-exit")
+    restart(cluster, "master")
+    assert client.wait(60) != 0
+    until_whole_again(cluster, "a")
+    cluster.stower("exec", "-d", "a", "touch", "go")
+    assert next(cluster.api.lines(waiting))["StatusCode"] == 0
+
+
+def test_an_exec_fails_if_it_reads_its_end_only_once_the_framework_is_back(cluster):
+    cluster.stower("run", "-d", "--name=a", "host", *TWO_LINES)
+    client = cluster.background("docker", "exec", "a", "seq", "5000000")
+    assert client.stdout.readline() == "1\n"
+    restart(cluster, "framework")
+    until_whole_again(cluster, "a")
+    assert not client.stdout.read().endswith("\n5000000\n")
+    assert client.wait() != 0
+
+
+@pytest.mark.parametrize("cli", ["stower", "docker"])
+def test_an_exec_that_ends_with_its_auto_removed_container_has_its_status(cluster, cli):
+    cluster.stower("run", "-d", "--rm", "--name=a", "host", *TWO_LINES)
+    getattr(cluster, cli)("exec", "a", "sh", "-c", "touch go; sleep 99", status=137)
+    until(lambda: cluster.names() == [])
+
+
+def test_compose_shows_a_cut(start_cluster, engines, tmp_path):
+    cluster = start_cluster(f"name=n1,engine={engines[0].address}")
+    project = {"services": {"job": {"image": "busybox", "command": TWO_LINES}}}
+    (tmp_path / "compose.json").write_text(json.dumps(project))
+    client = cluster.background(
+        tool("docker-compose"), "-f", tmp_path / "compose.json", "-p", "p", "up"
+    )
+    next(line for line in client.stdout if "first" in line)
+    restart(cluster, "master")
+    until_whole_again(cluster, "p-job-1")
+    cluster.stower("exec", "-d", "p-job-1", "touch", "go")
+    assert "the output of p-job-1 is incomplete" in "".join(client.communicate(timeout=60))
 
 
 def test_an_attach_that_comes_after_the_start_it_was_meant_for_is_refused(cluster):

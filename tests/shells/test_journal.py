@@ -124,3 +124,12 @@ def test_a_large_segment_of_an_earlier_release_is_read_whole(tmp_path):
     write_log(tmp_path, [blocks])
     assert read_logs(tmp_path) == (b"".join(data for _, data in blocks), b"", None)
     assert read_logs(tmp_path, tail=(1 << 19) + 1)[0] == b"2\n" + blocks[3][1]
+
+
+def test_the_folder_is_not_listed_again_for_each_of_many_runs(tmp_path, monkeypatch):
+    write_log(tmp_path, [[(STDOUT, b"first\n")], *[[]] * 500, [(STDOUT, b"last\n")]])
+    listings, listdir = [], os.listdir
+    monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
+    found, gap = read_logs(tmp_path)
+    assert (found[STDOUT], bool(gap)) == (b"first\nlast\n", False)
+    assert 0 < len(listings) < 5

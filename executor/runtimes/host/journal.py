@@ -28,7 +28,7 @@ class Position(NamedTuple):
 
 
 UNWRITTEN = Record(GAP, 0.0, b"the node could not write it, as when its disk is full")
-DISCARDED = Record(GAP, 0.0, b"a node keeps only about the last 60 MiB of a process's output")
+DISCARDED = Record(GAP, 0.0, b"a node keeps only the last 60 to 64 MiB of a process's output")
 REMOVED = Record(GAP, 0.0, b"the container was removed before all of its output had been read")
 
 
@@ -105,7 +105,7 @@ class Reader:
         """Return the next records; none at the end of what has been written so far."""
         while True:
             # The next segment is looked for first: if there is one, ours is complete.
-            later = next((n for n in self._process.segments() if n > self._segment), None)
+            later = self._next_segment()
             if batch := ([] if self._file is None else _read_batch(self._file, self._offset)):
                 self._offset = batch[-1][0]
                 if records := self._chosen(batch):
@@ -119,6 +119,15 @@ class Reader:
                 return [REMOVED]
             else:
                 return []
+
+    def _next_segment(self) -> int | None:
+        """Each run adds a segment, so the folder is listed only if the numbers may have a hole."""
+        # Segments are discarded oldest first: while ours is there, none after it is missing.
+        if (self._process.folder / f"log.{self._segment + 1}").exists():
+            return self._segment + 1
+        if self._segment and (self._process.folder / f"log.{self._segment}").exists():
+            return None
+        return next((n for n in self._process.segments() if n > self._segment), None)
 
     async def so_far(self) -> AsyncIterator[list[Record]]:
         """Yield what has been written. This ends even if the process writes faster than we read."""
