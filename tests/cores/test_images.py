@@ -119,6 +119,7 @@ def test_a_container_waits_for_the_only_node_that_has_its_image_and_then_runs_el
     world.submit("a", constraints=parse_rules("node==n1"), **image)
     world.run(5)
     assert "n1 lacks the image app" in world.reason("a")
+    assert world.sent["Offer"] == 0
     world.nodes["n0"].start()
     world.run(3)
     assert world.running() == ["a"]

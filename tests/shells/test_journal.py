@@ -130,6 +130,5 @@ def test_the_folder_is_not_listed_again_for_each_of_many_runs(tmp_path, monkeypa
     write_log(tmp_path, [[(STDOUT, b"first\n")], *[[]] * 500, [(STDOUT, b"last\n")]])
     listings, listdir = [], os.listdir
     monkeypatch.setattr(os, "listdir", lambda path: listings.append(path) or listdir(path))
-    found, gap = read_logs(tmp_path)
-    assert (found[STDOUT], bool(gap)) == (b"first\nlast\n", False)
+    assert read_logs(tmp_path) == (b"first\nlast\n", b"", None)
     assert 0 < len(listings) < 5

@@ -98,7 +98,9 @@ class Judge:
                 name,
             )
         for other in runs[:-1]:
-            stale = job.reschedule and self._was_away(other)
+            # A node that was paused in mid-launch may start its copy after the replacement has.
+            is_late = run.container < other.container  # A replacement's key has a higher number.
+            stale = job.reschedule and self._was_away(run if is_late else other)
             gone = other.ended is not None or other.written_off or stale
             require(gone, f"two copies of {name} run at once", name)
 

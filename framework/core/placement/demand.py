@@ -54,6 +54,8 @@ class Demands:
         need = line.need
         if need.ports or need.uses or need.devices or need.affinities or line.gang:
             return None  # It may lack something other than room. It waits for a plan.
+        if line in self._planner.copy_blocked_lines:
+            return None  # A node that lacks its image would be offered in vain.
         if need.all_gpus or need.gpu_ids:
             return None  # No shape can say which GPUs it needs.
         if need.sticky or need.split or line in self._planner.over_quota:

@@ -106,7 +106,7 @@ class Planner:
         self.gangs: list[list[Seat]] = []
         self._grown: set[Line] = set()
         # These lines found no node at a time when no copy of their image could begin.
-        self._copy_blocked_lines: set[Line] = set()
+        self.copy_blocked_lines: set[Line] = set()
         self._review = False
         self._seekers = False  # Whether a line that waits has affinities.
         registry.listeners.append(self._neighbour_changed)
@@ -179,9 +179,9 @@ class Planner:
 
     def run(self) -> None:
         """Plan for all that fits."""
-        for line in list(self._copy_blocked_lines):
+        for line in list(self.copy_blocked_lines):
             if not line.containers or not self._is_copy_blocked(line):
-                self._copy_blocked_lines.remove(line)
+                self.copy_blocked_lines.remove(line)
                 line.blocked = False  # Any node may take its image now.
         for container in self.plans.revoke_broken():
             self.add(container)
@@ -279,7 +279,7 @@ class Planner:
             seats = self._seats(line, opened) if made else seats
         line.blocked |= not seats
         if not seats and self._is_copy_blocked(line):
-            self._copy_blocked_lines.add(line)
+            self.copy_blocked_lines.add(line)
         self._take(line, seats)
         return bool(seats)
 
