@@ -13,8 +13,10 @@ from stower.framework.core.events import (
     ReserveRoom,
     StartContainer,
 )
+from stower.framework.core.rules import parse_rules
 from stower.framework.core.shared import SharedRecord
 from tests.sim.world import ROUND, room
+from tests.support.volumes import mounts
 
 
 def shared(world, kind, name):
@@ -116,3 +118,17 @@ def test_of_a_growth_and_another_frameworks_launch_exactly_one_takes_effect(worl
         world.answer(ReserveRoom("a", NOTHING))
         world.run(2)
     assert outcomes == {True, False}
+
+
+def test_nothing_is_preempted_on_a_node_where_the_rest_of_a_group_could_not_follow(world):
+    world.add_node("ssd", 1, labels={"disk": "ssd"})
+    world.submit("fixed")
+    world.run(ROUND)
+    world.add_node("hdd", 1)
+    world.submit("victim", preemptible=True)
+    world.create("follower", constraints=parse_rules("disk==ssd"), **mounts("v"))
+    world.run(ROUND)
+    world.submit("first", priority=1, **mounts("v"))
+    world.run(5)
+    assert world.container("victim").status.preemptions == 0
+    assert world.running() == ["fixed", "victim"]

@@ -87,7 +87,7 @@ class Truth:
         )
         # One that was given up on may still run, as an outside container.
         running = (c for c, run in found if c and (c.status.task or not run.written_off))
-        mine = (each for each in running if each.spec.user == self._spec.user)
+        mine = (each for each in set(running) if each.spec.user == self._spec.user)
         return sum((each.spec.resources for each in mine), NOTHING)
 
     def check(self, reason):

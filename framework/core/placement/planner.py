@@ -344,7 +344,9 @@ class Planner:
         need = self.needs.resolve(line.need, line.containers[0])
         most = self.shares.supervisor_places(need.resources) if need.supervisor else None
         waiting = line.containers.islice(served, most)
-        return self.preemption.find(line, ((each, need) for each in waiting))
+        # The first to use a network or volume goes only where the others can follow.
+        homes = self.needs.homes_for(need) if need.uses and not need.node else None
+        return self.preemption.find(line, ((each, need) for each in waiting), homes)
 
     def _preempt(self, line: Line) -> None:
         if evictions := self.evictions(line):

@@ -53,8 +53,16 @@ class Preemption:
             else:
                 self.exposed.pop(container, None)
 
-    def find(self, line: Line, members: Iterable[tuple[Container, Need]]) -> list[Eviction]:
-        """For as many of them as can be served, in order. This changes nothing."""
+    def find(
+        self,
+        line: Line,
+        members: Iterable[tuple[Container, Need]],
+        among: Iterable[Account] | None = None,
+    ) -> list[Eviction]:
+        """For as many of them as can be served, in order. This changes nothing.
+
+        `among` names the only nodes that the members could be placed on, if that is known.
+        """
         nodes = {
             each.status.node: None
             for each in self.exposed
@@ -67,6 +75,8 @@ class Preemption:
         accounts = [self._ledger.accounts[name] for name in nodes]
         if line.gang and nodes:  # Some members may fit as things are.
             accounts = list(dict.fromkeys([*accounts, *self._ledger.accounts.values()]))
+        if among is not None:
+            accounts = list(filter(set(among).__contains__, accounts))
         search = _Search(line, self._shares, self._holds, self.exposed, self._context.now)
         return list(search.serve(members, accounts))
 
