@@ -1,5 +1,6 @@
 """What must hold of a simulated cluster, judged by what engines did and what users were told."""
 
+import json
 from collections import Counter
 
 from stower.common import protocol
@@ -232,6 +233,8 @@ def _check_job(world, user, name, job, container, healthy):
         )
     if status.phase is Phase.EXITED and status.lost:
         excuse = any(what in _LOSSES for _, what in world.faults)
+        # A node that dies while it undoes a failed start cannot know that the start had failed.
+        excuse = excuse or json.loads(container.spec.config.data).get("unstartable")
         require(excuse, f"{name} is called lost, and nothing was", name)
     failed = status.phase is Phase.EXITED and status.exit_code and not status.error
     if failed and container.spec.restart_limit and not job.stops and not job.removes:
