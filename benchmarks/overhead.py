@@ -28,7 +28,7 @@ def timed(docker):
 def run():
     for package in ("cli", "common"):  # As installing does.
         compileall.compile_dir(ROOT / package, quiet=1)
-    with Engine() as first, Engine() as second:
+    with Engine(old=True) as first, Engine(old=True) as second:
         nodes = [f"name=n{n},cpus=1,engine={e.address}" for n, e in enumerate((first, second), 1)]
         with Cluster(*nodes) as cluster:
             # By turns, so that both sides see the same noise. The first of each warms up.

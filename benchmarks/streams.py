@@ -52,7 +52,7 @@ class Growth(threading.Thread):
 def run():
     with (
         tempfile.TemporaryDirectory() as folder,
-        Engine() as engine,
+        Engine(old=True) as engine,
         Cluster(f"name=n1,engine={engine.address}") as cluster,
     ):
         write_data(Path(folder, "data"))

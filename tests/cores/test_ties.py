@@ -12,6 +12,7 @@ from stower.framework.core.events import (
     RemoveShared,
     ReserveRoom,
     StartContainer,
+    StopContainer,
 )
 from stower.framework.core.rules import parse_rules
 from stower.framework.core.shared import SharedRecord
@@ -132,3 +133,18 @@ def test_nothing_is_preempted_on_a_node_where_the_rest_of_a_group_could_not_foll
     world.run(5)
     assert world.container("victim").status.preemptions == 0
     assert world.running() == ["fixed", "victim"]
+
+
+def test_a_node_that_failed_a_companion_is_not_ruled_out_for_the_rest_of_its_group(world):
+    world.add_node("busy", 1)
+    world.submit("filler")
+    world.run(ROUND)
+    node = world.add_node("odd", 1)
+    node.engine.fails_oddly = True
+    world.submit("failed", **mounts("v"))
+    world.run(1)
+    world.answer(StopContainer("failed"))
+    node.engine.fails_oddly = False
+    world.submit("next", **mounts("v"))
+    world.run(1)
+    assert world.running() == ["filler", "next"]

@@ -65,7 +65,8 @@ class Needs:
         Others will have to follow the first member, so that goes where there is most room, and
         where those that are known already could run too, if there is such a node.
         """
-        companions = set(map(Need.of, self._ties.companions(need)))
+        # A node that has just failed a companion is ruled out for that one, and only for a while.
+        companions = {replace(Need.of(each), not_on="") for each in self._ties.companions(need)}
         resolved = (self._storage.resolve(self._ties.resolve(each)) for each in companions)
         others, found = [each for each in resolved if not each.waits], False
         for company in (others, []):
