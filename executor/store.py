@@ -17,6 +17,7 @@ from stower.common.protocol import Update
 from stower.common.step import Record, Writes
 from stower.common.stores import Row, decode_all, encode, formats
 from stower.common.stores.database import read_rows, write_rows
+from stower.common.stores.missing import SIDE_FILES
 from stower.common.stores.sqlite import SqliteStore
 from stower.common.waiting import Reactor, Worker
 
@@ -30,7 +31,7 @@ class ExecutorStore:
         path = folder / "executor.db"
         self._copy = RecordCopy(folder / "records")
         if not path.exists() and (rows := self._copy.whole_rows()):
-            for suffix in ("-wal", "-shm", "-journal"):  # These belong to the deleted file.
+            for suffix in SIDE_FILES:  # These belong to the deleted file.
                 Path(f"{path}{suffix}").unlink(missing_ok=True)
             write_rows(path, _without_orphans(rows))
             log.warning("%s was missing, and has been made again from %s", path, self._copy.folder)

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 from stower.common.http.exchange import HttpError, Request, Response
-from stower.common.images import full_name, split_name
+from stower.common.images import full_name, is_image_id, split_name
 from stower.common.protocol import IMAGE
 from stower.framework.core.events import TagImage
 from stower.framework.docker_api import image_names
@@ -21,7 +21,7 @@ def holders(gateway: Gateway, reference: str) -> list[str]:
     """The reachable nodes on which `reference` names the image that it stands for."""
     catalog = gateway.core.catalog
     if not (ids := catalog.images.ids(reference)):
-        known = full_name(reference) if not reference.startswith("sha256:") else reference
+        known = reference if is_image_id(reference) else full_name(reference)
         raise HttpError(404, f"No such image: {known[:600]}")
     named = catalog.images.named.get(full_name(reference))
     accounts = [a for a in named if named[a] in ids] if named else catalog.images.holders(ids)
@@ -203,10 +203,11 @@ async def prune(gateway: Gateway, request: Request) -> Response:
     # An engine spares only the images of the containers that it has.
     for container in list(gateway.core.registry):
         spec = container.spec
+        if not spec.image_is_local or container.status.on_node:
+            continue
         names = catalog.images.names(spec.image_ids)
         named = any(set(spec.image_ids) & {*catalog.images.ids(name)} for name in names)
-        needs_it = spec.image_is_local and not container.status.on_node
-        is_held = needs_it and catalog.images.holders(spec.image_ids, spec.image_fingerprint)
+        is_held = catalog.images.holders(spec.image_ids, spec.image_fingerprint)
         if is_held and (all_unused or not named):
             raise HttpError(
                 409,

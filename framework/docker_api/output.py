@@ -17,6 +17,7 @@ from stower.framework.docker_api import views
 from stower.framework.docker_api.delivery import Delivery
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.relay import to_container
+from stower.framework.docker_api.watchers import next_notice
 
 
 def _has_tty(container: Container) -> bool:
@@ -159,7 +160,4 @@ def _discard(attaching: Deferred[Body]) -> None:
 
 async def _first(notices: Pipe[Notice], *actions: str) -> Notice:
     """The next notice that has one of these actions, or says that the container will not run."""
-    async for notice in notices:
-        if notice.action in (*actions, "die", START_FAILED, "destroy"):
-            return notice
-    raise ConnectionError("the container is gone")
+    return await next_notice(notices, *actions, "die", START_FAILED, "destroy")

@@ -11,6 +11,7 @@ from stower.framework.core.events import START_FAILED, Notice
 from stower.framework.docker_api.delivery import FAILED_STATUS, Delivery
 from stower.framework.docker_api.gateway import Gateway
 from stower.framework.docker_api.views import Json
+from stower.framework.docker_api.watchers import next_notice
 
 _ENDS = ("destroy", "die", START_FAILED)
 _OTHER_READERS_SECONDS = 5  # How long another client's unread stream may hold up `run --rm`.
@@ -33,11 +34,11 @@ async def wait(gateway: Gateway, request: Request, reference: str) -> Response:
 
     async def until_ended() -> Json:
         if condition != "removed":
-            notice = await _next(notices, *_ENDS)
+            notice = await next_notice(notices, *_ENDS)
         elif attached and auto_remove:
             notice = await _until_auto_removed(gateway, container, notices, attached)
         else:
-            notice = await _next(notices, "destroy")
+            notice = await next_notice(notices, "destroy")
         if attached and (failure := await attached.outcome()):
             return _failed(failure)
         return _result(notice.status) | _cause(notice)
@@ -58,21 +59,14 @@ async def _until_auto_removed(
     gateway: Gateway, container: Container, notices: Pipe[Notice], attached: Delivery
 ) -> Notice:
     """Return the last notice. Another reader may put the removal off, or have it called off."""
-    notice = await _next(notices, *_ENDS)
+    notice = await next_notice(notices, *_ENDS)
     while notice.status.phase not in (Phase.CREATED, Phase.EXITED) and notice.action != "destroy":
-        notice = await _next(notices, *_ENDS)  # It is being restarted.
+        notice = await next_notice(notices, *_ENDS)  # It is being restarted.
     await attached.outcome()
     if notice.action != "destroy" and container.spec.auto_remove:
         with contextlib.suppress(TimeoutError):
-            await within(gateway.reactor, _OTHER_READERS_SECONDS, _next(notices, "destroy"))
+            await within(gateway.reactor, _OTHER_READERS_SECONDS, next_notice(notices, "destroy"))
     return notice
-
-
-async def _next(notices: Pipe[Notice], *actions: str) -> Notice:
-    async for notice in notices:
-        if notice.action in actions:
-            return notice
-    raise ConnectionError("the container is gone")
 
 
 def _result(status: Status) -> Json:

@@ -39,3 +39,11 @@ class Watchers:
             notices.put(notice)
             if notice.action == "destroy":
                 notices.end()
+
+
+async def next_notice(notices: Pipe[Notice], *actions: str) -> Notice:
+    """Return the next notice that has one of these actions."""
+    async for notice in notices:
+        if notice.action in actions:
+            return notice
+    raise ConnectionError("the container is gone")

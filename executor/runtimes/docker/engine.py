@@ -18,6 +18,7 @@ class Engine:
         self._reactor = reactor
         self._path = socket_path(address)
         self._oldest = self.newest = OWN_VERSION
+        self._version_answer: dict[str, Any] = {}
         self.capabilities = Capabilities()
 
     async def negotiate(self) -> None:
@@ -27,13 +28,14 @@ class Engine:
             raise StowerError(f"{self.address} is not a Docker engine")
         if (found.get("Platform") or {}).get("Name") == "Stower":
             raise StowerError(f"{self.address} is Stower itself, not a Docker engine")
+        self._version_answer = found
         self.newest = read_version(found["ApiVersion"])
         self._oldest = read_version(found.get("MinAPIVersion") or found["ApiVersion"])
 
     async def learn_capabilities(self) -> None:
-        version = await self.call("GET", "/version")
+        """Call this after `negotiate`."""
         info = await fetch(self.request, Request("GET", "/info", version=self.newest))
-        self.capabilities = Capabilities.read(version, info)
+        self.capabilities = Capabilities.read(self._version_answer, info)
 
     async def request(self, request: Request) -> Response:
         """Send a request in the version nearest to the caller's."""

@@ -89,9 +89,10 @@ class Holds:
                 return []
             account = min(ways, key=lambda each: _wait(prospects[each], ways[each]))
             prospects[account].part_with(ways.pop(account))
-            prospects[account].seat(container, need.on(account).resources)
+            sized = need.on(account)
+            prospects[account].seat(container, sized.resources)
             _note_way(ways, prospects[account], need)
-            found.append(Hold(line, container, need.on(account), account))
+            found.append(Hold(line, container, sized, account))
         return found
 
     def _candidates(self, line: Line, need: Need, members: int) -> Iterable[Account]:
