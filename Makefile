@@ -1,9 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PACKAGES := cli client common executor framework master proto
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run quick test lint packages proto bench tools view clean
+.PHONY: run quick test lint packages proto bench tools clean
 
 run: .venv/.run ## Start a cluster, run a batch larger than it, and show the packing
 	$(BIN)/stower up --node count=2,cpus=2,memory=1g -- python examples/batch.py
@@ -14,10 +13,10 @@ quick: lint ## Lint, check types, and run the tests that need no engine, server 
 test: .venv/.test ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
-lint: .venv/.dev view ## Check style, types, import rules, and that the stubs are current
+lint: .venv/.dev ## Check style, types, import rules, and that the stubs are current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	MYPYPATH=build/view $(BIN)/mypy --strict -p stower
+	$(BIN)/mypy --strict -p stower
 	$(BIN)/lint-imports --no-cache
 	rm -rf build/stubs && mkdir build/stubs && $(call protoc,build/stubs)
 	for stub in build/stubs/stower/proto/*; do cmp $$stub proto/$${stub##*/} || exit 1; done
@@ -25,8 +24,8 @@ lint: .venv/.dev view ## Check style, types, import rules, and that the stubs ar
 packages: | $(BIN)/pip ## Install a wheel and a git URL elsewhere, and try them (needs micromamba)
 	.ci/packages
 
-proto: .venv/.dev view ## Generate the stubs from proto/*.proto
-	$(call protoc,build/view)
+proto: .venv/.dev ## Generate the stubs from proto/*.proto
+	$(call protoc,src)
 
 bench: .venv/.bench tools build/peers/bin/nomad ## Measure Stower beside its peers (needs root and dockerd)
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -50,15 +49,10 @@ build/kubernetes/bin/etcd:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/kubernetes --channel conda-forge kubernetes-server=1.34 etcd=3.4
 
 clean:
-	rm -rf .venv build *.egg-info
+	rm -rf .venv build src/*.egg-info
 
-protoc = $(BIN)/python -m grpc_tools.protoc -Ibuild/view --python_out=$(1) --grpc_python_out=$(1) \
-	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) build/view/stower/proto/*.proto
-
-# mypy and protoc cannot see the mapping of folders to packages in setup.cfg.
-view:
-	@mkdir -p build/view/stower
-	@for name in $(PACKAGES); do ln -sfn ../../../$$name build/view/stower/$$name; done
+protoc = $(BIN)/python -m grpc_tools.protoc -Isrc --python_out=$(1) --grpc_python_out=$(1) \
+	--mypy_out=quiet:$(1) --mypy_grpc_out=quiet:$(1) src/stower/proto/*.proto
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Stower needs Python 3.11 or later: try make PYTHON=python3.11")'

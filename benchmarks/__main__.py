@@ -22,7 +22,7 @@ from benchmarks import (
     waits,
 )
 from benchmarks.plot import draw
-from stower.cli.output import print_table
+from stower.cli.base.output import print_table
 from tests.support.tools import ROOT
 
 BENCHMARKS = {

@@ -11,13 +11,16 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from stower.common import daemon, rpc, wire
-from stower.common.loop import Loop
-from stower.common.protocol import HOST, Node
-from stower.common.resources import WHOLE, Resources
-from stower.common.settings import ExecutorSettings
-from stower.common.step import Send
-from stower.common.units import GIB
+from stower.common.config.settings import ExecutorSettings
+from stower.common.model.protocol import HOST, Node
+from stower.common.model.resources import WHOLE, Resources
+from stower.common.rpc import wire
+from stower.common.rpc.links import Links
+from stower.common.rpc.uplink import Uplink
+from stower.common.runtime import daemon
+from stower.common.runtime.loop import Loop
+from stower.common.runtime.step import Send
+from stower.common.text.units import GIB
 from stower.executor.core import events
 from stower.executor.core.core import ExecutorCore
 from stower.executor.core.state import Saved
@@ -30,7 +33,7 @@ class EmulatedNode:
         self._freed_at = None
         core = ExecutorCore(reactor.seconds(), node, Saved(), ExecutorSettings())
         self.loop = Loop(reactor, core, self, self._perform)
-        self.links = rpc.Links(reactor, self.loop.submit, self.loop.congestion)
+        self.links = Links(reactor, self.loop.submit, self.loop.congestion)
         self.loop.submit(events.RuntimeUp(HOST))
 
     async def write(self, writes):
@@ -70,7 +73,7 @@ class EmulatedNode:
 
 
 async def serve(process, folder, name, count, cpus):
-    channel = rpc.Uplink([f"unix://{folder}/master.sock"])
+    channel = Uplink([f"unix://{folder}/master.sock"])
     capacity = Resources(cpus * WHOLE, 4 * cpus * GIB)
     for number in range(count):
         described = Node(f"{name}-{number}", capacity, secrets.token_hex(8), (HOST,))

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks import load
-from stower.common.api import Api
+from stower.common.api.client import Api
 from tests.support.chaos import patiently
 from tests.support.tools import ROOT, environment, until
 

@@ -7,13 +7,13 @@ from collections import Counter
 from scipy.optimize import linprog
 
 from benchmarks.result import Result, compare
-from stower.cli.simulation import report
-from stower.cli.simulation.cluster import Simulation
-from stower.cli.simulation.trace import read_trace
-from stower.common.resources import Resources
-from stower.common.settings import FrameworkSettings, MachineType, PoolSettings
-from stower.common.units import GIB
-from stower.framework.core.policy import Policy
+from stower.common.config.settings import FrameworkSettings, MachineType, PoolSettings
+from stower.common.model.resources import Resources
+from stower.common.text.units import GIB
+from stower.framework.core.model.policy import Policy
+from stower.simulation import report
+from stower.simulation.cluster import Simulation
+from stower.simulation.trace import read_trace
 
 BOOT_SECONDS = 60.0
 # CPUs, GiB, GPUs and dollars an hour: EC2's families c5, m5, r5 and g4dn, on demand in us-east-1.

@@ -9,14 +9,14 @@ from msgspec.structs import replace
 
 from benchmarks.large import LargeCluster, config
 from benchmarks.result import compare, under
-from stower.cli.simulation.cluster import Simulation
-from stower.cli.simulation.trace import Task, Trace
-from stower.common.protocol import DOCKER, Node
-from stower.common.resources import Resources
-from stower.common.units import GIB
-from stower.framework.core.container import Spec
-from stower.framework.core.policy import Policy
-from stower.framework.core.rules import parse_rules
+from stower.common.model.protocol import DOCKER, Node
+from stower.common.model.resources import Resources
+from stower.common.text.units import GIB
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Spec
+from stower.simulation.cluster import Simulation
+from stower.simulation.trace import Task, Trace
 
 MEASURED = 3000  # Placements.
 TURNS = 3

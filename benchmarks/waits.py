@@ -8,7 +8,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.result import Result
-from stower.common.units import show_seconds
+from stower.common.text.units import show_seconds
 from tests.support import tools
 
 NODES, CPUS = 16, 16

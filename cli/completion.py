@@ -12,11 +12,12 @@ from typing import Any, NoReturn
 
 import argcomplete
 
-from stower.cli.main import ALL_COMMANDS, Parser, run_command
-from stower.cli.watching import LOG_FORMATS
-from stower.common.api import Api
+from stower.cli.base.parser import Parser
+from stower.cli.launch.monitoring import LOG_FORMATS
+from stower.cli.main import ALL_COMMANDS, run_command
+from stower.common.api.client import Api
+from stower.common.config.settings import POWERS, STRATEGIES
 from stower.common.errors import StowerError
-from stower.common.settings import POWERS, STRATEGIES
 
 PATIENCE_SECONDS = 2
 MOST_NAMES = 500

@@ -1,62 +1,69 @@
 """Reads the command's name, and imports only the module that serves it, so that it starts fast."""
 
-import argparse
 import importlib
 import io
 import os
 import sys
-from collections.abc import Callable
 from typing import NoReturn
 
+from stower.cli.base.parser import Parser, UsageError, complain
 from stower.common import VERSION
 from stower.common.errors import StowerError, unknown
-from stower.common.units import printable
 
 # By group: each command's module and what it does.
 COMMANDS = {
     "A cluster on this machine": {
-        "up": ("local", "start a master, a framework and nodes"),
-        "down": ("local", "stop them, and their containers"),
+        "up": ("launch.local", "start a master, a framework and nodes"),
+        "down": ("launch.local", "stop them, and their containers"),
     },
     "Containers": {
-        "run": ("run", "run a container, now or as soon as there is room"),
-        "create": ("run", "create a container, to be started later"),
-        "exec": ("run", "run another command in a running container"),
-        "ps": ("containers", "list containers"),
-        "arrays": ("arrays", "list arrays, and how far each has come"),
-        "logs": ("containers", "print a container's output"),
-        "wait": ("containers", "wait for containers to end, and print their exit statuses"),
-        "start": ("containers", "start containers"),
-        "stop": ("containers", "stop containers"),
-        "kill": ("containers", "send containers a signal"),
-        "rm": ("containers", "remove containers"),
-        "inspect": ("containers", "print all that is known of containers"),
-        "events": ("containers", "follow what happens to containers"),
-        "info": ("cluster", "print totals for the cluster"),
-        "version": ("cluster", "print the versions of this command and of the cluster"),
+        "run": ("jobs.run", "run a container, now or as soon as there is room"),
+        "create": ("jobs.run", "create a container, to be started later"),
+        "exec": ("jobs.run", "run another command in a running container"),
+        "ps": ("jobs.containers", "list containers"),
+        "arrays": ("jobs.arrays", "list arrays, and how far each has come"),
+        "logs": ("jobs.containers", "print a container's output"),
+        "wait": ("jobs.containers", "wait for containers to end, and print their exit statuses"),
+        "start": ("jobs.containers", "start containers"),
+        "stop": ("jobs.containers", "stop containers"),
+        "kill": ("jobs.containers", "send containers a signal"),
+        "rm": ("jobs.containers", "remove containers"),
+        "inspect": ("jobs.containers", "print all that is known of containers"),
+        "events": ("jobs.containers", "follow what happens to containers"),
+        "info": ("cluster.status", "print totals for the cluster"),
+        "version": ("cluster.status", "print the versions of this command and of the cluster"),
     },
     "The cluster's side": {
-        "dashboard": ("dashboard", "show the cluster in a browser"),
-        "nodes": ("cluster", "list nodes and what is used of them"),
-        "sites": ("cluster", "list sites, and how many of each flavor each can still take"),
-        "volumes": ("volumes", "list volumes and their claims; create, release or remove one"),
-        "pool": ("pool", "show the machines that were bought for the queue, and their cost"),
-        "queue": ("cluster", "list the containers that wait, and why"),
-        "why": ("why", "say why a container waits, or why it runs where it does"),
-        "shares": ("cluster", "list users, with what they have and may have"),
-        "offers": ("cluster", "list recent offers: what was packed on each, and what declined"),
-        "drain": ("cluster", "place nothing more on a node, and move what can be moved"),
-        "forget": ("cluster", "declare that an unreachable node is gone for good"),
-        "backup": ("state", "copy the state of master and framework, while they run"),
-        "simulate": ("simulate", "see how a list of tasks would fare on a list of nodes"),
-        "replay": ("replay", "feed a recording to the scheduler, and show its decisions"),
+        "dashboard": ("cluster.dashboard", "show the cluster in a browser"),
+        "nodes": ("cluster.status", "list nodes and what is used of them"),
+        "sites": ("cluster.status", "list sites, and how many of each flavor each can still take"),
+        "volumes": (
+            "cluster.volumes",
+            "list volumes and their claims; create, release or remove one",
+        ),
+        "pool": (
+            "cluster.pool",
+            "show the machines that were bought for the queue, and their cost",
+        ),
+        "queue": ("cluster.status", "list the containers that wait, and why"),
+        "why": ("jobs.why", "say why a container waits, or why it runs where it does"),
+        "shares": ("cluster.status", "list users, with what they have and may have"),
+        "offers": (
+            "cluster.status",
+            "list recent offers: what was packed on each, and what declined",
+        ),
+        "drain": ("cluster.status", "place nothing more on a node, and move what can be moved"),
+        "forget": ("cluster.status", "declare that an unreachable node is gone for good"),
+        "backup": ("admin.state", "copy the state of master and framework, while they run"),
+        "simulate": ("offline.simulate", "see how a list of tasks would fare on a list of nodes"),
+        "replay": ("offline.replay", "feed a recording to the scheduler, and show its decisions"),
     },
     "A cluster of many hosts and users": {
-        "init": ("trust", "make a cluster's certificate authority and configuration"),
-        "token": ("trust", "print a token with which nodes can join"),
-        "user": ("trust", "write the certificate of a user, an operator or a framework"),
-        "revoke": ("trust", "shut out a user, a node, a framework or all tokens"),
-        "migrate": ("state", "move the state between SQLite and PostgreSQL"),
+        "init": ("admin.trust", "make a cluster's certificate authority and configuration"),
+        "token": ("admin.trust", "print a token with which nodes can join"),
+        "user": ("admin.trust", "write the certificate of a user, an operator or a framework"),
+        "revoke": ("admin.trust", "shut out a user, a node, a framework or all tokens"),
+        "migrate": ("admin.state", "move the state between SQLite and PostgreSQL"),
     },
     "This installation": {
         "doctor": (
@@ -66,56 +73,12 @@ COMMANDS = {
         "completion": ("completion", "print what a shell needs to complete these commands"),
     },
     "One process each": {
-        "master": ("daemons", "run a master"),
-        "framework": ("daemons", "run the framework, which serves the Docker API"),
-        "executor": ("daemons", "run a node"),
+        "master": ("launch.daemons", "run a master"),
+        "framework": ("launch.daemons", "run the framework, which serves the Docker API"),
+        "executor": ("launch.daemons", "run a node"),
     },
 }
 ALL_COMMANDS = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
-
-
-class Parser(argparse.ArgumentParser):
-    def _get_formatter(self) -> argparse.HelpFormatter:
-        """argparse makes one for each option, and its way to find the width is slow to import."""
-        width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
-        return argparse.HelpFormatter(self.prog, width=(width or 80) - 2)
-
-    def format_help(self) -> str:
-        from stower.cli.examples import EXAMPLES
-
-        lines = "".join(f"  {line}\n" for line in EXAMPLES[self.prog.split()[-1]])
-        return f"{super().format_help()}\nexamples:\n{lines}"
-
-    def error(self, message: str) -> NoReturn:
-        raise UsageError(f"{message} (see `{self.prog} --help`)")
-
-    def parse(self, argv: list[str], intermixed: bool = False) -> argparse.Namespace:
-        args, rest = (self.parse_known_intermixed_args if intermixed else self.parse_known_args)(
-            argv
-        )
-        if rest and rest[0].startswith("--"):
-            raise UsageError(
-                str(unknown("option", rest[0].partition("=")[0], self._option_string_actions))
-            )
-        if rest:
-            self.error(f"unexpected argument {rest[0]!r}")
-        return args
-
-
-class UsageError(StowerError):
-    pass
-
-
-def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """As the type of an option."""
-
-    def convert(text: str) -> object:
-        try:
-            return parse(text)
-        except StowerError as error:
-            raise argparse.ArgumentTypeError(str(error)) from None
-
-    return convert
 
 
 def main() -> NoReturn:
@@ -130,17 +93,13 @@ def main() -> NoReturn:
     except StowerError as error:
         complain(error)
         # As with `docker run`, 125 tells our failure from the container's own status.
-        status = 125 if name in ("run", "exec") else 2 if isinstance(error, UsageError) else 1
+        status = 125 if name in ("jobs.run", "exec") else 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         status = 141
     sys.exit(status)
-
-
-def complain(problem: object) -> None:
-    print(f"stower: {printable(str(problem))}", file=sys.stderr)
 
 
 def _dispatch(name: str, argv: list[str]) -> int:

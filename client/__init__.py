@@ -3,8 +3,8 @@
 from stower.client.cluster import Array, Cluster, Member
 from stower.client.framework import Framework, Offer, Task, Update
 from stower.common.errors import StowerError
-from stower.common.protocol import TaskState
-from stower.common.resources import Resources
+from stower.common.model.protocol import TaskState
+from stower.common.model.resources import Resources
 
 __all__ = [
     "Array",

@@ -8,11 +8,11 @@ from typing import Any
 
 from tqdm import tqdm
 
-from stower.common.api import Api, array_path, container_path, why_path
+from stower.common.api.client import Api, array_path, container_path, why_path
+from stower.common.docker.frames import read_marked
+from stower.common.docker.gpu_requests import parse_gpus
 from stower.common.errors import StowerError
-from stower.common.frames import read_marked
-from stower.common.gpu_requests import parse_gpus
-from stower.common.units import parse_bytes
+from stower.common.text.units import parse_bytes
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,12 +15,13 @@ from typing import Any, Self
 import grpc
 
 from stower.client.masters import Masters
-from stower.common import protocol, wire
+from stower.common.config.paths import default_dir
 from stower.common.errors import StowerError
-from stower.common.paths import default_dir
-from stower.common.protocol import TaskState
-from stower.common.resources import WHOLE, Claim, Resources
-from stower.common.values import Message, Payload
+from stower.common.model import protocol
+from stower.common.model.protocol import TaskState
+from stower.common.model.resources import WHOLE, Claim, Resources
+from stower.common.model.values import Message, Payload
+from stower.common.rpc import wire
 
 _CONNECT_SECONDS = 5
 _ENDS_REMEMBERED = 100_000

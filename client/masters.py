@@ -6,10 +6,10 @@ from pathlib import Path
 
 import grpc
 
-from stower.common import wire
-from stower.common.addresses import Endpoint
+from stower.common.config.addresses import Endpoint
+from stower.common.config.paths import write_private
 from stower.common.errors import StowerError
-from stower.common.paths import write_private
+from stower.common.rpc import wire
 from stower.common.trust.bundle import Bundle, chosen_bundle_dir
 from stower.proto.stower_pb2 import CertifyRequest
 from stower.proto.stower_pb2_grpc import MasterStub

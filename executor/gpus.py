@@ -5,11 +5,11 @@ import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
+from stower.common.config.settings import NodeSettings
+from stower.common.docker.gpu_requests import VISIBLE_DEVICES, names_card
 from stower.common.errors import StowerError
-from stower.common.gpu_requests import VISIBLE_DEVICES, names_card
-from stower.common.resources import WHOLE
-from stower.common.settings import NodeSettings
-from stower.common.units import GIB
+from stower.common.model.resources import WHOLE
+from stower.common.text.units import GIB
 from stower.executor.nvml import Card
 
 # NVIDIA's driver, which shows in containers too, and that of Windows under WSL.

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import psutil
 
+from stower.common.config.paths import usual_engines
+from stower.common.config.settings import NodeSettings
 from stower.common.errors import StowerError
-from stower.common.paths import usual_engines
-from stower.common.protocol import DOCKER, HOST, Node
-from stower.common.resources import WHOLE, Resources
-from stower.common.settings import NodeSettings
-from stower.common.waiting import Reactor, within
+from stower.common.model.protocol import DOCKER, HOST, Node
+from stower.common.model.resources import WHOLE, Resources
+from stower.common.runtime.waiting import Reactor, within
 from stower.executor import nvml
 from stower.executor.gpus import NodeGpus, choose, machine_has_driver
 from stower.executor.runtimes.docker.engine import Engine

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import msgspec
 
-from stower.common import rpc, wire
-from stower.common.addresses import MASTER_PORT, Endpoint, endpoints
+from stower.common.config.addresses import MASTER_PORT, Endpoint, endpoints
+from stower.common.config.paths import write_private
+from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
-from stower.common.paths import write_private
-from stower.common.times import show_time
+from stower.common.model.values import Value
+from stower.common.rpc import wire
+from stower.common.rpc.stream import DeniedError
+from stower.common.rpc.uplink import Uplink
+from stower.common.runtime.waiting import Reactor, sleep, within
 from stower.common.trust import certificates
 from stower.common.trust.bundle import Bundle, read_pem
 from stower.common.trust.identity import Role
-from stower.common.values import Value
-from stower.common.waiting import Reactor, sleep, within
 from stower.proto.stower_pb2 import Certificate, CertifyRequest
 
 log = logging.getLogger(__name__)
@@ -44,7 +46,7 @@ class Membership:
         self._known = _read(folder / FILE)
         self._given = tuple(map(str, join)) or self._known.given
         self._bundle = Bundle.read(folder) if (folder / "cert.pem").exists() else None
-        self.uplink = rpc.Uplink(self._masters(), self._current, self._known.patience)
+        self.uplink = Uplink(self._masters(), self._current, self._known.patience)
 
     async def establish(self, token: Bundle | None) -> None:
         """Return at once if the node has joined before and no token is given."""
@@ -90,7 +92,7 @@ class Membership:
                     answer = await within(
                         self._reactor, _ANSWER_SECONDS, _ask(master, bundle, request)
                     )
-                except rpc.DeniedError as error:
+                except DeniedError as error:
                     raise StowerError(f"the master refused: {error}") from None
                 except (ConnectionError, TimeoutError) as error:
                     said[master] = self._note(master, str(error), said.get(master))
@@ -137,7 +139,7 @@ class Membership:
 
 
 async def _ask(master: Endpoint, bundle: Bundle, request: CertifyRequest) -> Certificate:
-    uplink = rpc.Uplink([master], lambda: bundle)
+    uplink = Uplink([master], lambda: bundle)
     try:
         with contextlib.ExitStack() as scope:
             stream = uplink.call("Certify", scope)

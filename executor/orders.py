@@ -7,10 +7,10 @@ from typing import Any
 
 from twisted.internet.defer import Deferred, DeferredLock
 
+from stower.common.docker.failures import start_exit_code
 from stower.common.errors import StowerError
-from stower.common.failures import start_exit_code
-from stower.common.protocol import VOLUME, Fault
-from stower.common.waiting import Reactor, sleep, spawn, within
+from stower.common.model.protocol import VOLUME, Fault
+from stower.common.runtime.waiting import Reactor, sleep, spawn, within
 from stower.executor.core import events
 from stower.executor.runtimes import LaunchError, Report, Runtime
 from stower.executor.untouched import Untouched

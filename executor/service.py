@@ -9,17 +9,19 @@ from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
-from stower.common import rpc, tunnel, wire
-from stower.common.addresses import Endpoint
-from stower.common.daemon import Daemon
+from stower.common.config.addresses import Endpoint
+from stower.common.config.settings import ExecutorSettings, NodeSettings
 from stower.common.errors import StowerError
-from stower.common.health import Metric
-from stower.common.loop import Loop
-from stower.common.protocol import DOCKER, HOST, OpenStream
-from stower.common.settings import ExecutorSettings, NodeSettings
-from stower.common.step import Received, Send
+from stower.common.model.protocol import DOCKER, HOST, OpenStream
+from stower.common.rpc import tunnel, wire
+from stower.common.rpc.links import Links
+from stower.common.rpc.uplink import Uplink
+from stower.common.runtime.daemon import Daemon
+from stower.common.runtime.health import Metric
+from stower.common.runtime.loop import Loop
+from stower.common.runtime.step import Received, Send
+from stower.common.runtime.waiting import spawn, within
 from stower.common.trust.bundle import Bundle
-from stower.common.waiting import spawn, within
 from stower.executor import machine
 from stower.executor.core.core import Effect, Event, ExecutorCore
 from stower.executor.core.events import ShuttingDown
@@ -51,7 +53,7 @@ class Join:
 @dataclass(frozen=True, slots=True)
 class Options:
     folder: Path
-    master: rpc.Uplink | Join
+    master: Uplink | Join
     node: NodeSettings
     settings: ExecutorSettings
     shares_engine: bool  # Another node counts the containers started directly on the engine.
@@ -120,7 +122,7 @@ class _Executor:
             self._runtimes[HOST] = HostRuntime(reactor, options.folder, node, report)
         self._orders = Orders(reactor, self._runtimes, report, bool(node.report_seconds))
         self._streams = Streams(self._core, self._runtimes, report)
-        self._links = rpc.Links(reactor, self._deliver, self.loop.congestion)
+        self._links = Links(reactor, self._deliver, self.loop.congestion)
         log.info("node %s offers %s; engine: %s", node.name, node.capacity, engine or "none")
 
     async def run(self) -> None:

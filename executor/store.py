@@ -13,13 +13,13 @@ from urllib.parse import quote, unquote
 
 import msgspec
 
-from stower.common.protocol import Update
-from stower.common.step import Record, Writes
+from stower.common.model.protocol import Update
+from stower.common.runtime.step import Record, Writes
+from stower.common.runtime.waiting import Reactor, Worker
 from stower.common.stores import Row, decode_all, encode, formats
 from stower.common.stores.database import read_rows, write_rows
 from stower.common.stores.missing import SIDE_FILES
 from stower.common.stores.sqlite import SqliteStore
-from stower.common.waiting import Reactor, Worker
 
 log = logging.getLogger(__name__)
 

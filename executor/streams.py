@@ -5,8 +5,8 @@ import time
 from collections.abc import Mapping
 
 from stower.common.http.exchange import HttpError, Request, Response
-from stower.common.protocol import DOCKER, HOST, VOLUME
-from stower.common.waiting import Signal
+from stower.common.model.protocol import DOCKER, HOST, VOLUME
+from stower.common.runtime.waiting import Signal
 from stower.executor.core.core import ExecutorCore
 from stower.executor.core.events import Attached
 from stower.executor.runtimes import Report, Runtime

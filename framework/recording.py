@@ -11,14 +11,14 @@ from typing import Annotated, Any
 
 import msgspec
 
-from stower.common import protocol
 from stower.common.errors import StowerError
-from stower.common.step import Step
-from stower.common.text import open_text
-from stower.common.values import Value, payload_from_json
+from stower.common.model import protocol
+from stower.common.model.values import Value, payload_from_json
+from stower.common.runtime.step import Step
+from stower.common.text.files import open_text
 from stower.framework.core.core import Saved
-from stower.framework.core.events import Answer, Effect, Event, Outcome
-from stower.framework.core.policy import Policy
+from stower.framework.core.model.events import Answer, Effect, Event, Outcome
+from stower.framework.core.model.policy import Policy
 
 log = logging.getLogger(__name__)
 

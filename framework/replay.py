@@ -7,7 +7,7 @@ from pathlib import Path
 
 from stower.framework import recording
 from stower.framework.core.core import FrameworkCore, Saved
-from stower.framework.core.policy import Policy
+from stower.framework.core.model.policy import Policy
 from stower.framework.recording import Decision, Header
 
 

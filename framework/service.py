@@ -8,25 +8,33 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from stower.common.addresses import Endpoint
-from stower.common.audit import Audit
-from stower.common.daemon import Daemon
+from stower.common.config.addresses import Endpoint
+from stower.common.config.home import Home
+from stower.common.config.settings import FrameworkSettings, PoolSettings
 from stower.common.errors import StowerError
-from stower.common.home import Home
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.server import Server
-from stower.common.loop import Loop
-from stower.common.settings import FrameworkSettings, PoolSettings
+from stower.common.runtime.audit import Audit
+from stower.common.runtime.daemon import Daemon
+from stower.common.runtime.loop import Loop
 from stower.common.stores import Store
 from stower.common.stores.opening import leading
+from stower.framework.api import routes
+from stower.framework.api.dispatcher import Dispatcher
+from stower.framework.api.server import metrics
+from stower.framework.api.server.app_state import AppState
+from stower.framework.api.server.callers import Callers
 from stower.framework.core.core import FrameworkCore, Saved
-from stower.framework.core.events import Answer, CopyImage, Effect, Notice, Refreshed, Remember
-from stower.framework.core.policy import Policy
-from stower.framework.core.pool.calls import ProviderCall
-from stower.framework.docker_api import metrics, routes
-from stower.framework.docker_api.callers import Callers
-from stower.framework.docker_api.door import Door
-from stower.framework.docker_api.hub import Hub
+from stower.framework.core.model.events import (
+    Answer,
+    CopyImage,
+    Effect,
+    Notice,
+    Refreshed,
+    Remember,
+)
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.provider_calls import ProviderCall
 from stower.framework.drivers import Kind, Wiring
 from stower.framework.drivers.abilities import NATIVE
 from stower.framework.providers.runner import Runner
@@ -96,7 +104,7 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
 
     def perform(effect: Effect) -> None:
         if isinstance(effect, Answer | Notice | Refreshed | CopyImage):
-            hub.perform(effect)
+            app.perform(effect)
         elif isinstance(effect, ProviderCall):
             assert runner is not None
             runner.perform(effect, loop.submit)
@@ -116,7 +124,7 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
     driver = options.driver.start(
         Wiring(reactor, settings.name, core.epoch, loop.submit, loop.congestion, notes, containers)
     )
-    hub = Hub(
+    app = AppState(
         reactor,
         core,
         driver,
@@ -127,10 +135,10 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
         options.home,
         daemon.health,
     )
-    loop.on_write_refused = hub.write_refused
+    loop.on_write_refused = app.write_refused
     daemon.health.objection = lambda: _objection(store, core)
-    daemon.health.measure = lambda: metrics.measure(hub)
-    ports = _open_door(hub, options.listen, store.fence)
+    daemon.health.measure = lambda: metrics.measure(app)
+    ports = _open_door(app, options.listen, store.fence)
     daemon.end_with(loop.failed)
     daemon.end_with(connect())
     try:
@@ -158,13 +166,13 @@ def _objection(store: Store, core: FrameworkCore) -> str:
     return "" if core.ledger.complete else core.ledger.trouble
 
 
-def _open_door(hub: Hub, socket: str, fence: Callable[[], object]) -> list[Any]:
+def _open_door(app: AppState, socket: str, fence: Callable[[], object]) -> list[Any]:
     """Return the ports that it listens on."""
-    reactor, home, settings = hub.reactor, hub.home, hub.settings
-    callers = Callers(home, settings.operators, hub.core.revoked, reactor.seconds)
+    reactor, home, settings = app.reactor, app.home, app.settings
+    callers = Callers(home, settings.operators, app.core.revoked, reactor.seconds)
     audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
-    server = Server(reactor, Door(hub, callers, audit, fence), routes.HEADERS, callers.party)
-    hub.cut_revoked = lambda: server.cut(callers.is_revoked)
+    server = Server(reactor, Dispatcher(app, callers, audit, fence), routes.HEADERS, callers.party)
+    app.cut_revoked = lambda: server.cut(callers.is_revoked)
     ports = {socket: server.listen(socket)}
     if settings.public_socket:
         ports[settings.public_socket] = server.listen(settings.public_socket, 0o666)

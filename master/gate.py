@@ -8,17 +8,18 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from twisted.internet.defer import Deferred
 
-from stower.common.audit import Audit
+from stower.common.config.home import Home
+from stower.common.config.settings import parse_name
+from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
-from stower.common.home import Home
-from stower.common.loop import Loop
-from stower.common.protocol import Drain, Forget, RegisterFramework, RegisterNode, Revoke
-from stower.common.rpc import DeniedError, Handler, Stream
-from stower.common.settings import parse_name
-from stower.common.times import show_time
+from stower.common.model.protocol import Drain, Forget, RegisterFramework, RegisterNode, Revoke
+from stower.common.model.values import Message
+from stower.common.rpc.listener import Handler
+from stower.common.rpc.stream import DeniedError, Stream
+from stower.common.runtime.audit import Audit
+from stower.common.runtime.loop import Loop
+from stower.common.runtime.waiting import Reactor, first_of
 from stower.common.trust.identity import ANY_NODE, Identity, Role
-from stower.common.values import Message
-from stower.common.waiting import Reactor, first_of
 from stower.master.core.admission import Admission, Enroll
 from stower.proto.stower_pb2 import Certificate, CertifyRequest
 

@@ -5,10 +5,10 @@ from collections.abc import Callable
 
 from twisted.internet.defer import Deferred
 
-from stower.common.rpc import Stream
+from stower.common.rpc.stream import Stream
+from stower.common.rpc.tunnel import read_frame
+from stower.common.runtime.waiting import Reactor, Signal, first_of, forever, within
 from stower.common.trust.identity import Identity
-from stower.common.tunnel import read_frame
-from stower.common.waiting import Reactor, Signal, first_of, forever, within
 
 DIAL_BACK_SECONDS = 10
 

@@ -3,15 +3,18 @@
 import functools
 import logging
 
-from stower.common import rpc, wire
-from stower.common.addresses import Endpoint
-from stower.common.daemon import Daemon
-from stower.common.health import Metric
-from stower.common.home import Home
-from stower.common.loop import Loop
-from stower.common.protocol import OpenStream, Revoke
-from stower.common.settings import MasterSettings
-from stower.common.step import Send
+from stower.common.config.addresses import Endpoint
+from stower.common.config.home import Home
+from stower.common.config.settings import MasterSettings
+from stower.common.model.protocol import OpenStream, Revoke
+from stower.common.rpc import wire
+from stower.common.rpc.links import Links
+from stower.common.rpc.listener import Listener
+from stower.common.rpc.stream import Stream
+from stower.common.runtime.daemon import Daemon
+from stower.common.runtime.health import Metric
+from stower.common.runtime.loop import Loop
+from stower.common.runtime.step import Send
 from stower.common.stores import Store
 from stower.common.stores.opening import leading
 from stower.common.trust.identity import MASTER_NAME, Identity, Role
@@ -44,7 +47,7 @@ async def _lead(
             gate.cut_revoked()
 
     loop = Loop(reactor, core, store, perform, fence=store.fence)
-    links = rpc.Links(reactor, loop.submit, loop.congestion)
+    links = Links(reactor, loop.submit, loop.congestion)
     gate = Gate(reactor, home, core.admission, loop)
     daemon.end_with(loop.failed)
 
@@ -55,7 +58,7 @@ async def _lead(
         links.send(Send(member.link, OpenStream(token)))
         return True
 
-    async def control(method: wire.Method, stream: rpc.Stream, caller: Identity | None) -> None:
+    async def control(method: wire.Method, stream: Stream, caller: Identity | None) -> None:
         check = functools.partial(check_message, caller) if caller else None
         await links.run(stream, method.up, method.down, check)
 
@@ -68,7 +71,7 @@ async def _lead(
         "Certify": gate.certify,
     }
     handlers = {name: gate.guarding(name, method) for name, method in methods.items()}
-    listener = rpc.Listener(handlers, settings.node_timeout)
+    listener = Listener(handlers, settings.node_timeout)
     listener.add_socket(listen)
     ports = [Endpoint(each, home.settings.master_port) for each in home.interfaces()]
     for port in ports:

@@ -5,8 +5,8 @@ import logging
 import pytest
 from twisted.internet.defer import fail
 
-from stower.common.resources import Claim
-from stower.common.waiting import spawn
+from stower.common.model.resources import Claim
+from stower.common.runtime.waiting import spawn
 from tests.sim import scenario
 from tests.sim.violation import Violation
 from tests.sim.world import World, room

@@ -4,13 +4,13 @@ import argparse
 import os
 from collections.abc import Iterator
 
+from stower.cli.base.connection import add_host_option, chosen_api
+from stower.cli.base.output import add_format_option, print_json, print_table
+from stower.cli.base.parser import Parser
 from stower.cli.doctor import cluster, machine
 from stower.cli.doctor.finding import PROBLEM, Finding
-from stower.cli.main import Parser
-from stower.cli.output import add_format_option, print_json, print_table
-from stower.cli.where import add_host_option, chosen_api
-from stower.common.addresses import is_tcp
-from stower.common.api import Api, chosen_dir
+from stower.common.api.client import Api, chosen_dir
+from stower.common.config.addresses import is_tcp
 from stower.common.errors import StowerError
 from stower.common.trust.bundle import chosen_bundle_dir
 

@@ -9,13 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from stower.cli.doctor.finding import NOTE, OK, PROBLEM, WARNING, Finding
-from stower.common.api import Api, ApiError, NoCluster
-from stower.common.contexts import docker_endpoint
+from stower.common.api.client import Api, ApiError, NoCluster
+from stower.common.docker.contexts import docker_endpoint
+from stower.common.docker.times import read_time
 from stower.common.errors import StowerError
-from stower.common.health import STORE_WARNING
-from stower.common.times import read_time
+from stower.common.runtime.health import STORE_WARNING
+from stower.common.text.units import plural, some
 from stower.common.trust.certificates import SKEW_SECONDS
-from stower.common.units import plural, some
 
 CLOSE_SECONDS = 2.0  # Clocks further apart than this muddle logs and time limits.
 _NODE_REMEDIES = {

@@ -10,18 +10,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stower.cli import config
+from stower.cli.base import config
 from stower.cli.doctor import store
 from stower.cli.doctor.finding import NOTE, OK, PROBLEM, WARNING, Finding
-from stower.common.api import Reply
+from stower.common.api.client import Reply
+from stower.common.config.paths import AUTHORITY, CONFIG_FILE, pid_holder, usual_engines
 from stower.common.errors import StowerError
-from stower.common.paths import AUTHORITY, CONFIG_FILE, pid_holder, usual_engines
+from stower.common.text.units import GIB, show_age, show_bytes, some
 from stower.common.trust.authority import Authority
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.certificates import SKEW_SECONDS, identity_in
 from stower.common.trust.identity import Role
 from stower.common.trust.tls import Session
-from stower.common.units import GIB, show_age, show_bytes, some
 
 
 def engine() -> Finding:

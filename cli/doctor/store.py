@@ -4,10 +4,10 @@ import argparse
 from collections.abc import Iterator
 from pathlib import Path
 
-from stower.cli import config
+from stower.cli.base import config
 from stower.cli.doctor.finding import NOTE, PROBLEM, Finding
+from stower.common.config.settings import SQLITE, ClusterSettings
 from stower.common.errors import StowerError
-from stower.common.settings import SQLITE, ClusterSettings
 from stower.common.stores import missing
 from stower.common.stores.filesystems import file_system_of
 

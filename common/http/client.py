@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from stower.common.http.connection import Connection, connect
 from stower.common.http.exchange import Request, Response, end_to_end
 from stower.common.http.messages import MalformedError, Reader, head_bytes, write_body
-from stower.common.waiting import Reactor, spawn
+from stower.common.runtime.waiting import Reactor, spawn
 
 
 async def send(reactor: Reactor, path: str, request: Request) -> Response:

@@ -18,7 +18,7 @@ from twisted.python.failure import Failure
 from zope.interface import implementer
 
 from stower.common.http.exchange import Peer
-from stower.common.waiting import Reactor, Signal, sleep
+from stower.common.runtime.waiting import Reactor, Signal, sleep
 
 CHUNK = 1 << 20  # Bulk data costs by the piece, so pieces may grow this large.
 _READ_BYTES = CHUNK // 4

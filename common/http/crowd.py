@@ -5,7 +5,7 @@ from collections import Counter, deque
 from twisted.internet.defer import Deferred
 
 from stower.common.http.connection import Connection
-from stower.common.waiting import Reactor
+from stower.common.runtime.waiting import Reactor
 
 MAX_CONNECTIONS = 4096
 MOST_STRANGERS, HANDSHAKE_SECONDS = 1024, 10

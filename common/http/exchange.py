@@ -16,7 +16,7 @@ import msgspec
 from twisted.internet.defer import CancelledError
 
 from stower.common.errors import StowerError
-from stower.common.units import harmless
+from stower.common.text.units import harmless
 
 log = logging.getLogger(__name__)
 

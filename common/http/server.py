@@ -12,7 +12,8 @@ from typing import Any
 from twisted.internet.error import CannotListenError
 from twisted.internet.protocol import Factory
 
-from stower.common.addresses import Endpoint
+from stower.common.config.addresses import Endpoint
+from stower.common.config.paths import vacant_socket
 from stower.common.errors import StowerError
 from stower.common.http.connection import Connection
 from stower.common.http.crowd import MAX_CONNECTIONS, Crowd
@@ -29,9 +30,8 @@ from stower.common.http.exchange import (
     respond,
 )
 from stower.common.http.messages import Head, Reader, head_bytes, write_body
-from stower.common.paths import vacant_socket
+from stower.common.runtime.waiting import Reactor, spawn, within
 from stower.common.trust.bundle import Bundle
-from stower.common.waiting import Reactor, spawn, within
 
 _LINGER_SECONDS = 2
 _LOOK_SECONDS = 5

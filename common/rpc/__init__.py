@@ -1,8 +1,1 @@
-"""gRPC under Twisted."""
-
-from stower.common.rpc.links import Links
-from stower.common.rpc.listener import Handler, Listener
-from stower.common.rpc.stream import DeniedError, Stream
-from stower.common.rpc.uplink import Uplink
-
-__all__ = ["DeniedError", "Handler", "Links", "Listener", "Stream", "Uplink"]
+"""gRPC under Twisted, and the encoding of its messages."""

@@ -7,15 +7,15 @@ import logging
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from stower.common import wire
 from stower.common.errors import StowerError
-from stower.common.loop import Congestion
-from stower.common.protocol import Refused
+from stower.common.model.protocol import Refused
+from stower.common.model.values import Message
+from stower.common.rpc import wire
 from stower.common.rpc.stream import DeniedError, Stream
 from stower.common.rpc.uplink import Uplink
-from stower.common.step import Connected, Disconnected, Received, Send, back_off
-from stower.common.values import Message
-from stower.common.waiting import Reactor, sleep
+from stower.common.runtime.loop import Congestion
+from stower.common.runtime.step import Connected, Disconnected, Received, Send, back_off
+from stower.common.runtime.waiting import Reactor, sleep
 
 log = logging.getLogger(__name__)
 

@@ -7,12 +7,12 @@ from typing import Any
 import grpc
 from twisted.internet.defer import CancelledError, Deferred
 
-from stower.common import wire
-from stower.common.addresses import Endpoint
-from stower.common.crossing import cross
+from stower.common.config.addresses import Endpoint
+from stower.common.config.paths import vacant_socket
 from stower.common.errors import StowerError
-from stower.common.paths import vacant_socket
+from stower.common.rpc import wire
 from stower.common.rpc.stream import DeniedError, Stream
+from stower.common.runtime.asyncio_bridge import cross
 from stower.common.trust.bundle import Bundle
 
 Handler = Callable[[Stream], Coroutine[Any, Any, None]]

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from stower.common.crossing import cross
+from stower.common.runtime.asyncio_bridge import cross
 
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import grpc
 
-from stower.common import wire
-from stower.common.addresses import Endpoint
-from stower.common.crossing import cross
+from stower.common.config.addresses import Endpoint
+from stower.common.rpc import wire
 from stower.common.rpc.stream import Stream
+from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.waiting import first_of
 from stower.common.trust.bundle import Bundle
-from stower.common.waiting import first_of
 
 
 class Uplink:

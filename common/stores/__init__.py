@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 
 import msgspec
 
-from stower.common.step import Record, Tables, Writes
-from stower.common.values import payload_from_json, payload_to_json
+from stower.common.model.values import payload_from_json, payload_to_json
+from stower.common.runtime.step import Record, Tables, Writes
 
 Row = tuple[str, str, bytes]  # A table, a key and a value.
 encode = msgspec.json.Encoder(enc_hook=payload_to_json).encode

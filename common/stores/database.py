@@ -7,8 +7,8 @@ import sqlite3
 from collections.abc import Iterable
 from pathlib import Path
 
+from stower.common.config.paths import publish
 from stower.common.errors import StowerError
-from stower.common.paths import publish
 from stower.common.stores import Row, formats
 from stower.common.stores.filesystems import file_system_of
 

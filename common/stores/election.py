@@ -8,13 +8,13 @@ from collections.abc import AsyncIterator, Callable
 import psycopg
 from twisted.internet.defer import Deferred
 
-from stower.common.daemon import Daemon, Ended
+from stower.common.config.home import Home
 from stower.common.errors import StowerError
-from stower.common.home import Home
+from stower.common.runtime.daemon import Daemon, Ended
+from stower.common.runtime.waiting import Worker, sleep
 from stower.common.stores import Store, schema
 from stower.common.stores.lease import Lease
 from stower.common.stores.postgres import PostgresStore
-from stower.common.waiting import Worker, sleep
 
 log = logging.getLogger(__name__)
 

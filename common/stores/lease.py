@@ -9,8 +9,8 @@ from pathlib import Path
 
 import psycopg
 
-from stower.common.daemon import StartAfresh
 from stower.common.errors import StowerError
+from stower.common.runtime.daemon import StartAfresh
 from stower.common.stores import missing, schema
 
 log = logging.getLogger(__name__)

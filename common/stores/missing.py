@@ -5,8 +5,8 @@ A master or framework that started empty would forget every container, drain and
 
 from pathlib import Path
 
+from stower.common.config.paths import write_private
 from stower.common.errors import StowerError
-from stower.common.paths import write_private
 
 SIDE_FILES = ("-wal", "-shm", "-journal", "-tally")  # Each is added to a SQLite file's name.
 _LOSSES = {

@@ -5,10 +5,10 @@ import importlib.util
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from stower.common.daemon import Daemon
+from stower.common.config.home import Home
+from stower.common.config.settings import SQLITE
 from stower.common.errors import StowerError
-from stower.common.home import Home
-from stower.common.settings import SQLITE
+from stower.common.runtime.daemon import Daemon
 from stower.common.stores import Shelf, Store, missing
 from stower.common.stores.sqlite import SqliteShelf, SqliteStore
 

@@ -5,13 +5,13 @@ from collections.abc import Iterator
 
 import psycopg
 
-from stower.common.daemon import StartAfresh
 from stower.common.errors import StowerError
-from stower.common.loop import WriteError
-from stower.common.step import Record, Writes
+from stower.common.runtime.daemon import StartAfresh
+from stower.common.runtime.loop import WriteError
+from stower.common.runtime.step import Record, Writes
+from stower.common.runtime.waiting import Reactor, Worker
 from stower.common.stores import Row, Trouble, decode_all, encode, formats, no_room, schema
 from stower.common.stores.lease import Lease
-from stower.common.waiting import Reactor, Worker
 
 _WRITE = f"SELECT stower_write(%s, %s, %s, %b::text[], %b::bytea[], %b::bytea[]), {schema.DURABLY}"
 _PATIENCE_SECONDS = 10

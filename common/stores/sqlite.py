@@ -7,15 +7,15 @@ import sqlite3
 from collections.abc import Iterator
 from pathlib import Path
 
+from stower.common.config.paths import hold_pid_file
 from stower.common.errors import StowerError
-from stower.common.loop import WriteError
-from stower.common.paths import hold_pid_file
-from stower.common.step import Record, Writes
+from stower.common.runtime.loop import WriteError
+from stower.common.runtime.step import Record, Writes
+from stower.common.runtime.waiting import Reactor, Worker
 from stower.common.stores import Row, Trouble, decode_all, encode, no_room
 from stower.common.stores.database import Tally, open_database, read_rows, unusable, write_rows
 from stower.common.stores.missing import SIDE_FILES, check_sqlite, reserve_of
-from stower.common.units import show_bytes
-from stower.common.waiting import Reactor, Worker
+from stower.common.text.units import show_bytes
 
 RESERVE_BYTES = 8 << 20
 _MANY_WRITES = 1000

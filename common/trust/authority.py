@@ -5,8 +5,8 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from stower.common.config.paths import AUTHORITY, private_dir, write_private
 from stower.common.errors import StowerError
-from stower.common.paths import AUTHORITY, private_dir, write_private
 from stower.common.trust import certificates
 from stower.common.trust.bundle import Bundle, read_pem
 from stower.common.trust.identity import Identity, Role

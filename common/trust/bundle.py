@@ -7,8 +7,8 @@ import zlib
 from pathlib import Path
 from typing import NamedTuple
 
+from stower.common.config.paths import write_private
 from stower.common.errors import StowerError
-from stower.common.paths import write_private
 
 _TOKEN_PREFIX = "stower-1-"
 FILES = ("ca.pem", "key.pem", "cert.pem")  # In the order of writing: the last makes it whole.

@@ -2,7 +2,8 @@
 
 from msgspec.structs import replace
 
-from stower.common.protocol import (
+from stower.common.config.settings import ExecutorSettings
+from stower.common.model.protocol import (
     IMAGE,
     NETWORK,
     VOLUME,
@@ -23,9 +24,16 @@ from stower.common.protocol import (
     Synced,
     runtime_for,
 )
-from stower.common.settings import ExecutorSettings
-from stower.common.step import Connected, Core, Disconnected, LinkEvent, Received, Send, next_epoch
-from stower.common.values import Message
+from stower.common.model.values import Message
+from stower.common.runtime.step import (
+    Connected,
+    Core,
+    Disconnected,
+    LinkEvent,
+    Received,
+    Send,
+    next_epoch,
+)
 from stower.executor.core import events as runtime
 from stower.executor.core.removals import Removals
 from stower.executor.core.renumbering import renumber_gpus

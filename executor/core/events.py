@@ -1,8 +1,8 @@
 """What runtimes tell the executor's core, and what the core orders them to do."""
 
-from stower.common.protocol import Fault, Holding, Refresh, Task
-from stower.common.resources import NOTHING, Claim, Port, Resources
-from stower.common.values import EMPTY, Payload, Value
+from stower.common.model.protocol import Fault, Holding, Refresh, Task
+from stower.common.model.resources import NOTHING, Claim, Port, Resources
+from stower.common.model.values import EMPTY, Payload, Value
 
 
 class Seen(Value, frozen=True):

@@ -1,6 +1,6 @@
 """Deletes containers until they are seen to be gone, and forgets what has been acknowledged."""
 
-from stower.common.protocol import Acknowledge, Removed
+from stower.common.model.protocol import Acknowledge, Removed
 from stower.executor.core.events import Delete
 from stower.executor.core.state import REPEAT_SECONDS, State
 

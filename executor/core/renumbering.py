@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stower.common.gpu_requests import is_uuid
-from stower.common.resources import Claim
+from stower.common.docker.gpu_requests import is_uuid
+from stower.common.model.resources import Claim
 from stower.executor.core.state import State
 
 

@@ -6,8 +6,8 @@ started on the engine are followed in the same way.
 
 from msgspec.structs import replace
 
-from stower.common.protocol import SIGKILL, Fault, Kill, TaskState, Update
-from stower.common.resources import Claim, Resources
+from stower.common.model.protocol import SIGKILL, Fault, Kill, TaskState, Update
+from stower.common.model.resources import Claim, Resources
 from stower.executor.core.events import Abort, Seen, Vanished
 from stower.executor.core.removals import Removals
 from stower.executor.core.state import Attempt, ContainerRecord, State, ended

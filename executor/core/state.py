@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     DOCKER,
     HOST,
     ExecutorReport,
@@ -17,9 +17,9 @@ from stower.common.protocol import (
     TaskState,
     Update,
 )
-from stower.common.resources import Claim
-from stower.common.step import Context, Send, Tables
-from stower.common.values import Value
+from stower.common.model.resources import Claim
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context, Send, Tables
 from stower.executor.core.events import Order, Prepare
 
 REPEAT_SECONDS = 3.0  # SIGKILL and removal are repeated until they are seen to have worked.

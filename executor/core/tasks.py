@@ -8,7 +8,7 @@ From the start on, `sightings.py` follows it.
 
 from msgspec.structs import replace
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     SIGKILL,
     VOLUME,
     Fault,

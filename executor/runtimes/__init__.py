@@ -5,11 +5,11 @@ from typing import Any, Protocol
 
 import msgspec
 
+from stower.common.docker.mounts import with_volumes_renamed
+from stower.common.docker.words import Words
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response
-from stower.common.mounts import with_volumes_renamed
-from stower.common.protocol import Fault, Node, Task
-from stower.common.words import Words
+from stower.common.model.protocol import Fault, Node, Task
 from stower.executor.core.events import Prepare, RuntimeEvent
 
 Report = Callable[[RuntimeEvent], object]

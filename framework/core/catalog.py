@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     IMAGE,
     NETWORK,
     VOLUME,
@@ -16,12 +16,13 @@ from stower.common.protocol import (
     Shared,
     runtime_for,
 )
-from stower.common.step import Context
-from stower.framework.core.container import Container, Spec, Tag
-from stower.framework.core.events import Effect, Outcome, Refusal
+from stower.common.runtime.step import Context
+from stower.framework.core.container import Container, Tag
 from stower.framework.core.images import Images
 from stower.framework.core.ledger import Account, Ledger
-from stower.framework.core.shared import Abandoned, Key, SharedRecord, Terms
+from stower.framework.core.model.events import Effect, Outcome, Refusal
+from stower.framework.core.model.shared import Abandoned, Key, SharedRecord, Terms
+from stower.framework.core.model.spec import Spec
 
 
 class Catalog:

@@ -1,13 +1,14 @@
 """Commands that change a container without starting or stopping it."""
 
-from msgspec.structs import replace
-
-from stower.common.protocol import Accept, Reserve
-from stower.common.resources import NO_CLAIM
-from stower.common.step import Context
+from stower.common.model.protocol import Accept, Reserve
+from stower.common.model.resources import NO_CLAIM
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Phase, Removal
-from stower.framework.core.events import (
+from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model.events import (
     Answer,
     ChangeContainer,
     Effect,
@@ -16,8 +17,6 @@ from stower.framework.core.events import (
     Refusal,
     ReserveRoom,
 )
-from stower.framework.core.ledger import Account, Ledger
-from stower.framework.core.lifecycle import Lifecycle
 from stower.framework.core.placement.filters import lacks_local_image, obstacle, unmet_wishes
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.planner import Planner

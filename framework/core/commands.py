@@ -2,15 +2,16 @@
 
 from collections.abc import Iterable
 
-from msgspec.structs import replace
-
-from stower.common.protocol import SIGKILL
-from stower.common.resources import NOTHING
-from stower.common.signals import HARMLESS, NUMBERS
-from stower.common.step import Context
+from stower.common.docker.signals import HARMLESS, NUMBERS
+from stower.common.model.protocol import SIGKILL
+from stower.common.model.resources import NOTHING
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.container import Container, Definition, Gang, Phase, Removal, Status
-from stower.framework.core.events import (
+from stower.framework.core.container import Container, Definition, Phase, Removal, Status
+from stower.framework.core.ledger import Ledger
+from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model.events import (
     DROPPED,
     Answer,
     CreateContainer,
@@ -24,15 +25,14 @@ from stower.framework.core.events import (
     StopContainer,
     SubmitArray,
 )
-from stower.framework.core.ledger import Ledger
-from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model.policy import show_quota
+from stower.framework.core.model.shared import SharedRecord
+from stower.framework.core.model.spec import Gang
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.placement.reasons import why_never, why_never_together
-from stower.framework.core.policy import show_quota
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry
-from stower.framework.core.shared import SharedRecord
 from stower.framework.core.ties import Ties
 from stower.framework.core.volumes.claims import Claims
 from stower.framework.core.volumes.storage import Storage

@@ -5,25 +5,26 @@ from typing import assert_never
 
 import msgspec
 
-from stower.common import protocol
-from stower.common.step import Core, EpochRecord, Tables, next_epoch
-from stower.common.values import Value
-from stower.framework.core import events
+from stower.common.model import protocol
+from stower.common.model.values import Value
+from stower.common.runtime.step import Core, EpochRecord, Tables, next_epoch
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.changes import Changes
 from stower.framework.core.commands import Commands
-from stower.framework.core.container import Container, Definition, Spec, Status, Tag
-from stower.framework.core.events import Answer, Effect, Event, Refusal
+from stower.framework.core.container import Container, Definition, Status, Tag
 from stower.framework.core.explain import Explainer, Explanation
 from stower.framework.core.gangs import Gangs
 from stower.framework.core.ledger import NO_MASTER, Ledger
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model import events, provider_calls
+from stower.framework.core.model.events import Answer, Effect, Event, Refusal
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.shared import Abandoned, SharedRecord
+from stower.framework.core.model.spec import Spec
 from stower.framework.core.offers import Offers
 from stower.framework.core.placement.demand import Demands
 from stower.framework.core.placement.filters import never
 from stower.framework.core.placement.planner import Planner
-from stower.framework.core.policy import Policy
-from stower.framework.core.pool import calls
 from stower.framework.core.pool.machines import MachineRecord, PoolRecord
 from stower.framework.core.pool.pool import Pool
 from stower.framework.core.promises import Until
@@ -32,7 +33,6 @@ from stower.framework.core.reports import Reports
 from stower.framework.core.resyncs import Resyncs
 from stower.framework.core.revoked import Revoked
 from stower.framework.core.roster import Roster
-from stower.framework.core.shared import Abandoned, SharedRecord
 from stower.framework.core.ties import Ties
 from stower.framework.core.volumes.claims import Claims
 from stower.framework.core.volumes.storage import Storage
@@ -234,11 +234,11 @@ class FrameworkCore(Core[Event, Effect]):
                 if (container := self.registry.by_id.get(event.id)) is not None:
                     self._lifecycle.output_closed(container, event.cut)
             case (
-                calls.Checked()
-                | calls.Created()
-                | calls.Listed()
-                | calls.Destroyed()
-                | calls.CallFailed()
+                provider_calls.Checked()
+                | provider_calls.Created()
+                | provider_calls.Listed()
+                | provider_calls.Destroyed()
+                | provider_calls.CallFailed()
             ):
                 self.pool.answered(event)
             case events.Command():

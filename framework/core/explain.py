@@ -7,12 +7,12 @@ from collections.abc import Callable, Hashable, Iterator
 
 import msgspec
 
-from stower.common.step import Context
-from stower.common.units import plural, show_bytes, show_milli, show_seconds, some
-from stower.common.values import Value
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context
+from stower.common.text.units import plural, show_bytes, show_milli, show_seconds, some
 from stower.framework.core.container import Choice, Container, Phase
-from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.advice import advice
 from stower.framework.core.placement.chooser import Seat
 from stower.framework.core.placement.planner import Planner

@@ -7,11 +7,11 @@ that, the others are called off, and the gang waits in its old place.
 
 from collections.abc import Iterable
 
-from stower.common.protocol import Kill, Proceed
-from stower.common.step import Context
+from stower.common.model.protocol import Kill, Proceed
+from stower.common.runtime.step import Context
 from stower.framework.core.container import Container, Phase
-from stower.framework.core.events import Effect
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.chooser import Seat
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.registry import Registry

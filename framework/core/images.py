@@ -3,14 +3,14 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 
-from msgspec.structs import replace
-
-from stower.common.images import full_name, split_name
-from stower.common.protocol import IMAGE, Holding
-from stower.common.step import Context
-from stower.framework.core.container import Spec, Tag
-from stower.framework.core.events import Effect, NoteDigest, TagImage
+from stower.common.docker.images import full_name, split_name
+from stower.common.model.protocol import IMAGE, Holding
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context
+from stower.framework.core.container import Tag
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect, NoteDigest, TagImage
+from stower.framework.core.model.spec import Spec
 
 
 class Images:

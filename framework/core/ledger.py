@@ -9,15 +9,15 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 
-from stower.common.book import Book
-from stower.common.gpu_requests import names_card
-from stower.common.labels import POOL_TYPE, SPOT
-from stower.common.protocol import DOCKER, IMAGE, Holding, Node
-from stower.common.resources import NOTHING, Claim, Resources
+from stower.common.docker.gpu_requests import names_card
+from stower.common.docker.labels import POOL_TYPE, SPOT
+from stower.common.model.node_resources import NodeResources
+from stower.common.model.protocol import DOCKER, IMAGE, Holding, Node
+from stower.common.model.resources import NOTHING, Claim, Resources
 from stower.framework.core.container import Container
+from stower.framework.core.model.rules import Rule
+from stower.framework.core.model.shared import SharedRecord
 from stower.framework.core.residents import Residents
-from stower.framework.core.rules import Rule
-from stower.framework.core.shared import SharedRecord
 
 NO_MASTER = "the master is unreachable"
 
@@ -34,7 +34,7 @@ class Account:
     for_sale: bool = False  # It stands for a type of machine, and is no node.
     gone: bool = False  # By an operator's word.
     region: str = ""
-    book: Book = field(default_factory=Book)
+    book: NodeResources = field(default_factory=NodeResources)
     plans: dict[Container, Claim] = field(default_factory=dict)
     others: set[str] = field(default_factory=set)  # Claims that are not our containers'.
     holdings: dict[tuple[str, str], Holding] = field(default_factory=dict)  # By kind and id.
@@ -56,7 +56,7 @@ class Account:
     @classmethod
     def imagined(cls, node: Node, region: str, for_sale: bool = False) -> "Account":
         """An empty node that is in no ledger."""
-        spot, book = SPOT in node.labels, Book(node.capacity)
+        spot, book = SPOT in node.labels, NodeResources(node.capacity)
         return cls(node.name, node, True, region=region, spot=spot, for_sale=for_sale, book=book)
 
     def held_image(self, ids: Iterable[str], fingerprint: str) -> str | None:

@@ -2,18 +2,18 @@
 
 import math
 
-from msgspec.structs import replace
-
-from stower.common.failures import start_exit_code
-from stower.common.images import full_name
-from stower.common.protocol import HOST, SIGKILL, Kill, Remove, Task
-from stower.common.resources import NO_CLAIM, NOTHING, Claim
-from stower.common.step import Context, back_off
-from stower.common.units import show_seconds
+from stower.common.docker.failures import start_exit_code
+from stower.common.docker.images import full_name
+from stower.common.model.protocol import HOST, SIGKILL, Kill, Remove, Task
+from stower.common.model.resources import NO_CLAIM, NOTHING, Claim
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context, back_off
+from stower.common.text.units import show_seconds
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.container import Container, Phase, Removal, Restart
-from stower.framework.core.events import DROPPED, START_FAILED, Effect, Outcome
+from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import DROPPED, START_FAILED, Effect, Outcome
+from stower.framework.core.model.spec import Restart
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.promises import Promises, Until
 from stower.framework.core.registry import Registry

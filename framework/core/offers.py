@@ -3,13 +3,13 @@
 from collections import deque
 from collections.abc import Callable
 
-from stower.common.protocol import Accept, Decline, Offer, Task
-from stower.common.resources import NOTHING, Claim, Resources
-from stower.common.step import Context
-from stower.common.values import Value
+from stower.common.model.protocol import Accept, Decline, Offer, Task
+from stower.common.model.resources import NOTHING, Claim, Resources
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context
 from stower.framework.core.container import Container
-from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.planner import Planner
 
 HISTORY = 200

@@ -2,9 +2,9 @@
 
 from enum import Enum
 
-from stower.common.step import Context
+from stower.common.runtime.step import Context
 from stower.framework.core.container import Container
-from stower.framework.core.events import Answer, Effect, Outcome
+from stower.framework.core.model.events import Answer, Effect, Outcome
 
 
 class Until(Enum):

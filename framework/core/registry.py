@@ -7,12 +7,13 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from msgspec.structs import replace
 from sortedcontainers import SortedList
 
-from stower.common.protocol import VOLUME, Kill
-from stower.common.resources import NO_CLAIM
-from stower.common.step import Context
-from stower.common.values import EMPTY
-from stower.framework.core.container import Container, Definition, Phase, Removal, Spec, Status
-from stower.framework.core.events import Effect, Notice, Outcome, Refusal
+from stower.common.model.protocol import VOLUME, Kill
+from stower.common.model.resources import NO_CLAIM
+from stower.common.model.values import EMPTY
+from stower.common.runtime.step import Context
+from stower.framework.core.container import Container, Definition, Phase, Removal, Status
+from stower.framework.core.model.events import Effect, Notice, Outcome, Refusal
+from stower.framework.core.model.spec import Spec
 from stower.framework.core.residents import Residents
 
 Groups = dict[str, dict[Container, None]]  # Members, by the group's name.

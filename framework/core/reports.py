@@ -1,9 +1,8 @@
 """What the cluster's reports mean for containers. Each may come twice, or after a long gap."""
 
-from msgspec.structs import replace
-
-from stower.common.failures import is_about_a_port
-from stower.common.protocol import (
+from stower.common.docker.failures import is_about_a_port
+from stower.common.docker.signals import NUMBERS
+from stower.common.model.protocol import (
     Acknowledge,
     Fault,
     Remove,
@@ -12,12 +11,12 @@ from stower.common.protocol import (
     TaskState,
     Update,
 )
-from stower.common.signals import NUMBERS
-from stower.common.step import Context, back_off
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context, back_off
 from stower.framework.core.container import Container, Phase, Removal
-from stower.framework.core.events import DROPPED, STARTING, Effect, Outcome
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model.events import DROPPED, STARTING, Effect, Outcome
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry

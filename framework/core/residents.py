@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from stower.framework.core.container import Container
-from stower.framework.core.rules import Rule
+from stower.framework.core.model.rules import Rule
 
 _MOST_KEYS = 16
 

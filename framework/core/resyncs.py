@@ -2,11 +2,11 @@
 
 import itertools
 
-from stower.common.protocol import Resync
-from stower.common.step import Context
+from stower.common.model.protocol import Resync
+from stower.common.runtime.step import Context
 from stower.framework.core.container import Container
-from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Ledger
+from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.demand import MOST_LINES
 from stower.framework.core.placement.filters import unsuited
 from stower.framework.core.placement.need import Need

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from stower.common.protocol import Revoke
-from stower.common.revocations import Revocations
-from stower.common.step import Context
-from stower.framework.core.events import Answer, Effect, RevokeCertificates
+from stower.common.model.protocol import Revoke
+from stower.common.runtime.step import Context
+from stower.common.trust.revocations import Revocations
+from stower.framework.core.model.events import Answer, Effect, RevokeCertificates
 
 
 class Revoked(Revocations):

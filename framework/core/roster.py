@@ -1,6 +1,6 @@
 """Nodes that come, go, return or are drained, and what that means for the containers on them."""
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     Drain,
     Forget,
     Kill,
@@ -10,11 +10,18 @@ from stower.common.protocol import (
     TaskState,
     Update,
 )
-from stower.common.step import Context
+from stower.common.runtime.step import Context
 from stower.framework.core.container import Container, Phase, Removal, Status
-from stower.framework.core.events import Answer, DrainNode, Effect, ForgetNode, Outcome, Refusal
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model.events import (
+    Answer,
+    DrainNode,
+    Effect,
+    ForgetNode,
+    Outcome,
+    Refusal,
+)
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.promises import Until
 from stower.framework.core.registry import Registry

@@ -11,17 +11,17 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from msgspec.structs import replace
-
-from stower.common.protocol import NETWORK, VOLUME
-from stower.common.units import some
+from stower.common.model.protocol import NETWORK, VOLUME
+from stower.common.model.values import replace
+from stower.common.text.units import some
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.container import CONTAINER, Container, Phase, Removal
-from stower.framework.core.events import Outcome, Refusal
+from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Outcome, Refusal
+from stower.framework.core.model.shared import Key
+from stower.framework.core.model.spec import CONTAINER
 from stower.framework.core.placement.need import Need
 from stower.framework.core.registry import Registry
-from stower.framework.core.shared import Key
 
 _MOST_COMPANIONS = 100
 

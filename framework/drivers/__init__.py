@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple, Protocol
 
 from stower.common.http.exchange import Request, Response
-from stower.common.loop import Congestion
-from stower.common.waiting import Reactor
+from stower.common.runtime.loop import Congestion
+from stower.common.runtime.waiting import Reactor
 from stower.framework.core.container import Container
-from stower.framework.core.events import DriverCall
+from stower.framework.core.model.events import DriverCall
 from stower.framework.drivers.abilities import Abilities
 
 

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any
 
 from stower.common.errors import Unsupported
-from stower.framework.core.container import Spec
+from stower.framework.core.model.spec import Spec
 
 
 class Feature(Enum):

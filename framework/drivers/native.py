@@ -1,11 +1,13 @@
 """The driver for Stower's own master."""
 
-from stower.common import rpc, tunnel, wire
-from stower.common.addresses import Endpoint
-from stower.common.home import Home
+from stower.common.config.addresses import Endpoint
+from stower.common.config.home import Home
 from stower.common.http.exchange import Request, Response
-from stower.common.step import LinkEvent
-from stower.framework.core.events import DriverCall
+from stower.common.rpc import tunnel, wire
+from stower.common.rpc.links import Links
+from stower.common.rpc.uplink import Uplink
+from stower.common.runtime.step import LinkEvent
+from stower.framework.core.model.events import DriverCall
 from stower.framework.drivers import Kind, Wiring
 from stower.framework.drivers.abilities import NATIVE
 from stower.framework.drivers.session import Session
@@ -14,15 +16,15 @@ from stower.framework.drivers.session import Session
 def kind(home: Home, masters: list[str | Endpoint]) -> Kind:
     def start(wiring: Wiring) -> NativeDriver:
         credentials = home.framework_credentials(wiring.name)
-        return NativeDriver(wiring, rpc.Uplink(masters, credentials, home.patience))
+        return NativeDriver(wiring, Uplink(masters, credentials, home.patience))
 
     return Kind(NATIVE, start)
 
 
 class NativeDriver:
-    def __init__(self, wiring: Wiring, uplink: rpc.Uplink) -> None:
+    def __init__(self, wiring: Wiring, uplink: Uplink) -> None:
         self._uplink = uplink
-        self._links = rpc.Links(wiring.reactor, self._on_events, wiring.congestion)
+        self._links = Links(wiring.reactor, self._on_events, wiring.congestion)
         self._session = Session(wiring.name, wiring.epoch, self._links.send, wiring.deliver)
 
     async def run(self) -> None:

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from stower.common.protocol import Refused, Registered, RegisterFramework
-from stower.common.step import Connected, Disconnected, LinkEvent, Received, Send
-from stower.framework.core.events import ClusterConnected, ClusterLost, Confirm, DriverCall
+from stower.common.model.protocol import Refused, Registered, RegisterFramework
+from stower.common.runtime.step import Connected, Disconnected, LinkEvent, Received, Send
+from stower.framework.core.model.events import ClusterConnected, ClusterLost, Confirm, DriverCall
 
 
 class Session:

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from stower.common.config.settings import MachineType
 from stower.common.errors import StowerError, unknown
-from stower.common.settings import MachineType
-from stower.framework.core.pool.calls import Checked, Failure, Instance
+from stower.framework.core.model.provider_calls import Checked, Failure, Instance
 
 __all__ = ["Checked", "Failure", "Instance", "Order", "Provider", "ProviderError", "Setup"]
 

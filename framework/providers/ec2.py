@@ -17,7 +17,7 @@ from botocore.exceptions import (
 )
 
 from stower.common.errors import StowerError, unknown
-from stower.common.units import GIB, MIB
+from stower.common.text.units import GIB, MIB
 from stower.framework.providers import Checked, Failure, Instance, Order, ProviderError, Setup
 from stower.framework.providers.ec2_errors import Scope, meaning_of
 

@@ -12,8 +12,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from stower.common.errors import StowerError
-from stower.common.paths import (
+from stower.common.config.paths import (
     hold_pid_file,
     is_listening,
     pid_holder,
@@ -21,7 +20,8 @@ from stower.common.paths import (
     usual_engines,
     write_private,
 )
-from stower.common.protocol import DOCKER
+from stower.common.errors import StowerError
+from stower.common.model.protocol import DOCKER
 from stower.framework.providers import Checked, Failure, Instance, Order, ProviderError, Setup
 
 FORMAT = 1

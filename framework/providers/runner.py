@@ -6,16 +6,21 @@ from collections.abc import Callable, Sequence
 
 import msgspec
 
-from stower.common.addresses import Endpoint
-from stower.common.audit import Audit
-from stower.common.home import Home
-from stower.common.settings import PoolSettings
+from stower.common.config.addresses import Endpoint
+from stower.common.config.home import Home
+from stower.common.config.settings import PoolSettings
+from stower.common.runtime.audit import Audit
+from stower.common.runtime.waiting import Reactor, in_thread, spawn, within
+from stower.common.text.units import show_milli
 from stower.common.trust.identity import Role
-from stower.common.units import show_milli
-from stower.common.waiting import Reactor, in_thread, spawn, within
 from stower.framework import providers
-from stower.framework.core.pool import calls
-from stower.framework.core.pool.calls import CallFailed, Failure, ProviderAnswer, ProviderCall
+from stower.framework.core.model import provider_calls
+from stower.framework.core.model.provider_calls import (
+    CallFailed,
+    Failure,
+    ProviderAnswer,
+    ProviderCall,
+)
 from stower.framework.core.pool.types import node_of
 
 log = logging.getLogger(__name__)
@@ -75,24 +80,24 @@ class Runner:
 
     def _call(self, call: ProviderCall) -> ProviderAnswer:
         match call:
-            case calls.Check():
-                checked = msgspec.convert(self._provider.check(), calls.Checked)
+            case provider_calls.Check():
+                checked = msgspec.convert(self._provider.check(), provider_calls.Checked)
                 for name, trouble in checked.bad_types.items():
                     log.warning("the pool cannot use the type %s: %s", name, trouble)
                 return checked
-            case calls.List():
-                return calls.Listed(tuple(self._provider.list()))
-            case calls.Create():
+            case provider_calls.List():
+                return provider_calls.Listed(tuple(self._provider.list()))
+            case provider_calls.Create():
                 if not (id := self._provider.create(self._order(call))):
                     raise TypeError("create must return the machine's id")
                 log.info("the pool has bought %s, as %s", call.name, id)
-                return calls.Created(str(id))
-            case calls.Destroy():
+                return provider_calls.Created(str(id))
+            case provider_calls.Destroy():
                 self._provider.destroy(call.id)
                 log.info("the pool has destroyed %s", call.id)
-                return calls.Destroyed()
+                return provider_calls.Destroyed()
 
-    def _order(self, call: calls.Create) -> providers.Order:
+    def _order(self, call: provider_calls.Create) -> providers.Order:
         node = node_of(call.type, self._settings.types[call.type])
         room, token = node.capacity, ""
         arguments = [*self._flags, f"--name={call.name}", f"--cpus={show_milli(room.milli_cpus)}"]

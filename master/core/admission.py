@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from stower.common.protocol import Revoke
-from stower.common.revocations import Revocations
-from stower.common.values import Value
+from stower.common.model.protocol import Revoke
+from stower.common.model.values import Value
+from stower.common.trust.revocations import Revocations
 from stower.master.core.cluster import Cluster
 
 

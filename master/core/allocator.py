@@ -5,9 +5,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stower.common.book import RoomIndex
-from stower.common.protocol import Demand, Offer, Rescind
-from stower.common.resources import Resources
+from stower.common.model.node_resources import RoomIndex
+from stower.common.model.protocol import Demand, Offer, Rescind
+from stower.common.model.resources import Resources
 from stower.master.core.cluster import Cluster, Loan, Member, Tenant, Want
 
 

@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from stower.common.book import Book
-from stower.common.protocol import Accept, Task, TaskState, is_name, runtime_for
-from stower.common.resources import NOTHING, WHOLE, split_gpus
+from stower.common.model.node_resources import NodeResources
+from stower.common.model.protocol import Accept, Task, TaskState, is_name, runtime_for
+from stower.common.model.resources import NOTHING, WHOLE, split_gpus
 from stower.master.core.cluster import Loan, Member
 
 
@@ -24,7 +24,7 @@ def check_accept(accept: Accept, member: Member | None, loans: list[Loan]) -> Re
     if accept.instance not in ("", member.node.instance):
         return Rejection(TaskState.DROPPED, f"{member.name} came back without its data")
     offered = sum((loan.resources for loan in loans), NOTHING)
-    together = Book()
+    together = NodeResources()
     for task in accept.tasks:
         if mistake := _mistake(task, member, together):
             return Rejection(TaskState.FAILED, f"task {task.id}: {mistake}")
@@ -39,7 +39,7 @@ def check_accept(accept: Accept, member: Member | None, loans: list[Loan]) -> Re
     return None
 
 
-def _mistake(task: Task, member: Member, together: Book) -> str | None:
+def _mistake(task: Task, member: Member, together: NodeResources) -> str | None:
     claim, runtime = task.claim, runtime_for(task.image)
     if not is_name(task.id) or (task.container and not is_name(task.container)):
         return "ids and container names are up to 200 letters, digits, '_', '.' and '-'"

@@ -6,8 +6,8 @@ from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from stower.common.book import Book
-from stower.common.protocol import (
+from stower.common.model.node_resources import NodeResources
+from stower.common.model.protocol import (
     FrameworkEvent,
     Hold,
     HoldingChanged,
@@ -16,9 +16,9 @@ from stower.common.protocol import (
     Removed,
     Update,
 )
-from stower.common.resources import NOTHING, Resources
-from stower.common.step import Context, Send
-from stower.common.values import Message, Value
+from stower.common.model.resources import NOTHING, Resources
+from stower.common.model.values import Message, Value
+from stower.common.runtime.step import Context, Send
 
 
 class NodeRecord(Value, frozen=True):
@@ -36,7 +36,7 @@ class Member:
 
     node: Node
     epoch: int
-    book: Book
+    book: NodeResources
     link: int | None = None
     draining: bool = False
     offers: dict[str, Loan] = field(default_factory=dict)
@@ -133,7 +133,7 @@ class Cluster:
     def describe(self, node: Node, epoch: int) -> Member:
         """Add a node, or change what is known of it."""
         if node.name not in self.members:
-            self.members[node.name] = Member(node, epoch, Book())
+            self.members[node.name] = Member(node, epoch, NodeResources())
         member = self.members[node.name]
         self.capacity = self.capacity - member.book.capacity + node.capacity
         member.node, member.epoch, member.book.capacity = node, epoch, node.capacity

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from stower.common.protocol import Refused, RegisterFramework, RegisterNode, Revoke
-from stower.common.step import (
+from stower.common.model.protocol import Refused, RegisterFramework, RegisterNode, Revoke
+from stower.common.model.values import Message
+from stower.common.runtime.step import (
     Connected,
     Core,
     Disconnected,
@@ -15,7 +16,6 @@ from stower.common.step import (
     Tables,
     next_epoch,
 )
-from stower.common.values import Message
 from stower.master.core.admission import Admission, Enroll
 from stower.master.core.allocator import Allocator
 from stower.master.core.cluster import Cluster, NodeRecord

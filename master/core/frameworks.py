@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     Accept,
     Acknowledge,
     ClaimChanged,
@@ -25,8 +25,8 @@ from stower.common.protocol import (
     Synced,
     is_name,
 )
-from stower.common.step import EpochRecord
-from stower.common.values import Message
+from stower.common.model.values import Message
+from stower.common.runtime.step import EpochRecord
 from stower.master.core.admission import Admission
 from stower.master.core.allocator import Allocator
 from stower.master.core.cluster import Cluster, Member, Tenant

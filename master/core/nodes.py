@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     ClaimChanged,
     Drain,
     Forget,
@@ -18,9 +18,9 @@ from stower.common.protocol import (
     Update,
     is_name,
 )
-from stower.common.resources import NOTHING
-from stower.common.step import Send
-from stower.common.values import Message
+from stower.common.model.resources import NOTHING
+from stower.common.model.values import Message
+from stower.common.runtime.step import Send
 from stower.master.core.admission import Admission
 from stower.master.core.allocator import Allocator
 from stower.master.core.cluster import Cluster, Member, NodeRecord

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     Accept,
     Acknowledge,
     ClaimChanged,
@@ -20,7 +20,7 @@ from stower.common.protocol import (
     TaskState,
     Update,
 )
-from stower.common.resources import NOTHING, Claim
+from stower.common.model.resources import NOTHING, Claim
 from stower.master.core.allocator import Allocator
 from stower.master.core.checks import check_accept
 from stower.master.core.cluster import Cluster, Loan, Member, TaskEntry, Tenant

@@ -1,10 +1,10 @@
 """Faults in accounting that other schedulers have shipped, each with its right outcome."""
 
-from stower.common import protocol
-from stower.common.protocol import Offer, Rescind, TaskState, Update
-from stower.common.resources import Claim, Resources
-from stower.common.units import GIB, MIB
-from stower.framework.core.events import Outcome, RemoveContainer, StartContainer
+from stower.common.model import protocol
+from stower.common.model.protocol import Offer, Rescind, TaskState, Update
+from stower.common.model.resources import Claim, Resources
+from stower.common.text.units import GIB, MIB
+from stower.framework.core.model.events import Outcome, RemoveContainer, StartContainer
 from tests.sim.world import ROUND, World, room
 
 

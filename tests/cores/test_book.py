@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stower.common.book import Book
-from stower.common.limits import declared_resources
-from stower.common.resources import NOTHING, Claim, Port, Resources
+from stower.common.docker.limits import declared_resources
+from stower.common.model.node_resources import NodeResources
+from stower.common.model.resources import NOTHING, Claim, Port, Resources
 
 amounts = st.builds(Resources, st.integers(0, 5), st.integers(0, 5))
 claims = st.builds(
@@ -16,7 +16,7 @@ claims = st.builds(
 
 @given(st.lists(st.tuples(st.sampled_from("abc"), st.none() | claims)))
 def test_a_book_always_equals_a_recount(changes):
-    book, model = Book(Resources(6, 6)), {}
+    book, model = NodeResources(Resources(6, 6)), {}
     for key, claim in changes:
         book.set(key, claim)
         book.set(key, claim)  # Twice is once.

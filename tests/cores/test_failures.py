@@ -4,10 +4,10 @@ import copy
 
 import pytest
 
-from stower.common import protocol
-from stower.common.protocol import VOLUME, Accept, Task, TaskState, Update
-from stower.common.resources import NO_CLAIM
-from stower.framework.core.events import (
+from stower.common.model import protocol
+from stower.common.model.protocol import VOLUME, Accept, Task, TaskState, Update
+from stower.common.model.resources import NO_CLAIM
+from stower.framework.core.model.events import (
     CreateShared,
     DrainNode,
     ForgetNode,
@@ -16,7 +16,7 @@ from stower.framework.core.events import (
     StartContainer,
     StopContainer,
 )
-from stower.framework.core.shared import SharedRecord
+from stower.framework.core.model.shared import SharedRecord
 from tests.sim.processes import Framework, Master
 from tests.sim.world import ROUND
 

@@ -2,10 +2,10 @@
 
 import pytest
 
-from stower.common import protocol
-from stower.framework.core.container import Gang
-from stower.framework.core.events import Outcome
-from stower.framework.core.rules import parse_rules
+from stower.common.model import protocol
+from stower.framework.core.model.events import Outcome
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Gang
 from tests.sim.world import ROUND, World
 
 

@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from stower.framework.core import events
-from stower.framework.core.container import Gang
-from stower.framework.core.policy import Policy
-from stower.framework.core.rules import parse_rules
+from stower.framework.core.model import events
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Gang
 from tests.sim.violation import name_of
 from tests.sim.world import ROUND, World
 

@@ -4,18 +4,10 @@ import sys
 
 import pytest
 
-from stower.common.protocol import (
-    Accept,
-    Demand,
-    Launch,
-    NodeChanged,
-    Offer,
-    Proceed,
-    Update,
-)
-from stower.framework.core import events
-from stower.framework.core.container import Spec
-from stower.framework.core.rules import parse_rules
+from stower.common.model.protocol import Accept, Demand, Launch, NodeChanged, Offer, Proceed, Update
+from stower.framework.core.model import events
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Spec
 from tests.sim.world import room
 from tests.support.pair import KINDS, Pair, Storing, node
 

@@ -2,8 +2,7 @@
 
 import pytest
 
-from stower.framework.core.container import Restart
-from stower.framework.core.events import (
+from stower.framework.core.model.events import (
     KillContainer,
     Outcome,
     RemoveContainer,
@@ -11,6 +10,7 @@ from stower.framework.core.events import (
     StartContainer,
     StopContainer,
 )
+from stower.framework.core.model.spec import Restart
 from tests.sim.world import ROUND
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     Accept,
     Decline,
     Demand,
@@ -17,9 +17,9 @@ from stower.common.protocol import (
     TaskState,
     Update,
 )
-from stower.common.resources import Claim, Port
-from stower.common.step import Connected, Received, Send
-from stower.common.units import GIB
+from stower.common.model.resources import Claim, Port
+from stower.common.runtime.step import Connected, Received, Send
+from stower.common.text.units import GIB
 from stower.master.core.core import MasterCore, Saved
 from tests.sim.world import ROUND, World, room
 

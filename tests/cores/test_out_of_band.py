@@ -1,6 +1,6 @@
 """Things done directly on a node's engine."""
 
-from stower.framework.core.events import RemoveContainer, StopContainer
+from stower.framework.core.model.events import RemoveContainer, StopContainer
 from tests.sim.world import ROUND, room
 
 

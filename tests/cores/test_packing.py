@@ -1,9 +1,9 @@
 """How the framework uses offers."""
 
-from stower.common.protocol import Accept, Demand, Offer
-from stower.common.resources import Port
-from stower.common.units import GIB
-from stower.framework.core.events import Outcome, RemoveContainer
+from stower.common.model.protocol import Accept, Demand, Offer
+from stower.common.model.resources import Port
+from stower.common.text.units import GIB
+from stower.framework.core.model.events import Outcome, RemoveContainer
 from stower.framework.core.placement.planner import MOST_PLANS
 from tests.sim.world import ROUND, room
 

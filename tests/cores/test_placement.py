@@ -5,11 +5,16 @@ import copy
 import pytest
 
 from stower.common.errors import StowerError
-from stower.common.protocol import IMAGE, Holding, HoldingChanged, Node
-from stower.common.units import GIB
-from stower.framework.core.container import Spec
-from stower.framework.core.events import CreateContainer, Refusal, RemoveContainer, RenameContainer
-from stower.framework.core.rules import parse_rules
+from stower.common.model.protocol import IMAGE, Holding, HoldingChanged, Node
+from stower.common.text.units import GIB
+from stower.framework.core.model.events import (
+    CreateContainer,
+    Refusal,
+    RemoveContainer,
+    RenameContainer,
+)
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Spec
 from tests.sim.world import ROUND, room
 
 WEB = {"labels": {"app": "web"}}

@@ -7,14 +7,14 @@ from collections import Counter
 import pytest
 from msgspec.structs import replace
 
-from stower.common.protocol import NETWORK
-from stower.common.units import GIB
-from stower.framework.core.container import Flavor, Gang, Restart
-from stower.framework.core.events import CreateShared, Outcome, StartContainer
-from stower.framework.core.pool import calls
-from stower.framework.core.pool.calls import CallFailed, Failure
-from stower.framework.core.rules import parse_rules
-from stower.framework.core.shared import SharedRecord
+from stower.common.model.protocol import NETWORK
+from stower.common.text.units import GIB
+from stower.framework.core.model import provider_calls
+from stower.framework.core.model.events import CreateShared, Outcome, StartContainer
+from stower.framework.core.model.provider_calls import CallFailed, Failure
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.shared import SharedRecord
+from stower.framework.core.model.spec import Flavor, Gang, Restart
 from tests.sim.world import ROUND, World, room
 from tests.support.pools import kind, pooled
 from tests.support.volumes import sticky
@@ -25,7 +25,7 @@ FOUR = {"four": kind(4, 0.10)}
 
 def out_of(*names, failure=Failure.CAPACITY, **more):
     def fails(call):
-        if isinstance(call, calls.Create) and call.type in names:
+        if isinstance(call, provider_calls.Create) and call.type in names:
             return CallFailed(failure, "InsufficientInstanceCapacity", **more)
         return None
 
@@ -272,7 +272,7 @@ def test_when_a_type_is_out_the_next_within_the_factor_is_bought():
     world.run(600)
     assert world.cloud.types() == ["b"]
     assert "type a is out (InsufficientInstanceCapacity); type b is out" in world.reason("second")
-    tries = world.cloud.times_of(calls.Create, type="a")
+    tries = world.cloud.times_of(provider_calls.Create, type="a")
     assert len(tries) > 5 and all(b - a >= 60 for a, b in itertools.pairwise(tries))
 
 
@@ -294,7 +294,9 @@ def test_a_quota_of_cpus_takes_a_whole_family_out():
     world.cloud.fails = out_of("a", "b", also=("a", "b"))
     world.submit("job")
     world.run(1)
-    assert world.cloud.types() == ["other"] and not world.cloud.times_of(calls.Create, type="b")
+    assert world.cloud.types() == ["other"] and not world.cloud.times_of(
+        provider_calls.Create, type="b"
+    )
 
 
 def test_the_next_zone_is_tried_first_and_a_lack_of_capacity_counts_before_other_errors():
@@ -323,7 +325,7 @@ def test_at_the_quota_buying_stops_until_a_machine_has_gone_and_the_next_in_line
     for number in range(4):
         world.submit(f"c{number}", cpus=4, seconds=10_000 + number * 1000)
     world.run(500)
-    assert len(world.cloud.times_of(calls.Create)) == 3
+    assert len(world.cloud.times_of(provider_calls.Create)) == 3
     assert "quota is reached at 2 machines (InstanceLimitExceeded)" in world.reason("c2")
     world.run(10_000)
     assert world.running() == ["c1", "c2"]
@@ -365,7 +367,7 @@ def test_with_no_machines_a_hopeless_container_ends_with_the_reason_and_blocks_n
     world.run(700)
     assert world.phase("hopeless") == "exited"
     assert "refused a machine 10 times" in world.container("hopeless").status.error
-    assert len(world.cloud.times_of(calls.Create, type="big")) < 15
+    assert len(world.cloud.times_of(provider_calls.Create, type="big")) < 15
 
 
 def test_at_the_limit_an_idle_machine_of_the_wrong_type_makes_way_at_once():
@@ -394,7 +396,7 @@ def test_throttled_calls_back_off_one_at_a_time_and_a_success_ends_that():
     world.cloud.fails = lambda call: CallFailed(Failure.THROTTLED, "RequestLimitExceeded")
     world.submit_array("job", 2, cpus=4)
     world.run(300)
-    times = world.cloud.times_of(calls.Create)
+    times = world.cloud.times_of(provider_calls.Create)
     pauses = [round(b - a, 2) for a, b in itertools.pairwise(times)]
     assert pauses[:3] == [1, 2.5, 4.75] and pauses[-1] == 60
     assert "the provider fails: RequestLimitExceeded" in world.reason("job-1")
@@ -408,11 +410,11 @@ def test_throttled_calls_back_off_one_at_a_time_and_a_success_ends_that():
 def test_a_bad_credential_or_type_is_named_and_not_tried_in_a_tight_loop(failure):
     world = pooled(FOUR)
     world.cloud.fails = lambda call: (
-        isinstance(call, calls.Create) and CallFailed(failure, "it is bad")
+        isinstance(call, provider_calls.Create) and CallFailed(failure, "it is bad")
     )
     world.submit("job")
     world.run(3600)
-    assert len(world.cloud.times_of(calls.Create)) < 25
+    assert len(world.cloud.times_of(provider_calls.Create)) < 25
     assert "it is bad" in world.reason("job")
 
 

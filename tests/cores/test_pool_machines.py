@@ -2,8 +2,9 @@
 
 import pytest
 
-from stower.common.units import GIB
-from stower.framework.core.events import (
+from stower.common.text.units import GIB
+from stower.framework.core.model import provider_calls
+from stower.framework.core.model.events import (
     DrainNode,
     ForgetNode,
     HoldMachine,
@@ -11,9 +12,8 @@ from stower.framework.core.events import (
     RemoveShared,
     TagImage,
 )
-from stower.framework.core.pool import calls
-from stower.framework.core.pool.calls import CallFailed, Failure
-from stower.framework.core.rules import parse_rules
+from stower.framework.core.model.provider_calls import CallFailed, Failure
+from stower.framework.core.model.rules import parse_rules
 from stower.master.core import nodes as master_nodes
 from tests.sim.images import image_id, put_image
 from tests.support.pools import kind, pooled
@@ -139,7 +139,7 @@ def test_a_silent_machine_is_destroyed_and_only_then_are_its_containers_lost():
     world.run(BOOT)
     [machine] = world.cloud.bought
     world.cloud.fails = lambda call: (
-        isinstance(call, calls.Destroy) and CallFailed(Failure.UNKNOWN, "")
+        isinstance(call, provider_calls.Destroy) and CallFailed(Failure.UNKNOWN, "")
     )
     world.nodes[machine.name].crash()
     world.note("lost_machine")
@@ -188,7 +188,7 @@ def test_a_machine_that_is_still_listed_is_destroyed_again():
     world, machine = with_machine(list_interval=5.0)
     world.cloud.lists_late = 25
     world.run(100)
-    first, second, *_ = world.cloud.times_of(calls.Destroy, id=machine.id)
+    first, second, *_ = world.cloud.times_of(provider_calls.Destroy, id=machine.id)
     assert second - first == pytest.approx(10, abs=1) and is_forgotten(world)
 
 
@@ -227,7 +227,7 @@ def test_a_create_whose_answer_was_lost_in_a_crash_buys_nothing_twice():
     world = pooled(FOUR)
     world.cloud.lists_late = 100
     world.submit("job")
-    world.run(1, until=lambda: world.cloud.times_of(calls.Create))
+    world.run(1, until=lambda: world.cloud.times_of(provider_calls.Create))
     world.framework.restart()
     world.run(BOOT)
     assert (len(world.cloud.bought), world.running()) == (1, ["job"])

@@ -2,11 +2,11 @@
 
 import pytest
 
-from stower.common import protocol
-from stower.framework.core.container import Restart
-from stower.framework.core.events import Outcome, RemoveContainer
-from stower.framework.core.policy import Policy
-from stower.framework.core.rules import parse_rules
+from stower.common.model import protocol
+from stower.framework.core.model.events import Outcome, RemoveContainer
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Restart
 from tests.sim.world import ROUND, World, room
 
 

@@ -5,16 +5,16 @@ from itertools import pairwise
 
 import pytest
 
-from stower.common.protocol import Resync
-from stower.common.settings import SiteSettings
-from stower.common.step import Received
-from stower.common.units import GIB
-from stower.framework.core.container import Flavor, Gang, Split
-from stower.framework.core.events import DrainNode, Outcome
+from stower.common.config.settings import SiteSettings
+from stower.common.model.protocol import Resync
+from stower.common.runtime.step import Received
+from stower.common.text.units import GIB
+from stower.framework.core.model.events import DrainNode, Outcome
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Flavor, Gang, Split
 from stower.framework.core.placement.filters import places
 from stower.framework.core.placement.need import Need
-from stower.framework.core.policy import Policy
-from stower.framework.core.rules import parse_rules
 from tests.sim.world import ROUND, World, room
 from tests.support.volumes import sticky
 

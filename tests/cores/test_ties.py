@@ -1,10 +1,9 @@
 """Containers that share something, and changes of size."""
 
-from stower.common.protocol import NETWORK, VOLUME
-from stower.common.resources import NOTHING
-from stower.common.units import GIB
-from stower.framework.core.container import CONTAINER
-from stower.framework.core.events import (
+from stower.common.model.protocol import NETWORK, VOLUME
+from stower.common.model.resources import NOTHING
+from stower.common.text.units import GIB
+from stower.framework.core.model.events import (
     CreateShared,
     InstallContainer,
     Outcome,
@@ -14,8 +13,9 @@ from stower.framework.core.events import (
     StartContainer,
     StopContainer,
 )
-from stower.framework.core.rules import parse_rules
-from stower.framework.core.shared import SharedRecord
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.shared import SharedRecord
+from stower.framework.core.model.spec import CONTAINER
 from tests.sim.world import ROUND, room
 from tests.support.volumes import mounts
 

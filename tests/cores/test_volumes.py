@@ -2,10 +2,9 @@
 
 import pytest
 
-from stower.common.protocol import VOLUME
-from stower.common.units import GIB
-from stower.framework.core.container import Gang, Spec
-from stower.framework.core.events import (
+from stower.common.model.protocol import VOLUME
+from stower.common.text.units import GIB
+from stower.framework.core.model.events import (
     CreateContainer,
     CreateShared,
     DrainNode,
@@ -17,8 +16,9 @@ from stower.framework.core.events import (
     StartContainer,
     StopContainer,
 )
-from stower.framework.core.rules import parse_rules
-from stower.framework.core.shared import Access
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.shared import Access
+from stower.framework.core.model.spec import Gang, Spec
 from tests.sim.world import ROUND, room
 from tests.support.volumes import mounts, record, sticky
 

@@ -3,7 +3,7 @@
 import msgspec
 import pytest
 
-from stower.common.protocol import (
+from stower.common.model.protocol import (
     Accept,
     ClaimChanged,
     Demand,
@@ -15,9 +15,9 @@ from stower.common.protocol import (
     TaskState,
     Update,
 )
-from stower.common.resources import Claim, Resources
-from stower.common.step import TIME_OUT_PARTS
-from stower.framework.core.events import NodeClosed
+from stower.common.model.resources import Claim, Resources
+from stower.common.runtime.step import TIME_OUT_PARTS
+from stower.framework.core.model.events import NodeClosed
 from stower.framework.drivers.foreign.core.runs import LAUNCH_SECONDS
 from stower.framework.drivers.kubernetes.core import events, objects
 from stower.framework.drivers.kubernetes.core.core import KubernetesCore

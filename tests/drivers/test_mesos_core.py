@@ -8,7 +8,8 @@ import msgspec
 import pytest
 import pytest_twisted
 
-from stower.common.protocol import (
+from stower.common.config.settings import MesosSettings
+from stower.common.model.protocol import (
     Accept,
     Decline,
     Demand,
@@ -19,10 +20,9 @@ from stower.common.protocol import (
     TaskState,
     Update,
 )
-from stower.common.resources import Claim, Resources
-from stower.common.settings import MesosSettings
-from stower.common.values import Payload
-from stower.framework.core.events import ClusterLost, Confirm
+from stower.common.model.resources import Claim, Resources
+from stower.common.model.values import Payload
+from stower.framework.core.model.events import ClusterLost, Confirm
 from stower.framework.drivers.mesos.core import events, forms
 from stower.framework.drivers.mesos.core.core import MesosCore
 from stower.framework.drivers.mesos.core.offers import LONG_FILTER_SECONDS, REVIVE_SECONDS

@@ -4,9 +4,9 @@ import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
-from stower.common.crossing import cross
-from stower.common.settings import KubernetesSettings
-from stower.common.waiting import first_of, sleep, within
+from stower.common.config.settings import KubernetesSettings
+from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.waiting import first_of, sleep, within
 from stower.framework.drivers.kubernetes import watching
 from stower.framework.drivers.kubernetes.api import Api
 from stower.framework.drivers.kubernetes.core.objects import PodObject

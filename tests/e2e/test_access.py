@@ -10,12 +10,13 @@ import time
 import grpc
 import pytest
 
-from stower.common import protocol, wire
-from stower.common.resources import Resources
+from stower.common.model import protocol
+from stower.common.model.resources import Resources
+from stower.common.rpc import wire
 from stower.common.trust.authority import Authority
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import Role
-from stower.framework.docker_api import routes
+from stower.framework.api import routes
 from stower.proto import stower_pb2
 from tests.support.secured import Secured
 from tests.support.tools import until

@@ -7,11 +7,11 @@ import sys
 
 import pytest
 
+from stower.cli.base.examples import EXAMPLES
+from stower.cli.base.output import print_table
 from stower.cli.completion import parser_of
 from stower.cli.doctor.cluster import _clocks
-from stower.cli.examples import EXAMPLES
 from stower.cli.main import ALL_COMMANDS
-from stower.cli.output import print_table
 from stower.common.trust.identity import Role
 from tests.support.cluster import Cluster
 from tests.support.secured import Secured

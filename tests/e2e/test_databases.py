@@ -6,7 +6,7 @@ import resource
 import psutil
 import pytest
 
-from stower.common.api import Api, ApiError
+from stower.common.api.client import Api, ApiError
 from tests.support.chaos import patiently
 from tests.support.tools import one_line, until
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
-from stower.common.api import ApiError
+from stower.common.api.client import ApiError
 from tests.support import registry
 from tests.support.cluster import Cluster
 from tests.support.tools import tool, until

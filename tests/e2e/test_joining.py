@@ -7,7 +7,7 @@ import time
 import pytest
 
 from stower.client import Cluster
-from stower.common.api import ApiError
+from stower.common.api.client import ApiError
 from stower.common.errors import StowerError
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.certificates import identity_in

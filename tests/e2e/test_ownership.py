@@ -12,7 +12,7 @@ import tempfile
 import docker
 import pytest
 
-from stower.common.api import ApiError
+from stower.common.api.client import ApiError
 from stower.common.http.crowd import MAX_CONNECTIONS
 from tests.support.secured import Secured
 from tests.support.tools import run, tool, until

@@ -7,7 +7,7 @@ import signal
 import psutil
 import pytest
 
-from stower.common.api import ApiError
+from stower.common.api.client import ApiError
 from tests.support.chaos import patiently
 from tests.support.cluster import processes_in
 from tests.support.tools import missing, one_line, run, until

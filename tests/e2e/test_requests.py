@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from stower.common.api import ApiError
+from stower.common.api.client import ApiError
 from tests.support.cluster import Cluster
 from tests.support.tools import one_line
 

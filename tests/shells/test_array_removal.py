@@ -7,8 +7,9 @@ from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 
 from stower.common.http.exchange import Request
-from stower.framework.core.container import Container, Definition, Phase, Spec, Status
-from stower.framework.docker_api import arrays
+from stower.framework.api.stower import arrays
+from stower.framework.core.container import Container, Definition, Phase, Status
+from stower.framework.core.model.spec import Spec
 from tests.sim.world import room
 
 
@@ -47,19 +48,19 @@ class HeldGateway:
 
 def test_queued_members_go_first_and_each_node_deletes_a_few_at_a_time():
     ended = [Status(Phase.EXITED, node=node) for node in ("n1", "n2") for _ in range(16)]
-    gateway = HeldGateway(ended + [Status(Phase.QUEUED)] * 200)
-    rounds = [gateway.answer_all() for _ in range(4)]
+    context = HeldGateway(ended + [Status(Phase.QUEUED)] * 200)
+    rounds = [context.answer_all() for _ in range(4)]
     assert rounds == [{"": 100}, {"": 100}, {"n1": 8, "n2": 8}, {"n1": 8, "n2": 8}]
-    assert gateway.removal.result.status == 204
+    assert context.removal.result.status == 204
 
 
 def test_many_nodes_together_are_bounded_too():
-    gateway = HeldGateway([Status(Phase.EXITED, node=f"n{number % 50}") for number in range(500)])
-    assert [gateway.answer_all().total() for _ in range(5)] == [100] * 5
-    assert gateway.removal.result.status == 204
+    context = HeldGateway([Status(Phase.EXITED, node=f"n{number % 50}") for number in range(500)])
+    assert [context.answer_all().total() for _ in range(5)] == [100] * 5
+    assert context.removal.result.status == 204
 
 
 def test_running_members_do_not_wait_for_each_other_to_stop():
-    gateway = HeldGateway([Status(Phase.RUNNING, node="n1", task=f"t{n}") for n in range(300)])
-    assert gateway.answer_all() == {"n1": 300}
-    assert gateway.removal.result.status == 204
+    context = HeldGateway([Status(Phase.RUNNING, node="n1", task=f"t{n}") for n in range(300)])
+    assert context.answer_all() == {"n1": 300}
+    assert context.removal.result.status == 204

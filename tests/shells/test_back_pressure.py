@@ -7,15 +7,17 @@ from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
-from stower.common import rpc, wire
-from stower.common.daemon import StartAfresh
 from stower.common.http.crowd import REQUESTS_IN_A_TURN
 from stower.common.http.exchange import Response
 from stower.common.http.server import Server
-from stower.common.loop import Loop
-from stower.common.protocol import Resync
-from stower.common.step import Core, EpochRecord, Received
-from stower.common.waiting import Signal, sleep, spawn
+from stower.common.model.protocol import Resync
+from stower.common.rpc import wire
+from stower.common.rpc.links import Links
+from stower.common.rpc.stream import Stream
+from stower.common.runtime.daemon import StartAfresh
+from stower.common.runtime.loop import Loop
+from stower.common.runtime.step import Core, EpochRecord, Received
+from stower.common.runtime.waiting import Signal, sleep, spawn
 
 BATCHES, EACH = 400, 250
 
@@ -58,8 +60,8 @@ async def test_reading_stops_while_the_disk_is_stuck_and_nothing_is_lost():
             reactor.callLater(0, blocked.wake)
         return wait
 
-    links = rpc.Links(reactor, loop.submit, congestion)
-    link = spawn(links.run(rpc.Stream(Flood()), wire.FRAMEWORK.up, wire.FRAMEWORK.down))
+    links = Links(reactor, loop.submit, congestion)
+    link = spawn(links.run(Stream(Flood()), wire.FRAMEWORK.up, wire.FRAMEWORK.down))
     await blocked.wait()
     for _ in range(2 * BATCHES):  # Turns enough to have read it all.
         await sleep(reactor, 0)

@@ -4,16 +4,16 @@ import argparse
 
 import pytest
 
-from stower.cli import config
-from stower.common.errors import StowerError
-from stower.common.settings import (
+from stower.cli.base import config
+from stower.common.config.settings import (
     FlavorSettings,
     FrameworkSettings,
     MasterSettings,
     NodeSettings,
     SiteSettings,
 )
-from stower.common.units import GIB
+from stower.common.errors import StowerError
+from stower.common.text.units import GIB
 
 FILE = """\
 version = 1

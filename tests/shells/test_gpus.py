@@ -6,11 +6,11 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from stower.common.config.settings import NodeSettings
 from stower.common.errors import StowerError
-from stower.common.protocol import Node, Task
-from stower.common.resources import Claim, Resources
-from stower.common.settings import NodeSettings
-from stower.common.values import Payload
+from stower.common.model.protocol import Node, Task
+from stower.common.model.resources import Claim, Resources
+from stower.common.model.values import Payload
 from stower.executor import machine
 from stower.executor.core.events import Prepare
 from stower.executor.gpus import NodeGpus, choose

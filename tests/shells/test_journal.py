@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 
-from stower.common.frames import STDERR, STDOUT, Unframer
+from stower.common.docker.frames import STDERR, STDOUT, Unframer
 from stower.common.http.exchange import OutputGapError, Request
 from stower.executor.runtimes.host import shim, streams
 from stower.executor.runtimes.host.process import HostProcess, Spec

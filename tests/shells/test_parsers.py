@@ -12,12 +12,12 @@ from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
-from stower.common.frames import FrameAligner, Unframer, frame
+from stower.common.docker.frames import FrameAligner, Unframer, frame
 from stower.common.http import crowd, server
 from stower.common.http.exchange import Response, json_lines, read_all
 from stower.executor.runtimes.host import journal, shim
 from stower.executor.runtimes.host.process import HostProcess
-from stower.framework.docker_api.dockerfile import base_images
+from stower.framework.api.translate.dockerfile import base_images
 
 cuts = st.lists(st.integers(0, 400))
 pieces = st.lists(st.tuples(st.sampled_from([1, 2]), st.binary(min_size=1, max_size=30)))

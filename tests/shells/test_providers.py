@@ -5,9 +5,9 @@ import dataclasses
 
 import pytest
 
+from stower.common.config.settings import MachineType
 from stower.common.errors import StowerError
-from stower.common.settings import MachineType
-from stower.common.units import GIB
+from stower.common.text.units import GIB
 from stower.framework import providers
 from stower.framework.providers import Failure, Order, ProviderError, Setup
 from stower.framework.providers import ec2 as ec2_module

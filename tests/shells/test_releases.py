@@ -8,21 +8,27 @@ import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
-from stower.cli import config, layout
-from stower.common.daemon import Daemon
-from stower.common.home import Home
-from stower.common.resources import Resources
-from stower.common.settings import ClusterSettings, FrameworkSettings, MasterSettings, NodeSettings
+from stower.cli.base import config
+from stower.cli.launch import layout
+from stower.common.config.home import Home
+from stower.common.config.settings import (
+    ClusterSettings,
+    FrameworkSettings,
+    MasterSettings,
+    NodeSettings,
+)
+from stower.common.model.resources import Resources
+from stower.common.runtime.daemon import Daemon
 from stower.common.stores import formats
 from stower.common.stores.opening import leading
 from stower.common.stores.sqlite import SqliteStore
+from stower.common.text.units import GIB, MIB
 from stower.common.trust.authority import Authority
-from stower.common.units import GIB, MIB
 from stower.executor.core import state as executor
 from stower.framework.core import core as framework
-from stower.framework.core.container import Gang, Restart
-from stower.framework.core.policy import Policy
-from stower.framework.core.shared import Access, Slot
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.shared import Access, Slot
+from stower.framework.core.model.spec import Gang, Restart
 from stower.framework.replay import Replay
 from stower.master.core import core as master
 from tests.support.cluster import Cluster

@@ -7,12 +7,12 @@ import pytest_twisted
 from twisted.internet import reactor
 
 from stower.common.errors import StowerError
-from stower.common.loop import Loop
-from stower.common.protocol import Accept
+from stower.common.model.protocol import Accept
+from stower.common.runtime.loop import Loop
 from stower.common.stores.sqlite import SqliteStore
 from stower.framework import recording
 from stower.framework.core.core import FrameworkCore, Saved
-from stower.framework.core.policy import Policy
+from stower.framework.core.model.policy import Policy
 from stower.framework.replay import Replay
 from tests.support.tools import ROOT, one_line, run
 

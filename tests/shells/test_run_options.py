@@ -5,12 +5,12 @@ import json
 
 import pytest
 
-from stower.cli.main import Parser, UsageError
-from stower.cli.request import add_options, container_config
-from stower.common.contexts import DockerEndpoint, docker_endpoint
+from stower.cli.base.parser import Parser, UsageError
+from stower.cli.jobs.request import add_options, container_config
+from stower.common.docker.contexts import DockerEndpoint, docker_endpoint
+from stower.common.docker.gpu_requests import parse_gpus
+from stower.common.docker.limits import cpus_in_set
 from stower.common.errors import StowerError
-from stower.common.gpu_requests import parse_gpus
-from stower.common.limits import cpus_in_set
 
 
 def config(*options):

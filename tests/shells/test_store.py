@@ -11,11 +11,11 @@ from twisted.internet import reactor
 
 from stower.cli.doctor import store as doctor
 from stower.common.errors import StowerError
-from stower.common.protocol import Shared
-from stower.common.step import EpochRecord
+from stower.common.model.protocol import Shared
+from stower.common.model.values import Payload
+from stower.common.runtime.step import EpochRecord
 from stower.common.stores.database import open_database, read_rows, write_rows
 from stower.common.stores.sqlite import SqliteStore
-from stower.common.values import Payload
 from stower.framework.core import core as framework
 from stower.master.core import core as master
 from tests.support.releases import unpack

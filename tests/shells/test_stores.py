@@ -7,18 +7,18 @@ import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
-from stower.common.daemon import Daemon, StartAfresh
+from stower.common.config.home import Home
+from stower.common.config.settings import ClusterSettings
 from stower.common.errors import StowerError
-from stower.common.home import Home
-from stower.common.loop import WriteError
-from stower.common.protocol import Shared
-from stower.common.settings import ClusterSettings
-from stower.common.step import EpochRecord
+from stower.common.model.protocol import Shared
+from stower.common.model.values import Payload
+from stower.common.runtime.daemon import Daemon, StartAfresh
+from stower.common.runtime.loop import WriteError
+from stower.common.runtime.step import EpochRecord
 from stower.common.stores import formats
 from stower.common.stores.lease import Lease
 from stower.common.stores.opening import leading, shelf
 from stower.common.stores.postgres import PostgresStore
-from stower.common.values import Payload
 from tests.support.postgres import PASSWORD, PgBouncer
 
 ONE, TWO = EpochRecord(1), EpochRecord(2)

@@ -3,7 +3,7 @@
 from twisted.internet.defer import CancelledError, Deferred
 from twisted.internet.task import Clock
 
-from stower.common.waiting import within
+from stower.common.runtime.waiting import within
 
 
 def wait_for(work, clock):

@@ -6,8 +6,9 @@ import msgspec.inspect
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stower.common import protocol, wire
-from stower.common.values import Payload
+from stower.common.model import protocol
+from stower.common.model.values import Payload
+from stower.common.rpc import wire
 from stower.proto import stower_pb2
 
 

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from stower.common.protocol import DOCKER
-from stower.framework.core.pool import calls
-from stower.framework.core.pool.calls import CallFailed, Failure
+from stower.common.model.protocol import DOCKER
+from stower.framework.core.model import provider_calls
+from stower.framework.core.model.provider_calls import CallFailed, Failure
 from stower.framework.core.pool.types import node_of
 from tests.sim.processes import Executor
 
@@ -57,27 +57,27 @@ class Cloud:
 
     def _carry_out(self, call):
         match call:
-            case calls.Check():
-                return calls.Checked((DOCKER,), self.zones)
-            case calls.List():
+            case provider_calls.Check():
+                return provider_calls.Checked((DOCKER,), self.zones)
+            case provider_calls.List():
                 then = self._clock.now - self.lists_late
                 seen = (
                     m for m in self.bought if m.at <= then and (m.ended is None or m.ended > then)
                 )
-                return calls.Listed(
-                    tuple(calls.Instance(m.id, m.name, m.type, m.doomed) for m in seen)
+                return provider_calls.Listed(
+                    tuple(provider_calls.Instance(m.id, m.name, m.type, m.doomed) for m in seen)
                 )
-            case calls.Destroy():
+            case provider_calls.Destroy():
                 for each in self.alive():
                     if each.id == call.id:
                         self.end(each)
-                return calls.Destroyed()
+                return provider_calls.Destroyed()
         for each in self.bought:
             if (each.name, each.zone) == (call.name, call.zone):  # As EC2: within a zone only.
-                return calls.Created(each.id)
+                return provider_calls.Created(each.id)
         if self.quota is not None and len(self.alive()) >= self.quota:
             return CallFailed(Failure.QUOTA, "InstanceLimitExceeded")
-        return calls.Created(self.add(call.name, call.type, call.zone).id)
+        return provider_calls.Created(self.add(call.name, call.type, call.zone).id)
 
     def add(self, name, kind, zone="", like=None):
         machine = Bought(f"i-{len(self.bought)}", name, kind, zone, self._clock.now)

@@ -1,6 +1,6 @@
 """What must hold of volumes, judged by what the engines have and by what ran with them."""
 
-from stower.common.protocol import VOLUME
+from stower.common.model.protocol import VOLUME
 from stower.framework.core.container import Phase
 from tests.sim.violation import name_of, require
 

@@ -4,9 +4,9 @@ import functools
 
 import msgspec
 
-from stower.common.loop import WriteError
-from stower.common.values import payload_from_json, payload_to_json
-from stower.common.waiting import sleep
+from stower.common.model.values import payload_from_json, payload_to_json
+from stower.common.runtime.loop import WriteError
+from stower.common.runtime.waiting import sleep
 
 _encode = msgspec.json.Encoder(enc_hook=payload_to_json).encode
 _decoder = functools.cache(lambda kind: msgspec.json.Decoder(kind, dec_hook=payload_from_json))

@@ -7,9 +7,9 @@ from twisted.python.failure import Failure
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
-from stower.common.protocol import DOCKER, IMAGE, VOLUME, Fault, Holding
-from stower.common.resources import NO_CLAIM, NOTHING, Claim, Resources
-from stower.common.waiting import sleep
+from stower.common.model.protocol import DOCKER, IMAGE, VOLUME, Fault, Holding
+from stower.common.model.resources import NO_CLAIM, NOTHING, Claim, Resources
+from stower.common.runtime.waiting import sleep
 from stower.executor.core import events
 from stower.executor.runtimes import LaunchError
 from tests.sim.clock import EPOCH

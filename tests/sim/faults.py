@@ -2,8 +2,8 @@
 
 import copy
 
-from stower.common import protocol
-from stower.framework.core import events
+from stower.common.model import protocol
+from stower.framework.core.model import events
 from tests.sim.clock import EPOCH
 from tests.sim.network import SILENCE
 from tests.sim.processes import Echo, Framework

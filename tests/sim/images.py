@@ -1,7 +1,7 @@
 """Images that no registry has: their copies on the engines, and the copying between them."""
 
-from stower.common.protocol import Holding
-from stower.framework.core.events import ImageCopied
+from stower.common.model.protocol import Holding
+from stower.framework.core.model.events import ImageCopied
 
 
 def image_id(engine, content):

@@ -3,13 +3,13 @@
 import json
 from collections import Counter
 
-from stower.common import protocol
-from stower.common.protocol import TaskState
-from stower.common.resources import NOTHING
+from stower.common.model import protocol
+from stower.common.model.protocol import TaskState
+from stower.common.model.resources import NOTHING
 from stower.executor.core import state as executor_state
 from stower.framework.core import core as framework_core
 from stower.framework.core.container import Phase
-from stower.framework.core.events import Outcome
+from stower.framework.core.model.events import Outcome
 from tests.sim import data
 from tests.sim.reasons import Truth
 from tests.sim.violation import name_of, require

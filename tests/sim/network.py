@@ -2,8 +2,8 @@
 
 import itertools
 
-from stower.common.protocol import Refused
-from stower.common.step import Connected, Disconnected, Received
+from stower.common.model.protocol import Refused
+from stower.common.runtime.step import Connected, Disconnected, Received
 
 SILENCE = 10.0  # How long keep-alives take to find a half-open stream.
 

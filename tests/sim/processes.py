@@ -3,17 +3,17 @@
 from msgspec.structs import replace
 from twisted.internet.defer import Deferred
 
-from stower.common import protocol
-from stower.common.loop import Loop
-from stower.common.protocol import DOCKER
-from stower.common.step import Connected, Disconnected, Received, Send
+from stower.common.model import protocol
+from stower.common.model.protocol import DOCKER
+from stower.common.runtime.loop import Loop
+from stower.common.runtime.step import Connected, Disconnected, Received, Send
 from stower.executor.core import state as executor_state
 from stower.executor.core.core import ExecutorCore
 from stower.executor.core.events import Start
 from stower.executor.orders import Orders
 from stower.framework.core import core as framework_core
-from stower.framework.core.events import Answer, CopyImage, Notice
-from stower.framework.core.pool.calls import ProviderCall
+from stower.framework.core.model.events import Answer, CopyImage, Notice
+from stower.framework.core.model.provider_calls import ProviderCall
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master_core
 from tests.sim.clock import Reactor

@@ -5,7 +5,7 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from stower.common.resources import NOTHING
+from stower.common.model.resources import NOTHING
 from stower.framework.core.container import Phase
 from tests.sim.violation import name_of, require
 

@@ -9,10 +9,10 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 
-from stower.common.protocol import Update
-from stower.common.step import Received, Send
-from stower.framework.core.events import RemoveContainer
-from stower.framework.core.policy import Policy
+from stower.common.model.protocol import Update
+from stower.common.runtime.step import Received, Send
+from stower.framework.core.model.events import RemoveContainer
+from stower.framework.core.model.policy import Policy
 from tests.sim import invariants
 from tests.sim.faults import Faults
 from tests.sim.user import User

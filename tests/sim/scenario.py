@@ -4,8 +4,8 @@ The judge hears every command. A scenario that acts behind Stower's back must sa
 `world.note` for a loss of data, and `world.remove_directly` to remove a container on its engine.
 """
 
-from stower.framework.core import events
-from stower.framework.core.container import Restart
+from stower.framework.core.model import events
+from stower.framework.core.model.spec import Restart
 from tests.sim import invariants
 from tests.sim.run import CALM_SECONDS
 from tests.sim.user import Job

@@ -5,10 +5,11 @@ from fractions import Fraction
 
 import pytest
 
-from stower.framework.core.container import Gang, Phase
+from stower.framework.core.container import Phase
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Gang
 from stower.framework.core.placement import filters, holds, reasons, shares
-from stower.framework.core.policy import Policy
-from stower.framework.core.rules import parse_rules
 from tests.sim.reasons import Truth
 from tests.sim.violation import Violation, name_of, require
 from tests.sim.world import ROUND, World

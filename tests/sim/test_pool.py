@@ -9,9 +9,10 @@ from collections import Counter
 
 import pytest
 
-from stower.framework.core.container import Gang
-from stower.framework.core.pool import calls, desk, fleet, machines
-from stower.framework.core.pool.calls import CallFailed, Failure
+from stower.framework.core.model import provider_calls
+from stower.framework.core.model.provider_calls import CallFailed, Failure
+from stower.framework.core.model.spec import Gang
+from stower.framework.core.pool import desk, fleet, machines
 from tests.sim.violation import Violation, require
 from tests.support.pools import kind, pooled
 
@@ -67,7 +68,7 @@ class Storm:
 
     def crash_during_a_create(self):
         def crash_once(call):
-            if isinstance(call, calls.Create):
+            if isinstance(call, provider_calls.Create):
                 self._cloud.fails = lambda call: None
                 self.world.framework.restart()
 
@@ -82,7 +83,7 @@ class Storm:
         general = failure in (Failure.THROTTLED, Failure.UNKNOWN, Failure.REFUSED)
 
         def fails(call):
-            new = isinstance(call, calls.Create) and call.name not in known
+            new = isinstance(call, provider_calls.Create) and call.name not in known
             if general or (new and zone in (call.zone, "z")):
                 return CallFailed(failure, failure.value, zonal=not general and zone != "z")
             known.add(getattr(call, "name", ""))
@@ -166,7 +167,7 @@ def play(seeds):
 @pytest.fixture(autouse=True)
 def quiet(caplog):
     """The faults fill the log with failed writes and calls. Other errors are still checked."""
-    caplog.set_level("CRITICAL", "stower.common.loop")
+    caplog.set_level("CRITICAL", "stower.common.runtime.loop")
     caplog.set_level("ERROR")
 
 

@@ -6,10 +6,11 @@ import pytest
 from msgspec.structs import replace
 from twisted.internet.defer import Deferred
 
-from stower.common import book, loop, protocol
+from stower.common.model import node_resources, protocol
+from stower.common.runtime import loop
 from stower.executor.core import tasks as executor_tasks
 from stower.framework.core import lifecycle, reports, roster
-from stower.framework.core.shared import Slot
+from stower.framework.core.model.shared import Slot
 from stower.framework.core.volumes import claims, storage
 from stower.master.core import allocator, frameworks, nodes
 from stower.master.core import tasks as master_tasks
@@ -27,7 +28,7 @@ SEEDS_OF_RARE_BUGS = [50, 57, 69, 93, 149]
 @pytest.fixture
 def quiet(caplog):
     """The faults fill the log with failed writes and calls. Other errors are still checked."""
-    caplog.set_level("CRITICAL", "stower.common.loop")
+    caplog.set_level("CRITICAL", "stower.common.runtime.loop")
     caplog.set_level("ERROR")
 
 
@@ -92,8 +93,8 @@ def double_release(patch):
             self.used = self.used.beyond(old.resources)
         return freed
 
-    original = book.Book.set
-    patch.setattr(book.Book, "set", release_again)
+    original = node_resources.NodeResources.set
+    patch.setattr(node_resources.NodeResources, "set", release_again)
 
 
 def start_without_proceed(patch):

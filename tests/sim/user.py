@@ -3,13 +3,13 @@
 from dataclasses import dataclass, field
 from random import Random
 
-from stower.common.resources import Port
-from stower.common.units import GIB
-from stower.framework.core import events
-from stower.framework.core.container import Gang, Restart
-from stower.framework.core.events import Outcome
-from stower.framework.core.rules import parse_rules
-from stower.framework.core.shared import Access
+from stower.common.model.resources import Port
+from stower.common.text.units import GIB
+from stower.framework.core.model import events
+from stower.framework.core.model.events import Outcome
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.shared import Access
+from stower.framework.core.model.spec import Gang, Restart
 from tests.sim.images import local_image, put_image
 from tests.support.volumes import mounts, sticky
 

@@ -8,14 +8,14 @@ from collections import Counter
 from msgspec.structs import replace
 from twisted.python.failure import Failure
 
-from stower.common.protocol import DOCKER, Node, NodeChanged
-from stower.common.resources import NOTHING, Resources
-from stower.common.settings import ExecutorSettings
-from stower.common.units import GIB, MIB
-from stower.common.values import Payload
-from stower.framework.core import events
-from stower.framework.core.container import Spec
-from stower.framework.core.policy import Policy
+from stower.common.config.settings import ExecutorSettings
+from stower.common.model.protocol import DOCKER, Node, NodeChanged
+from stower.common.model.resources import NOTHING, Resources
+from stower.common.model.values import Payload
+from stower.common.text.units import GIB, MIB
+from stower.framework.core.model import events
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.spec import Spec
 from tests.sim.clock import Clock
 from tests.sim.cloud import Cloud
 from tests.sim.images import Copier

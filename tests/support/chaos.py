@@ -10,9 +10,9 @@ import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
-from stower.common.api import ApiError
+from stower.common.api.client import ApiError
+from stower.common.config.paths import pid_holder
 from stower.common.errors import StowerError
-from stower.common.paths import pid_holder
 from tests.support.tools import until
 
 IMPATIENT = ["--node-timeout=1.5s", "--offer-timeout=1s"]

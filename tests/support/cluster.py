@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-from stower.common.api import Api
+from stower.common.api.client import Api
 from tests.support.tools import environment, program, run, until
 
 

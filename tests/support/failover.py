@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from stower.common.api import Api, ApiError
+from stower.common.api.client import Api, ApiError
 from tests.support.chaos import patiently
 from tests.support.cluster import Cluster, processes_in
 from tests.support.network import Network

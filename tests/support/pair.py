@@ -4,7 +4,8 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from stower.common.protocol import (
+from stower.common.config.settings import SiteSettings
+from stower.common.model.protocol import (
     DOCKER,
     Launch,
     Node,
@@ -13,14 +14,13 @@ from stower.common.protocol import (
     TaskState,
     Update,
 )
-from stower.common.settings import SiteSettings
-from stower.common.step import Connected, Received
-from stower.common.units import GIB
-from stower.framework.core import events
-from stower.framework.core.container import Flavor, Spec, Split
+from stower.common.runtime.step import Connected, Received
+from stower.common.text.units import GIB
 from stower.framework.core.core import FrameworkCore, Saved
-from stower.framework.core.policy import Policy
-from stower.framework.core.rules import parse_rules
+from stower.framework.core.model import events
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.spec import Flavor, Spec, Split
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master
 from tests.sim.world import room

@@ -1,8 +1,8 @@
 """Simulated clusters that have a pool."""
 
-from stower.common.settings import MachineType, PoolSettings
-from stower.common.units import GIB
-from stower.framework.core.policy import Policy
+from stower.common.config.settings import MachineType, PoolSettings
+from stower.common.text.units import GIB
+from stower.framework.core.model.policy import Policy
 from tests.sim.world import World
 
 

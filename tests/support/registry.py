@@ -9,7 +9,7 @@ from pathlib import Path
 
 import bcrypt
 
-from stower.common.paths import is_listening
+from stower.common.config.paths import is_listening
 from tests.support import forwarder
 from tests.support.tools import program, until
 

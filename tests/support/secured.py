@@ -2,7 +2,7 @@
 
 import time
 
-from stower.common.api import Api
+from stower.common.api.client import Api
 from stower.common.trust import certificates
 from stower.common.trust.authority import Authority
 from stower.common.trust.bundle import Bundle

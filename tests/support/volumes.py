@@ -1,7 +1,7 @@
 """Volumes on the simulated cluster, as the Docker API would ask for them."""
 
-from stower.common.protocol import DOCKER, VOLUME
-from stower.framework.core.shared import SharedRecord, Terms
+from stower.common.model.protocol import DOCKER, VOLUME
+from stower.framework.core.model.shared import SharedRecord, Terms
 
 
 def record(name, **terms):

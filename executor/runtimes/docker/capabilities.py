@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from stower.common.gpu_requests import CDI_PREFIX
-from stower.common.protocol import CPU_LIMIT, GPUS, MEMORY_LIMIT
+from stower.common.docker.gpu_requests import CDI_PREFIX
+from stower.common.model.protocol import CPU_LIMIT, GPUS, MEMORY_LIMIT
 from stower.executor.core.events import EngineDescribed
 
 log = logging.getLogger(__name__)

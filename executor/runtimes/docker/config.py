@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from stower.common import labels
-from stower.common.networks import is_user_network
-from stower.common.protocol import Node
+from stower.common.docker import labels
+from stower.common.docker.networks import is_user_network
+from stower.common.model.protocol import Node
 from stower.executor.core.events import Prepare
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import device_ids, read_config

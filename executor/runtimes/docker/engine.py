@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from stower.common.config.paths import socket_path
 from stower.common.errors import StowerError
 from stower.common.http import client
 from stower.common.http.exchange import HttpError, Request, Response, fetch, read_version
-from stower.common.paths import socket_path
-from stower.common.waiting import Reactor
+from stower.common.runtime.waiting import Reactor
 from stower.executor.runtimes.docker.capabilities import Capabilities
 
 OWN_VERSION = (1, 41)  # What the executor's own calls are written against.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from stower.common.gpu_requests import (
+from stower.common.docker.gpu_requests import (
     CDI,
     CDI_PREFIX,
     NVIDIA,

@@ -8,10 +8,10 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from stower.common.docker.images import full_name
+from stower.common.docker.times import read_time
 from stower.common.http.exchange import HttpError, Request, Response, fetch
-from stower.common.images import full_name
-from stower.common.protocol import Holding
-from stower.common.times import read_time
+from stower.common.model.protocol import Holding
 from stower.executor.runtimes.docker.engine import Engine
 
 # The parts of an image's configuration that shape a container. Engines differ in what else they

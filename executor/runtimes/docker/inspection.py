@@ -5,12 +5,12 @@ from typing import Any
 
 import msgspec
 
-from stower.common.labels import CONTAINER, FRAMEWORK, IMAGE, ON_CONTAINERS
-from stower.common.limits import declared_resources
-from stower.common.protocol import DOCKER
-from stower.common.resources import WHOLE, Claim, Port, Resources
-from stower.common.times import read_time
-from stower.common.values import Payload
+from stower.common.docker.labels import CONTAINER, FRAMEWORK, IMAGE, ON_CONTAINERS
+from stower.common.docker.limits import declared_resources
+from stower.common.docker.times import read_time
+from stower.common.model.protocol import DOCKER
+from stower.common.model.resources import WHOLE, Claim, Port, Resources
+from stower.common.model.values import Payload
 from stower.executor.core.events import Seen
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes.docker.gpus import taken_gpus

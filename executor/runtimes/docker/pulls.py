@@ -4,9 +4,9 @@ import itertools
 from collections.abc import AsyncIterator
 from typing import Any
 
+from stower.common.docker.images import full_name, split_name
 from stower.common.http.exchange import HttpError, Request, json_lines
-from stower.common.images import full_name, split_name
-from stower.common.waiting import Reactor, Signal, spawn, within
+from stower.common.runtime.waiting import Reactor, Signal, spawn, within
 from stower.executor.runtimes.docker.engine import Engine
 
 Message = dict[str, Any]

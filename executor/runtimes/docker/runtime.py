@@ -4,8 +4,9 @@ import re
 from collections.abc import AsyncIterator, Callable
 from typing import Any
 
-from stower.common import labels
-from stower.common.frames import STDERR, frame
+from stower.common.docker import labels
+from stower.common.docker.frames import STDERR, frame
+from stower.common.docker.images import full_name, is_image_id, split_name
 from stower.common.http.exchange import (
     Body,
     HttpError,
@@ -18,10 +19,9 @@ from stower.common.http.exchange import (
     read_version,
 )
 from stower.common.http.router import Router
-from stower.common.images import full_name, is_image_id, split_name
-from stower.common.protocol import GPUS, NETWORK, VOLUME, Fault, Node, Shared, Task
-from stower.common.values import Payload
-from stower.common.waiting import Reactor
+from stower.common.model.protocol import GPUS, NETWORK, VOLUME, Fault, Node, Shared, Task
+from stower.common.model.values import Payload
+from stower.common.runtime.waiting import Reactor
 from stower.executor.core.events import Prepare, Progressed, Vanished
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import LaunchError, Report

@@ -6,12 +6,12 @@ from typing import Any
 import msgspec
 from twisted.internet.defer import DeferredLock
 
+from stower.common.docker.labels import NETWORK_ID, NODE, OWNER
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
-from stower.common.labels import NETWORK_ID, NODE, OWNER
-from stower.common.protocol import DOCKER, IMAGE, NETWORK, VOLUME, Holding, Shared
-from stower.common.values import Payload
-from stower.common.waiting import spawn
+from stower.common.model.protocol import DOCKER, IMAGE, NETWORK, VOLUME, Holding, Shared
+from stower.common.model.values import Payload
+from stower.common.runtime.waiting import spawn
 from stower.executor.core.events import Stocked
 from stower.executor.runtimes import LaunchError, Report, missing_volume
 from stower.executor.runtimes.docker.engine import Engine

@@ -12,13 +12,13 @@ from typing import Any
 
 from twisted.internet.defer import DeferredLock
 
-from stower.common import labels
+from stower.common.docker import labels
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response, json_lines, show_version
-from stower.common.protocol import DOCKER, Node
-from stower.common.resources import Claim, Resources
-from stower.common.step import back_off
-from stower.common.waiting import Reactor, each_of, first_of, sleep, spawn, within
+from stower.common.model.protocol import DOCKER, Node
+from stower.common.model.resources import Claim, Resources
+from stower.common.runtime.step import back_off
+from stower.common.runtime.waiting import Reactor, each_of, first_of, sleep, spawn, within
 from stower.executor.core.events import RuntimeDown, RuntimeUp, SeenOutside, Vanished
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import Report

@@ -7,11 +7,11 @@ from collections.abc import Callable
 
 import msgspec
 
+from stower.common.docker.failures import start_exit_code
+from stower.common.docker.frames import STDERR, STDOUT, frame
 from stower.common.errors import StowerError
-from stower.common.failures import start_exit_code
-from stower.common.frames import STDERR, STDOUT, frame
 from stower.common.http.exchange import HttpError, Request, Response, chunks
-from stower.common.waiting import Reactor
+from stower.common.runtime.waiting import Reactor
 from stower.executor.runtimes import LaunchError
 from stower.executor.runtimes.host import streams
 from stower.executor.runtimes.host.process import HostProcess, Run

@@ -6,7 +6,7 @@ import os
 from collections.abc import AsyncIterator, Iterable, Iterator
 from typing import NamedTuple
 
-from stower.common.waiting import sleep
+from stower.common.runtime.waiting import sleep
 from stower.executor.runtimes.host.process import HostProcess
 from stower.executor.runtimes.host.shim import GAP, LARGEST_RECORD, RECORD
 

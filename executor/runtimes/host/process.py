@@ -13,8 +13,8 @@ from twisted.internet.defer import Deferred
 from twisted.internet.protocol import ProcessProtocol
 
 from stower.common.http.connection import Connection, connect
-from stower.common.protocol import Fault
-from stower.common.waiting import Reactor, sleep
+from stower.common.model.protocol import Fault
+from stower.common.runtime.waiting import Reactor, sleep
 from stower.executor.runtimes import LaunchError
 from stower.executor.runtimes.host import shim
 

@@ -10,15 +10,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from stower.common.docker.limits import declared_resources
+from stower.common.docker.mounts import named_volumes
+from stower.common.docker.signals import parse_signal
+from stower.common.docker.words import Words, words
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.router import Router
-from stower.common.limits import declared_resources
-from stower.common.mounts import named_volumes
-from stower.common.protocol import HOST, Fault, Node
-from stower.common.resources import Resources
-from stower.common.signals import parse_signal
-from stower.common.waiting import Reactor, Signal, forever, in_thread, spawn
-from stower.common.words import Words, words
+from stower.common.model.protocol import HOST, Fault, Node
+from stower.common.model.resources import Resources
+from stower.common.runtime.waiting import Reactor, Signal, forever, in_thread, spawn
 from stower.executor.core.events import Prepare, RuntimeUp, Seen, Vanished
 from stower.executor.runtimes import LaunchError, Report, device_ids, read_config
 from stower.executor.runtimes.host import streams

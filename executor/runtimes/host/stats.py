@@ -8,9 +8,9 @@ from typing import Any
 
 import psutil
 
+from stower.common.docker.times import NEVER, show_time
 from stower.common.http.exchange import Request, Response, json_line
-from stower.common.times import NEVER, show_time
-from stower.common.waiting import Reactor, sleep
+from stower.common.runtime.waiting import Reactor, sleep
 from stower.executor.runtimes.host.process import HostProcess
 
 

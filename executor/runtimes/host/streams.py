@@ -4,10 +4,10 @@ import contextlib
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from stower.common.frames import STDERR, STDOUT, frame
+from stower.common.docker.frames import STDERR, STDOUT, frame
+from stower.common.docker.times import read_timestamp, show_time
 from stower.common.http.exchange import OutputGapError, Request, Response
-from stower.common.times import read_timestamp, show_time
-from stower.common.waiting import paced, spawn
+from stower.common.runtime.waiting import paced, spawn
 from stower.executor.runtimes.host import journal
 from stower.executor.runtimes.host.journal import Record
 from stower.executor.runtimes.host.process import HostProcess

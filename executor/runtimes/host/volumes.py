@@ -10,13 +10,13 @@ from typing import Any
 
 import msgspec
 
+from stower.common.docker.labels import OWNER
+from stower.common.docker.mounts import Mount
+from stower.common.docker.times import show_time
 from stower.common.http.exchange import HttpError
-from stower.common.labels import OWNER
-from stower.common.mounts import Mount
-from stower.common.protocol import HOST, VOLUME, Holding, Shared
-from stower.common.times import show_time
-from stower.common.values import Payload
-from stower.common.waiting import Reactor, in_thread
+from stower.common.model.protocol import HOST, VOLUME, Holding, Shared
+from stower.common.model.values import Payload
+from stower.common.runtime.waiting import Reactor, in_thread
 from stower.executor.core.events import Stocked
 from stower.executor.runtimes import LaunchError, Report, missing_volume
 

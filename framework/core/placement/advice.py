@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
-from stower.common.units import show_bytes, show_milli, show_seconds
+from stower.common.text.units import show_bytes, show_milli, show_seconds
 from stower.framework.core.container import Container
 from stower.framework.core.placement.filters import Obstacle
 from stower.framework.core.placement.planner import Planner

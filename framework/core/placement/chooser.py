@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Collection, Iterable, Iterator
 from typing import NamedTuple
 
-from stower.common.resources import NOTHING, Claim
+from stower.common.model.resources import NOTHING, Claim
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Choice, Container
 from stower.framework.core.ledger import Account, Ledger

@@ -4,7 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping
 
-from stower.common.protocol import Demand, Hold, Shape
+from stower.common.model.protocol import Demand, Hold, Shape
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.filters import unsuited
 from stower.framework.core.placement.need import Need

@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from enum import Enum
 
-from stower.common.images import split_name
-from stower.common.protocol import DOCKER, GPUS, IMAGE
-from stower.common.resources import WHOLE, gpus_fit, split_gpus
+from stower.common.docker.images import split_name
+from stower.common.model.protocol import DOCKER, GPUS, IMAGE
+from stower.common.model.resources import WHOLE, gpus_fit, split_gpus
 from stower.framework.core.container import Container, Removal
 from stower.framework.core.ledger import Account
+from stower.framework.core.model.rules import Rule
+from stower.framework.core.model.shared import Access, SharedRecord
 from stower.framework.core.placement.need import CopyBlocker, Need, names
-from stower.framework.core.rules import Rule
-from stower.framework.core.shared import Access, SharedRecord
 
 _MOST_VERDICTS = 256
 COUNTLESS = 1 << 40

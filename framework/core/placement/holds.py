@@ -9,17 +9,17 @@ import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stower.common.step import Context
+from stower.common.runtime.step import Context
 from stower.framework.core.container import Container
-from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect
+from stower.framework.core.model.policy import Policy
 from stower.framework.core.placement.filters import SHORT_OF_ROOM, obstacle
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.prospect import Occupant, Prospect, repels
 from stower.framework.core.placement.queue import Line, Search
 from stower.framework.core.placement.ranking import Ranking
 from stower.framework.core.placement.shares import Shares
-from stower.framework.core.policy import Policy
 from stower.framework.core.registry import Registry
 
 MOST_CANDIDATES = 32  # The emptiest nodes that would do are compared, and no more.

@@ -7,12 +7,13 @@ stored: a framework that starts again places the containers again, and copies wh
 from collections import Counter
 from dataclasses import dataclass
 
-from stower.common.resources import NOTHING
-from stower.common.step import Context, back_off
-from stower.framework.core.container import Container, Spec
-from stower.framework.core.events import CopyImage, Effect, ImageCopied
+from stower.common.model.resources import NOTHING
+from stower.common.runtime.step import Context, back_off
+from stower.framework.core.container import Container
 from stower.framework.core.images import Images
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import CopyImage, Effect, ImageCopied
+from stower.framework.core.model.spec import Spec
 from stower.framework.core.placement.filters import held_image, unsuited
 from stower.framework.core.placement.need import CopyBlocker, Need
 

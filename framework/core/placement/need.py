@@ -3,17 +3,16 @@
 from collections.abc import Sequence
 from enum import Enum
 
-from msgspec.structs import replace
-
-from stower.common.protocol import VOLUME, runtime_for
-from stower.common.resources import WHOLE, Port, Resources
-from stower.common.values import Value
-from stower.framework.core.container import Container, Flavor, Split
+from stower.common.model.protocol import VOLUME, runtime_for
+from stower.common.model.resources import WHOLE, Port, Resources
+from stower.common.model.values import Value, replace
+from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account
-from stower.framework.core.policy import UNLIMITED
+from stower.framework.core.model.policy import UNLIMITED
+from stower.framework.core.model.rules import Rule
+from stower.framework.core.model.shared import SharedRecord
+from stower.framework.core.model.spec import Flavor, Split
 from stower.framework.core.residents import values_of
-from stower.framework.core.rules import Rule
-from stower.framework.core.shared import SharedRecord
 
 
 class CopyBlocker(Enum):

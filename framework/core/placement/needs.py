@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from msgspec.structs import replace
-
+from stower.common.model.values import replace
 from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.placement.filters import named_by, unsuited

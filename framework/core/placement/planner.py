@@ -7,12 +7,14 @@ hold before anyone behind it is placed, or once it has stood first for a moment.
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from stower.common.resources import Resources
-from stower.common.step import Context
+from stower.common.model.resources import Resources
+from stower.common.runtime.step import Context
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.container import Container, Split
-from stower.framework.core.events import Effect, ImageCopied
+from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect, ImageCopied
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.spec import Split
 from stower.framework.core.placement.chooser import Chooser, Seat
 from stower.framework.core.placement.filters import (
     held_image,
@@ -32,7 +34,6 @@ from stower.framework.core.placement.quotas import OverQuota, Quotas
 from stower.framework.core.placement.ranking import Ranking
 from stower.framework.core.placement.shares import Shares
 from stower.framework.core.placement.sites import Sites
-from stower.framework.core.policy import Policy
 from stower.framework.core.registry import Registry
 from stower.framework.core.ties import Ties
 from stower.framework.core.volumes.claims import Claims

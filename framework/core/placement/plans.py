@@ -7,11 +7,11 @@ image that no registry has, the offer is asked for only when the image has been 
 
 from collections.abc import Iterator
 
-from stower.common.resources import NOTHING
-from stower.common.step import Context
+from stower.common.model.resources import NOTHING
+from stower.common.runtime.step import Context
 from stower.framework.core.container import Container
-from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.chooser import Seat
 from stower.framework.core.placement.filters import lacks_local_image, unsuited
 from stower.framework.core.placement.image_copies import ImageCopies

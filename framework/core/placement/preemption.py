@@ -9,11 +9,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from stower.common.resources import NOTHING, Resources
-from stower.common.step import Context
+from stower.common.model.resources import NOTHING, Resources
+from stower.common.runtime.step import Context
 from stower.framework.core.container import Container, Phase
-from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.holds import Hold, Holds, lacks_only_room
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.prospect import Occupant, Prospect, is_needed, repels

@@ -6,9 +6,10 @@ from bisect import bisect_left
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from stower.common.resources import Claim, Resources, gpus_fit, tightest_devices
-from stower.framework.core.container import CONTAINER, Container, Restart
+from stower.common.model.resources import Claim, Resources, gpus_fit, tightest_devices
+from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account
+from stower.framework.core.model.spec import CONTAINER, Restart
 from stower.framework.core.placement.need import Need, names
 from stower.framework.core.registry import Registry
 

@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from sortedcontainers import SortedKeyList
 
-from stower.framework.core.container import Container, Gang
+from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account
+from stower.framework.core.model.spec import Gang
 from stower.framework.core.placement.need import Need, names
 
 

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from stower.common.resources import NOTHING, Resources
+from stower.common.model.resources import NOTHING, Resources
 from stower.framework.core.placement.queue import Line
 from stower.framework.core.placement.shares import Shares
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 from sortedcontainers import SortedList
 
-from stower.common.resources import WHOLE, Claim, Resources, split_gpus, tightest_devices
-from stower.framework.core.container import Spec
+from stower.common.model.resources import WHOLE, Claim, Resources, split_gpus, tightest_devices
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.spec import Spec
 from stower.framework.core.placement.filters import broken_constraint
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.worth import Appraiser, Room, Shape, Worth

@@ -6,13 +6,13 @@ from collections.abc import Callable, Collection
 from difflib import get_close_matches
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from stower.common.protocol import HOST, Node
-from stower.common.resources import NOTHING, WHOLE
-from stower.common.units import plural, show_bytes, show_milli, some
-from stower.framework.core.container import Split
+from stower.common.model.protocol import HOST, Node
+from stower.common.model.resources import NOTHING, WHOLE
+from stower.common.model.values import replace
+from stower.common.text.units import plural, show_bytes, show_milli, some
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.rules import Rule
+from stower.framework.core.model.spec import Split
 from stower.framework.core.placement.filters import (
     SHORT_OF_ROOM,
     Obstacle,
@@ -25,7 +25,6 @@ from stower.framework.core.placement.filters import (
     places,
 )
 from stower.framework.core.placement.need import Need
-from stower.framework.core.rules import Rule
 
 MOST_NAMED = 10
 ABOUT_TO, NO_NODES = "about to be placed", "no node has joined"

@@ -10,14 +10,14 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from msgspec.structs import replace
-
-from stower.common.resources import NOTHING, WHOLE, Resources
-from stower.framework.core.container import Container, Spec
+from stower.common.model.resources import NOTHING, WHOLE, Resources
+from stower.common.model.values import replace
+from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.policy import UNLIMITED, Policy
+from stower.framework.core.model.spec import Spec
 from stower.framework.core.placement.filters import COUNTLESS, broken_constraint
 from stower.framework.core.placement.queue import Line
-from stower.framework.core.policy import UNLIMITED, Policy
 
 _MOST_REMEMBERED = 1024
 

@@ -7,14 +7,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from stower.common.protocol import Node
-from stower.framework.core.container import Container, Removal, Split
+from stower.common.model.protocol import Node
+from stower.common.model.values import replace
+from stower.framework.core.container import Container, Removal
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.spec import Split
 from stower.framework.core.placement.filters import places
 from stower.framework.core.placement.need import Need
-from stower.framework.core.policy import Policy
 from stower.framework.core.registry import Registry
 
 MOST_TALLIES = 64

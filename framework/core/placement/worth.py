@@ -16,9 +16,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from stower.common.resources import WHOLE, Resources, split_gpus
-from stower.common.units import GIB
-from stower.framework.core.rules import Rule
+from stower.common.model.resources import WHOLE, Resources, split_gpus
+from stower.common.text.units import GIB
+from stower.framework.core.model.rules import Rule
 
 Rules = tuple[Rule, ...]
 Shape = tuple[Resources, Rules]

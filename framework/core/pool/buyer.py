@@ -10,11 +10,11 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from stower.common.resources import NOTHING, Resources
+from stower.common.model.resources import NOTHING, Resources
+from stower.common.model.values import replace
 from stower.framework.core.container import Container, Phase
 from stower.framework.core.ledger import Account
+from stower.framework.core.model.shared import Key
 from stower.framework.core.placement.chooser import Seat
 from stower.framework.core.placement.filters import never, obstacle
 from stower.framework.core.placement.need import Need
@@ -26,7 +26,6 @@ from stower.framework.core.pool.packing import Draft, Packer, Purchase, Wish
 from stower.framework.core.pool.patience import Patience
 from stower.framework.core.pool.types import Types
 from stower.framework.core.registry import Registry
-from stower.framework.core.shared import Key
 from stower.framework.core.ties import Ties
 
 MOST_WISHES = 1000  # In one pass, beside those that have a machine. The next takes up the rest.

@@ -3,11 +3,16 @@
 import math
 from collections.abc import Callable
 
-from stower.common.settings import PoolSettings
-from stower.common.step import Context, back_off
-from stower.framework.core.events import Effect
-from stower.framework.core.pool import calls
-from stower.framework.core.pool.calls import CallFailed, Failure, ProviderAnswer, ProviderCall
+from stower.common.config.settings import PoolSettings
+from stower.common.runtime.step import Context, back_off
+from stower.framework.core.model import provider_calls
+from stower.framework.core.model.events import Effect
+from stower.framework.core.model.provider_calls import (
+    CallFailed,
+    Failure,
+    ProviderAnswer,
+    ProviderCall,
+)
 from stower.framework.core.pool.fleet import Fleet
 from stower.framework.core.pool.limits import Limits
 from stower.framework.core.pool.machines import Machine, Machines, Stage
@@ -50,9 +55,9 @@ class Desk:
         if self._call is not None or self._throttled_until > now:
             return math.inf if self._call is not None else self._throttled_until
         if not self._zones:
-            self._call = None if self._paused(calls.Check) else calls.Check()
-        elif self._list_at <= now and not self._paused(calls.List):
-            self._call = calls.List()
+            self._call = None if self._paused(provider_calls.Check) else provider_calls.Check()
+        elif self._list_at <= now and not self._paused(provider_calls.List):
+            self._call = provider_calls.List()
         elif self.has_listed:  # Or there may be machines that we do not know of.
             self._call = self._creation(order) or self._destruction()
         if self._call is not None:
@@ -65,8 +70,8 @@ class Desk:
     def _paused(self, kind: type) -> bool:
         return self._pauses.get(kind, (0, 0.0))[1] > self._context.now
 
-    def _creation(self, order: Callable[[str], Machine | None]) -> calls.Create | None:
-        if self._paused(calls.Create):
+    def _creation(self, order: Callable[[str], Machine | None]) -> provider_calls.Create | None:
+        if self._paused(provider_calls.Create):
             return None
         ordered = (
             each
@@ -78,13 +83,13 @@ class Desk:
             self._refusals, machine = {}, order(self._zones[0])
         if machine is None:
             return None
-        return calls.Create(
+        return provider_calls.Create(
             machine.name, machine.record.type, machine.record.zone, machine.in_doubt
         )
 
-    def _destruction(self) -> calls.Destroy | None:
+    def _destruction(self) -> provider_calls.Destroy | None:
         now = self._context.now
-        if self._paused(calls.Destroy):
+        if self._paused(provider_calls.Destroy):
             return None
         doomed = [m for m in self._machines if m.record.stage is Stage.DESTROYING and m.record.id]
         due = (
@@ -94,8 +99,10 @@ class Desk:
         )
         if machine := min(due, key=lambda each: each.destroy_at, default=None):
             machine.destroy_at = now + DESTROY_AGAIN_SECONDS
-            return calls.Destroy(machine.record.id)
-        return calls.Destroy(self._fleet.strays.popitem()[0]) if self._fleet.strays else None
+            return provider_calls.Destroy(machine.record.id)
+        return (
+            provider_calls.Destroy(self._fleet.strays.popitem()[0]) if self._fleet.strays else None
+        )
 
     def answered(self, answer: ProviderAnswer) -> None:
         call, self._call, now = self._call, None, self._context.now
@@ -106,18 +113,18 @@ class Desk:
         self._pauses.pop(type(call), None)
         self.troubles.pop(type(call), None)
         match answer, call:
-            case calls.Checked() as checked, _:
+            case provider_calls.Checked() as checked, _:
                 self._zones = list(checked.zones) or [""]
                 self._types.set_runtimes(checked.runtimes)
                 for name, trouble in checked.bad_types.items():
                     self._types.take_out(name, trouble, math.inf)
-            case calls.Listed(instances=instances), _:
+            case provider_calls.Listed(instances=instances), _:
                 self.has_listed, self._list_at = True, now + self._settings.list_interval
                 self._fleet.listed(instances)
-            case calls.Created(id=id), calls.Create(name=name, zone=zone):
+            case provider_calls.Created(id=id), provider_calls.Create(name=name, zone=zone):
                 self._zones.sort(key=lambda each: each != zone)
                 self._fleet.exists(self._machines.by_name[name], id)
-            case calls.Destroyed(), calls.Destroy(id=id):
+            case provider_calls.Destroyed(), provider_calls.Destroy(id=id):
                 for machine in (each for each in self._machines if each.record.id == id):
                     machine.destroyed = True
                     others = any(
@@ -131,7 +138,7 @@ class Desk:
         if failed.failure is Failure.THROTTLED:
             self._throttle = min(1.5 * self._throttle + 1, LONGEST_THROTTLE_SECONDS)
             self._throttled_until, self.troubles[kind] = now + self._throttle, failed.message
-        elif isinstance(call, calls.Create):
+        elif isinstance(call, provider_calls.Create):
             self._creation_failed(self._machines.by_name[call.name], failed)
         else:
             self._pause(kind, failed.message)
@@ -150,7 +157,7 @@ class Desk:
             machine.in_doubt and failed.failure is Failure.REFUSED
         ):
             machine.in_doubt = True
-            self._pause(calls.Create, failed.message)
+            self._pause(provider_calls.Create, failed.message)
             return
         self._refusals[record.zone] = failed
         if failed.zonal and (untried := [z for z in self._zones if z not in self._refusals]):
@@ -162,7 +169,7 @@ class Desk:
                 self._refusals.values(), key=lambda each: each.failure is not Failure.CAPACITY
             )
         self._machines.remove(machine)
-        self.troubles.pop(calls.Create, None)
+        self.troubles.pop(provider_calls.Create, None)
         if failed.failure is Failure.QUOTA:
             self._limits.refused(failed.message)
         elif failed.failure is Failure.CAPACITY:

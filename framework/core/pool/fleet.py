@@ -3,15 +3,15 @@
 import math
 from collections.abc import Collection
 
-from stower.common.protocol import VOLUME, Drain, Forget
-from stower.common.settings import PoolSettings
-from stower.common.step import Context
-from stower.common.units import show_seconds
+from stower.common.config.settings import PoolSettings
+from stower.common.model.protocol import VOLUME, Drain, Forget
+from stower.common.runtime.step import Context
+from stower.common.text.units import show_seconds
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.events import Effect
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect
+from stower.framework.core.model.provider_calls import Instance
 from stower.framework.core.placement.image_copies import ImageCopies
-from stower.framework.core.pool.calls import Instance
 from stower.framework.core.pool.machines import Machine, MachineRecord, Machines, Stage
 from stower.framework.core.pool.types import Types
 from stower.framework.core.registry import Registry

@@ -3,10 +3,10 @@
 import math
 from typing import NamedTuple
 
-from stower.common.settings import PoolSettings
-from stower.common.step import Context
-from stower.common.units import plural, show_money
-from stower.framework.core.events import Effect
+from stower.common.config.settings import PoolSettings
+from stower.common.runtime.step import Context
+from stower.common.text.units import plural, show_money
+from stower.framework.core.model.events import Effect
 from stower.framework.core.pool.machines import Machines
 
 RETRY_SECONDS = 60.0  # After a quota error with no machines at all.

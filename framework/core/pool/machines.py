@@ -13,9 +13,9 @@ from enum import Enum
 
 from msgspec.structs import replace
 
-from stower.common.step import Context
-from stower.common.values import Value
-from stower.framework.core.events import Effect
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context
+from stower.framework.core.model.events import Effect
 
 HOUR = 3600.0
 

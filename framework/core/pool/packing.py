@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stower.common.resources import Claim, tightest_devices
+from stower.common.model.resources import Claim, tightest_devices
 from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account
 from stower.framework.core.placement.filters import disk_asked, obstacle, unmet_wishes

@@ -7,9 +7,9 @@ ever longer, so that those are given back and not bought again at once.
 
 from collections.abc import Callable, Collection, Iterator
 
-from stower.common.step import Context, back_off
-from stower.framework.core.events import Effect
+from stower.common.runtime.step import Context, back_off
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.queue import Line
 
 MOST_ATTEMPTS, MOST_OF_A_GANG = 10, 3

@@ -3,18 +3,19 @@
 import math
 from collections.abc import Callable, Mapping
 
-from stower.common.protocol import NodeChanged
-from stower.common.settings import PoolSettings
-from stower.common.step import Context
+from stower.common.config.settings import PoolSettings
+from stower.common.model.protocol import NodeChanged
+from stower.common.runtime.step import Context
 from stower.framework.core.catalog import Catalog
-from stower.framework.core.container import Container, Restart
-from stower.framework.core.events import Effect, Outcome, Refusal
+from stower.framework.core.container import Container
 from stower.framework.core.ledger import Ledger
 from stower.framework.core.lifecycle import Lifecycle
+from stower.framework.core.model import provider_calls
+from stower.framework.core.model.events import Effect, Outcome, Refusal
+from stower.framework.core.model.spec import Restart
 from stower.framework.core.placement.filters import COUNTLESS, never, places
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.placement.queue import Line
-from stower.framework.core.pool import calls
 from stower.framework.core.pool.buyer import Buyer, Outlook
 from stower.framework.core.pool.desk import Desk
 from stower.framework.core.pool.fleet import Fleet
@@ -76,7 +77,9 @@ class Pool:
     def says(self, container: Container) -> str:
         """The machine or the limit that it waits for."""
         seat, line = self._seats.get(container), self._planner.queue.line_of.get(container)
-        trouble = next((t for k, t in self.desk.troubles.items() if k is not calls.Destroy), "")
+        trouble = next(
+            (t for k, t in self.desk.troubles.items() if k is not provider_calls.Destroy), ""
+        )
         if isinstance(seat, Machine) and seat.record.id:
             return f"its machine {seat.name} is booting"
         if seat is not None:
@@ -94,9 +97,11 @@ class Pool:
         self.machines.change(machine, held=held)
         self._passes = True
 
-    def answered(self, answer: calls.ProviderAnswer) -> None:
+    def answered(self, answer: provider_calls.ProviderAnswer) -> None:
         self.desk.answered(answer)
-        if isinstance(answer, calls.CallFailed):  # What was chosen may no longer be the best.
+        if isinstance(
+            answer, provider_calls.CallFailed
+        ):  # What was chosen may no longer be the best.
             self._drafts, self._passes = [], True
 
     def node_changed(self, event: NodeChanged) -> None:
@@ -219,12 +224,12 @@ class Pool:
         self._mean(machine := self.machines.add(record), draft)
         return machine
 
-    def _refused(self, machine: Machine, failed: calls.CallFailed) -> None:
+    def _refused(self, machine: Machine, failed: provider_calls.CallFailed) -> None:
         meant = filter(None, map(self._registry.by_id.get, machine.record.meant))
         at_work = any(self.fleet.account(each).book.claims for each in self.machines)
         for line in dict.fromkeys(filter(None, map(self._planner.queue.line_of.get, meant))):
             alone = not at_work if line.gang else not len(self.machines)
-            hopeless = alone and failed.failure is calls.Failure.QUOTA
+            hopeless = alone and failed.failure is provider_calls.Failure.QUOTA
             self._patience.refused(line, failed.message, hopeless)
 
     def _could_run(self, line: Line) -> bool:

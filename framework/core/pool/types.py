@@ -4,18 +4,17 @@ import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from msgspec.structs import replace
-
-from stower.common.labels import POOL_TYPE, SPOT
-from stower.common.protocol import DOCKER, HOST, Node
-from stower.common.resources import Resources
-from stower.common.settings import MachineType
-from stower.common.step import Context, back_off
-from stower.framework.core.events import Effect
+from stower.common.config.settings import MachineType
+from stower.common.docker.labels import POOL_TYPE, SPOT
+from stower.common.model.protocol import DOCKER, HOST, Node
+from stower.common.model.resources import Resources
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context, back_off
 from stower.framework.core.ledger import Account
+from stower.framework.core.model.events import Effect
+from stower.framework.core.model.policy import Policy
 from stower.framework.core.placement.filters import Obstacle, never, unsuited
 from stower.framework.core.placement.need import Need
-from stower.framework.core.policy import Policy
 
 OUT_SECONDS = 60.0
 UNSUITED_SECONDS = 600.0

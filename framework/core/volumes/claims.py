@@ -9,17 +9,16 @@ import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
-from stower.common.protocol import VOLUME
-from stower.common.step import Context
+from stower.common.model.protocol import VOLUME
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Removal
-from stower.framework.core.events import Effect, Outcome, Refusal
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Effect, Outcome, Refusal
+from stower.framework.core.model.shared import Key, SharedRecord, Slot
 from stower.framework.core.placement.filters import spare_for
 from stower.framework.core.registry import Registry
-from stower.framework.core.shared import Key, SharedRecord, Slot
 from stower.framework.core.ties import Ties
 
 MOST_COMPARED = 32  # Of a group's vacant slots.

@@ -11,17 +11,16 @@ otherwise, since anywhere else it would be empty.
 from collections import Counter
 from enum import Enum
 
-from msgspec.structs import replace
-
-from stower.common.protocol import DOCKER, HOST, VOLUME, HoldingChanged, runtime_for
-from stower.common.units import plural, show_bytes
+from stower.common.model.protocol import DOCKER, HOST, VOLUME, HoldingChanged, runtime_for
+from stower.common.model.values import replace
+from stower.common.text.units import plural, show_bytes
 from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container, Removal
-from stower.framework.core.events import Outcome, Refusal
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.events import Outcome, Refusal
+from stower.framework.core.model.shared import Access, Key, SharedRecord
 from stower.framework.core.placement.filters import broken_constraint
 from stower.framework.core.placement.need import Need
-from stower.framework.core.shared import Access, Key, SharedRecord
 from stower.framework.core.ties import Ties
 
 MOST_LEFT = 10

@@ -8,13 +8,13 @@ from typing import Any
 from twisted.internet.defer import Deferred
 
 from stower.common.errors import StowerError
-from stower.common.loop import Loop
-from stower.common.protocol import Update
-from stower.common.step import Core, Writes, back_off
-from stower.common.units import printable
-from stower.common.values import Message, Value
-from stower.common.waiting import Signal, first_of, sleep
-from stower.framework.core.events import ClusterLost, DriverCall
+from stower.common.model.protocol import Update
+from stower.common.model.values import Message, Value
+from stower.common.runtime.loop import Loop
+from stower.common.runtime.step import Core, Writes, back_off
+from stower.common.runtime.waiting import Signal, first_of, sleep
+from stower.common.text.units import printable
+from stower.framework.core.model.events import ClusterLost, DriverCall
 from stower.framework.drivers import Wiring
 from stower.framework.drivers.foreign.core.runs import Run
 

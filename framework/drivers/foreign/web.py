@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import aiohttp
 import msgspec
 
-from stower.common.crossing import cross
 from stower.common.http.exchange import Body, Response, chunks, read_all
+from stower.common.runtime.asyncio_bridge import cross
 
 T = TypeVar("T")
 

@@ -18,12 +18,12 @@ from kubernetes_asyncio.config.incluster_config import SERVICE_TOKEN_FILENAME
 from twisted.internet.defer import CancelledError, DeferredLock
 
 from stower.common import VERSION
-from stower.common.crossing import cross
+from stower.common.config.settings import KubernetesSettings
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Response, read_all
-from stower.common.settings import KubernetesSettings
-from stower.common.text import open_text
-from stower.common.waiting import Reactor
+from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.waiting import Reactor
+from stower.common.text.files import open_text
 from stower.framework.drivers.foreign import web
 
 RENEW_SECONDS = 60.0  # Credentials are read again this often, and after a 401.

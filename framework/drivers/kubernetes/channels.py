@@ -6,10 +6,10 @@ from collections.abc import AsyncIterator
 import aiohttp
 import msgspec
 
-from stower.common.failures import start_exit_code
-from stower.common.frames import STDERR, STDOUT, frame
-from stower.common.units import harmless
-from stower.common.waiting import spawn
+from stower.common.docker.failures import start_exit_code
+from stower.common.docker.frames import STDERR, STDOUT, frame
+from stower.common.runtime.waiting import spawn
+from stower.common.text.units import harmless
 from stower.framework.drivers.foreign.web import decode, guarded
 
 _STDIN, _STATUS, _RESIZE, _CLOSE = 0, 3, 4, 255  # The first byte of a message names its channel.

@@ -4,13 +4,13 @@ import contextlib
 import logging
 import secrets
 
+from stower.common.config.settings import KubernetesSettings
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response
 from stower.common.http.router import Route, Router
-from stower.common.settings import KubernetesSettings
-from stower.common.units import printable
-from stower.common.waiting import Pipe, first_of, sleep, spawn, within
-from stower.framework.core.events import Remember
+from stower.common.runtime.waiting import Pipe, first_of, sleep, spawn, within
+from stower.common.text.units import printable
+from stower.framework.core.model.events import Remember
 from stower.framework.drivers import Kind, Wiring
 from stower.framework.drivers.abilities import Abilities, Feature
 from stower.framework.drivers.foreign.answers import not_known

@@ -4,11 +4,11 @@ import math
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
 
+from stower.common.docker.frames import STDOUT, frame
+from stower.common.docker.times import read_timestamp, show_time
 from stower.common.errors import Unsupported
-from stower.common.frames import STDOUT, frame
 from stower.common.http.exchange import HttpError, Request, Response, chunks
-from stower.common.times import read_timestamp, show_time
-from stower.common.waiting import Signal
+from stower.common.runtime.waiting import Signal
 from stower.framework.drivers.foreign.answers import raw_stream
 from stower.framework.drivers.foreign.core.runs import Run
 from stower.framework.drivers.kubernetes.api import Api

@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 
 from stower.common.http.exchange import HttpError
-from stower.common.waiting import Reactor, sleep
+from stower.common.runtime.waiting import Reactor, sleep
 from stower.framework.drivers.foreign.web import lines
 from stower.framework.drivers.kubernetes.api import Api
 from stower.framework.drivers.kubernetes.core.objects import Metadata, Moment

@@ -11,12 +11,12 @@ from urllib.parse import urlsplit
 import aiohttp
 import msgspec
 
-from stower.common.crossing import cross
+from stower.common.config.settings import MesosSettings
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, read_all
-from stower.common.settings import MesosSettings
-from stower.common.text import open_text
-from stower.common.waiting import Reactor, within
+from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.waiting import Reactor, within
+from stower.common.text.files import open_text
 from stower.framework.drivers.foreign import web
 from stower.framework.drivers.mesos.core import forms
 from stower.framework.drivers.mesos.recordio import records

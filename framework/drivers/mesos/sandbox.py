@@ -4,11 +4,11 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 
 import msgspec
 
+from stower.common.docker.frames import STDERR, STDOUT, frame
+from stower.common.docker.times import read_timestamp
 from stower.common.errors import Unsupported
-from stower.common.frames import STDERR, STDOUT, frame
 from stower.common.http.exchange import HttpError, Request, Response
-from stower.common.times import read_timestamp
-from stower.common.waiting import Reactor, sleep
+from stower.common.runtime.waiting import Reactor, sleep
 from stower.framework.drivers.foreign import web
 from stower.framework.drivers.foreign.answers import raw_stream
 from stower.framework.drivers.foreign.core.runs import Run

@@ -6,12 +6,12 @@ import logging
 
 import msgspec
 
+from stower.common.config.settings import MesosSettings
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.router import Router
-from stower.common.settings import MesosSettings
-from stower.common.waiting import Pipe, first_of, within
-from stower.framework.core.events import Remember
+from stower.common.runtime.waiting import Pipe, first_of, within
+from stower.framework.core.model.events import Remember
 from stower.framework.drivers import Kind, Wiring
 from stower.framework.drivers.abilities import Abilities, Feature
 from stower.framework.drivers.foreign import web

@@ -1,6 +1,6 @@
 """What a demand asks of particular nodes."""
 
-from stower.common.protocol import Demand, Shape
+from stower.common.model.protocol import Demand, Shape
 
 
 def by_node(demand: Demand) -> dict[str, set[Shape]]:

@@ -2,12 +2,12 @@
 
 from collections import defaultdict
 
-from stower.common.book import Book
-from stower.common.protocol import ClaimChanged, Node, NodeChanged, Synced
-from stower.common.resources import NOTHING, Claim
-from stower.common.step import Context
-from stower.common.values import Message, Value
-from stower.framework.core.events import ClusterConnected, ClusterLost, NodeClosed
+from stower.common.model.node_resources import NodeResources
+from stower.common.model.protocol import ClaimChanged, Node, NodeChanged, Synced
+from stower.common.model.resources import NOTHING, Claim
+from stower.common.model.values import Message, Value
+from stower.common.runtime.step import Context
+from stower.framework.core.model.events import ClusterConnected, ClusterLost, NodeClosed
 
 
 class Mirror:
@@ -15,7 +15,9 @@ class Mirror:
         self._context = context
         self.connected = False
         self.nodes: dict[str, NodeChanged] = {}
-        self.books: defaultdict[str, Book] = defaultdict(Book)  # With the claims of our tasks too.
+        self.books: defaultdict[str, NodeResources] = defaultdict(
+            NodeResources
+        )  # With the claims of our tasks too.
         self.changed: set[str] = set()  # Nodes, for the caller to take.
         self._closed: dict[str, str] = {}
         self._others: dict[str, ClaimChanged] = {}

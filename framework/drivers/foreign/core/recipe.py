@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from stower.common.docker.gpu_requests import VISIBLE_DEVICES
+from stower.common.docker.words import Words, words
 from stower.common.errors import StowerError, Unsupported
-from stower.common.gpu_requests import VISIBLE_DEVICES
-from stower.common.protocol import Task
-from stower.common.values import Payload
-from stower.common.words import Words, words
+from stower.common.model.protocol import Task
+from stower.common.model.values import Payload
 
 # The framework itself sees to these, or they concern only the client.
 OURS = frozenset(

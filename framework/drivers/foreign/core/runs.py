@@ -8,11 +8,20 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from stower.common.protocol import SIGKILL, Fault, Kill, Remove, Removed, Task, TaskState, Update
-from stower.common.resources import NO_CLAIM, Claim
-from stower.common.step import Context
-from stower.common.units import show_seconds
-from stower.common.values import EMPTY, Payload, Value
+from stower.common.model.protocol import (
+    SIGKILL,
+    Fault,
+    Kill,
+    Remove,
+    Removed,
+    Task,
+    TaskState,
+    Update,
+)
+from stower.common.model.resources import NO_CLAIM, Claim
+from stower.common.model.values import EMPTY, Payload, Value
+from stower.common.runtime.step import Context
+from stower.common.text.units import show_seconds
 from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.foreign.core.recipe import Recipe, whole_grace

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from stower.common.protocol import Accept, Decline, Demand, Kill, Remove, Revoke, TaskState
-from stower.common.step import Core
-from stower.common.values import Value
+from stower.common.model.protocol import Accept, Decline, Demand, Kill, Remove, Revoke, TaskState
+from stower.common.model.values import Value
+from stower.common.runtime.step import Core
 from stower.framework.core.container import Container
-from stower.framework.core.events import ClusterLost
+from stower.framework.core.model.events import ClusterLost
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.foreign.core.runs import Runs
 from stower.framework.drivers.kubernetes.core import events

@@ -1,8 +1,8 @@
 """What the shell tells the core, and the orders that it gets."""
 
-from stower.common.protocol import Task
-from stower.common.values import Value
-from stower.framework.core.events import ClusterLost, DriverCall
+from stower.common.model.protocol import Task
+from stower.common.model.values import Value
+from stower.framework.core.model.events import ClusterLost, DriverCall
 from stower.framework.drivers.kubernetes.core.objects import Machine, Pod
 
 

@@ -4,12 +4,12 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from stower.common.config.settings import KubernetesSettings
+from stower.common.docker.words import words
 from stower.common.errors import Unsupported
-from stower.common.protocol import Task
-from stower.common.resources import WHOLE
-from stower.common.settings import KubernetesSettings
-from stower.common.words import words
-from stower.framework.core.container import Spec
+from stower.common.model.protocol import Task
+from stower.common.model.resources import WHOLE
+from stower.framework.core.model.spec import Spec
 from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only
 from stower.framework.drivers.kubernetes.core.objects import CONTAINER, MAIN, OWNER, TASK, pod_name
 

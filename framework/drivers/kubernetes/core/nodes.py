@@ -2,8 +2,8 @@
 
 from collections import Counter, defaultdict
 
-from stower.common.step import Context, back_off
-from stower.common.values import Value
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context, back_off
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.foreign.core.runs import Runs
 from stower.framework.drivers.kubernetes.core.objects import Machine

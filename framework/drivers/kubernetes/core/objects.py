@@ -9,10 +9,10 @@ from decimal import Decimal
 import msgspec
 from msgspec import field
 
-from stower.common.protocol import DOCKER, Node
-from stower.common.resources import NOTHING, WHOLE, Claim, Port, Resources
-from stower.common.settings import KubernetesSettings
-from stower.common.values import Value
+from stower.common.config.settings import KubernetesSettings
+from stower.common.model.protocol import DOCKER, Node
+from stower.common.model.resources import NOTHING, WHOLE, Claim, Port, Resources
+from stower.common.model.values import Value
 
 OWNER, TASK, CONTAINER = "stower/owner", "stower/task", "stower/container"
 MAIN = "main"  # The container of our pods. Admission may add others.

@@ -3,9 +3,9 @@
 Nothing is set aside: another scheduler may take the room, and the kubelet has the last word.
 """
 
-from stower.common.protocol import Accept, Decline, Demand, Offer, Rescind, Shape
-from stower.common.step import Context
-from stower.common.values import Value
+from stower.common.model.protocol import Accept, Decline, Demand, Offer, Rescind, Shape
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context
 from stower.framework.drivers.foreign.core.demand import by_node
 from stower.framework.drivers.foreign.core.mirror import Mirror
 

@@ -2,7 +2,7 @@
 
 import re
 
-from stower.common.protocol import Fault, TaskState
+from stower.common.model.protocol import Fault, TaskState
 from stower.framework.drivers.foreign.core.runs import Run, Runs
 from stower.framework.drivers.kubernetes.core.objects import Own, Process, seconds
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from stower.common.protocol import Task, TaskState
-from stower.common.resources import Claim
-from stower.common.step import Context, back_off
-from stower.common.values import Value
+from stower.common.model.protocol import Task, TaskState
+from stower.common.model.resources import Claim
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context, back_off
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.foreign.core.runs import Run, Runs
 from stower.framework.drivers.kubernetes.core import outcomes

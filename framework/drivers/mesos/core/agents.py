@@ -1,8 +1,8 @@
 """Agents as nodes. A node is named after its host, and its instance is the agent's id."""
 
-from stower.common.protocol import DOCKER, HOST, Node
-from stower.common.resources import NOTHING
-from stower.common.settings import MesosSettings
+from stower.common.config.settings import MesosSettings
+from stower.common.model.protocol import DOCKER, HOST, Node
+from stower.common.model.resources import NOTHING
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.foreign.core.runs import Runs
 from stower.framework.drivers.mesos.core import forms, room

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from stower.common.protocol import (
+from stower.common.config.settings import MesosSettings
+from stower.common.model.protocol import (
     Accept,
     Decline,
     Demand,
@@ -14,11 +15,10 @@ from stower.common.protocol import (
     Revoke,
     TaskState,
 )
-from stower.common.settings import MesosSettings
-from stower.common.step import Core
-from stower.common.values import Value
+from stower.common.model.values import Value
+from stower.common.runtime.step import Core
 from stower.framework.core.container import Container
-from stower.framework.core.events import ClusterLost, Confirm
+from stower.framework.core.model.events import ClusterLost, Confirm
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.foreign.core.runs import Run, Runs
 from stower.framework.drivers.mesos.core import events, forms, room

@@ -1,7 +1,7 @@
 """What the shell tells the core, and the orders that it gets."""
 
-from stower.common.values import Value
-from stower.framework.core.events import ClusterLost, DriverCall
+from stower.common.model.values import Value
+from stower.framework.core.model.events import ClusterLost, DriverCall
 from stower.framework.drivers.mesos.core import forms
 
 

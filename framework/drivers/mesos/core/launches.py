@@ -7,10 +7,10 @@ root. So a user's variables for a container never go there.
 from collections.abc import Mapping
 from typing import Any
 
+from stower.common.docker.words import words
 from stower.common.errors import Unsupported
-from stower.common.protocol import HOST, Task
-from stower.common.words import words
-from stower.framework.core.container import Spec
+from stower.common.model.protocol import HOST, Task
+from stower.framework.core.model.spec import Spec
 from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only
 from stower.framework.drivers.mesos.core.forms import Json
 from stower.framework.drivers.mesos.core.room import in_thousandths

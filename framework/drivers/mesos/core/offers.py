@@ -7,10 +7,10 @@ nothing is set that only reviving would undo: filters are short, and offers are 
 import math
 from collections.abc import Iterable
 
-from stower.common.protocol import Demand, Offer, Rescind, Shape
-from stower.common.resources import Resources
-from stower.common.step import Context
-from stower.common.values import Value
+from stower.common.model.protocol import Demand, Offer, Rescind, Shape
+from stower.common.model.resources import Resources
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context
 from stower.framework.drivers.foreign.core.demand import by_node
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.mesos.core import forms, room

@@ -3,7 +3,7 @@
 import re
 import signal
 
-from stower.common.protocol import SIGKILL, Fault, TaskState
+from stower.common.model.protocol import SIGKILL, Fault, TaskState
 from stower.framework.drivers.foreign.core.runs import Run, Runs
 from stower.framework.drivers.mesos.core.forms import Status
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from stower.common.resources import Claim, Port, Resources
-from stower.common.units import MIB
+from stower.common.model.resources import Claim, Port, Resources
+from stower.common.text.units import MIB
 from stower.framework.drivers.mesos.core.forms import Json, Resource
 
 _PROTOCOLS = ("tcp", "udp", "sctp")  # Mesos gives out a number for all at once.

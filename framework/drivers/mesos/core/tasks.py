@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from stower.common.resources import NO_CLAIM, NOTHING, Claim
-from stower.common.step import Context, back_off
-from stower.common.values import Value
-from stower.framework.core.events import Confirm
+from stower.common.model.resources import NO_CLAIM, NOTHING, Claim
+from stower.common.model.values import Value
+from stower.common.runtime.step import Context, back_off
+from stower.framework.core.model.events import Confirm
 from stower.framework.drivers.foreign.core.mirror import Mirror
 from stower.framework.drivers.foreign.core.runs import Run, Runs
 from stower.framework.drivers.mesos.core import forms, outcomes, room

@@ -1,0 +1,96 @@
+"""`stower backup` and `stower migrate`. Executors' databases are no part of either."""
+
+import argparse
+import contextlib
+import itertools
+import os
+import shutil
+from pathlib import Path
+
+from stower.cli.base import config
+from stower.cli.base.connection import chosen_api
+from stower.cli.base.parser import Parser, checked
+from stower.common.config.paths import AUTHORITY, CONFIG_FILE, private_dir
+from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSettings, parse_store
+from stower.common.errors import StowerError
+from stower.common.stores import Shelf
+from stower.common.stores.opening import file_of, shelf
+
+
+def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, str, list[str]]:
+    """The arguments, the folder, its store, and the names under which that has state."""
+    parser.add_argument("--dir", type=Path, help="the folder of the master or framework")
+    config.add_options(parser)
+    parser.set_defaults(host=None)
+    args = parser.parse(argv)
+    folder = chosen_api(args).folder
+    settings = config.Config(args, folder)
+    name = config.build(FrameworkSettings, settings.given("framework")).name
+    store = config.build(ClusterSettings, settings.given("cluster")).store
+    return args, folder, store, [f"framework/{name}", "master"]
+
+
+def backup(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = "The copy is a folder that a cluster can be started on, with SQLite."
+    parser.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
+    args, source, store, names = _parse(parser, argv)
+    states = {name: rows for name in names if (rows := shelf(store, source, name).rows())}
+    if not states:
+        raise StowerError(f"{source} holds no master's or framework's state")
+    if args.target.is_dir() and any(args.target.iterdir()):
+        raise StowerError(f"{args.target} is not empty")
+    target = private_dir(args.target)
+    for name, rows in states.items():
+        shelf(SQLITE, target, name).fill(rows)
+    others = [name for name in (AUTHORITY, CONFIG_FILE, "nodes.json") if (source / name).exists()]
+    try:
+        for name in others:
+            (shutil.copytree if name == AUTHORITY else shutil.copy)(source / name, target / name)
+    except OSError as error:
+        raise StowerError(f"cannot copy to {target}: {error}") from None
+    if store != SQLITE:
+        config.set_in_file(target / CONFIG_FILE, {"store": SQLITE})
+    copied = [*(file_of(target, name).name for name in states), *others]
+    print(f"Copied {', '.join(copied)} to {target}.")
+
+
+def migrate(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = (
+        f"Stop every master and framework first. It sets `store` in DIR's {CONFIG_FILE}, and keeps "
+        "the old state, on which no daemon will start. If it is cut short, run it again."
+    )
+    parser.add_argument(
+        "--to", type=checked(parse_store), required=True, metavar="STORE", help="sqlite, or a URL"
+    )
+    args, folder, store, names = _parse(parser, argv)
+    if store == args.to:  # The setting may have been changed first.
+        if store == SQLITE or not any(file_of(folder, name).exists() for name in names):
+            raise StowerError("the state is there already")
+        store = SQLITE
+    pairs = [(shelf(store, folder, name), shelf(args.to, folder, name)) for name in names]
+    if pairs[0][0].identity() == pairs[0][1].identity():
+        config.set_in_file(folder / CONFIG_FILE, {"store": args.to})
+        print(f"It is the same database, so only `store` in {folder / CONFIG_FILE} was changed.")
+        return
+    with contextlib.ExitStack() as locks:
+        for each in itertools.chain(*pairs):
+            locks.enter_context(each.locked())
+        _move(pairs)
+    config.set_in_file(folder / CONFIG_FILE, {"store": args.to})
+    print(f"Moved the state, and set `store` in {folder / CONFIG_FILE}.")
+    if args.config or os.environ.keys() & {"STOWER_CONFIG", "STOWER_CLUSTER_STORE"}:
+        print("Your own file or variable ranks higher: change `store` there too.")
+
+
+def _move(pairs: list[tuple[Shelf, Shelf]]) -> None:
+    """Nothing is retired until all has arrived."""
+    found = [(source.rows(), target.rows()) for source, target in pairs]
+    if any(rows and there and rows != there for rows, there in found):
+        raise StowerError("the new store holds another cluster's state")
+    if not any(map(any, found)):
+        raise StowerError(f"there is no state to move; set `store` in {CONFIG_FILE}")
+    for (_, target), (rows, there) in zip(pairs, found, strict=True):
+        if rows and not there:
+            target.fill(rows)
+    for source, _ in pairs:
+        source.retire()

@@ -1,0 +1,155 @@
+"""`stower init`, `token`, `user` and `revoke`."""
+
+import argparse
+import os
+import shlex
+import sys
+import time
+from pathlib import Path
+
+from stower.cli.base import config
+from stower.cli.base.connection import add_host_option, chosen_api
+from stower.cli.base.parser import Parser, UsageError, checked, complain
+from stower.common.api.client import chosen_dir
+from stower.common.config.addresses import MASTER_PORT, Endpoint
+from stower.common.config.paths import AUTHORITY, CONFIG_FILE, login_name, private_dir
+from stower.common.config.settings import ClusterSettings, FrameworkSettings, parse_life, parse_name
+from stower.common.errors import StowerError
+from stower.common.runtime.audit import Audit
+from stower.common.text.units import plural
+from stower.common.trust.authority import YEAR, Authority
+from stower.common.trust.bundle import FILES, Bundle
+from stower.common.trust.identity import ANY_NODE, REVOCABLE, Role
+
+TOKEN_SECONDS = 3600.0
+
+
+def init(parser: Parser, argv: list[str]) -> None:
+    parser.add_argument("--dir", type=Path, help="where the cluster keeps its state")
+    parser.add_argument(
+        "--address",
+        dest="addresses",
+        action="append",
+        required=True,
+        metavar="HOST",
+        help="the name or IP address by which others reach this host; repeat it for standbys",
+    )
+    config.add_options(parser, ClusterSettings, without="addresses")
+    args = parser.parse(argv)
+    folder, settings = chosen_dir(args.dir), config.Config(args)
+    if args.config:
+        raise UsageError(f"init writes {CONFIG_FILE}; add your settings to that afterwards")
+    given = settings.given("cluster")
+    cluster = config.build(ClusterSettings, given)
+    if os.path.exists(folder / AUTHORITY):
+        raise StowerError(f"{folder} has a certificate authority already; it was left as it is")
+    if cluster.port == cluster.master_port:
+        raise UsageError("--port and --master-port must differ")
+    if wildcard := {"0.0.0.0", "::"} & set(cluster.addresses):
+        raise UsageError(f"--address: others cannot reach this host at {wildcard.pop()}")
+    folder = private_dir(folder)
+    values = given | {"addresses": list(cluster.addresses)}
+    config.set_in_file(folder / CONFIG_FILE, values)
+    Authority.create(folder)
+    _record(folder, "init")
+    where = f"--dir {shlex.quote(str(args.dir or folder))}"
+    print(
+        f"Made a certificate authority and {CONFIG_FILE} in {folder}. Next:\n"
+        f"  stower up -d {where}    # or `stower master` and `stower framework`\n"
+        f"  stower token {where}    # for nodes to join with\n"
+        f"  stower user add NAME {where} --out FOLDER"
+    )
+
+
+def token(parser: Parser, argv: list[str]) -> None:
+    parser.add_argument("--expires", type=checked(parse_life), metavar="TIME", help="default: 1h")
+    parser.add_argument("--node", type=checked(parse_name), metavar="NAME", help="for it alone")
+    args, folder, cluster = _parse(parser, argv)
+    name, life = args.node or ANY_NODE, args.expires or TOKEN_SECONDS
+    print(_grant(folder, Role.TOKEN, name, life, renewable=False).as_token())
+    ports = [Endpoint(host, cluster.master_port) for host in cluster.addresses]
+    masters = ",".join(str(each).removesuffix(f":{MASTER_PORT}") for each in ports)
+    if sys.stdout.isatty():
+        print(f"On the node: stower executor --join {masters} --token TOKEN", file=sys.stderr)
+
+
+def user(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = "`stower revoke user NAME` takes it back."
+    add = parser.add_argument
+    add("action", choices=["add"])
+    add("name", type=checked(parse_name), metavar="NAME")
+    add(
+        "--out", type=Path, required=True, metavar="FOLDER", help="for ca.pem, cert.pem and key.pem"
+    )
+    add("--role", type=str.lower, choices=("user", "operator", "framework"), default="user")
+    add(
+        "--expires", type=checked(parse_life), metavar="TIME", help="default: a year, and renewable"
+    )
+    args, folder, cluster = _parse(parser, argv)
+    Authority(folder)  # Before any folder is made.
+    if existing := next((name for name in FILES if os.path.lexists(args.out / name)), None):
+        raise StowerError(f"{args.out / existing} exists; it was left as it is")
+    operators = config.build(
+        FrameworkSettings, config.Config(args, folder).given("framework")
+    ).operators
+    if args.role == "user" and args.name in {"root", login_name(folder.stat().st_uid), *operators}:
+        raise StowerError(
+            f"{args.name} is an operator here, whose containers this would open; choose another "
+            "name, or give --role operator"
+        )
+    out = args.out if os.path.isdir(args.out) else private_dir(args.out)
+    role = Role(args.role)
+    _grant(folder, role, args.name, args.expires or YEAR, renewable=not args.expires).write(out)
+    port = cluster.master_port if role is Role.FRAMEWORK else cluster.port
+    addresses = [f"tcp://{Endpoint(host, port)}" for host in cluster.addresses]
+    variables = (
+        {"STOWER_MASTER": ",".join(addresses)}
+        if role is Role.FRAMEWORK
+        else {
+            "DOCKER_HOST": addresses[0],
+            "DOCKER_TLS_VERIFY": "1",
+            "STOWER_HOST": ",".join(addresses),
+        }
+    )
+    variables["DOCKER_CERT_PATH"] = str(out.absolute())
+    print(f"Wrote the certificate of {role.value} {args.name} to {out}.", file=sys.stderr)
+    print("export", *(f"{name}={shlex.quote(value)}" for name, value in variables.items()))
+
+
+def revoke(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = (
+        "It ends their connections, and holds for every certificate granted under the name so far. "
+        "Containers go on running."
+    )
+    parser.add_argument("kind", type=str.lower, choices=REVOCABLE)
+    parser.add_argument("name", nargs="?", metavar="NAME", help="none for `token`")
+    add_host_option(parser)
+    args = parser.parse(argv)
+    if args.kind != "token" and not args.name:
+        raise UsageError(f"name the {args.kind} to revoke")
+    answer = chosen_api(args).call("POST", "/stower/v1/revocations", kind=args.kind, name=args.name)
+    if answer["warning"]:
+        complain(f"warning: {answer['warning']}")
+    has = f", with {plural(answer['containers'], 'container')}" * (args.kind in ("user", "node"))
+    print(f"Revoked {f'{args.kind} {args.name}' if args.name else 'all tokens'}{has}.")
+
+
+def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, ClusterSettings]:
+    parser.add_argument("--dir", type=Path, help="as given to `stower init`")
+    parser.set_defaults(config=None)
+    args = parser.parse(argv)
+    folder = chosen_dir(args.dir)
+    cluster = config.build(ClusterSettings, config.Config(args, folder).given("cluster"))
+    if not cluster.addresses:
+        raise StowerError(f"{folder} is not a folder that `stower init` has made, or is not yours")
+    return args, folder, cluster
+
+
+def _grant(folder: Path, role: Role, name: str, life: float, renewable: bool) -> Bundle:
+    bundle = Authority(folder).grant(role, name, life, renewable)
+    _record(folder, f"grant {role.value}", name=name, seconds=life)
+    return bundle
+
+
+def _record(folder: Path, action: str, **details: object) -> None:
+    Audit(folder).record(time.time(), login_name(os.getuid()), "operator", action, **details)

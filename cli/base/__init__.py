@@ -1,0 +1,1 @@
+"""What all commands share: parsing, settings, the connection and output."""

@@ -1,0 +1,18 @@
+"""The options that say which cluster a command is for."""
+
+import argparse
+from pathlib import Path
+
+from stower.common.api.client import Api
+
+
+def add_host_option(parser: argparse.ArgumentParser) -> None:
+    where = parser.add_mutually_exclusive_group()
+    where.add_argument(
+        "-H", "--host", help="unix://PATH, or tcp://HOST[:PORT],... (default: $STOWER_HOST)"
+    )
+    where.add_argument("--dir", type=Path, help="the folder of a cluster on this machine")
+
+
+def chosen_api(args: argparse.Namespace) -> Api:
+    return Api.find(args.host, args.dir)

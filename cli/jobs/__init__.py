@@ -1,0 +1,1 @@
+"""The commands that run containers and act on them."""

@@ -1,0 +1,194 @@
+"""The commands that act on containers as `docker`'s do."""
+
+import argparse
+import functools
+import json
+import sys
+import time
+from collections.abc import Callable
+
+from stower.cli.base.connection import add_host_option, chosen_api
+from stower.cli.base.output import add_format_option, print_json, print_rows, shorten
+from stower.cli.base.parser import Parser, UsageError, complain
+from stower.cli.base.terminal import copy_output
+from stower.cli.jobs.arrays import wait_for_array
+from stower.common.api.client import Api, ApiError, array_path, container_path
+from stower.common.docker.times import read_moment, show_time
+from stower.common.text.units import printable, show_age
+
+
+def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Api]:
+    add_host_option(parser)
+    args = parser.parse(argv)
+    return args, chosen_api(args)
+
+
+Act = Callable[[argparse.Namespace, Api, Callable[[str], str]], object]
+
+
+def _for_each(parser: Parser, argv: list[str], act: Act, on_array: Act | None = None) -> int:
+    """Act on each in turn, and print what that returns, or else its name.
+
+    An act is given a function that makes the path for an action.
+    """
+    kinds = "a container, or an array" if on_array else None
+    parser.add_argument("containers", nargs="+", metavar="CONTAINER", help=kinds)
+    args, api = _parse(parser, argv)
+    # Asked first, since an array's name may also be the beginning of some container's id.
+    arrays = {each["name"] for each in api.call("GET", "/stower/v1/arrays")} if on_array else ()
+    status = 0
+    for name in args.containers:
+        try:
+            if on_array and name in arrays:
+                result = on_array(args, api, functools.partial(array_path, name))
+            else:
+                result = act(args, api, functools.partial(container_path, name))
+            print(printable(name) if result is None else result, flush=True)
+        except ApiError as error:
+            if not (error.status == 404 and getattr(args, "force", False)):
+                complain(error)
+                status = 1
+    return status
+
+
+def start(parser: Parser, argv: list[str]) -> int:
+    return _for_each(parser, argv, lambda _, api, path: api.call("POST", path("start")))
+
+
+def stop(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("-t", "--time", "--timeout", type=int, help="seconds before SIGKILL")
+    parser.add_argument("-s", "--signal", help="the signal to send first")
+
+    def act(args: argparse.Namespace, api: Api, path: Callable[[str], str]) -> None:
+        api.call("POST", path("stop"), t=args.time, signal=args.signal)
+
+    return _for_each(parser, argv, act, act)
+
+
+def kill(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("-s", "--signal", default="KILL")
+
+    def act(args: argparse.Namespace, api: Api, path: Callable[[str], str]) -> None:
+        api.call("POST", path("kill"), signal=args.signal)
+
+    return _for_each(parser, argv, act, act)
+
+
+def rm(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("-f", "--force", action="store_true", help="even if running or queued")
+    parser.add_argument("-v", "--volumes", action="store_true", help="with its anonymous volumes")
+
+    def act(args: argparse.Namespace, api: Api, path: Callable[[str], str]) -> None:
+        api.call("DELETE", path(""), force=int(args.force), v=int(args.volumes))
+
+    return _for_each(parser, argv, act, act)
+
+
+def wait(parser: Parser, argv: list[str]) -> int:
+    parser.epilog = "For an array it prints a line for each member, in the order of their indexes."
+    return _for_each(
+        parser,
+        argv,
+        lambda _, api, path: api.call("POST", path("wait"))["StatusCode"],
+        lambda _, api, path: "\n".join(map(str, wait_for_array(api, path("").rpartition("/")[2]))),
+    )
+
+
+def inspect(parser: Parser, argv: list[str]) -> int:
+    parser.add_argument("containers", nargs="+", metavar="CONTAINER")
+    args, api = _parse(parser, argv)
+    found = []
+    for name in args.containers:
+        try:
+            found.append(api.call("GET", container_path(name, "json")))
+        except ApiError as error:
+            complain(error)
+    print_json(found)
+    return int(len(found) < len(args.containers))
+
+
+def ps(parser: Parser, argv: list[str]) -> None:
+    parser.add_argument("-a", "--all", action="store_true", help="also those that have ended")
+    parser.add_argument("-q", "--quiet", action="store_true", help="print only ids")
+    _add_filter_option(parser)
+    add_format_option(parser)
+    args, api = _parse(parser, argv)
+    rows = api.call("GET", "/containers/json", all=int(args.all), filters=_filters(args))
+    if args.quiet:
+        sys.stdout.writelines(f"{row['Id'][:12]}\n" for row in rows)
+        return
+    columns = {
+        "CONTAINER ID": lambda row: row["Id"][:12],
+        "NAME": lambda row: row["Names"][0].removeprefix("/"),
+        "IMAGE": lambda row: row["Image"],
+        "COMMAND": lambda row: shorten(row["Command"], 24),
+        "CREATED": lambda row: f"{show_age(time.time() - row['Created'])} ago",
+        "NODE": lambda row: row["Node"],
+        "STATUS": lambda row: row["Status"],
+    }
+    print_rows(args, rows, columns)
+
+
+def logs(parser: Parser, argv: list[str]) -> None:
+    parser.add_argument("container", metavar="CONTAINER")
+    parser.add_argument("-f", "--follow", action="store_true", help="until it has ended")
+    parser.add_argument("-t", "--timestamps", action="store_true")
+    parser.add_argument("-n", "--tail", type=int, metavar="LINES")
+    _add_time_options(parser)
+    args, api = _parse(parser, argv)
+    response = api.open(
+        "GET",
+        container_path(args.container, "logs"),
+        stdout=1,
+        stderr=1,
+        mark_end=1,
+        follow=int(args.follow),
+        timestamps=int(args.timestamps),
+        tail=args.tail,
+        since=_moment(args.since),
+        until=_moment(args.until),
+    )
+    copy_output(response)
+
+
+def events(parser: Parser, argv: list[str]) -> None:
+    _add_filter_option(parser)
+    _add_time_options(parser)
+    add_format_option(parser)
+    args, api = _parse(parser, argv)
+    response = api.open(
+        "GET",
+        "/events",
+        since=_moment(args.since),
+        until=_moment(args.until),
+        filters=_filters(args),
+    )
+    for event in api.lines(response):
+        actor = event["Actor"]
+        details = ", ".join(f"{key}={value}" for key, value in sorted(actor["Attributes"].items()))
+        when = show_time(event["timeNano"] / 1e9)
+        text = f"{when} {event['Type']} {event['Action']} {actor['ID']} ({details})"
+        print(json.dumps(event) if args.format == "json" else printable(text), flush=True)
+
+
+def _add_filter_option(parser: Parser) -> None:
+    parser.add_argument("-f", "--filter", action="append", default=[], metavar="NAME=VALUE")
+
+
+def _filters(args: argparse.Namespace) -> str:
+    filters: dict[str, list[str]] = {}
+    for entry in args.filter:
+        name, equals, value = entry.partition("=")
+        if not equals:
+            raise UsageError(f"--filter: {entry!r} is not NAME=VALUE")
+        filters.setdefault(name.strip().lower(), []).append(value)
+    return json.dumps(filters)
+
+
+def _add_time_options(parser: Parser) -> None:
+    for name in ("--since", "--until"):
+        parser.add_argument(name, metavar="TIME", help="a date, a Unix time, or an age such as 10m")
+
+
+def _moment(text: str | None) -> str | None:
+    return None if text is None else f"{read_moment(text, time.time()):.6f}"

@@ -1,0 +1,1 @@
+"""The commands that run the scheduler without a cluster."""

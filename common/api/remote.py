@@ -1,0 +1,67 @@
+"""How the blocking client reaches a framework on TCP: whichever of a list is the leader."""
+
+import contextlib
+import socket
+import ssl
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from stower.common.config.addresses import DOCKER_PORT, Endpoint, endpoints
+from stower.common.config.paths import write_private
+from stower.common.errors import StowerError
+from stower.common.trust.bundle import Bundle, chosen_bundle_dir
+from stower.common.trust.tls import TlsSocket, keep_alive
+
+FAILOVER_SECONDS = 25  # With several addresses, a new leader is awaited for this long.
+_FIRST_TRY_SECONDS, _LAST_TRY_SECONDS = 0.5, 10.0
+
+
+class Remote:
+    def __init__(self, address: str, folder: Path | None) -> None:
+        self._endpoints = endpoints(address, DOCKER_PORT)
+        self._folder = folder or chosen_bundle_dir()
+        self._bundle = Bundle.read(self._folder)
+        self._renewing = False
+
+    def connect(self, timeout: float | None) -> TlsSocket:
+        several, began = len(self._endpoints) > 1, time.monotonic()
+        while True:
+            causes, waited = [], time.monotonic() - began
+            # A paused leader accepts a connection and says nothing, so go on to the next soon.
+            patience = _FIRST_TRY_SECONDS + waited / 4 if several else _LAST_TRY_SECONDS
+            for endpoint in list(self._endpoints):
+                try:
+                    return self._reach(endpoint, min(patience, timeout or patience), timeout)
+                except ssl.SSLCertVerificationError as error:
+                    raise StowerError(
+                        f"{endpoint} is not the cluster that {self._folder} is for, or is not "
+                        f"known to it by that name: {error.verify_message}"
+                    ) from None
+                except OSError as error:
+                    cause = "no answer" if isinstance(error, TimeoutError) else error.strerror
+                    causes.append(
+                        f"{endpoint}: {'not TLS' if isinstance(error, ssl.SSLError) else cause}"
+                    )
+            if not several or waited > (timeout or FAILOVER_SECONDS):
+                raise StowerError(f"cannot reach {'; '.join(causes)}")
+            time.sleep(0.1)
+
+    def _reach(self, endpoint: Endpoint, patience: float, timeout: float | None) -> TlsSocket:
+        with contextlib.ExitStack() as on_failure:
+            plain = on_failure.enter_context(socket.create_connection(endpoint, patience))
+            keep_alive(plain)
+            secured = TlsSocket(plain, self._bundle, endpoint.host)
+            plain.settimeout(timeout)
+            on_failure.pop_all()
+        self._endpoints = [endpoint, *(each for each in self._endpoints if each != endpoint)]
+        return secured
+
+    def renew(self, fetch: Callable[[], str]) -> None:
+        """If the folder cannot be written to, the old certificate serves until its end."""
+        if not self._renewing:
+            self._renewing = True
+            with contextlib.suppress(StowerError):
+                write_private(self._folder / "cert.pem", fetch().encode())
+                self._bundle = Bundle.read(self._folder)
+                self._renewing = False

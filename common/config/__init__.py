@@ -1,0 +1,1 @@
+"""Settings, and the folders and addresses that follow from them."""

@@ -1,0 +1,80 @@
+"""A folder in which a master or framework runs, with what follows from its settings."""
+
+import functools
+import ipaddress
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from stower.common.config.addresses import Endpoint
+from stower.common.config.paths import AUTHORITY
+from stower.common.config.settings import SQLITE, ClusterSettings
+from stower.common.errors import StowerError
+from stower.common.rpc.wire import PATIENCE_SECONDS
+from stower.common.trust.bundle import Bundle
+from stower.common.trust.identity import Identity, Role
+
+if TYPE_CHECKING:  # A cluster without TCP is spared the memory of `cryptography`.
+    from stower.common.trust.authority import Authority
+
+
+class Home:
+    def __init__(self, folder: Path, settings: ClusterSettings) -> None:
+        self.folder = folder
+        self.settings = settings
+        self._of_frameworks: dict[str, Callable[[], Bundle]] = {}
+        self.secured = bool(settings.addresses)
+        self.has_standbys = settings.store != SQLITE
+        self.masters = [Endpoint(host, settings.master_port) for host in settings.addresses]
+        # A leader that is paused closes no connection, so only its silence tells.
+        self.patience = (
+            min(settings.lease, PATIENCE_SECONDS) if self.has_standbys else PATIENCE_SECONDS
+        )
+        if self.secured and not (folder / AUTHORITY).exists():
+            raise StowerError(
+                f"`addresses` needs a certificate authority in {folder}: run `stower init`, "
+                f"or copy the folder `{AUTHORITY}` from where that was run"
+            )
+        for name in () if self.secured else ("bind", "port", "master_port", "certificate_life"):
+            if getattr(settings, name) != getattr(ClusterSettings(), name):
+                raise StowerError(f"`{name}` is for a cluster on TCP, which `stower init` makes")
+
+    @functools.cached_property
+    def authority(self) -> "Authority":
+        from stower.common.trust.authority import Authority
+
+        return Authority(self.folder)
+
+    def identify(self, certificate: bytes) -> Identity:
+        from stower.common.trust.certificates import identity_in
+
+        return identity_in(certificate)
+
+    def credentials(self, role: Role, name: str, *hosts: str) -> Callable[[], Bundle]:
+        return self.authority.own(role, name, self.settings.certificate_life, hosts)
+
+    def framework_credentials(self, name: str) -> Callable[[], Bundle] | None:
+        """One and the same for its door and for its calls to the master."""
+        if self.secured and name not in self._of_frameworks:
+            hosts = dict.fromkeys((*self.settings.addresses, "localhost", "127.0.0.1"))
+            self._of_frameworks[name] = self.credentials(Role.FRAMEWORK, name, *hosts)
+        return self._of_frameworks.get(name)
+
+    def interfaces(self) -> list[str]:
+        """The IP addresses to listen on. A cluster that is only for this machine stays there."""
+        if not self.secured:
+            return []
+        if self.settings.bind:
+            return [self.settings.bind]
+        hosts = ["127.0.0.1" if each == "localhost" else each for each in self.settings.addresses]
+        if all(map(_is_loopback, hosts)):
+            return list(dict.fromkeys(hosts))
+        return ["::" if socket.has_dualstack_ipv6() else "0.0.0.0"]
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

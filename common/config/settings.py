@@ -1,0 +1,410 @@
+"""Every setting, once: its name, default, meaning and how its text is read.
+
+The configuration file, the STOWER_* variables and the flags are all derived from these classes.
+"""
+
+import ipaddress
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from stower.common.config.addresses import DOCKER_PORT, MASTER_PORT, hosts
+from stower.common.errors import StowerError, unknown
+from stower.common.text.units import (
+    MIB,
+    parse_bool,
+    parse_bytes,
+    parse_int,
+    parse_milli,
+    parse_seconds,
+)
+
+# What lets a container reach into its node, and so needs the operator's leave.
+POWERS = (
+    "privileged",
+    "host-mounts",
+    "host-namespaces",
+    "devices",
+    "capabilities",
+    "unconfined",
+    "subnets",
+)
+SQLITE = "sqlite"
+STRATEGIES = ("pack", "spread", "best-fit")
+
+
+def setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
+    metadata = {"parse": parse, "meaning": meaning}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata)
+    return field(default=default, metadata=metadata)
+
+
+def named(kind: type, meaning: str) -> Any:
+    """A table with, under each name, settings of this kind."""
+    return field(default_factory=dict, metadata={"kind": kind, "meaning": meaning})
+
+
+def _time_limit(text: str) -> float:
+    if not 0.1 <= (seconds := parse_seconds(text)) <= 86400:
+        raise StowerError(f"{text!r} is not a time from 0.1s to 24h")
+    return seconds
+
+
+def _some(parse: Callable[[str], int]) -> Callable[[str], int]:
+    def parse_some(text: str) -> int:
+        if not (amount := parse(text)):
+            raise StowerError("it must be more than 0")
+        return amount
+
+    return parse_some
+
+
+def _memory(text: str) -> int:
+    if (size := parse_bytes(text)) < 6 * MIB:  # An engine's own minimum.
+        raise StowerError(f"{text!r} is less than 6m; give a unit, as in 512m or 8g")
+    return size
+
+
+def _fraction(text: str) -> float:
+    if not 0 < (milli := parse_milli(text)) <= 1000:
+        raise StowerError(f"{text!r} is not a part of 1, such as 0.5")
+    return milli / 1000
+
+
+def _weight(text: str) -> float:
+    return _some(parse_milli)(text) / 1000
+
+
+def parse_name(text: str) -> str:
+    word = text.strip()
+    plain = word.isascii() and word.replace("_", "").replace(".", "").replace("-", "").isalnum()
+    if not plain or not word[0].isalnum() or len(word) > 63:
+        raise StowerError(f"{text!r} is not a name of up to 63 letters, digits, '_', '.' and '-'")
+    return word
+
+
+def _text(text: str) -> str:
+    if not text.isprintable() or len(text) > 255:
+        raise StowerError(f"{text[:80]!r} is not up to 255 printable characters")
+    return text.strip()
+
+
+def _engine(text: str) -> str:
+    word = text.strip()
+    if word.lower() in ("auto", "none"):
+        return word.lower()
+    if not word.startswith(("unix://", "/")):
+        raise StowerError(f"{text!r} is not auto, none or a socket such as unix:///run/docker.sock")
+    return word
+
+
+def _powers(text: str) -> frozenset[str]:
+    words = frozenset(text.lower().replace(",", " ").replace(";", " ").split())
+    for word in sorted(words - {*POWERS, "all"}):
+        raise unknown("permission", word, [*POWERS, "all"])
+    return frozenset(POWERS) if "all" in words else words
+
+
+def parse_strategy(text: str) -> str:
+    word = text.strip().lower()
+    if word == "binpack":  # Classic Swarm's name.
+        return "pack"
+    if word not in STRATEGIES:
+        raise unknown("strategy", text, STRATEGIES)
+    return word
+
+
+def _gpus(text: str) -> int:
+    if (milli := parse_milli(text)) % 1000 or milli > 1024_000:
+        raise StowerError(f"{text!r} is not a whole number of GPUs up to 1024")
+    return milli
+
+
+def _cards(text: str) -> tuple[str, ...]:
+    names = tuple(dict.fromkeys(re.findall(r"[^\s,;+]+", text)))
+    for name in names:
+        if not re.fullmatch(r"[0-9]{1,4}|GPU-[0-9a-f-]{1,36}", name, re.IGNORECASE):
+            raise StowerError(f"{name[:80]!r} is not an index or a UUID that `nvidia-smi -L` shows")
+    return names
+
+
+def _count(text: str) -> int:
+    return parse_int(text, 1, 10**9)
+
+
+def _port(text: str) -> int:
+    return parse_int(text, 1, 65535)
+
+
+def _bind(text: str) -> str:
+    try:
+        return str(ipaddress.ip_address(text.strip()))
+    except ValueError:
+        raise StowerError(f"{text[:80]!r} is not an IP address such as 0.0.0.0") from None
+
+
+def parse_store(text: str) -> str:
+    word = text.strip()
+    if word.lower() != SQLITE and not word.startswith(("postgresql://", "postgres://")):
+        # The text is not shown, for it may hold a password.
+        raise StowerError("it must be sqlite, or a URL such as postgresql://USER@HOST/DATABASE")
+    return word if "://" in word else SQLITE
+
+
+def _lease(text: str) -> float:
+    if not 1 <= (seconds := parse_seconds(text)) <= 600:
+        raise StowerError(f"{text!r} is not a time from 1s to 10m")
+    return seconds
+
+
+def parse_life(text: str) -> float:
+    if not 2 <= (seconds := parse_seconds(text)) <= 3650 * 86400:
+        raise StowerError(f"{text!r} is not a time from 2s to 3650d")
+    return seconds
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(map(_text, text.replace(",", " ").replace(";", " ").split()))
+
+
+@dataclass(frozen=True, slots=True)
+class ClusterSettings:
+    """For master and framework alike. In a file they stand before the first table."""
+
+    addresses: tuple[str, ...] = setting((), hosts, "the hosts of masters and frameworks, for TCP")
+    bind: str = setting("", _bind, "the IP address to listen on (default: all)")
+    port: int = setting(DOCKER_PORT, _port, "the port of the Docker API")
+    master_port: int = setting(MASTER_PORT, _port, "the port of the master")
+    certificate_life: float = setting(
+        90 * 86400.0, parse_life, "for how long a daemon's certificate is good between renewals"
+    )
+    store: str = setting(
+        SQLITE, parse_store, "sqlite, or a postgresql:// URL, which allows standbys"
+    )
+    lease: float = setting(10.0, _lease, "a standby takes over from a leader silent for this long")
+
+
+@dataclass(frozen=True, slots=True)
+class MasterSettings:
+    offer_timeout: float = setting(5.0, _time_limit, "take back an offer unanswered for this long")
+    node_timeout: float = setting(10.0, _time_limit, "a node silent for this long is unreachable")
+    weights: dict[str, float] = setting({}, _weight, "a framework's weight in fair sharing")
+
+
+@dataclass(frozen=True, slots=True)
+class SiteSettings:
+    region: str = setting("", parse_name, "the region that it is in")
+    zone: str = setting("", parse_name, "its zone")
+    labels: dict[str, str] = setting({}, _text, "a label of all its nodes")
+
+
+def _gpu_part(text: str) -> int:
+    return milli if (milli := parse_milli(text)) < 1000 else _gpus(text)
+
+
+@dataclass(frozen=True, slots=True)
+class FlavorSettings:
+    cpus: int = setting(0, _some(parse_milli), "its CPUs")
+    memory: int = setting(0, _memory, "its memory")
+    gpus: int = setting(0, _gpu_part, "whole GPUs, or a part of one")
+
+    def __post_init__(self) -> None:
+        if not (self.cpus and self.memory):
+            raise StowerError("it needs both cpus and memory")
+
+
+@dataclass(frozen=True, slots=True)
+class FrameworkSettings:
+    name: str = setting("stower", parse_name, "the name under which the framework registers")
+    default_cpus: int = setting(100, _some(parse_milli), "CPUs reserved if none are asked for")
+    default_memory: int = setting(32 * MIB, parse_bytes, "memory reserved if none is asked for")
+    reschedule_after: float = setting(
+        30.0, _time_limit, "replace containers that ask for it once their node is away this long"
+    )
+    max_stop_timeout: float = setting(
+        300.0, parse_seconds, "the longest grace period at a time limit, a preemption or a drain"
+    )
+    strategy: str = setting(
+        "pack", parse_strategy, f"how nodes are chosen: {', '.join(STRATEGIES)}"
+    )
+    holds: int = setting(8, parse_int, "for how many waiting containers or gangs room is held")
+    backfill: bool = setting(True, parse_bool, "lend held room to what ends before it is needed")
+    supervisor_fraction: float = setting(
+        0.5, _fraction, "the part of the cluster that containers which submit others may take"
+    )
+    max_containers: int = setting(
+        500_000,
+        _count,
+        "answer that the cluster is busy rather than keep more containers",
+    )
+    user_weights: dict[str, float] = setting({}, _weight, "a user's weight in fair sharing")
+    cpu_quotas: dict[str, int] = setting({}, parse_milli, "the most CPUs that a user may have")
+    memory_quotas: dict[str, int] = setting({}, parse_bytes, "the most memory that a user may have")
+    gpu_quotas: dict[str, int] = setting({}, parse_milli, "the most GPUs that a user may have")
+    sites: dict[str, SiteSettings] = named(SiteSettings, "of a site, as in east.region=us")
+    flavors: dict[str, FlavorSettings] = named(FlavorSettings, "of a flavor, as in small.cpus=2")
+    allow: frozenset[str] = setting(
+        frozenset(), _powers, f"let containers have these, or 'all': {', '.join(POWERS)}"
+    )
+    user_allow: dict[str, frozenset[str]] = setting({}, _powers, "what one user may have besides")
+    max_priorities: dict[str, int] = setting(
+        {}, lambda text: parse_int(text, -1_000_000), "the highest priority that a user may ask for"
+    )
+    max_user_containers: int = setting(
+        100_000, _count, "the most containers, and networks and volumes, that one user may keep"
+    )
+    operators: frozenset[str] = setting(
+        frozenset(),
+        _names,
+        "who is an operator on a Unix socket, besides root and the daemon's user",
+    )
+    public_socket: str = setting(
+        "", _text, "a further Unix socket, which every local user may open"
+    )
+
+
+def _role(text: str) -> str:
+    if text.strip() != "*" and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", text.strip(), re.ASCII):
+        raise StowerError(f"{text[:80]!r} is not one role, such as batch or eng/batch")
+    return text.strip()
+
+
+def _namespace(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text.strip()):
+        raise StowerError(f"{text[:80]!r} is not up to 63 small letters, digits and '-'")
+    return text.strip()
+
+
+def _runtime_class(text: str) -> str:
+    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text.strip()):
+        raise StowerError(f"{text[:80]!r} is not a name of small letters, digits, '-' and '.'")
+    return text.strip()
+
+
+@dataclass(frozen=True, slots=True)
+class MesosSettings:
+    role: str = setting("*", _role, "the role to be offered room for")
+    principal: str = setting("", _text, "the name to authenticate with")
+    secret_file: str = setting("", str, "a file that holds the principal's secret")
+    ca_file: str = setting("", str, "the authority of an https master (default: the system's)")
+    run_as: str = setting("", _text, "the user of tasks on the agents (default: this one's name)")
+    allow_commands: bool = setting(False, parse_bool, "run the image 'host' as a plain command")
+    failover_timeout: float = setting(
+        7 * 86400.0, parse_life, "Mesos kills every task once the framework is away this long"
+    )
+
+    def __post_init__(self) -> None:
+        if self.secret_file and not self.principal:
+            raise StowerError("mesos: secret_file goes with a principal")
+
+
+@dataclass(frozen=True, slots=True)
+class KubernetesSettings:
+    kubeconfig: str = setting("", str, "a kubeconfig file (default: this pod's service account)")
+    context: str = setting("", _text, "one of its contexts (default: the current one)")
+    namespace: str = setting("", _namespace, "for the pods (default: the context's, or this pod's)")
+    tolerate: frozenset[str] = setting(frozenset(), _names, "the keys of taints to tolerate")
+    gpu_resource: str = setting("nvidia.com/gpu", _text, "the resource that --gpus asks for")
+    runtime_class: str = setting("", _runtime_class, "the RuntimeClass of the pods")
+    gpu_runtime_class: str = setting("", _runtime_class, "that of pods with GPUs, such as nvidia")
+
+    def __post_init__(self) -> None:
+        if self.context and not self.kubeconfig:
+            raise StowerError("kubernetes: context goes with a kubeconfig")
+
+
+@dataclass(frozen=True, slots=True)
+class ExecutorSettings:
+    launch_timeout: float = setting(
+        60.0, _time_limit, "give up a launch that makes no progress for this long"
+    )
+    resync_interval: float = setting(
+        60.0, _time_limit, "list the engine's containers this often, in case an event was missed"
+    )
+    allow_host: bool = setting(False, parse_bool, "run the image 'host' as a plain process")
+
+
+@dataclass(frozen=True, slots=True)
+class NodeSettings:
+    """What is left out here, the executor finds out by itself."""
+
+    name: str = setting("", parse_name, "the node's name (default: the host name)")
+    cpus: int | None = setting(None, _some(parse_milli), "CPUs to offer (default: all)")
+    memory: int | None = setting(None, _some(parse_bytes), "memory to offer (default: all)")
+    gpus: int | None = setting(None, _gpus, "GPUs to offer (default: those that NVML finds)")
+    gpu_devices: tuple[str, ...] = setting((), _cards, "offer only these cards: indexes or UUIDs")
+    exclude_gpus: tuple[str, ...] = setting((), _cards, "never offer these cards")
+    disk: int | None = setting(None, parse_bytes, "room for volumes (default: DIR's file system)")
+    report_interval: float = setting(
+        0.0, _time_limit, "follow no events, and report what has ended this often"
+    )
+    site: str = setting("", parse_name, "the site that the node stands in")
+    address: str = setting("", _text, "where its published ports are reached")
+    labels: dict[str, str] = setting({}, _text, "a label of the node")
+    engine: str = setting("auto", _engine, "its Docker engine: auto, none or unix://PATH")
+
+
+def _money(text: str) -> int:
+    """In millionths."""
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?|[1-9](\.[0-9]+)?e-0[56]", text.strip()):
+        raise StowerError(f"{text[:40]!r} is not an amount such as 0.096, with no currency")
+    return round(float(text) * 1e6)
+
+
+def _factor(text: str) -> float:
+    if (milli := parse_milli(text)) < 1000:
+        raise StowerError(f"{text!r} is less than 1, which would allow no type")
+    return milli / 1000
+
+
+def _machines(text: str) -> int:
+    return parse_int(text, 0, 10_000)
+
+
+@dataclass(frozen=True, slots=True)
+class MachineType:
+    cpus: int = setting(0, _some(parse_milli), "CPUs that it offers")
+    memory: int = setting(0, _memory, "memory that it offers")
+    price: int = setting(0, _some(_money), "for an hour")
+    gpus: int = setting(0, _gpus, "GPUs that it offers")
+    disk: int = setting(0, parse_bytes, "room for volumes")
+    spot: bool = setting(
+        False, parse_bool, "it may be taken back, so only what can move goes on it"
+    )
+    site: str = setting("", parse_name, "the site that it stands in")
+    labels: dict[str, str] = setting({}, _text, "a label of its nodes")
+    instance_type: str = setting("", _text, "the provider's name for it (default: its own)")
+
+    def __post_init__(self) -> None:
+        if not (self.cpus and self.memory and self.price):
+            raise StowerError("it needs cpus, memory and price")
+
+
+@dataclass(frozen=True, slots=True)
+class PoolSettings:
+    provider: str = setting("", _text, "where machines come from: local, ec2 or MODULE:CLASS")
+    provider_options: dict[str, str] = setting({}, str, "an option of that provider")
+    types: dict[str, MachineType] = named(MachineType, "of a machine type, as in small.cpus=2")
+    min_machines: int = setting(0, _machines, "keep this many, even idle")
+    max_machines: int = setting(64, _some(_machines), "never have more")
+    budget: int = setting(0, _some(_money), "the most that the machines may cost for an hour")
+    price_factor: float = setting(1.5, _factor, "pay up to so many times more if a type is out")
+    quota_estimate: int = setting(0, _some(_machines), "how many machines the provider will allow")
+    idle_limit: float = setting(60.0, _time_limit, "release a machine that is idle for this long")
+    boot_timeout: float = setting(600.0, _time_limit, "destroy one that has not joined by then")
+    silence_timeout: float = setting(600.0, _time_limit, "destroy one that is away for this long")
+    list_interval: float = setting(30.0, _time_limit, "read the provider's list this often")
+
+    def __post_init__(self) -> None:
+        if self.min_machines > self.max_machines:
+            raise StowerError("pool: min_machines is more than max_machines")
+        for name, each in self.types.items():
+            if len(name) > 40:
+                raise StowerError(f"types.{name}: the limit of a type's name is 40 characters")
+            if each.price > self.budget > 0:
+                raise StowerError(f"types.{name}: one machine costs more than the pool's budget")
+        cheapest = min((each.price for each in self.types.values()), default=0)
+        if self.min_machines * cheapest > self.budget > 0:
+            raise StowerError("pool: min_machines cost more than the budget")

@@ -1,0 +1,39 @@
+"""The room that a container's HostConfig declares. Framework and executor read it alike."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from stower.common.model.resources import WHOLE, Resources
+
+SHARES_PER_CPU = 1024
+_DEFAULT_PERIOD = 100_000
+
+
+def declared_resources(host_config: Mapping[str, Any]) -> Resources:
+    """CPUs and memory; zero for what is not declared. A limit counts before a soft setting."""
+
+    def positive(name: str) -> int:
+        return max(int(host_config.get(name) or 0), 0)
+
+    milli_cpus = (
+        _divide_up(positive("NanoCpus"), 1_000_000)
+        or _divide_up(positive("CpuQuota") * WHOLE, positive("CpuPeriod") or _DEFAULT_PERIOD)
+        or WHOLE * cpus_in_set(host_config.get("CpusetCpus") or "")
+        or _divide_up(positive("CpuShares") * WHOLE, SHARES_PER_CPU)
+    )
+    return Resources(milli_cpus, positive("Memory") or positive("MemoryReservation"))
+
+
+def cpus_in_set(text: str) -> int:
+    """Count the CPUs in a list such as "0-3,8", whose ranges may overlap."""
+    ranges = re.findall(r"([0-9]{1,6})(?:-([0-9]{1,6}))?", text)
+    count = counted_below = 0
+    for first, last in sorted((int(first), int(last or first)) for first, last in ranges):
+        count += max(last + 1 - max(first, counted_below), 0)
+        counted_below = max(counted_below, last + 1)
+    return count
+
+
+def _divide_up(amount: int, divisor: int) -> int:
+    return -(-amount // divisor)

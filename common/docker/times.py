@@ -1,0 +1,40 @@
+"""Times as Docker writes them."""
+
+import re
+from datetime import UTC, datetime
+
+from stower.common.errors import StowerError
+from stower.common.text.units import parse_seconds
+
+NEVER = "0001-01-01T00:00:00Z"
+
+
+def show_time(seconds: float) -> str:
+    if not seconds:
+        return NEVER
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%S.%f000Z")
+
+
+def read_time(text: str) -> float:
+    return 0.0 if not text or text == NEVER else datetime.fromisoformat(text).timestamp()
+
+
+def read_timestamp(name: str, text: str) -> float:
+    """A query's `since` or `until`, in seconds since 1970; 0 if it is absent."""
+    if text and not re.fullmatch(r"-?[0-9]{1,12}(\.[0-9]{1,9})?", text):
+        raise StowerError(f"{name}: {text[:40]!r} is not a number of seconds since 1970")
+    return float(text or 0)
+
+
+def read_moment(text: str, now: float) -> float:
+    """A time as people give one: seconds since 1970, a date, or an age such as 10m."""
+    if re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?", text):
+        return float(text)
+    try:
+        return now - parse_seconds(text)
+    except StowerError:
+        try:
+            return datetime.fromisoformat(text).timestamp()
+        except ValueError:
+            message = f"{text[:80]!r} is not a date, a Unix time or an age such as 10m"
+            raise StowerError(message) from None

@@ -1,0 +1,116 @@
+"""The accounts of one node, and an index of nodes by their free room."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable, Iterator
+
+from sortedcontainers import SortedList
+
+from stower.common.model.resources import NOTHING, WHOLE, Claim, Port, Resources, gpus_fit
+
+
+class NodeResources:
+    """A node's capacity and the set of claims on it.
+
+    Free room is derived from the two, so setting or ending a claim twice changes nothing, and a
+    node that others have overfilled gets room back only when enough of them have gone.
+    """
+
+    __slots__ = ("_capacity", "_devices", "_free", "_gaps", "_ports", "claims", "used")
+
+    def __init__(self, capacity: Resources = NOTHING) -> None:
+        self.capacity = capacity
+        self.claims: dict[Hashable, Claim] = {}
+        self.used = NOTHING
+        self._ports: dict[int, list[Port]] = {}
+        self._devices: Counter[int] = Counter()  # Thousandths that are taken of each.
+
+    @property
+    def capacity(self) -> Resources:
+        return self._capacity
+
+    @capacity.setter
+    def capacity(self, capacity: Resources) -> None:
+        self._capacity = capacity
+        self._free: Resources | None = None
+        self._gaps: tuple[int, ...] | None = None
+
+    @property
+    def free(self) -> Resources:
+        if self._free is None:
+            self._free = self._capacity.beyond(self.used)
+        return self._free
+
+    @property
+    def gaps(self) -> tuple[int, ...]:
+        """How much of each GPU is free. Less than nothing, if others have overfilled it."""
+        if self._gaps is None:
+            devices = range(self._capacity.milli_gpus // WHOLE)
+            self._gaps = tuple(WHOLE - self._devices.get(device, 0) for device in devices)
+        return self._gaps
+
+    def fits(self, need: Resources) -> bool:
+        return self.free.covers(need) and gpus_fit(need.milli_gpus, self.gaps)
+
+    @property
+    def excess(self) -> Resources:
+        return self.used.beyond(self.capacity)
+
+    def set(self, key: Hashable, claim: Claim | None) -> bool:
+        """Make, change or (with None) end a claim. Return whether that may have freed room."""
+        old = self.claims.get(key)
+        if old == claim:
+            return False
+        self._free = self._gaps = None
+        if old is not None:
+            del self.claims[key]
+            self.used -= old.resources
+            for device in old.devices:
+                self._devices[device] -= old.per_device
+            for port in old.ports:
+                self._ports[port.number].remove(port)
+                if not self._ports[port.number]:
+                    del self._ports[port.number]
+        if claim is not None:
+            self.claims[key] = claim
+            self.used += claim.resources
+            for device in claim.devices:
+                self._devices[device] += claim.per_device
+            for port in claim.ports:
+                self._ports.setdefault(port.number, []).append(port)
+        return old is not None
+
+    def taken_port(self, ports: Iterable[Port]) -> Port | None:
+        """The first of `ports` that conflicts with a claim here."""
+        for port in ports:
+            if any(port.conflicts_with(held) for held in self._ports.get(port.number, ())):
+                return port
+        return None
+
+    def taken_device(self, claim: Claim) -> int | None:
+        """The first of its GPUs that has no room for its part."""
+        return next((d for d in claim.devices if self._devices[d] + claim.per_device > WHOLE), None)
+
+    def free_devices(self) -> tuple[int, ...]:
+        return tuple(device for device, gap in enumerate(self.gaps) if gap == WHOLE)
+
+
+class RoomIndex:
+    """Names of nodes in order of their free room, so that a search skips those short of CPU."""
+
+    def __init__(self) -> None:
+        self._order: SortedList[tuple[int, int, int, str]] = SortedList()
+        self._keys: dict[str, tuple[int, int, int, str]] = {}
+
+    def set(self, node: str, free: Resources | None) -> None:
+        """Record a node's free room, or (with None) leave it out of searches."""
+        if (old := self._keys.pop(node, None)) is not None:
+            self._order.remove(old)
+        if free is not None:
+            key = self._keys[node] = (*free.amounts(), node)
+            self._order.add(key)
+
+    def fitting(self, need: Resources) -> Iterator[str]:
+        """The nodes with room for `need`, fullest first. Do not change the index meanwhile."""
+        for _, memory, milli_gpus, node in self._order.irange((need.milli_cpus, 0, 0, "")):
+            if memory >= need.memory and milli_gpus >= need.milli_gpus:
+                yield node

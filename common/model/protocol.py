@@ -1,0 +1,351 @@
+"""The control messages as plain values, so that no core touches protobuf.
+
+`proto/stower.proto` is the contract and says what each one means. Every class here mirrors the
+message of its name field for field; `wire` refuses to load if they differ.
+"""
+
+import re
+from enum import Enum
+
+import msgspec
+
+from stower.common.model.resources import NO_CLAIM, Claim, Resources
+from stower.common.model.values import EMPTY, Message, Payload, Value
+
+HOST, DOCKER = "host", "docker"
+IMAGE, NETWORK, VOLUME = "image", "network", "volume"
+GPUS, MEMORY_LIMIT, CPU_LIMIT = "gpus", "memory-limit", "cpu-limit"  # For `Node.engine_lacks`.
+SIGKILL = 9
+_NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,199}")
+
+
+def is_name(text: str) -> bool:
+    """Whether `text` can name a node, framework, container or task."""
+    return _NAME.fullmatch(text) is not None
+
+
+def runtime_for(image: str) -> str:
+    return HOST if image == HOST else DOCKER
+
+
+class Node(Value, frozen=True):
+    name: str
+    capacity: Resources
+    instance: str = ""
+    runtimes: tuple[str, ...] = (DOCKER, HOST)
+    runtimes_down: tuple[str, ...] = ()
+    address: str = ""
+    site: str = ""
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    api_version: str = ""
+    trouble: str = ""
+    gpu_ids: tuple[str, ...] = ()
+    disk: int = 0
+    report_seconds: float = 0.0
+    architecture: str = ""
+    engine_lacks: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+class Shared(Value, frozen=True):
+    kind: str
+    name: str
+    config: Payload
+    alias: str = ""
+    used: bool = False
+
+
+class Task(Value, frozen=True):
+    id: str
+    claim: Claim
+    image: str
+    config: Payload = EMPTY
+    container: str = ""
+    resume: bool = False
+    attachments: int = 0
+    api_version: str = ""
+    alias: str = ""
+    shared: tuple[Shared, ...] = ()
+    tag: str = ""
+    registry_auth: Payload = EMPTY
+    create_only: bool = False
+    platform: str = ""
+    first_run: bool = False
+    env: tuple[str, ...] = ()
+    gated: bool = False
+    limited: bool = False
+
+
+class TaskState(Enum):
+    STARTING = "starting"
+    RUNNING = "running"
+    EXITED = "exited"
+    FAILED = "failed"
+    DROPPED = "dropped"
+    LOST = "lost"
+    CREATED = "created"
+
+    @property
+    def final(self) -> bool:
+        return self not in _UNDER_WAY
+
+
+_UNDER_WAY = (TaskState.STARTING, TaskState.RUNNING)
+
+
+class Fault(Enum):
+    NONE = "none"
+    NODE = "node"
+    IMAGE = "image"
+    UNKNOWN = "unknown"
+
+
+class Update(Message, frozen=True):
+    task: str
+    node: str
+    state: TaskState
+    framework: str = ""
+    container: str = ""
+    claim: Claim = NO_CLAIM
+    message: str = ""
+    fault: Fault = Fault.NONE
+    exit_code: int = 0
+    oom_killed: bool = False
+    pid: int = 0
+    started_at: float = 0.0
+    finished_at: float = 0.0
+    paused: bool = False
+    health: str = ""
+    details: Payload = EMPTY
+    at_gate: bool = False
+
+
+class Removed(Message, frozen=True):
+    node: str
+    container: str
+    framework: str = ""
+
+
+class RegisterFramework(Message, frozen=True):
+    name: str
+    epoch: int = 0
+    master_epoch: int = 0
+    follow_claims: bool = False
+
+
+class Shape(Value, frozen=True):
+    resources: Resources
+    count: int
+    nodes: tuple[str, ...] = ()
+
+
+class Hold(Value, frozen=True):
+    node: str
+    resources: Resources
+    firm: bool = False
+
+
+class Demand(Message, frozen=True):
+    shapes: tuple[Shape, ...] = ()
+    holds: tuple[Hold, ...] = ()
+
+
+class Accept(Message, frozen=True):
+    node: str
+    offers: tuple[str, ...]
+    tasks: tuple[Task, ...]
+    refuse_seconds: float = 0.0
+    instance: str = ""
+
+
+class Decline(Message, frozen=True):
+    offers: tuple[str, ...]
+    refuse_seconds: float | None = None
+
+
+class Kill(Message, frozen=True):
+    node: str
+    task: str
+    signal: int = SIGKILL
+    grace_seconds: float | None = None
+
+
+class Remove(Message, frozen=True):
+    node: str
+    container: str
+    volumes: bool = False
+    framework: str = ""
+
+
+class Acknowledge(Message, frozen=True):
+    node: str
+    task: str = ""
+    container: str = ""
+
+
+class Reconcile(Message, frozen=True):
+    node: str
+    instance: str
+    tasks: tuple[str, ...]
+
+
+class Resync(Message, frozen=True):
+    node: str = ""
+
+
+class Reserve(Message, frozen=True):
+    node: str
+    task: str
+    resources: Resources
+
+
+class Reserved(Message, frozen=True):
+    task: str
+    granted: bool
+
+
+class Refresh(Message, frozen=True):
+    node: str
+    id: int
+    container: str = ""
+    framework: str = ""
+
+
+class Forget(Message, frozen=True):
+    node: str
+    instance: str = ""
+    destroyed: bool = False
+
+
+class Drain(Message, frozen=True):
+    node: str
+    undo: bool = False
+
+
+class Revoke(Message, frozen=True):
+    kind: str
+    name: str
+    at: float
+
+
+class Registered(Message, frozen=True):
+    master_epoch: int
+
+
+class Refused(Message, frozen=True):
+    message: str
+    retry: bool = False
+    reset: bool = False
+
+
+class Synced(Message, frozen=True):
+    pass
+
+
+class Offer(Message, frozen=True):
+    id: str
+    node: str
+    resources: Resources
+    devices: tuple[int, ...] = ()
+
+
+class Rescind(Message, frozen=True):
+    offer: str
+    reason: str = ""
+
+
+class NodeChanged(Message, frozen=True):
+    node: Node
+    unreachable: bool = False
+    forgotten: bool = False
+    draining: bool = False
+
+
+class ClaimChanged(Message, frozen=True):
+    node: str
+    id: str
+    claim: Claim | None = None
+
+
+class Holding(Value, frozen=True):
+    names: tuple[str, ...] = ()
+    details: Payload = EMPTY
+    own: bool = False
+    fingerprint: str = ""
+    architecture: str = ""
+    created: float = 0.0
+    in_registry: bool = False
+
+
+class HoldingChanged(Message, frozen=True):
+    node: str
+    kind: str
+    id: str
+    holding: Holding | None = None
+
+
+class RegisterNode(Message, frozen=True):
+    node: Node
+    epoch: int = 0
+    master_epoch: int = 0
+
+
+class Launch(Message, frozen=True):
+    framework: str
+    task: Task
+
+
+class Proceed(Message, frozen=True):
+    task: str
+
+
+class OpenStream(Message, frozen=True):
+    token: str
+
+
+FrameworkCall = (
+    RegisterFramework
+    | Demand
+    | Accept
+    | Decline
+    | Kill
+    | Remove
+    | Acknowledge
+    | Reconcile
+    | Resync
+    | Reserve
+    | Forget
+    | Drain
+    | Proceed
+    | Refresh
+    | Revoke
+)
+ClusterEvent = (
+    Synced
+    | Offer
+    | Rescind
+    | Update
+    | Removed
+    | NodeChanged
+    | ClaimChanged
+    | HoldingChanged
+    | Reserved
+    | Refresh
+    | Revoke
+)
+FrameworkEvent = Registered | Refused | ClusterEvent
+ExecutorReport = (
+    RegisterNode | Synced | Update | Removed | ClaimChanged | NodeChanged | HoldingChanged | Refresh
+)
+ExecutorOrder = (
+    Registered
+    | Refused
+    | Launch
+    | Proceed
+    | Kill
+    | Remove
+    | Acknowledge
+    | Resync
+    | OpenStream
+    | Refresh
+)

@@ -1,0 +1,1 @@
+"""What a daemon runs on: the core's loop, the reactor, logs and health."""

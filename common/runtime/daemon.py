@@ -1,0 +1,131 @@
+"""What the three daemons do alike: the reactor, signals, being watched and a clean exit."""
+
+import asyncio
+import contextlib
+import ctypes
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from pathlib import Path
+from typing import Any, NamedTuple, NoReturn
+
+from twisted.internet.defer import Deferred, ensureDeferred
+from twisted.python.failure import Failure
+
+from stower.common.config.addresses import Endpoint
+from stower.common.config.paths import hold_pid_file
+from stower.common.errors import StowerError
+from stower.common.http.server import Server
+from stower.common.runtime import logs
+from stower.common.runtime.health import Health
+from stower.common.runtime.reactor import install
+from stower.common.runtime.waiting import Reactor
+from stower.common.text.units import printable
+
+log = logging.getLogger(__name__)
+
+EXIT_MISCONFIGURED = 2  # Starting again cannot help. Any other failure exits with 1.
+# Nearly all that a daemon keeps is long-lived, and a search for cycles in all of it stops the loop.
+_COLLECT_AFTER = (5000, 3, 1000)
+
+
+class StartAfresh(Exception):
+    """This process must forget all that it knows, and begin again."""
+
+
+class Ended(Exception):
+    """It was told to stop before it had begun to serve."""
+
+
+class Watching(NamedTuple):
+    json_logs: bool = False
+    monitor: Endpoint | None = None  # For metrics, health and readiness, open to anyone.
+
+
+class Daemon:
+    """A running process, as its service sees it."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self.reactor = reactor
+        self.health = Health()
+        self.ended: Deferred[None] = Deferred()
+
+    def end(self, failure: Failure | None = None) -> None:
+        if self.ended.called:
+            return
+        if failure is None:
+            self.ended.callback(None)
+        else:
+            self.ended.errback(failure)
+
+    def end_with(self, work: Deferred[Any] | Coroutine[Any, Any, object]) -> None:
+        """End the process when `work` ends or fails."""
+        ensureDeferred(work).addCallbacks(lambda _: self.end(), self.end)
+
+    def on_signal(self, number: int, call: Callable[[], object]) -> None:
+        asyncio.get_running_loop().add_signal_handler(number, call)
+
+
+def run(
+    pid_file: Path,
+    what: str,
+    serve: Callable[[Daemon], Coroutine[Any, Any, None]],
+    watching: Watching,
+) -> NoReturn:
+    """Run `serve` until it returns, which it should do once `Daemon.ended` has fired."""
+    hold_pid_file(pid_file, what)
+    environment = dict(os.environ)
+    logs.begin(watching.json_logs)
+    _keep_buffers()
+    gc.set_threshold(*_COLLECT_AFTER)
+    with contextlib.suppress(ValueError, OSError):  # Every attached client is an open file.
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    reactor = install()
+
+    async def main() -> None:
+        daemon, status = Daemon(reactor), 0
+        daemon.on_signal(signal.SIGTERM, daemon.end)
+        daemon.on_signal(signal.SIGINT, daemon.end)
+        if lifeline := os.environ.get("STOWER_LIFELINE"):
+            # It closes when `stower up` is gone.
+            asyncio.get_running_loop().add_reader(int(lifeline), daemon.end)
+        try:
+            if watching.monitor:
+                Server(reactor, daemon.health.serve, {}).listen_plainly(watching.monitor)
+            await serve(daemon)
+        except Ended:
+            pass
+        except StartAfresh as reason:
+            log.warning("%s; starting afresh", reason)
+            os.execve(sys.executable, sys.orig_argv, environment)
+        except StowerError as error:
+            if watching.json_logs:
+                log.error("%s", error)
+            else:
+                print(f"stower: {printable(str(error))}", file=sys.stderr)
+            status = EXIT_MISCONFIGURED
+        except Exception:
+            log.exception("stopping after an internal error")
+            status = 1
+        with contextlib.suppress(OSError):
+            pid_file.unlink()
+        # All that matters is committed. Unwinding gRPC's threads would only add ways to hang.
+        sys.stderr.flush()
+        os._exit(status)
+
+    reactor.callLater(0, lambda: Deferred.fromCoroutine(main()))
+    reactor.run(installSignalHandlers=False)
+    raise AssertionError("the reactor stopped")
+
+
+def _keep_buffers() -> None:
+    """Have glibc reuse the large buffers of bulk data, instead of mapping each one anew."""
+    trim_threshold, mmap_threshold = -1, -3
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(mmap_threshold, 4 << 20)
+        mallopt(trim_threshold, 16 << 20)

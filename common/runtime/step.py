@@ -1,0 +1,162 @@
+"""What a core is: events in, one step out. It owns no disk, network or clock."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any, Generic, Protocol, TypeVar
+
+from sortedcontainers import SortedList
+
+from stower.common.model.values import Message, Value
+
+Event = TypeVar("Event")
+Effect = TypeVar("Effect")
+Writes = dict[tuple[str, str], Value | None]  # By table and key; None deletes.
+# A time-out is waited in parts, one after the other, so a pause of any length uses up only one.
+# Otherwise a process that wakes would give up before it had read the answers that wait for it.
+TIME_OUT_PARTS = 10
+
+
+@dataclass(slots=True)
+class Step(Generic[Effect]):
+    writes: Writes = field(default_factory=dict)  # Durable, together, before any effect happens.
+    effects: list[Effect] = field(default_factory=list)  # To be carried out in order.
+    wake: float | None = None  # Call the core again by then, with or without events.
+
+
+class Timers:
+    """Calls that are due at a time. Each has a key, by which it is replaced or cancelled."""
+
+    def __init__(self) -> None:
+        self._order: SortedList[tuple[float, int, Any]] = SortedList()
+        self._entries: dict[Hashable, tuple[tuple[float, int, Any], Callable[[], object]]] = {}
+        self._count = 0  # Breaks ties in the order of setting, and so keeps keys from comparing.
+
+    def __contains__(self, key: Hashable) -> bool:
+        return key in self._entries
+
+    def set(self, key: Hashable, due: float, call: Callable[[], object]) -> None:
+        self.cancel(key)
+        self._count += 1
+        entry = (due, self._count, key)
+        self._entries[key] = (entry, call)
+        self._order.add(entry)
+
+    def cancel(self, key: Hashable) -> None:
+        if (found := self._entries.pop(key, None)) is not None:
+            self._order.remove(found[0])
+
+    def next_due(self) -> float | None:
+        return self._order[0][0] if self._order else None
+
+    def fire(self, now: float) -> None:
+        while self._order and self._order[0][0] <= now:
+            _, call = self._entries.pop(self._order.pop(0)[2])
+            call()
+
+
+class Context(Generic[Effect]):
+    """What the parts of a core share: the time, the timers, and the step that is being built."""
+
+    def __init__(self) -> None:
+        self.now = 0.0
+        self.timers = Timers()
+        self.step: Step[Effect] = Step()
+
+    def emit(self, effect: Effect) -> None:
+        self.step.effects.append(effect)
+
+    def write(self, table: str, key: str, value: Value | None) -> None:
+        self.step.writes[table, key] = value
+
+    def after(self, seconds: float, key: Hashable, call: Callable[[], object]) -> None:
+        self.timers.set(key, self.now + seconds, call)
+
+    def time_out(self, seconds: float, key: Hashable, call: Callable[[], object]) -> None:
+        """Like `after`, for giving up on another party: a pause of this process does not count."""
+
+        def wait(parts_left: int) -> None:
+            if parts_left:
+                self.after(seconds / TIME_OUT_PARTS, key, lambda: wait(parts_left - 1))
+            else:
+                call()
+
+        wait(TIME_OUT_PARTS)
+
+
+class Core(ABC, Generic[Event, Effect]):
+    def __init__(self) -> None:
+        self.context: Context[Effect] = Context()
+
+    def handle(self, now: float, *events: Event) -> Step[Effect]:
+        """Take in all that has happened, then decide once.
+
+        Timers fire after the events: if this process was paused, the answer that a timer waits
+        for is likely among them.
+        """
+        context = self.context
+        context.now = now
+        for event in events:
+            self._apply(event)
+        context.timers.fire(now)
+        self._decide()
+        step, context.step = context.step, Step()
+        step.wake = context.timers.next_due()
+        return step
+
+    def is_tentative(self, effect: Effect) -> bool:
+        """Whether it would do no harm if its step's writes were then lost."""
+        return False
+
+    @abstractmethod
+    def _apply(self, event: Event) -> None: ...
+
+    @abstractmethod
+    def _decide(self) -> None: ...
+
+
+class Received(Value, frozen=True):
+    """A message came in on a control stream. A link's number is never used again."""
+
+    link: int
+    message: Message
+
+
+class Connected(Value, frozen=True):
+    link: int
+
+
+class Disconnected(Value, frozen=True):
+    link: int
+
+
+class Send(Value, frozen=True):
+    """Send a message, unless its link has closed. A `Refused` closes the link behind it."""
+
+    link: int
+    message: Message
+
+
+LinkEvent = Connected | Received | Disconnected
+
+
+Record = TypeVar("Record", bound=Value)
+
+
+class Tables(Protocol):
+    def load(self, table: str, kind: type[Record]) -> dict[str, Record]:
+        """Every record of a table, in the order in which they were first written."""
+
+
+class EpochRecord(Value, frozen=True):
+    epoch: int = 0
+
+
+def next_epoch(now: float, last: int) -> int:
+    """An epoch for a process that starts. The time keeps it growing even if the disk was lost."""
+    return max(last + 1, int(now * 1000))
+
+
+def back_off(failures: int, first: float, longest: float) -> float:
+    """How long to wait after this many failures in a row."""
+    return min(first * 2.0 ** min(failures - 1, 30), longest)

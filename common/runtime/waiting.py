@@ -1,0 +1,234 @@
+"""Small tools for coroutines that run on Twisted's reactor."""
+
+import logging
+import weakref
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, Generic, TypeAlias, TypeVar
+
+from twisted.internet.base import DelayedCall
+from twisted.internet.defer import (
+    CancelledError,
+    Deferred,
+    FirstError,
+    ensureDeferred,
+    gatherResults,
+)
+from twisted.internet.task import deferLater
+from twisted.internet.threads import deferToThreadPool
+from twisted.python.failure import Failure
+
+from stower.common.runtime.step import TIME_OUT_PARTS
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
+_PAGE_SECONDS = 0.005
+Reactor: TypeAlias = Any  # A reactor is a dozen zope interfaces, which mypy cannot follow.
+
+
+async def sleep(reactor: Reactor, seconds: float) -> None:
+    await deferLater(reactor, seconds)
+
+
+async def paced(
+    reactor: Reactor, items: Iterable[T], make: Callable[[T], R | None]
+) -> AsyncIterator[list[R]]:
+    """What is made of the items, a page to each turn of the reactor. None is left out."""
+    page, began = list[R](), reactor.seconds()
+    for item in items:
+        if (made := make(item)) is not None:
+            page.append(made)
+        if (spent := reactor.seconds() - began) > _PAGE_SECONDS:
+            yield page
+            # A request takes several turns. After a slow item, it must not wait out one on each.
+            await sleep(reactor, _PAGE_SECONDS / 2 if spent > 2 * _PAGE_SECONDS else 0)
+            page, began = [], reactor.seconds()
+    yield page
+
+
+async def in_thread(reactor: Reactor, work: Callable[..., T], *arguments: object) -> T:
+    result: T = await deferToThreadPool(reactor, reactor.getThreadPool(), work, *arguments)
+    return result
+
+
+class Worker:
+    """A thread for calls that are many and short. It costs a fraction of what the pool does."""
+
+    def __init__(self, reactor: Reactor) -> None:
+        self._calls: SimpleQueue[tuple[Callable[[], Any], Deferred[Any]] | None] = SimpleQueue()
+        Thread(target=_work, args=(reactor, self._calls), daemon=True).start()
+        weakref.finalize(self, self._calls.put, None)
+
+    def run(self, work: Callable[[], T]) -> Deferred[T]:
+        done: Deferred[T] = Deferred()
+        self._calls.put((work, done))
+        return done
+
+
+def _work(reactor: Reactor, calls: SimpleQueue[Any]) -> None:
+    for work, done in iter(calls.get, None):
+        try:
+            reactor.callFromThread(done.callback, work())
+        except Exception:
+            reactor.callFromThread(done.errback, Failure())
+
+
+async def forever() -> None:
+    """Wait to be cancelled."""
+    await Deferred[None]()
+
+
+async def within(reactor: Reactor, seconds: float, work: Coroutine[Any, Any, T] | Deferred[T]) -> T:
+    """Cancel `work` and raise TimeoutError if it takes too long. Our own pauses do not count."""
+    running, parts_left = ensureDeferred(work), TIME_OUT_PARTS
+    timer: DelayedCall
+
+    def part_passed() -> None:
+        nonlocal parts_left, timer
+        parts_left -= 1
+        if parts_left:
+            timer = reactor.callLater(seconds / TIME_OUT_PARTS, part_passed)
+        else:
+            running.cancel()
+
+    timer = reactor.callLater(seconds / TIME_OUT_PARTS, part_passed)
+    try:
+        return await running
+    except CancelledError:
+        if parts_left:
+            raise
+        raise TimeoutError(f"no answer in {seconds:g} s") from None
+    finally:
+        if timer.active():
+            timer.cancel()
+
+
+def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
+    """Run `work` in the background. Cancel the result to stop it. A failure is logged."""
+
+    def report(failure: Failure) -> None:
+        if not isinstance(failure.value, CancelledError):
+            log.error("background work failed\n%s", failure.getTraceback())
+
+    return Deferred.fromCoroutine(work).addErrback(report)
+
+
+async def all_of(running: Iterable[Deferred[Any]]) -> None:
+    """Wait for all, or raise as the first to fail does. The others then go on."""
+    try:
+        await gatherResults(running, consumeErrors=True)
+    except FirstError as error:
+        error.subFailure.raiseException()
+
+
+async def each_of(
+    work: Callable[[T], Coroutine[Any, Any, object]], items: Iterable[T], width: int
+) -> None:
+    """Do `work` for each item, so many at a time. The first failure ends the rest."""
+    remaining = iter(items)
+
+    async def worker() -> None:
+        for item in remaining:
+            await work(item)
+
+    workers = [Deferred.fromCoroutine(worker()) for _ in range(width)]
+    try:
+        await all_of(workers)
+    finally:
+        for each in workers:
+            each.cancel()
+
+
+async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+    """Await `work`, and let it go on if we are cancelled."""
+    outcome: Deferred[T] = Deferred()
+    _settle_with(outcome, work)
+    return await outcome
+
+
+def _settle_with(outcome: Deferred[T], work: Coroutine[Any, Any, T]) -> Deferred[None]:
+    def settle(result: Any) -> None:
+        if not outcome.called:
+            outcome.callback(result)
+
+    return Deferred.fromCoroutine(work).addBoth(settle)
+
+
+async def first_of(*works: Coroutine[Any, Any, T]) -> T:
+    """Return or raise as the first of `works` to finish does, and cancel the others."""
+    outcome: Deferred[T] = Deferred()
+    running = [_settle_with(outcome, work) for work in works]
+    try:
+        return await outcome
+    finally:
+        for each in running:
+            each.cancel()
+
+
+class Signal:
+    """Wakes those who wait for something to change. They then look again."""
+
+    def __init__(self) -> None:
+        self._waiters: list[Deferred[None]] = []
+
+    async def wait(self) -> None:
+        await self.next_wake()
+
+    def next_wake(self) -> Deferred[None]:
+        waiter: Deferred[None] = Deferred(self._forget)
+        self._waiters.append(waiter)
+        return waiter
+
+    def _forget(self, waiter: Deferred[None]) -> None:
+        if waiter in self._waiters:
+            self._waiters.remove(waiter)
+
+    def wake(self) -> None:
+        waiters, self._waiters = self._waiters, []
+        for waiter in waiters:
+            if not waiter.called:
+                waiter.callback(None)
+
+
+class Pipe(Generic[T]):
+    """A queue between coroutines that can be ended, or broken with an error."""
+
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._changed = Signal()
+        self._error: Exception | None = None
+        self.ended = False
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def put(self, item: T) -> None:
+        if not self.ended:
+            self._items.append(item)
+            self._changed.wake()
+
+    async def drained(self) -> None:
+        """Wait for the reader to catch up: a writer that calls this has flow control."""
+        while self._items and not self.ended:
+            await self._changed.wait()
+
+    def end(self, error: Exception | None = None) -> None:
+        if not self.ended:
+            self.ended, self._error = True, error
+            self._changed.wake()
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        return self
+
+    async def __anext__(self) -> T:
+        while not self._items:
+            if self.ended:
+                raise self._error or StopAsyncIteration
+            await self._changed.wait()
+        item = self._items.popleft()
+        self._changed.wake()
+        return item

@@ -1,0 +1,30 @@
+"""Whose certificates are no longer good. Master and framework each store their own list."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stower.common.model.protocol import Revoke
+from stower.common.runtime.step import Context
+from stower.common.trust.identity import Identity
+
+
+class Revocations:
+    def __init__(self, context: Context[Any], saved: Mapping[str, Revoke]) -> None:
+        self._context = context
+        self._latest = {(each.kind, each.name): each for each in saved.values()}
+
+    def __iter__(self) -> Iterator[Revoke]:
+        return iter(self._latest.values())
+
+    def time_of(self, kind: str, name: str) -> float:
+        return found.at if (found := self._latest.get((kind, name))) else 0.0
+
+    def covers(self, identity: Identity) -> bool:
+        return identity.since <= self.time_of(*identity.revocable_as)
+
+    def add(self, revoke: Revoke) -> bool:
+        """Return whether it is news."""
+        if news := revoke.at > self.time_of(revoke.kind, revoke.name):
+            self._latest[revoke.kind, revoke.name] = revoke
+            self._context.write("revocations", f"{revoke.kind}/{revoke.name}", revoke)
+        return news

@@ -1,0 +1,174 @@
+"""The routes that create, start, stop, remove and describe containers."""
+
+import contextlib
+import secrets
+
+import msgspec
+
+from stower.common.errors import StowerError, Unsupported
+from stower.common.http.exchange import (
+    HttpError,
+    Request,
+    Response,
+    Version,
+    show_version,
+)
+from stower.common.model.protocol import HOST, SIGKILL
+from stower.common.model.values import Payload, replace
+from stower.framework.api.docker import image_names, mounts, ownership
+from stower.framework.api.docker.references import References, with_image
+from stower.framework.api.docker.relay import require_files
+from stower.framework.api.docker.system import api_version
+from stower.framework.api.server.nodes import INSPECT_SECONDS
+from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.stower import sites
+from stower.framework.api.translate import capacity, create, features, forms, permissions, views
+from stower.framework.api.translate.filters import Filters
+from stower.framework.api.translate.names import random_name
+from stower.framework.core.container import Container
+from stower.framework.core.model import events
+from stower.framework.core.model.shared import SharedRecord
+from stower.framework.core.model.spec import Spec
+
+
+async def read_spec(
+    context: RequestContext, request: Request, container_id: str, dry: bool = False
+) -> tuple[Spec, tuple[SharedRecord, ...], list[str]]:
+    """What a create request asks for, the volumes that it needs, and warnings."""
+    body = await request.json()
+    spec, warnings = create.translate(body, context.settings, context.caller.name)
+    spec = features.for_driver(context.abilities, request, body, spec)
+    create.name_host(body, container_id)
+    context.noted["image"] = spec.image
+    spec = ownership.owned(context, spec)
+    sites.check_named(context, spec)
+    inherited: list[Container] = []
+    if spec.image != HOST:
+        if spec.confined:
+            ownership.check_options(body)
+        config = forms.read(body, forms.Config)
+        if powers := permissions.check_powers(config, context.allowed, spec.confined):
+            context.noted["permitted"] = powers[:20]
+        spec, referred = with_image(context, spec, must_exist=not dry), References(context, body)
+        spec = replace(spec, uses=referred.uses)
+        inherited = list(map(context.find, referred.volumes_from))
+        warnings += image_names.warnings(context, spec.image)
+    spec, volumes = mounts.with_volumes(context, spec, body["HostConfig"])
+    warnings += mounts.warnings(context, spec, body["HostConfig"], bool(request.text("name")))
+    spec, about_capacity = capacity.fitted(context.core, spec, body["HostConfig"])
+    warnings += about_capacity
+    for other in inherited:
+        if not other.active and not dry:  # One that is there only for its volumes never runs.
+            await require_files(context, other)
+    spec = replace(
+        spec,
+        config=Payload(msgspec.json.encode(body)),
+        api_version=show_version(request.version or api_version(context)),
+        platform=request.text("platform"),
+    )
+    return spec, volumes, warnings
+
+
+async def create_container(context: RequestContext, request: Request) -> Response:
+    given = request.text("name") and create.container_name(request.text("name"))
+    container_id = secrets.token_hex(32)
+    spec, volumes, warnings = await read_spec(context, request, container_id)
+    registry = context.core.registry
+    while True:
+        name = given or random_name(registry.has_name, container_id)
+        try:
+            await context.ask(events.CreateContainer(container_id, name, spec, volumes))
+        except HttpError:
+            if given or not registry.has_name(name):  # Two creates may draw the same name at once.
+                raise
+        else:
+            context.subjects[f"{name}.{container_id[:12]}"] = None
+            return Response.of({"Id": container_id, "Warnings": warnings}, 201)
+
+
+async def start(context: RequestContext, request: Request, reference: str) -> Response:
+    if request.text("checkpoint"):
+        raise HttpError(501, "Stower does not support checkpoints")
+    container = context.find(reference)
+    return await context.ask(events.StartContainer(container.id))
+
+
+async def stop(context: RequestContext, request: Request, reference: str) -> Response:
+    return await _stop(context, request, context.find(reference), start_again=False)
+
+
+async def restart(context: RequestContext, request: Request, reference: str) -> Response:
+    return await _stop(context, request, context.find(reference), start_again=True)
+
+
+async def _stop(
+    context: RequestContext, request: Request, container: Container, start_again: bool
+) -> Response:
+    signal = features.signal_of(context.abilities, request, default=0)
+    command = events.StopContainer(container.id, signal, request.integer("t"), start_again)
+    response = await context.ask(command)
+    if response.status == 204:
+        context.app.publish(container, "restart" if start_again else "stop")
+    return response
+
+
+async def kill(context: RequestContext, request: Request, reference: str) -> Response:
+    try:
+        signal = features.signal_of(context.abilities, request, default=SIGKILL)
+        return await context.ask(events.KillContainer(context.find(reference).id, signal))
+    except Unsupported:
+        raise
+    except StowerError as error:
+        status = error.status if isinstance(error, HttpError) else 400
+        raise HttpError(status, f"cannot kill container: {reference}: {error}") from None
+
+
+async def remove(context: RequestContext, request: Request, reference: str) -> Response:
+    if request.flag("link"):
+        raise HttpError(501, "Stower does not support removing a link")
+    container = context.find(reference)
+    return await context.ask(
+        events.RemoveContainer(container.id, request.flag("force"), request.flag("v"))
+    )
+
+
+async def rename(context: RequestContext, request: Request, reference: str) -> Response:
+    name = create.container_name(request.text("name"))
+    return await context.ask(events.RenameContainer(context.find(reference).id, name))
+
+
+async def inspect(context: RequestContext, request: Request, reference: str) -> Response:
+    container = context.find(reference)
+    engine = await on_engine(context, container, request.flag("size"), request.version)
+    return Response.of(views.inspection(context.core, container, engine))
+
+
+async def on_engine(
+    context: RequestContext, container: Container, size: bool, version: Version | None = None
+) -> views.Json | None:
+    """What its engine says of it, if it has one that answers."""
+    if container.status.on_node and container.spec.image != HOST:
+        question = Request.of("GET", f"/containers/{container.definition.key}/json", size=int(size))
+        question.version = version
+        with contextlib.suppress(HttpError, ConnectionError):
+            seconds = 60 if size else INSPECT_SECONDS
+            return dict(await context.nodes.call(container.status.node, question, seconds))
+    return None
+
+
+async def prune(context: RequestContext, request: Request) -> Response:
+    filters = Filters(request, ("label", "label!", "until"))
+    until, deleted, reclaimed = filters.until(context.reactor.seconds()), [], 0
+    for container in context.containers():
+        labels = views.labels_of(container, views.details_of(container))
+        if (
+            not container.active
+            and container.definition.created_at <= until
+            and filters.has_labels(labels)
+        ):
+            size = (await on_engine(context, container, size=True) or {}).get("SizeRw") or 0
+            with contextlib.suppress(HttpError):  # It was started or removed meanwhile.
+                await context.ask(events.RemoveContainer(container.id))
+                deleted.append(container.id)
+                reclaimed += size
+    return Response.of({"ContainersDeleted": deleted or None, "SpaceReclaimed": reclaimed})

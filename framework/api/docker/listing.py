@@ -1,0 +1,127 @@
+"""`docker ps` and its filters."""
+
+import re
+from collections.abc import AsyncIterator, Iterator
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request, Response, json_list
+from stower.common.runtime.waiting import paced
+from stower.framework.api.docker.containers import on_engine
+from stower.framework.api.docker.shared import network_name
+from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.translate import views
+from stower.framework.api.translate.filters import Filters
+from stower.framework.core.container import Container, Phase
+from stower.framework.core.explain import Reasons
+
+_FILTERS = (
+    "ancestor before exited expose health id is-task isolation label name network node publish "
+    "since status volume"
+).split()
+_STATES = "created restarting running removing paused exited dead queued".split()
+
+
+async def list_containers(context: RequestContext, request: Request) -> Response:
+    filters = Filters(request, _FILTERS)
+    _check(filters)
+    limit = max(request.integer("limit") or 0, 0)
+    everything = request.flag("all") or bool(limit or filters["status"])
+    candidates = _between(context, filters)
+
+    reasons: Reasons = {}
+
+    def entry(container: Container) -> views.Json | None:
+        chosen = (everything or container.active) and _matches(context, container, filters)
+        now = context.reactor.seconds()
+        return views.summary(context.core, container, now, reasons) if chosen else None
+
+    async def pages() -> AsyncIterator[list[views.Json]]:
+        left = limit or len(candidates)
+        async for page in paced(context.reactor, candidates, entry):
+            for each in page[:left] if request.flag("size") else ():
+                if container := context.core.registry.by_id.get(each["Id"]):
+                    found = await on_engine(context, container, size=True) or {}
+                    each.update((n, found[n]) for n in ("SizeRw", "SizeRootFs") if found.get(n))
+            yield page[:left]
+            if (left := left - len(page)) <= 0:
+                return
+
+    return Response(200, json_list(pages()), {"content-type": "application/json"})
+
+
+def _check(filters: Filters) -> None:
+    filters.check("status", _STATES)
+    filters.check("health", ("starting", "healthy", "unhealthy", "none"))
+    filters.flag("is-task")
+    for code in filters["exited"]:
+        if not re.fullmatch(r"-?[0-9]{1,9}", code):
+            raise StowerError(f"invalid filter 'exited={code[:40]}'")
+    for ports in filters["publish"] + filters["expose"]:
+        _port_range(ports)
+
+
+def _between(context: RequestContext, filters: Filters) -> list[Container]:
+    """Newest first, between the containers that `before` and `since` name."""
+    found = context.containers()[::-1]
+    first = [found.index(context.find(each)) + 1 for each in filters["before"]]
+    last = [found.index(context.find(each)) for each in filters["since"]]
+    return found[max(first, default=0) : min(last, default=len(found))]
+
+
+def _matches(context: RequestContext, container: Container, filters: Filters) -> bool:
+    status, details = container.status, views.details_of(container)
+    queued = status.phase in (Phase.QUEUED, Phase.LAUNCHING)
+    ports = views.listed_ports(context.core, container, details)
+
+    def has_port(name: str, field: str) -> bool:
+        return any(
+            port["Type"] == protocol and port.get(field) in numbers
+            for numbers, protocol in map(_port_range, filters[name])
+            for port in ports
+        )
+
+    return (
+        filters.matches("name", f"/{container.name}", container.name)
+        and filters.allows("id", container.id.startswith)
+        and filters.has_labels(views.labels_of(container, details))
+        and filters.among("status", (views.state_word(container), "queued" if queued else ""))
+        and filters.among("health", (status.health or "none",))
+        and filters.among("node", (status.node,))
+        and filters.allows(
+            "exited", lambda code: status.phase is Phase.EXITED and status.exit_code == int(code)
+        )
+        and filters.allows("ancestor", lambda image: _is_from(context, container, details, image))
+        and filters.allows("volume", lambda name: name in _volumes(container, details))
+        and filters.allows("network", lambda name: _is_on(context, container, name))
+        and not filters.flag("is-task")
+        and (
+            not (filters["publish"] or filters["expose"])
+            or has_port("publish", "PublicPort")
+            or has_port("expose", "PrivatePort")
+        )
+    )
+
+
+def _is_from(
+    context: RequestContext, container: Container, details: views.Json, image: str
+) -> bool:
+    used = {details.get("ImageID"), *container.spec.image_ids}
+    return container.spec.image == image or not used.isdisjoint(
+        context.core.catalog.images.ids(image)
+    )
+
+
+def _is_on(context: RequestContext, container: Container, network: str) -> bool:
+    return network_name(context, network) in views.networks_of(container)
+
+
+def _volumes(container: Container, details: views.Json) -> Iterator[str]:
+    yield from views.volume_names(container)
+    for mount in details.get("Mounts", ()):
+        yield from (mount["Source"], mount["Destination"])
+
+
+def _port_range(text: str) -> tuple[range, str]:
+    if not (match := re.fullmatch(r"([0-9]{1,5})(?:-([0-9]{1,5}))?(?:/(\w+))?", text)):
+        raise StowerError(f"invalid filter: {text[:40]!r} is not a port such as 80 or 80-90/udp")
+    return range(int(match[1]), int(match[2] or match[1]) + 1), match[3] or "tcp"

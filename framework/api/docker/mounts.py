@@ -1,0 +1,114 @@
+"""The volumes that a create request mounts, as the scheduler needs to know them."""
+
+from collections.abc import Iterator
+
+from stower.common.docker.mounts import Json, named_volumes
+from stower.common.errors import StowerError, unknown
+from stower.common.model.protocol import DOCKER, HOST, VOLUME, runtime_for
+from stower.common.model.values import replace
+from stower.framework.api.docker import shared
+from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.translate import job_options
+from stower.framework.core.model.shared import Access, SharedRecord
+from stower.framework.core.model.spec import Spec
+
+
+def with_volumes(
+    context: RequestContext, spec: Spec, host: Json
+) -> tuple[Spec, tuple[SharedRecord, ...]]:
+    """With the records of those that are to be created, unless they exist."""
+    if not (host.get("Binds") or host.get("Mounts") or host.get("VolumesFrom") or spec.labels):
+        return spec, ()
+    mounts, options = list(named_volumes(host)), job_options.volume_options(spec.labels)
+    paths = (each.name for each in mounts if each.name.startswith((".", "~")) or "/" in each.name)
+    if path := next(paths, None):
+        raise StowerError(
+            f"-v {path[:300]!a}: to mount a folder, give the absolute path that it has on the node"
+        )
+    configs = {shared.checked_name(VOLUME, m.name, spec.image != HOST): m.config for m in mounts}
+    for name in sorted(set(options.sticky) - set(configs)):
+        raise StowerError(f"label stower.sticky: {unknown('mounted volume', name, configs, True)}")
+    if options.size and not configs:
+        raise StowerError("label stower.volume-size: it mounts no named volume")
+    records, sticky, spares = [], [], []
+    for name, config in configs.items():
+        if name in options.sticky:
+            sticky.append(_sized(_template(context, spec, name, config), options.size))
+            spares += _made_directly(context, spec, name)
+        elif context.core.catalog.exists((VOLUME, name)):
+            records.append(_existing(context, name, config))
+        else:
+            records.append(_sized(shared.new_record(context, VOLUME, name, config), options.size))
+    inherited = list(_inherited(context, host))
+    uses = (*spec.uses, *(each.key for each in records), *((VOLUME, name) for name, _ in inherited))
+    writes = [each.name for each in mounts if each.writes] + [
+        n for n, writes in inherited if writes
+    ]
+    spec = replace(
+        spec,
+        uses=tuple(dict.fromkeys(uses)),
+        writes=tuple(dict.fromkeys(writes)),
+        sticky=tuple(sticky),
+    )
+    return spec, (*records, *spares)
+
+
+def warnings(context: RequestContext, spec: Spec, host: Json, named: bool) -> Iterator[str]:
+    if not (spec.uses or spec.sticky):
+        return
+    if spec.image == HOST and not all(each.writes for each in named_volumes(host)):
+        yield "nothing keeps a plain process from writing to a volume that it mounts read-only"
+    if spec.sticky and not (named or spec.group or spec.gang):
+        yield "with neither a name nor stower.group, no later container will take over its claim"
+    size = job_options.volume_options(spec.labels).size
+    for record in filter(None, map(context.core.catalog.shared.get, spec.uses)):
+        if size and record.kind == VOLUME and record.terms.size != size:
+            yield f"volume {record.name} exists, and keeps the size that it has"
+
+
+def _sized(record: SharedRecord, size: int) -> SharedRecord:
+    return replace(record, terms=replace(record.terms, size=record.terms.size or size))
+
+
+def _existing(context: RequestContext, name: str, config: Json) -> SharedRecord:
+    """One that has no record yet belongs to the runtime that made it."""
+    record = shared.new_record(context, VOLUME, name, config)
+    found = shared.look_up(context, VOLUME, name)
+    if found and not found.record:
+        return replace(record, runtime=HOST if found.listed.get("Driver") == HOST else DOCKER)
+    return record
+
+
+def _made_directly(context: RequestContext, spec: Spec, name: str) -> list[SharedRecord]:
+    """A volume of that name on an engine gets a record, so that it can be claimed."""
+    found = shared.look_up(context, VOLUME, name)
+    if found is None or found.record or not found.nodes:
+        return []
+    record = _existing(context, name, {})
+    return [replace(record, node=found.nodes[0], owner=spec.user, made=True, used=True)]
+
+
+def _template(context: RequestContext, spec: Spec, name: str, config: Json) -> SharedRecord:
+    """The same for all who ask the same, so that they wait in one line."""
+    record = shared.unchecked_record(context, VOLUME, name, config, "")
+    if record.terms.access is Access.READ_ONLY or record.terms.sticky not in ("", name):
+        raise StowerError(f"the sticky volume {name} cannot be read-only, or have another name")
+    return replace(
+        record,
+        created_at=0.0,
+        owner=spec.user,
+        runtime=runtime_for(spec.image),
+        terms=replace(record.terms, sticky=name),
+    )
+
+
+def _inherited(context: RequestContext, host: Json) -> Iterator[tuple[str, bool]]:
+    """The volumes of `--volumes-from`, and whether it may write to each."""
+    for entry in host.get("VolumesFrom") or ():
+        key, _, mode = entry.partition(":")
+        other = context.core.registry.by_key[key]
+        if other.unclaimed:
+            raise StowerError(f"{other.name} has no sticky volumes to share until it has started")
+        for kind, name in other.uses:
+            if kind == VOLUME:
+                yield name, mode != "ro" and name in other.writes

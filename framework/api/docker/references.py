@@ -1,0 +1,97 @@
+"""What a create request refers to: its image, networks and other containers."""
+
+from typing import Any
+
+from stower.common.docker.images import full_name, split_name
+from stower.common.docker.networks import is_user_network
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError
+from stower.common.model.protocol import DOCKER, NETWORK, runtime_for
+from stower.common.model.values import EMPTY, replace
+from stower.framework.api.docker import shared
+from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.translate import permissions
+from stower.framework.core.model.spec import CONTAINER, Spec
+from stower.framework.drivers.abilities import Feature
+
+Json = dict[str, Any]
+
+
+def with_image(context: RequestContext, spec: Spec, must_exist: bool) -> Spec:
+    """If no node has the image, this is a 404, upon which a client pulls it and tries again."""
+    catalog, ledger = context.core.catalog, context.core.ledger
+    ids = catalog.images.ids(spec.image)
+    must_exist &= context.abilities.has(Feature.IMAGES)  # Otherwise its node pulls it.
+    if must_exist and not ids and ledger.complete and ledger.engines:
+        raise HttpError(404, f"No such image: {full_name(spec.image)}")
+    credentials = context.app.credentials.get(
+        (context.caller.name, split_name(spec.image)[0]), EMPTY
+    )
+    return replace(catalog.images.pinned(spec), registry_auth=credentials)
+
+
+class References:
+    """Rewrites a checked request so that it names things as a node knows them."""
+
+    def __init__(self, context: RequestContext, body: Json) -> None:
+        self._gateway = context
+        self._uses: dict[tuple[str, str], None] = {}
+        self.volumes_from: list[str] = []
+        host = body["HostConfig"]
+        self._networks(host, (body.get("NetworkingConfig") or {}).get("EndpointsConfig") or {})
+        self._containers(host)
+
+    @property
+    def uses(self) -> tuple[tuple[str, str], ...]:
+        return tuple(self._uses)
+
+    def _networks(self, host: Json, endpoints: Json) -> None:
+        if is_user_network(host.get("NetworkMode") or ""):
+            host["NetworkMode"] = self._network(host["NetworkMode"])
+        for reference in list(endpoints):
+            endpoint = endpoints.pop(reference) or {}
+            endpoint.pop("NetworkID", None)  # Ours means nothing to an engine.
+            name = (
+                self._network(reference)
+                if is_user_network(reference) or reference == "host"
+                else reference
+            )
+            if name.startswith("container:") and name != host.get("NetworkMode"):
+                raise StowerError(f"network {name[:300]} not found")
+            endpoints[name] = endpoint
+
+    def _network(self, reference: str) -> str:
+        context = self._gateway
+        name = shared.network_name(context, reference) or reference
+        if name == "host":  # By its id, so `policy` has not seen it.
+            permissions.require("host-namespaces", "NetworkMode=host", context.allowed)
+        if is_user_network(name):
+            if context.user is not None and not shared.look_up(context, NETWORK, name):
+                raise StowerError(f"network {name[:300]} not found")
+            self._uses[NETWORK, shared.checked_name(NETWORK, name)] = None
+        return name
+
+    def _containers(self, host: Json) -> None:
+        for field in ("NetworkMode", "PidMode", "IpcMode"):
+            if (mode := host.get(field) or "").startswith("container:"):
+                host[field] = f"container:{self._container(mode.removeprefix('container:'))}"
+        for index, entry in enumerate(host.get("VolumesFrom") or ()):
+            reference, colon, mode = entry.partition(":")
+            host["VolumesFrom"][index] = self._container(reference) + colon + mode
+            self.volumes_from.append(reference)
+        # On a user's network a link is only another name in DNS, for whoever has the first.
+        if not is_user_network(host.get("NetworkMode") or ""):
+            for index, entry in enumerate(host.get("Links") or ()):
+                reference, _, alias = entry.partition(":")
+                alias = (alias or reference).rpartition("/")[2]
+                host["Links"][index] = f"{self._container(reference)}:{alias}"
+
+    def _container(self, reference: str) -> str:
+        try:
+            other = self._gateway.find(reference)
+        except HttpError as error:  # Not a 404, which a client would take to be about the image.
+            raise StowerError(str(error)) from None
+        if runtime_for(other.spec.image) != DOCKER:
+            raise StowerError(f"{other.name} is a plain process, and has nothing to share")
+        self._uses[CONTAINER, other.id] = None
+        return other.definition.key

@@ -1,0 +1,201 @@
+"""What networks and volumes have in common: how they are found, created and removed."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import AsyncIterator
+from typing import Any, NamedTuple
+
+import msgspec
+
+from stower.common.docker.labels import NETWORK_ID, NODE, OWNER
+from stower.common.docker.networks import PREDEFINED
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError, Request
+from stower.common.model.protocol import NETWORK, VOLUME
+from stower.common.model.values import Payload
+from stower.framework.api.server.request_context import RequestContext, http_error
+from stower.framework.api.translate.views import volume_names
+from stower.framework.api.translate.volume_options import read_terms
+from stower.framework.core.model.events import CreateShared, Refusal, RemoveShared
+from stower.framework.core.model.shared import SharedRecord, Terms
+from stower.framework.core.volumes.storage import State
+
+Json = dict[str, Any]
+
+
+class Found(NamedTuple):
+    """A network or volume has a record if it was made or used through us, and may have nodes."""
+
+    name: str
+    record: SharedRecord | None
+    nodes: list[str]
+    listed: Json  # What its engine says; empty while it has none.
+
+    @property
+    def id(self) -> str:
+        return self.record.id if self.record else str(self.listed.get("Id", ""))
+
+    @property
+    def config(self) -> Json:
+        return msgspec.json.decode(self.record.config.data, type=Json) if self.record else {}
+
+    @property
+    def labels(self) -> dict[str, str]:
+        labels = (self.listed or self.config).get("Labels") or {}
+        return {key: value for key, value in labels.items() if key not in (NETWORK_ID, NODE, OWNER)}
+
+
+def checked_name(kind: str, name: str, for_engine: bool = True) -> str:
+    if kind == VOLUME and for_engine and len(name) == 1:  # Docker takes it for a drive's letter.
+        raise StowerError(
+            f"create {name!a}: volume name is too short, "
+            "names should be at least two alphanumeric characters"
+        )
+    if not re.fullmatch(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,254}", name):
+        raise StowerError(
+            f"{name[:300]!a} includes invalid characters for a {kind} name, only "
+            '"[a-zA-Z0-9][a-zA-Z0-9_.-]" are allowed'
+        )
+    return name
+
+
+def look_up(context: RequestContext, kind: str, name: str) -> Found | None:
+    found = _look_up(context, kind, name)
+    if found is None or context.user is None or (kind == NETWORK and name in PREDEFINED):
+        return found
+    if found.record:
+        return found if found.record.owner == context.user else None
+    return found if kind == VOLUME and _is_callers(context, found) else None
+
+
+def _is_callers(context: RequestContext, volume: Found) -> bool:
+    """It is for one of the caller's containers, or was theirs before a backup was restored."""
+    if len(volume.nodes) == 1 and (volume.listed.get("Labels") or {}).get(OWNER) == context.user:
+        return True
+    near = (each for node in volume.nodes for each in context.core.registry.on_node(node))
+    return any(
+        each.spec.user == context.user and each.spec.confined and volume.name in volume_names(each)
+        for each in near
+    )
+
+
+def _look_up(context: RequestContext, kind: str, name: str) -> Found | None:
+    catalog = context.core.catalog
+    record, holders = catalog.shared.get((kind, name)), catalog.copies((kind, name))
+    if record and record.node:  # Any other of that name is a stranger's.
+        holders = {
+            account: each for account, each in holders.items() if account.name == record.node
+        }
+    if not record and not holders:
+        return None
+    nodes = [record.node] if record and record.node else sorted(each.name for each in holders)
+    listed: Json = next((msgspec.json.decode(each.details.data) for each in holders.values()), {})
+    return Found(name, record, nodes, listed)
+
+
+def names(context: RequestContext, kind: str) -> list[str]:
+    """Whether or not the caller may see them."""
+    catalog = context.core.catalog
+    return sorted({name for each, name in (*catalog.shared, *catalog.holders) if each == kind})
+
+
+def every(context: RequestContext, kind: str) -> list[Found]:
+    return [found for name in names(context, kind) if (found := look_up(context, kind, name))]
+
+
+def network_name(context: RequestContext, reference: str) -> str | None:
+    """By name, or by the unique beginning of an id."""
+    if look_up(context, NETWORK, reference):
+        return reference
+    matches = [each.name for each in every(context, NETWORK) if each.id.startswith(reference)]
+    return matches[0] if len(matches) == 1 and reference else None
+
+
+def new_record(context: RequestContext, kind: str, name: str, config: Json) -> SharedRecord:
+    """For the caller. The core refuses it if the name is another's by then."""
+    found = look_up(context, kind, name)
+    if context.user is not None and not found and context.core.catalog.exists((kind, name)):
+        # Not 409, which Compose takes to mean that it is there to be used.
+        raise HttpError(403, f"the {kind} name {name} is in use by another user")
+    return unchecked_record(context, kind, name, config, secrets.token_hex(32), new=not found)
+
+
+def unchecked_record(
+    context: RequestContext, kind: str, name: str, config: Json, record_id: str, new: bool = True
+) -> SharedRecord:
+    terms, labels = read_terms(config) if kind == VOLUME else Terms(), {}
+    if kind == NETWORK:  # So that a node can tell it from a former network of that name.
+        labels[NETWORK_ID] = record_id
+    if (user := context.user) is not None and new:
+        if context.core.catalog.owned[user] >= (limit := context.settings.max_user_containers):
+            raise HttpError(503, f"busy: {user} has {limit} networks and volumes; remove some")
+        labels[OWNER] = user  # So that a node that was away gives it nobody else's.
+    if labels:
+        config["Labels"] = (config.get("Labels") or {}) | labels
+    payload, now = Payload(msgspec.json.encode(config)), context.reactor.seconds()
+    return SharedRecord(kind, name, record_id, now, payload, owner=context.caller.name, terms=terms)
+
+
+async def create(context: RequestContext, kind: str, name: str, config: Json) -> Found:
+    context.noted["name"] = name
+    record = new_record(context, kind, name, config)
+    terms = record.terms
+    # A project's volumes must be on one node, which only its containers can choose.
+    of_project = "com.docker.compose.project" in (config.get("Labels") or {})
+    place = bool(terms.size or terms.constraints or terms.sticky) and not of_project
+    await context.ask(CreateShared(record, context.user is not None, place))
+    if (found := look_up(context, kind, name)) is None:
+        raise HttpError(409, f"{kind} {name} was removed as soon as it was created")
+    publish(context, kind, "create", found)
+    return found
+
+
+async def remove(context: RequestContext, kind: str, found: Found, force: bool = False) -> None:
+    """With `force`, a volume whose node is away is forgotten, and its files stay there."""
+    core, record = context.core, found.record
+    away = [node for node in found.nodes if not core.ledger.account(node).ready]
+    try:
+        core.ties.check_unused(kind, found.name, force and bool(away))
+    except Refusal as refusal:
+        error = http_error(refusal)
+        raise HttpError(403 if kind == NETWORK else error.status, str(error)) from None
+    state = core.storage.state(record) if record and kind == VOLUME else None
+    never_made = state and record and not (found.listed or record.made)
+    for node in () if never_made or state is State.LOST else found.nodes:
+        if kind == VOLUME and node in away:
+            if force:
+                continue
+            message = (
+                f"node {node} is unreachable; -f forgets the volume and leaves its files there"
+            )
+            raise HttpError(503, message)
+        try:
+            await context.nodes.call(node, Request.of("DELETE", f"/{kind}s/{found.name}"))
+        except HttpError as error:
+            if error.status != 404:
+                raise
+        await context.nodes.refresh(node)
+    await context.ask(RemoveShared(kind, found.name, force and bool(away)))
+    publish(context, kind, "destroy", found)
+
+
+async def remove_unused(
+    context: RequestContext, kind: str, chosen: list[Found]
+) -> AsyncIterator[str]:
+    for found in chosen:
+        with contextlib.suppress(HttpError):
+            await remove(context, kind, found)
+            yield found.name
+
+
+def publish(
+    context: RequestContext, kind: str, action: str, found: Found, **attributes: str
+) -> None:
+    driver = (found.listed or found.config).get("Driver")
+    if kind == NETWORK:
+        actor, attributes = found.id, attributes | {"name": found.name, "type": driver or "bridge"}
+    else:
+        actor, attributes = found.name, {"driver": driver or "local"}
+    owner = found.record.owner if found.record else context.caller.name
+    context.app.events.add(owner, kind, action, actor, attributes, context.reactor.seconds())

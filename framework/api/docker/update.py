@@ -1,0 +1,85 @@
+"""`docker update`: the room is booked first, then the engine is told, then the change is stored."""
+
+import contextlib
+
+import msgspec
+
+from stower.common.docker.limits import declared_resources
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request, Response, read_all
+from stower.common.model.protocol import HOST
+from stower.common.model.resources import NOTHING, Resources
+from stower.common.model.values import Payload, replace
+from stower.framework.api.docker import ownership
+from stower.framework.api.docker.relay import to_container
+from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.translate import create, forms, permissions, views
+from stower.framework.api.translate.job_options import check_gang
+from stower.framework.core.container import Container
+from stower.framework.core.model.events import ChangeContainer, ReserveRoom
+from stower.framework.core.model.spec import Spec
+
+# An update's body has the same fields as part of HostConfig, and an engine applies only these.
+_RESOURCES = ("blkio", "cpu", "nanocpus", "memory", "kernelmemory", "pidslimit", "restartpolicy")
+
+
+async def update(context: RequestContext, request: Request, reference: str) -> Response:
+    container, body = context.find(reference), await request.json()
+    given = forms.read(body, forms.Limits).RestartPolicy
+    warnings = create.normalize_limits(body)
+    changes = {name: value for name, value in body.items() if forms.is_set(value)}
+    if context.user is not None:
+        ownership.check_known(changes, ownership.HOST_CONFIG)
+    for name in changes:
+        if not name.lower().startswith(_RESOURCES):
+            raise StowerError(f"{name[:80]} cannot be changed")
+    if container.spec.image == HOST:
+        permissions.check_host_runtime({"HostConfig": changes})
+    async with context.app.turn(container):
+        spec = _changed(container, changes)
+        if given and given.Name:
+            restart, limit = create.restart_policy(given, spec.auto_remove)
+            spec = replace(spec, restart=restart, restart_limit=limit)
+            check_gang(spec)
+        await _apply(context, container, spec, changes, request)
+    context.app.publish(container, "update")
+    return Response.of({"Warnings": warnings or None})
+
+
+def _changed(container: Container, changes: views.Json) -> Spec:
+    config, before = views.config_of(container), container.spec.resources
+    host = config["HostConfig"] = config["HostConfig"] | changes
+    create.check_cpu_options(forms.read(host, forms.Limits))
+    declared = declared_resources(host)
+    touched = declared_resources(changes | _period(changes, host))
+    resources = Resources(
+        declared.milli_cpus if touched.milli_cpus else before.milli_cpus,
+        declared.memory if touched.memory else before.memory,
+        before.milli_gpus,
+    )
+    return replace(container.spec, resources=resources, config=Payload(msgspec.json.encode(config)))
+
+
+def _period(changes: views.Json, host: views.Json) -> views.Json:
+    """A new period changes what the old quota comes to."""
+    return {"CpuQuota": host.get("CpuQuota")} if "CpuPeriod" in changes else {}
+
+
+async def _apply(
+    context: RequestContext, container: Container, spec: Spec, changes: views.Json, request: Request
+) -> None:
+    for_engine = {name: value for name, value in changes.items() if name != "RestartPolicy"}
+    try:
+        if spec.resources != container.spec.resources:
+            await context.ask(ReserveRoom(container.id, spec.resources))
+        if container.status.on_node and for_engine:
+            inner = Request.of("POST", "", for_engine)
+            inner.version = request.version
+            with inner.scope:
+                await read_all((await to_container(context, container, inner, "update")).body)
+            await context.nodes.refresh(container.status.node, container)
+        await context.ask(ChangeContainer(container.id, spec))
+    finally:
+        if container.reserved:
+            with contextlib.suppress(StowerError):
+                await context.ask(ReserveRoom(container.id, NOTHING))

@@ -1,0 +1,85 @@
+"""Waiting for a container to exit or to be removed."""
+
+import contextlib
+from collections.abc import AsyncIterator
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Request, Response, json_line
+from stower.common.runtime.waiting import Pipe, first_of, forever, within
+from stower.framework.api.server.delivery import FAILED_STATUS, Delivery
+from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.server.watchers import next_notice
+from stower.framework.api.translate.views import Json
+from stower.framework.core.container import Container, Phase, Status
+from stower.framework.core.model.events import START_FAILED, Notice
+
+_ENDS = ("destroy", "die", START_FAILED)
+_OTHER_READERS_SECONDS = 5  # How long another client's unread stream may hold up `run --rm`.
+
+
+async def wait(context: RequestContext, request: Request, reference: str) -> Response:
+    container = context.find(reference)
+    condition = request.text("condition") or "not-running"
+    if condition not in ("not-running", "next-exit", "removed"):
+        raise StowerError(f"invalid condition: {condition[:40]!r}")
+    if condition == "not-running" and not container.active:
+        return Response.of(_result(container.status))
+    notices = context.app.watchers.watch(container, request.scope)
+    # `docker run` and `start -a` attach, and then wait with one of the other two conditions. They
+    # ignore how the stream ended once the wait is answered, so the answer must cover the stream.
+    attached = None
+    if condition != "not-running":
+        attached = context.app.deliveries.last_attached(container, request)
+    auto_remove = container.spec.auto_remove
+
+    async def until_ended() -> Json:
+        if condition != "removed":
+            notice = await next_notice(notices, *_ENDS)
+        elif attached and auto_remove:
+            notice = await _until_auto_removed(context, container, notices, attached)
+        else:
+            notice = await next_notice(notices, "destroy")
+        if attached and (failure := await attached.outcome()):
+            return _failed(failure)
+        return _result(notice.status) | _cause(notice)
+
+    async def until_cut() -> Json:
+        failure = await attached.outcome() if attached else ""
+        if not failure:
+            await forever()
+        return _failed(failure)
+
+    async def body() -> AsyncIterator[bytes]:
+        yield json_line(await first_of(until_cut(), until_ended()))
+
+    return Response(200, body(), {"content-type": "application/json"})
+
+
+async def _until_auto_removed(
+    context: RequestContext, container: Container, notices: Pipe[Notice], attached: Delivery
+) -> Notice:
+    """Return the last notice. Another reader may put the removal off, or have it called off."""
+    notice = await next_notice(notices, *_ENDS)
+    while notice.status.phase not in (Phase.CREATED, Phase.EXITED) and notice.action != "destroy":
+        notice = await next_notice(notices, *_ENDS)  # It is being restarted.
+    await attached.outcome()
+    if notice.action != "destroy" and container.spec.auto_remove:
+        with contextlib.suppress(TimeoutError):
+            await within(context.reactor, _OTHER_READERS_SECONDS, next_notice(notices, "destroy"))
+    return notice
+
+
+def _result(status: Status) -> Json:
+    # The container's own error is left out: the CLI would exit with 125, whatever the status.
+    return {"StatusCode": status.exit_code, "Error": None}
+
+
+def _failed(message: str) -> Json:
+    return {"StatusCode": FAILED_STATUS, "Error": {"Message": message}}
+
+
+def _cause(notice: Notice) -> Json:
+    """Tell the `stower` command why Stower stopped the container, if it did."""
+    spec, status = notice.definition.spec, notice.status
+    cut_short = status.error and status.started_at and (spec.time_limit or spec.gang)
+    return {"Cause": status.error} if cut_short else {}

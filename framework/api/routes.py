@@ -1,0 +1,154 @@
+"""Every route of the API, by who may use it."""
+
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from stower.common import VERSION
+from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.runtime.waiting import to_the_end
+from stower.common.text.units import printable
+from stower.framework.api.dashboard import files, pages
+from stower.framework.api.docker import (
+    containers,
+    execs,
+    images,
+    listing,
+    networks,
+    new_images,
+    output,
+    relay,
+    system,
+    update,
+    volumes,
+    wait,
+)
+from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.stower import arrays, cluster, pool, sites, trust
+from stower.framework.api.translate import permissions
+
+HEADERS = {"server": f"Stower/{VERSION}", "ostype": "linux", "docker-experimental": "false"}
+
+Serve = Callable[..., Coroutine[Any, Any, Response]]
+
+
+def _whole(serve: Serve) -> Serve:
+    """For a change of several steps: it is finished even if its client hangs up."""
+    return lambda *arguments: to_the_end(serve(*arguments))
+
+
+# Each sees the cluster through a context that shows an ordinary user only what is theirs.
+FOR_USERS: dict[str, Serve] = {
+    "GET /_ping": system.ping,
+    "HEAD /_ping": system.ping,
+    "GET /version": system.version,
+    "GET /info": system.info,
+    "GET /events": system.events,
+    "GET /healthz": system.health,
+    "GET /readyz": system.health,
+    "GET /containers/json": listing.list_containers,
+    "POST /containers/create": containers.create_container,
+    "POST /containers/{}/start": containers.start,
+    "POST /containers/{}/wait": wait.wait,
+    "POST /containers/{}/attach": output.attach,
+    "GET /containers/{}/json": containers.inspect,
+    "GET /containers/{}/logs": output.logs,
+    "POST /containers/{}/stop": containers.stop,
+    "POST /containers/{}/restart": containers.restart,
+    "POST /containers/{}/kill": containers.kill,
+    "POST /containers/{}/rename": containers.rename,
+    "POST /containers/{}/update": _whole(update.update),
+    "POST /containers/{}/resize": relay.resize,
+    "GET /containers/{}/stats": relay.stats,
+    **{action.replace(" ", " /containers/{}/"): relay.relay for action in relay.ACTIONS},
+    "POST /containers/prune": containers.prune,
+    "DELETE /containers/{}": containers.remove,
+    "POST /containers/{}/exec": execs.create,
+    "POST /exec/{}/start": execs.start,
+    "POST /exec/{}/resize": execs.resize,
+    "GET /exec/{}/json": execs.inspect,
+    "GET /images/json": images.list_images,
+    "GET /images/search": images.to_any_engine,
+    "GET /images/get": images.save,
+    "GET /images/{}/get": images.save,
+    "GET /images/{}/json": images.inspect,
+    "GET /images/{}/history": images.to_holder,
+    "POST /images/{}/tag": _whole(images.tag),
+    "POST /images/prune": images.prune,
+    "DELETE /images/{}": _whole(images.remove),
+    "POST /images/create": new_images.create,
+    "POST /images/load": new_images.load,
+    "POST /images/{}/push": new_images.push,
+    "POST /commit": _whole(new_images.commit),
+    "POST /build": new_images.build,
+    "POST /build/prune": new_images.prune_build_cache,
+    "POST /auth": images.to_any_engine,
+    "GET /distribution/{}/json": images.to_any_engine,
+    "GET /networks": networks.list_networks,
+    "GET /networks/": networks.list_networks,
+    "GET /networks/{}": networks.inspect,
+    "POST /networks/create": networks.create,
+    "POST /networks/prune": _whole(networks.prune),
+    "POST /networks/{}/connect": _whole(networks.connect),
+    "POST /networks/{}/disconnect": _whole(networks.disconnect),
+    "DELETE /networks/{}": _whole(networks.remove),
+    "GET /volumes": volumes.list_volumes,
+    "GET /volumes/{}": volumes.inspect,
+    "POST /volumes/create": volumes.create,
+    "POST /volumes/prune": _whole(volumes.prune),
+    "DELETE /volumes/{}": _whole(volumes.remove),
+    "GET /stower/v1/nodes": cluster.nodes,
+    "POST /stower/v1/certificate": trust.renew,
+    "GET /stower/v1/sites": sites.list_sites,
+    "GET /stower/v1/volumes": volumes.books,
+    "GET /stower/v1/queue": cluster.queue,
+    "GET /stower/v1/shares": cluster.shares,
+    "GET /stower/v1/why/{}": cluster.why,
+    "POST /stower/v1/preview": arrays.preview,
+    "GET /stower/v1/arrays": arrays.list_arrays,
+    "POST /stower/v1/arrays": arrays.submit,
+    "GET /stower/v1/arrays/{}": arrays.inspect,
+    "POST /stower/v1/arrays/{}/wait": arrays.wait,
+    "POST /stower/v1/arrays/{}/stop": _whole(arrays.stop),
+    "POST /stower/v1/arrays/{}/kill": _whole(arrays.kill),
+    "DELETE /stower/v1/arrays/{}": _whole(arrays.remove),
+    "GET /dashboard/api/summary": pages.summary,
+    "GET /dashboard/api/nodes": pages.nodes,
+    "GET /dashboard/api/queue": pages.queue,
+    "GET /dashboard/api/containers": pages.containers,
+    "GET /dashboard/api/containers/{}": pages.story,
+    "GET /dashboard/": files.serve,
+    "GET /dashboard/{}": files.serve,
+}
+FOR_OPERATORS: dict[str, Serve] = {
+    "PUT /stower/v1/nodes/{}/drain": cluster.drain,
+    "DELETE /stower/v1/nodes/{}/drain": cluster.drain,
+    "DELETE /stower/v1/nodes/{}": cluster.forget,
+    "POST /stower/v1/volumes/{}/release": volumes.release,
+    "GET /stower/v1/pool": pool.show,
+    "PUT /stower/v1/pool/{}/hold": pool.hold,
+    "DELETE /stower/v1/pool/{}/hold": pool.hold,
+    "GET /metrics": system.health,
+    "GET /stower/v1/clocks": cluster.clocks,
+    "GET /stower/v1/offers": cluster.offers,
+    "POST /stower/v1/revocations": _whole(trust.revoke),
+}
+
+# By a word in the path: the features that an engine has and we do not.
+_FEATURES = {
+    **dict.fromkeys(("swarm", "services", "tasks", "nodes", "secrets", "configs"), "swarm mode"),
+    "plugins": "plugins",
+    "checkpoints": "checkpoints",
+    "ws": "attaching over a WebSocket",
+    "df": "`docker system df`; ask each node's engine",
+}
+
+
+async def not_served(context: RequestContext, request: Request) -> Response:
+    words = request.path.split("/")
+    if request.path in ("/session", "/grpc"):
+        raise HttpError(501, permissions.NO_BUILDKIT)
+    # `docker inspect NAME` tries every kind of object in turn, and goes on only after a 404.
+    status = 404 if request.method == "GET" and len(words) > 2 and "df" not in words else 501
+    if feature := next((_FEATURES[word] for word in words if word in _FEATURES), None):
+        raise HttpError(status, f"Stower does not support {feature}")
+    raise HttpError(404, f"Stower does not serve {request.method} {printable(request.path[:200])}")

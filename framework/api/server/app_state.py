@@ -1,0 +1,155 @@
+"""What all requests share: the way to the core and back, and what is kept between requests."""
+
+from collections.abc import Callable
+from weakref import WeakValueDictionary
+
+from twisted.internet.defer import DeferredLock
+
+from stower.common.config.home import Home
+from stower.common.config.settings import FrameworkSettings
+from stower.common.http.exchange import HttpError
+from stower.common.model.values import Payload, replace
+from stower.common.runtime.health import Health
+from stower.common.runtime.waiting import Reactor, spawn
+from stower.common.stores import Trouble
+from stower.framework.api.server import image_transfer
+from stower.framework.api.server.anonymous_volumes import left_behind
+from stower.framework.api.server.answers import Answers
+from stower.framework.api.server.container_limit import Intake
+from stower.framework.api.server.counters import Tally
+from stower.framework.api.server.delivery import Deliveries
+from stower.framework.api.server.event_log import EventLog
+from stower.framework.api.server.node_summary import Census
+from stower.framework.api.server.nodes import Nodes
+from stower.framework.api.server.watchers import Watchers
+from stower.framework.core.container import Container
+from stower.framework.core.core import FrameworkCore
+from stower.framework.core.model.events import (
+    Answer,
+    Command,
+    CopyImage,
+    CreateContainer,
+    CreateShared,
+    Notice,
+    Outcome,
+    Refreshed,
+    RemoveContainer,
+    StartContainer,
+    SubmitArray,
+)
+from stower.framework.drivers import Driver
+from stower.framework.drivers.abilities import Abilities
+
+_NEW_WORK = (CreateContainer, StartContainer, CreateShared, SubmitArray)
+_CREATIONS = (CreateContainer, SubmitArray)
+
+
+class WriteRefusedError(HttpError):
+    def __init__(self, trouble: Trouble) -> None:
+        super().__init__(*trouble)
+        self.trouble = trouble
+
+
+class AppState:
+    def __init__(
+        self,
+        reactor: Reactor,
+        core: FrameworkCore,
+        driver: Driver,
+        abilities: Abilities,
+        settings: FrameworkSettings,
+        submit: Callable[..., object],
+        trouble: Callable[[], Trouble | None],
+        home: Home,
+        health: Health,
+    ) -> None:
+        self.reactor = reactor
+        self.core = core  # To read. It is changed only by what is submitted.
+        self.abilities = abilities
+        self.settings = settings
+        self.submit = submit
+        self._trouble = trouble
+        self._last_refusal: Trouble | None = None
+        self.home = home
+        self.health = health
+        self._answers = Answers(core.epoch)
+        self.nodes = Nodes(reactor, core.ledger, driver, self._answers)
+        self.intake = Intake(reactor, core.registry, settings)
+        self.census = Census(reactor, core.ledger)
+        self.tally = Tally()
+        self.events = EventLog()
+        self.watchers = Watchers()
+        self.deliveries = Deliveries()
+        self.cut_revoked: Callable[[], object] = lambda: None
+        self.naming: dict[str, list[str]] = {}  # The users who are about to give an image's name.
+        self.credentials: dict[tuple[str, str], Payload] = {}  # By user and repository.
+        self.sizes: dict[Container, dict[str, int]] = {}  # Of terminals that have yet to start.
+        self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
+
+    async def ask(self, command: Command, user: str | None) -> Answer:
+        if isinstance(command, _NEW_WORK) and (trouble := self._trouble()):
+            raise HttpError(*trouble)
+
+        def send(number: int) -> None:
+            with self.intake.arriving(command, user):
+                self.submit(replace(command, request=number))
+
+        try:
+            answer = await self._answers.to(send)
+        except WriteRefusedError as refused:
+            raise self._unstored(command, refused.trouble) from None
+        if isinstance(command, _CREATIONS) and answer.outcome is Outcome.DONE:
+            self._last_refusal = None
+        return answer
+
+    def write_refused(self) -> None:
+        """Answer every request that waits, since none of them could be told of success now."""
+        if trouble := self._trouble():
+            self._last_refusal = trouble
+            self._answers.fail_all(WriteRefusedError(trouble))
+
+    def store_warning(self) -> str:
+        """Say why the store takes no new work, or that none was tried since it last refused."""
+        if trouble := self._trouble():
+            return trouble.message
+        if self._last_refusal:
+            return f"no container has been created since this failure: {self._last_refusal.message}"
+        return ""
+
+    def _unstored(self, command: Command, trouble: Trouble) -> HttpError:
+        """The core has taken the command in. A creation is undone, and all else stays in force."""
+        if not isinstance(command, _CREATIONS):
+            outcome = "This request may still take effect, once it can be stored"
+            return HttpError(trouble.status, f"{trouble.message}. {outcome}")
+        members = command.members if isinstance(command, SubmitArray) else (command,)
+        self.submit(*(RemoveContainer(member.id, force=True) for member in members))
+        return HttpError(trouble.status, f"{trouble.message}. Nothing was created")
+
+    def perform(self, effect: Answer | Notice | Refreshed | CopyImage) -> None:
+        if isinstance(effect, Answer):
+            self._answers.give(effect)
+        elif isinstance(effect, CopyImage):
+            spawn(self._copy_image(effect))
+        elif isinstance(effect, Refreshed):
+            self._answers.give(Answer(effect.id))
+        else:
+            self.events.add_notice(effect)
+            self.tally.add(effect)
+            if effect.action == "destroy":
+                for record in left_behind(self.core.catalog, effect):
+                    self.submit(CreateShared(record))
+            self.watchers.tell(effect)
+
+    async def _copy_image(self, order: CopyImage) -> None:
+        self.submit(await image_transfer.carry_out(self.reactor, self.nodes, self.core, order))
+
+    def publish(self, container: Container, action: str, **attributes: str) -> None:
+        """Add an event that the core has no part in to `docker events`."""
+        now = self.reactor.seconds()
+        self.events.add_notice(
+            Notice(action, now, container.definition, container.status, attributes)
+        )
+
+    def turn(self, container: Container) -> DeferredLock:
+        """For changes to one container that take several steps."""
+        return self._turns.setdefault(container.id, DeferredLock())

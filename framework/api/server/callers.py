@@ -1,0 +1,69 @@
+"""Who is asking: a certificate's holder, or the user of the process at a Unix socket."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import NamedTuple
+
+from stower.common.config.home import Home
+from stower.common.config.paths import login_name
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError, Peer
+from stower.common.trust.identity import Identity, Role
+from stower.common.trust.revocations import Revocations
+
+
+class Caller(NamedTuple):
+    name: str
+    operator: bool = False
+    identity: Identity | None = None  # On TCP.
+
+    @property
+    def role(self) -> Role:
+        if self.identity is not None:
+            return self.identity.role
+        return Role.OPERATOR if self.operator else Role.USER
+
+
+class Callers:
+    def __init__(
+        self,
+        home: Home,
+        operators: frozenset[str],
+        revocations: Revocations,
+        clock: Callable[[], float],
+    ) -> None:
+        self._home = home
+        self._operators = operators
+        self._revocations = revocations
+        self._clock = clock
+
+    def identify(self, peer: Peer) -> Caller:
+        if isinstance(peer, bytes):
+            identity = self._home.identify(peer)
+            return Caller(identity.name, identity.role is Role.OPERATOR, identity)
+        if peer is None:
+            raise HttpError(403, "the caller is unknown")
+        name = login_name(peer)
+        return Caller(name, peer in (0, os.getuid()) or name in self._operators)
+
+    def check(self, caller: Caller) -> None:
+        if (identity := caller.identity) is None:
+            return
+        if identity.role not in (Role.USER, Role.OPERATOR):
+            raise HttpError(403, f"the Docker API is for users and operators, not for {identity}")
+        if objection := identity.objection(self._clock(), self._revocations.covers(identity)):
+            raise HttpError(403, objection)
+
+    def party(self, peer: Peer) -> str | None:
+        """With whom it shares the limits of the server. An operator has none."""
+        with contextlib.suppress(StowerError):
+            self.check(caller := self.identify(peer))
+            return None if caller.operator else caller.name
+        return "a refused caller"
+
+    def is_revoked(self, peer: Peer) -> bool:
+        with contextlib.suppress(StowerError):
+            if identity := self.identify(peer).identity:
+                return self._revocations.covers(identity)
+        return False

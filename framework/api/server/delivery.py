@@ -1,0 +1,151 @@
+"""Passes a container's output to a client, so that a cut never looks like the end.
+
+Docker's raw streams end by closing the connection, which is also what a crash does. So a failure
+is told in every way that some client understands:
+
+- Framed output ends with a `SYSTEM_ERROR` frame, and a terminal's output with a line of text.
+- A chunked response lacks its last chunk. For docker-py it ends within a frame's header instead.
+- Compose ignores that frame, so it first gets the same words on standard error.
+- The `wait` of an attached `docker run` has an `Error`, and an exec's exit status becomes 125.
+- With `mark_end=1`, which the `stower` command sends, even a terminal's output is framed, and only
+  whole output ends with an `END` frame. That also reveals the death of the framework itself.
+"""
+
+from collections.abc import AsyncIterator, Callable, Hashable
+from dataclasses import dataclass
+
+from stower.common.docker.frames import END, STDERR, STDOUT, SYSTEM_ERROR, FrameAligner, frame
+from stower.common.errors import StowerError
+from stower.common.http.exchange import Body, OutputGapError, Request, chunks
+from stower.common.runtime.waiting import Signal
+from stower.common.text.units import printable
+from stower.framework.core.container import Container
+from stower.framework.core.model.events import OutputClosed, OutputOpened
+
+FAILED_STATUS = 125  # As in Docker, this tells a failure of the daemon from one of the command.
+
+
+class Delivery:
+    """One stream of output on its way to one client. It lasts as long as its request."""
+
+    def __init__(self, request: Request, container: Container, tty: bool) -> None:
+        self.client = client_of(request)
+        self._request = request
+        self._container = container
+        self._tty = tty
+        self._cut = False
+        self._keeps_container = False
+        self._closed = False
+        self._settled = Signal()
+        self.failure = ""  # Why the client did not get all of the output.
+        request.scope.callback(self._close)
+
+    def delay_auto_removal(self, submit: Callable[..., object], is_logged: bool = True) -> None:
+        """Make `--rm` wait for this stream, and keep the container if logged output is cut."""
+        container = self._container
+        if container.spec.auto_remove:
+            self._keeps_container = is_logged
+            submit(OutputOpened(container.id))
+            self._request.scope.callback(
+                lambda: submit(OutputClosed(container.id, self._cut and is_logged))
+            )
+
+    async def outcome(self) -> str:
+        """Wait until the stream has failed or is over. Return the failure, if there is one."""
+        while not (self.failure or self._closed):
+            await self._settled.wait()
+        return self.failure
+
+    async def stream(self, source: Body) -> AsyncIterator[bytes]:
+        """Return the response's body, which ends by saying whether `source` was whole."""
+        marks_end, aligner = self._request.flag("mark_end"), FrameAligner()
+        try:
+            async for chunk in chunks(source):
+                if not self._tty:
+                    yield aligner.feed(chunk)  # An error frame cannot follow half of a frame.
+                elif marks_end:
+                    yield frame(STDOUT, chunk)
+                else:
+                    yield chunk
+            if aligner.is_mid_frame:
+                raise ConnectionError("the stream ended within a frame")
+        except (ConnectionError, StowerError) as error:
+            self._fail(error)
+            if self._tty and not marks_end:
+                yield f"\r\nstower: {self.failure}\r\n".encode()
+            else:
+                if "compose" in self._request.headers.get("user-agent", ""):
+                    yield frame(STDERR, f"stower: {self.failure}\n".encode())
+                yield frame(SYSTEM_ERROR, self.failure.encode())
+            if self._request.upgraded is not None:
+                return
+            if self._tty or not _is_followed_by_docker_py(self._request):
+                raise ConnectionError(self.failure) from None
+            yield b"\0"  # This begins a header that never ends.
+        else:
+            if marks_end:
+                yield frame(END, b".")
+
+    def _fail(self, error: Exception) -> None:
+        container = self._container
+        # What fell into a gap is lost for good, so keeping the container would not help.
+        self._cut = not isinstance(error, OutputGapError)
+        cause = str(error)
+        if self._cut and isinstance(error, ConnectionError):
+            cause = f"the connection to {container.status.node or 'its node'} was cut ({error})"
+        if self._cut and self._keeps_container:
+            cause += "; the container is kept for its logs, in spite of --rm"
+        self.failure = printable(f"the output of {container.name} is incomplete: {cause}")
+        self._settled.wake()
+
+    def _close(self) -> None:
+        self._closed = True
+        self._settled.wake()
+
+
+def _is_followed_by_docker_py(request: Request) -> bool:
+    """Its streams take a broken response for their end, and raise only on half of a header."""
+    return request.flag("follow") and "docker-sdk-python" in request.headers.get("user-agent", "")
+
+
+def client_of(request: Request) -> Hashable:
+    """Tell clients apart as far as HTTP allows: a client's requests come on several connections."""
+    return (request.peer, request.headers.get("user-agent", ""))
+
+
+@dataclass(slots=True)
+class ExecOutcome:
+    owner: str  # Of its container.
+    was_cut: bool = False
+    exit_code: int | None = None
+
+
+class Deliveries:
+    """What other requests need to know of the streams: who is attached, and how execs went."""
+
+    MOST_EXECS = 1 << 16
+
+    def __init__(self) -> None:
+        self._attached: dict[Container, list[Delivery]] = {}
+        self.execs: dict[str, ExecOutcome] = {}  # The latest that this process has started, by id.
+
+    def add_attached(self, container: Container, delivery: Delivery, request: Request) -> None:
+        deliveries = self._attached.setdefault(container, [])
+        deliveries.append(delivery)
+
+        @request.scope.callback
+        def remove() -> None:
+            deliveries.remove(delivery)
+            if not deliveries:
+                del self._attached[container]
+
+    def last_attached(self, container: Container, request: Request) -> Delivery | None:
+        """Return the latest attach by the client that makes this request."""
+        deliveries, client = self._attached.get(container, []), client_of(request)
+        return next((each for each in reversed(deliveries) if each.client == client), None)
+
+    def add_exec(self, exec_id: str, owner: str) -> ExecOutcome:
+        outcome = self.execs[exec_id] = ExecOutcome(owner)
+        if len(self.execs) > self.MOST_EXECS:
+            del self.execs[next(iter(self.execs))]
+        return outcome

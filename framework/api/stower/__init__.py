@@ -1,0 +1,1 @@
+"""Stower's own routes, under /stower/v1."""

@@ -1,0 +1,205 @@
+"""Arrays: many containers from one request, and the routes that act on them as a group."""
+
+import secrets
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Callable
+
+from twisted.internet.defer import Deferred, DeferredSemaphore
+
+from stower.common.errors import StowerError
+from stower.common.http.exchange import HttpError, Request, Response, json_line, json_list
+from stower.common.model.protocol import SIGKILL
+from stower.common.model.values import replace
+from stower.common.runtime.waiting import Pipe, all_of, each_of, paced, sleep
+from stower.framework.api.docker.containers import read_spec
+from stower.framework.api.server.request_context import RequestContext, http_error
+from stower.framework.api.translate import create
+from stower.framework.api.translate.features import signal_of
+from stower.framework.api.translate.names import random_name
+from stower.framework.api.translate.views import Json
+from stower.framework.core.container import Container, Definition, Phase, Status
+from stower.framework.core.model import events
+
+LARGEST_ARRAY = 100_000
+MOST_BYTES = 256 << 20  # Of a request's body, times the count.
+# How many members are being stopped or removed at once. The first bounds the length of a step of
+# the core. The second keeps a node's disk and engine free for the launches of others.
+_AT_A_TIME, _AT_A_TIME_ON_A_NODE = 100, 8
+LABEL = "stower.array"
+
+
+async def _members(
+    context: RequestContext, request: Request, dry: bool
+) -> tuple[tuple[events.CreateContainer, ...], list[str]]:
+    """Without a count: one container, of no array."""
+    count, registry = request.integer("count"), context.core.registry
+    if not (count is None and dry) and not 1 <= (count or 0) <= LARGEST_ARRAY:
+        raise StowerError(f"count: give a number from 1 to {LARGEST_ARRAY}")
+    name = request.text("name") and create.container_name(request.text("name"))
+    name = name or random_name(registry.has_name, secrets.token_hex(32))
+    spec, volumes, warnings = await read_spec(context, request, "", dry)
+    if count is None:
+        return (events.CreateContainer(secrets.token_hex(32), name, spec, volumes),), warnings
+    if count * len(spec.config.data) > MOST_BYTES:
+        raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
+    if spec.gang and count > spec.gang.size and count % spec.gang.size:
+        raise StowerError(f"count: {count} is not a multiple of the gang's size, {spec.gang.size}")
+    context.app.intake.check(spec, count, context.user)  # Before the members take memory.
+    spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
+    members = (
+        events.CreateContainer(
+            secrets.token_hex(32), f"{name}-{index}", replace(spec, index=index), volumes
+        )
+        for index in range(count)
+    )
+    return tuple(members), warnings
+
+
+async def submit(context: RequestContext, request: Request) -> Response:
+    members, warnings = await _members(context, request, dry=False)
+    await context.ask(events.SubmitArray(members))
+    return Response.of({"name": members[0].spec.array, "warnings": warnings}, 201)
+
+
+async def preview(context: RequestContext, request: Request) -> Response:
+    members, warnings = await _members(context, request, dry=True)
+    try:
+        found = context.core.preview(members)
+        notes = (*found.notes, *(f"Warning: {warning}" for warning in warnings))
+        return Response.of(replace(found, notes=notes))
+    except events.Refusal as refusal:
+        raise http_error(refusal) from None
+
+
+def members_of(context: RequestContext, name: str) -> list[Container]:
+    members = context.core.registry.arrays.get(name, {})
+    return list(members) if members and context.sees(next(iter(members)).spec.user) else []
+
+
+def find(context: RequestContext, name: str) -> list[Container]:
+    if not (members := members_of(context, name)):
+        raise HttpError(404, f"No such container or array: {name[:300]}")
+    return members
+
+
+def _member(definition: Definition, status: Status) -> Json:
+    ended = status.phase in (Phase.EXITED, Phase.CREATED)
+    return {
+        "index": definition.spec.index,
+        "name": definition.name,
+        "id": definition.id,
+        "state": status.phase.value,
+        "node": status.node,
+        "exit_code": status.exit_code if ended else None,
+        "error": status.error,
+    }
+
+
+async def list_arrays(context: RequestContext, request: Request) -> Response:
+    rows = []
+    for name in context.core.registry.arrays:
+        if not (members := members_of(context, name)):
+            continue
+        counts = Counter(map(_tally, members))
+        states = {word: counts[word] for word in ("waiting", "running", "succeeded", "failed")}
+        rows.append({"name": name, "user": members[0].spec.user, "count": len(members), **states})
+    return Response.of(rows)
+
+
+def _tally(container: Container) -> str:
+    if container.active:
+        return "running" if container.status.phase is Phase.RUNNING else "waiting"
+    return "failed" if container.status.exit_code or container.status.error else "succeeded"
+
+
+async def inspect(context: RequestContext, request: Request, name: str) -> Response:
+    pages = paced(context.reactor, find(context, name), lambda c: _member(c.definition, c.status))
+    return Response(200, json_list(pages), {"content-type": "application/json"})
+
+
+async def wait(context: RequestContext, request: Request, name: str) -> Response:
+    """A line with the count, and then one for each member as it comes to rest."""
+    members = find(context, name)
+    ended = [_member(each.definition, each.status) for each in members if not each.active]
+    awaited = {each.id for each in members if each.active}
+    notices: Pipe[events.Notice] = context.app.watchers.watch_array(name, request.scope)
+
+    async def body() -> AsyncIterator[bytes]:
+        yield b"".join(map(json_line, [{"count": len(members)}, *ended]))
+        while awaited:
+            notice = await anext(notices)
+            at_rest = notice.status.phase in (Phase.EXITED, Phase.CREATED)
+            if notice.definition.id in awaited and (at_rest or notice.action == "destroy"):
+                awaited.remove(notice.definition.id)
+                yield json_line(_member(notice.definition, notice.status))
+
+    return Response(200, body(), {"content-type": "application/json"})
+
+
+async def stop(context: RequestContext, request: Request, name: str) -> Response:
+    signal = signal_of(context.abilities, request, default=0)
+    timeout = request.integer("t")
+    return await _ask_each(
+        context, find(context, name), lambda id: events.StopContainer(id, signal, timeout)
+    )
+
+
+async def kill(context: RequestContext, request: Request, name: str) -> Response:
+    signal = signal_of(context.abilities, request, default=SIGKILL)
+    return await _ask_each(
+        context, find(context, name), lambda id: events.KillContainer(id, signal)
+    )
+
+
+async def remove(context: RequestContext, request: Request, name: str) -> Response:
+    members, force, volumes = find(context, name), request.flag("force"), request.flag("v")
+    if not force and (active := sum(each.active for each in members)):
+        raise HttpError(409, f"{active} of array {name} have not ended: stop it first, or use -f")
+    return await _ask_each(context, members, lambda id: events.RemoveContainer(id, force, volumes))
+
+
+async def _ask_each(
+    context: RequestContext, members: list[Container], command: Callable[[str], events.Command]
+) -> Response:
+    """Give a command for each member, a few at a time, so that other requests get their turns.
+
+    Queued members go first, so that none starts in room that another has just left.
+    """
+    places, stopping = DeferredSemaphore(_AT_A_TIME), list[Deferred[None]]()
+
+    async def ask(member: Container) -> None:
+        try:
+            await context.ask(command(member.id))
+        except HttpError as error:
+            if error.status not in (404, 409):  # It has gone, or has ended already.
+                raise
+
+    async def ask_in_turn(member: Container) -> None:
+        async with places:
+            if not member.status.task:
+                await ask(member)
+                return
+            # A running member may take its whole grace period, which the next must not wait out.
+            stopping.append(Deferred.fromCoroutine(ask(member)))
+            await sleep(context.reactor, 0)
+
+    async def ask_on_node(group: list[Container]) -> None:
+        await each_of(ask_in_turn, group, min(len(group), _AT_A_TIME_ON_A_NODE))
+
+    queued, nowhere = list[Container](), list[Container]()
+    by_node = defaultdict[str, list[Container]](list)
+    for member in members:
+        if member in context.core.planner.queue:
+            queued.append(member)
+        elif member.status.node:
+            by_node[member.status.node].append(member)
+        else:
+            nowhere.append(member)
+    try:
+        await each_of(ask_in_turn, queued + nowhere, _AT_A_TIME)
+        await each_of(ask_on_node, by_node.values(), _AT_A_TIME)
+        await all_of(stopping)
+    finally:  # After a failure or a hang-up, nobody is left to hear how the others ended.
+        for each in stopping:
+            each.addErrback(lambda _: None)
+    return Response(204)

@@ -1,0 +1,1 @@
+"""Docker's JSON, to and from the model. Nothing here does I/O."""

@@ -1,0 +1,79 @@
+"""Which of a driver's features a request needs. One that it lacks is refused by name."""
+
+import functools
+from collections.abc import Mapping
+from typing import Any
+
+from stower.common.docker.mounts import named_volumes
+from stower.common.docker.networks import is_user_network
+from stower.common.docker.signals import NUMBERS, parse_signal
+from stower.common.errors import Unsupported
+from stower.common.http.exchange import Request
+from stower.common.model.protocol import HOST, SIGKILL
+from stower.common.model.resources import WHOLE
+from stower.common.model.values import replace
+from stower.framework.api.translate.permissions import given_options
+from stower.framework.core.model.spec import Spec
+from stower.framework.drivers.abilities import NATIVE, Abilities, Feature
+
+# By a word of the route. The first that it has counts.
+_OF_ROUTES = {
+    **dict.fromkeys(("images", "build", "auth", "distribution"), Feature.IMAGES),
+    **dict.fromkeys(("archive", "changes", "export", "commit"), Feature.FILES),
+    **dict.fromkeys(("pause", "unpause", "top", "stats"), Feature.PROCESSES),
+    "networks": Feature.NETWORKS,
+    "volumes": Feature.VOLUMES,
+    "exec": Feature.EXEC,
+    "resize": Feature.INPUT,
+    "update": Feature.UPDATE,
+    "pool": Feature.POOL,
+    "drain": Feature.DRAIN,
+}
+
+
+@functools.cache
+def _of_route(route: str) -> Feature | None:
+    if route == "DELETE /stower/v1/nodes/{}":
+        return Feature.FORGET
+    return next(filter(None, map(_OF_ROUTES.get, route.split("/"))), None)
+
+
+def check_route(abilities: Abilities, route: str) -> None:
+    if feature := _of_route(route):
+        abilities.require(feature)
+
+
+def for_driver(abilities: Abilities, request: Request, body: Mapping[str, Any], spec: Spec) -> Spec:
+    """The spec of a create request, if the driver can do all that it asks."""
+    if abilities is NATIVE:
+        return spec
+    if request.text("platform"):
+        raise Unsupported("--platform")
+    if spec.gpu_ids:  # The other cluster chooses the cards.
+        raise Unsupported("a GPU that is named by its UUID")
+    host, sizes = body["HostConfig"], [spec.resources, *(each.resources for each in spec.flavors)]
+    endpoints = (body.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
+    asked = {
+        Feature.HOST: spec.image == HOST,
+        Feature.INPUT: body.get("Tty") or body.get("OpenStdin"),
+        Feature.NETWORKS: any(map(is_user_network, (host.get("NetworkMode") or "", *endpoints))),
+        Feature.VOLUMES: body.get("Volumes") or host.get("VolumesFrom") or any(named_volumes(host)),
+        Feature.GPU_SHARES: any(each.milli_gpus % WHOLE for each in sizes),
+        Feature.GANGS: spec.gang,
+    }
+    for feature in filter(asked.get, asked):
+        abilities.require(feature)
+    abilities.check_options(given_options(body), body, spec)
+    return replace(spec, fresh_runs=not abilities.has(Feature.LASTING_FILES))
+
+
+def signal_of(abilities: Abilities, request: Request, default: int) -> int:
+    """Where there are no signals, those that ask for an end stop it. So Ctrl-C works."""
+    if not (text := request.text("signal")):
+        return default
+    signal = parse_signal(text)
+    if abilities.has(Feature.SIGNALS) or signal == SIGKILL:
+        return signal
+    if signal not in (NUMBERS["INT"], NUMBERS["TERM"]):
+        abilities.require(Feature.SIGNALS)
+    return NUMBERS["TERM"]

@@ -1,0 +1,289 @@
+"""A container as Docker's clients expect to read it."""
+
+import re
+from typing import Any
+
+import msgspec
+
+from stower.common.docker.times import show_time
+from stower.common.docker.words import words
+from stower.common.model.protocol import HOST, NETWORK, VOLUME
+from stower.common.model.resources import WHOLE, Resources
+from stower.common.text.units import harmless, printable, show_age
+from stower.framework.core.container import Container, Phase, Removal
+from stower.framework.core.core import FrameworkCore
+from stower.framework.core.explain import Reasons
+
+Json = dict[str, Any]
+
+# What an engine fills in. Clients index these without looking.
+_CONFIG: Json = {
+    **dict.fromkeys(("Hostname", "Domainname", "User", "WorkingDir"), ""),
+    **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr", "Tty"), False),
+    **dict.fromkeys(("OpenStdin", "StdinOnce"), False),
+    **dict.fromkeys(("Env", "Cmd", "Entrypoint", "Volumes", "OnBuild")),
+}
+_HOST_CONFIG: Json = {
+    **dict.fromkeys(("NanoCpus", "CpuShares", "Memory", "MemoryReservation"), 0),
+    "NetworkMode": "default",
+    "LogConfig": {"Type": "json-file", "Config": {}},
+}
+
+
+def room(resources: Resources) -> Json:
+    def number(milli: int) -> float:
+        return milli / WHOLE if milli % WHOLE else milli // WHOLE
+
+    return {
+        "cpus": number(resources.milli_cpus),
+        "memory": resources.memory,
+        "gpus": number(resources.milli_gpus),
+    }
+
+
+def config_of(container: Container) -> Json:
+    return msgspec.json.decode(container.spec.config.data or b"{}", type=Json)
+
+
+def details_of(container: Container) -> Json:
+    return msgspec.json.decode(container.status.details.data or b"{}", type=Json)
+
+
+def labels_of(container: Container, details: Json) -> dict[str, str]:
+    """Its own labels, and those of its image once a node has told of them."""
+    inherited = {harmless(key): harmless(value) for key, value in details.get("Labels", {}).items()}
+    return inherited | container.spec.labels
+
+
+def without_keys(text: str) -> str:
+    """Turn the names that containers have on their nodes back into those that they were given."""
+    return re.sub(r"\.[0-9a-f]{12}(-[0-9]+)?\b", "", text)
+
+
+def exec_id(on_node: str, container: Container) -> str:
+    return on_node + container.id[:16]
+
+
+def first_network(config: Json) -> str:
+    mode = config.get("HostConfig", {}).get("NetworkMode") or "default"
+    return "bridge" if mode == "default" else str(mode)
+
+
+def networks_of(container: Container) -> Json:
+    """The endpoints that it was asked to have, by network."""
+    config = config_of(container)
+    given = (config.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
+    endpoints = {
+        "bridge" if name == "default" else name: each or {} for name, each in given.items()
+    }
+    first = first_network(config)
+    if container.spec.image == HOST or first.startswith("container:"):
+        return {}
+    return {first: {}} | endpoints
+
+
+def volume_names(container: Container) -> set[str]:
+    mounted = (each.get("Name") for each in details_of(container).get("Mounts", ()))
+    return {*filter(None, mounted), *(name for kind, name in container.uses if kind == VOLUME)}
+
+
+def _endpoints(core: FrameworkCore, container: Container, reported: Json | None) -> Json:
+    """With our ids for the networks that we made, where the engine has its own."""
+    endpoints = reported or networks_of(container)
+    for name, endpoint in endpoints.items():
+        if record := core.catalog.shared.get((NETWORK, name)):
+            endpoint["NetworkID"] = record.id
+    return endpoints
+
+
+def _as_given(core: FrameworkCore, config: Json) -> Json:
+    """The options that refer to other containers, with the names that users know them by."""
+    host, given = config.get("HostConfig", {}), {}
+    for field in ("NetworkMode", "PidMode", "IpcMode"):
+        if other := core.registry.by_key.get((host.get(field) or "").removeprefix("container:")):
+            given[field] = f"container:{other.id}"
+    return given
+
+
+def state_word(container: Container) -> str:
+    """Clients know a closed set of states, and `queued` is not among them."""
+    status = container.status
+    if status.phase is Phase.RUNNING:
+        return "paused" if status.paused else "running"
+    if status.removal is not Removal.NONE:
+        return "removing"
+    if status.phase is Phase.EXITED:
+        return "exited"
+    # Not `exited`, or a client that polls would take the last run's end for the next one's.
+    return "restarting" if container.active and status.started_at else "created"
+
+
+def status_text(core: FrameworkCore, container: Container, now: float, reasons: Reasons) -> str:
+    status = container.status
+    if status.phase is Phase.RUNNING:
+        health = "health: starting" if status.health == "starting" else status.health
+        note = "Paused" if status.paused else health
+        if not core.ledger.account(status.node).ready:
+            note = f"{status.node} is unreachable{'; it stops on its return' * status.stopped}"
+        return f"Up {show_age(now - status.started_at)}{f' ({note})' if note else ''}"
+    if status.removal is not Removal.NONE:
+        return "Removal In Progress"
+    if status.phase in (Phase.QUEUED, Phase.LAUNCHING):
+        return f"Queued: {printable(core.explainer.reason(container, reasons))}"
+    if status.phase is Phase.CREATED:
+        return "Created"
+    word = "Exited" if status.phase is Phase.EXITED else "Restarting"
+    return f"{word} ({status.exit_code}) {show_age(now - status.finished_at)} ago"
+
+
+def node_address(core: FrameworkCore, container: Container) -> str:
+    account = core.ledger.accounts.get(container.status.node)
+    return account.node.address if account and account.node else ""
+
+
+def shown_address(bound: str, node: str) -> str | None:
+    """A port on every address is shown once, with the node's: "0.0.0.0" leads a client nowhere."""
+    if not node or bound not in ("0.0.0.0", "::"):
+        return bound
+    return node if bound == "0.0.0.0" else None
+
+
+def listed_ports(core: FrameworkCore, container: Container, details: Json) -> list[Json]:
+    if container.status.phase is not Phase.RUNNING:
+        return []
+    address, ports = node_address(core, container), []
+    for port in details.get("Ports", ()):
+        if "IP" not in port:
+            ports.append(port)
+        elif (shown := shown_address(port["IP"], address)) is not None:
+            ports.append({**port, "IP": shown})
+    return ports
+
+
+def _image_id(container: Container, details: Json) -> str:
+    return str(details.get("ImageID") or next(iter(container.spec.image_ids), ""))
+
+
+def _command(config: Json, details: Json) -> list[str]:
+    if "Path" in details:
+        return [details["Path"], *details["Args"]]
+    return [*words(config.get("Entrypoint")), *words(config.get("Cmd"))] or [""]
+
+
+def summary(core: FrameworkCore, container: Container, now: float, reasons: Reasons) -> Json:
+    config, details = config_of(container), details_of(container)
+    path, *arguments = _command(config, details)
+    network_mode = config.get("HostConfig", {}).get("NetworkMode") or "default"
+    if network_mode == "default":  # Today's engines say which network that is.
+        network_mode = details.get("NetworkMode") or network_mode
+    quoted = (f"'{word}'" if " " in word else word for word in arguments)
+    return {
+        "Id": container.id,
+        "Names": [f"/{container.name}"],
+        "Image": container.spec.image,
+        "ImageID": _image_id(container, details),
+        "Command": " ".join((path, *quoted)),
+        "Created": int(container.definition.created_at),
+        "Ports": listed_ports(core, container, details),
+        "Labels": labels_of(container, details),
+        "State": state_word(container),
+        "Status": status_text(core, container, now, reasons),
+        "HostConfig": {"NetworkMode": network_mode},
+        "NetworkSettings": {"Networks": _endpoints(core, container, details.get("Networks"))},
+        "Mounts": details.get("Mounts", []),
+        "Node": container.status.node,
+    }
+
+
+def inspection(core: FrameworkCore, container: Container, engine: Json | None) -> Json:
+    """Our record of a container, laid over what its engine says, if it has one that answers."""
+    found = engine or _from_record(container)
+    spec, status = container.spec, container.status
+    word, address = state_word(container), node_address(core, container)
+    found["State"] |= {
+        "Status": word,
+        "Running": status.phase in (Phase.RUNNING, Phase.RESTARTING),
+        "Paused": status.paused,
+        "Restarting": word == "restarting",
+        "OOMKilled": status.oom_killed,
+        "Dead": False,
+        "Pid": status.pid,
+        "ExitCode": status.exit_code,
+        "Error": status.error,
+        "StartedAt": show_time(status.started_at),
+        "FinishedAt": show_time(status.finished_at),
+    }
+    found["Config"]["Labels"] = labels_of(container, details_of(container))
+    found["Config"]["Image"] = spec.image
+    found["ExecIDs"] = [exec_id(each, container) for each in found.get("ExecIDs") or ()] or None
+    settings = found["NetworkSettings"]
+    settings["Networks"] = _endpoints(core, container, settings.get("Networks"))
+    for field in ("Links", "VolumesFrom"):
+        if entries := found["HostConfig"].get(field):
+            found["HostConfig"][field] = list(map(without_keys, entries))
+    found["HostConfig"] |= _as_given(core, config_of(container)) | {
+        "AutoRemove": spec.auto_remove,
+        "RestartPolicy": {"Name": spec.restart.value, "MaximumRetryCount": spec.restart_limit},
+    }
+    for bindings in filter(None, (found["NetworkSettings"].get("Ports") or {}).values()):
+        shown = [(shown_address(each["HostIp"], address), each) for each in bindings]
+        bindings[:] = [{**each, "HostIp": ip} for ip, each in shown if ip is not None]
+    waiting = status.phase in (Phase.QUEUED, Phase.LAUNCHING)
+    if waiting and spec.image != HOST:  # Compose waits for this, and gives up if there is none.
+        found["State"]["Health"] = {"Status": "starting", "FailingStreak": 0, "Log": []}
+    return found | {
+        "Id": container.id,
+        "Name": f"/{container.name}",
+        "Created": show_time(container.definition.created_at),
+        "RestartCount": status.restarts,
+        "Node": {"ID": status.instance, "Name": status.node, "IP": address, "Addr": address},
+        "Stower": {
+            "Phase": status.phase.value,
+            "Reason": core.reason(container) if waiting else "",
+            "Reserved": room(status.claim.resources if status.task else spec.resources),
+            "Devices": status.claim.devices,
+            "Flavor": status.choice.flavor,
+            "Sticky": dict(status.claimed),
+            "User": spec.user,
+            "Preemptions": status.preemptions,
+            "Warnings": details_of(container).get("Warnings", []),
+            "NameOnNode": container.definition.key,
+        },
+    }
+
+
+def _bindings(details: Json) -> Json:
+    bindings: Json = {}
+    for port in details.get("Ports", ()):
+        if "PublicPort" in port:
+            binding = {"HostIp": port["IP"], "HostPort": str(port["PublicPort"])}
+            bindings.setdefault(f"{port['PrivatePort']}/{port['Type']}", []).append(binding)
+    return bindings
+
+
+def _from_record(container: Container) -> Json:
+    config, details = config_of(container), details_of(container)
+    host = {
+        name: value for name, value in config.pop("HostConfig", {}).items() if value is not None
+    }
+    if not (host.get("LogConfig") or {}).get("Type"):
+        host.pop("LogConfig", None)
+    config.pop("NetworkingConfig", None)
+    path, *arguments = _command(config, details)
+    health = container.status.health
+    return {
+        "Path": path,
+        "Args": arguments,
+        "State": {"Health": {"Status": health, "FailingStreak": 0, "Log": []}} if health else {},
+        "Image": _image_id(container, details),
+        "Platform": "linux",
+        "ExecIDs": None,
+        "Config": _CONFIG | config,
+        "HostConfig": _HOST_CONFIG | host,
+        "Mounts": details.get("Mounts", []),
+        "NetworkSettings": {
+            "IPAddress": "",
+            "Ports": _bindings(details) if container.status.phase is Phase.RUNNING else {},
+            "Networks": details.get("Networks"),
+        },
+    }

@@ -1,0 +1,1 @@
+"""Plain values: specs, statuses, commands, events and what queries return."""

@@ -1,0 +1,274 @@
+"""What goes into the framework's core, and what comes out. Recordings hold the inputs as JSON."""
+
+from enum import Enum
+
+import msgspec
+
+from stower.common.model.protocol import SIGKILL, ClusterEvent, FrameworkCall
+from stower.common.model.resources import Resources
+from stower.common.model.values import Message, Value
+from stower.framework.core.container import Definition, Status
+from stower.framework.core.model.provider_calls import ProviderAnswer, ProviderCall
+from stower.framework.core.model.shared import SharedRecord
+from stower.framework.core.model.spec import Spec
+
+
+class ClusterConnected(Message, frozen=True):
+    """The driver has a new connection. The state of the cluster follows, up to a Synced."""
+
+
+class ClusterLost(Message, frozen=True):
+    """The driver's connection has broken, and every offer has ended with it."""
+
+    reason: str = ""
+
+
+class NodeClosed(Message, frozen=True):
+    """Its cluster lets nothing new onto it. With no reason, it is open again."""
+
+    node: str
+    reason: str = ""
+
+
+class Remember(Message, frozen=True):
+    """Store this for the driver's next start."""
+
+    key: str
+    text: str
+
+
+class Confirm(Message, frozen=True):
+    """Comes back to the driver once all that it delivered before is stored."""
+
+    number: int
+
+
+class Command(Message, frozen=True, kw_only=True):
+    """Gets exactly one Answer, under the number of its request."""
+
+    request: int = 0
+
+
+class CreateContainer(Command, frozen=True):
+    id: str
+    name: str
+    spec: Spec
+    volumes: tuple[SharedRecord, ...] = ()  # Created with it, unless they exist.
+
+
+class SubmitArray(Command, frozen=True):
+    """Create and start them all, or none."""
+
+    members: tuple[CreateContainer, ...]
+
+
+class StartContainer(Command, frozen=True):
+    id: str
+
+
+class StopContainer(Command, frozen=True):
+    id: str
+    signal: int = 0  # 0 for the container's own stop signal.
+    timeout: int | None = None
+    start_again: bool = False
+
+
+class KillContainer(Command, frozen=True):
+    id: str
+    signal: int = SIGKILL
+
+
+class RemoveContainer(Command, frozen=True):
+    id: str
+    force: bool = False
+    volumes: bool = False
+
+
+class RenameContainer(Command, frozen=True):
+    id: str
+    name: str
+
+
+class InstallContainer(Command, frozen=True):
+    """Put its files on a node without running it."""
+
+    id: str
+
+
+class ReserveRoom(Command, frozen=True):
+    """Count it as at least this large until the next ReserveRoom. Zero ends that."""
+
+    id: str
+    resources: Resources
+
+
+class ChangeContainer(Command, frozen=True):
+    id: str
+    spec: Spec
+
+
+class CreateShared(Command, frozen=True):
+    record: SharedRecord
+    confined: bool = False
+    place: bool = False  # Choose its node now, rather than with its first container.
+
+
+class RemoveShared(Command, frozen=True):
+    kind: str
+    name: str
+    abandon: bool = False  # Its node is away, so its files stay there.
+
+
+class ReleaseVolume(Command, frozen=True):
+    name: str
+
+
+class TagImage(Command, frozen=True):
+    """From now on the name stands for these images, and not for others that nodes know by it."""
+
+    name: str
+    ids: tuple[str, ...]
+    owner: str = ""  # If an ordinary user asks.
+    pulled: bool = False
+    made: bool = False
+
+
+class NoteDigest(Command, frozen=True):
+    """The name has been pulled or pushed, and its registry has the image under this digest."""
+
+    name: str
+    digest: str
+
+
+class RevokeCertificates(Command, frozen=True):
+    kind: str
+    name: str
+
+
+class ForgetNode(Command, frozen=True):
+    name: str
+
+
+class DrainNode(Command, frozen=True):
+    name: str
+    undo: bool = False
+
+
+class HoldMachine(Command, frozen=True):
+    """It takes no work, and the pool never destroys it."""
+
+    name: str
+    undo: bool = False
+
+
+class ClientsChanged(Message, frozen=True):
+    """A client has begun (1) or ceased (-1) to wait for the container's output."""
+
+    id: str
+    change: int
+
+
+class CopyImage(Value, frozen=True):
+    """Copy an image from one node's engine to another's. One ImageCopied is the answer."""
+
+    key: str  # Identifies the image, whatever its id on each node.
+    source: str
+    target: str
+    image_id: str  # On the source.
+    spec: Spec  # Of a container that waits for the image.
+
+
+class ImageCopied(Message, frozen=True):
+    key: str
+    target: str
+    error: str = ""
+
+
+class OutputOpened(Message, frozen=True):
+    """A client has begun to follow the output of a container that is to be removed at its exit."""
+
+    id: str
+
+
+class OutputClosed(Message, frozen=True):
+    """That stream is over. Unless it was cut, the client has all the output or has hung up."""
+
+    id: str
+    cut: bool = False
+
+
+ContainerCommand = (
+    StartContainer
+    | StopContainer
+    | KillContainer
+    | RemoveContainer
+    | RenameContainer
+    | InstallContainer
+    | ReserveRoom
+    | ChangeContainer
+)
+AnyCommand = (
+    CreateContainer
+    | SubmitArray
+    | ContainerCommand
+    | CreateShared
+    | RemoveShared
+    | ReleaseVolume
+    | TagImage
+    | NoteDigest
+    | ForgetNode
+    | DrainNode
+    | HoldMachine
+    | RevokeCertificates
+)
+DriverEvent = ClusterConnected | ClusterLost | NodeClosed | Remember | Confirm | ClusterEvent
+OutputEvent = ClientsChanged | OutputOpened | OutputClosed
+Event = DriverEvent | AnyCommand | OutputEvent | ProviderAnswer | ImageCopied
+
+
+class Outcome(Enum):
+    DONE = "done"
+    UNCHANGED = "unchanged"
+    INVALID = "invalid"
+    NOT_FOUND = "not found"
+    CONFLICT = "conflict"
+    FAILED = "failed"
+
+
+class Refusal(Exception):
+    """Raised by a command before it has changed anything, and turned into its answer."""
+
+    def __init__(self, outcome: Outcome, message: str = "") -> None:
+        super().__init__(message)
+        self.outcome = outcome
+
+
+class Answer(Value, frozen=True):
+    request: int
+    outcome: Outcome = Outcome.DONE
+    message: str = ""
+
+
+class Notice(Value, frozen=True):
+    """Something happened to a container. The action is one of `docker events`, or below."""
+
+    action: str
+    at: float
+    definition: Definition
+    status: Status
+    attributes: dict[str, str] = msgspec.field(default_factory=dict)
+
+
+STARTING = "starting"  # Its node knows its task, so that clients can attach.
+DROPPED = "dropped"  # That task, or the restart that was due, will not run.
+START_FAILED = "start failed"  # And whoever started it was told so.
+
+
+class Refreshed(Value, frozen=True):
+    """What a node reported for this Refresh has been taken in."""
+
+    id: int
+
+
+DriverCall = FrameworkCall | Confirm
+Effect = DriverCall | Answer | Notice | Refreshed | ProviderCall | CopyImage

@@ -1,0 +1,71 @@
+"""What the operator has chosen about placement. A recording holds it too."""
+
+import dataclasses
+
+import msgspec
+
+from stower.common.config.settings import FrameworkSettings, PoolSettings, SiteSettings
+from stower.common.model.protocol import Node
+from stower.common.model.resources import Resources
+from stower.common.model.values import Value, replace
+from stower.common.text.units import show_bytes, show_milli
+
+EVERYONE = "*"  # As a user's name in the tables below: all who have no entry of their own.
+UNLIMITED = 1 << 62
+
+
+class Policy(Value, frozen=True):
+    strategy: str = "pack"
+    holds: int = 8
+    backfill: bool = True
+    supervisor_fraction: float = 0.5
+    user_weights: dict[str, float] = msgspec.field(default_factory=dict)
+    cpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
+    memory_quotas: dict[str, int] = msgspec.field(default_factory=dict)
+    gpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
+    sites: dict[str, SiteSettings] = msgspec.field(default_factory=dict)
+    pool: PoolSettings | None = None
+    # A plan waits so long for its offer. Our master takes milliseconds, unless another framework
+    # sits on the room.
+    offer_seconds: float = 1.0
+
+    @classmethod
+    def of(cls, settings: FrameworkSettings, pool: PoolSettings | None = None) -> "Policy":
+        """Without the provider's options, which may hold secrets."""
+        given = {
+            name: getattr(settings, name)
+            for name in cls.__struct_fields__
+            if hasattr(settings, name)
+        }
+        pool = dataclasses.replace(pool, provider_options={}) if pool and pool.types else None
+        return cls(**given, pool=pool)
+
+    def region(self, site: str) -> str:
+        """A site that is in none is a region by itself."""
+        return (self.sites[site].region if site in self.sites else "") or site
+
+    def with_site(self, node: Node) -> Node:
+        """With its site's labels, region and zone among its own labels."""
+        if (site := self.sites.get(node.site)) is None:
+            return node
+        where = {key: name for key, name in (("region", site.region), ("zone", site.zone)) if name}
+        return replace(node, labels=site.labels | node.labels | where)
+
+    def weight(self, user: str) -> float:
+        return self.user_weights.get(user, self.user_weights.get(EVERYONE, 1.0))
+
+    def quota(self, user: str) -> Resources | None:
+        tables = (self.cpu_quotas, self.memory_quotas, self.gpu_quotas)
+        if not any(tables):
+            return None
+        return Resources(*(each.get(user, each.get(EVERYONE, UNLIMITED)) for each in tables))
+
+
+def show_quota(quota: Resources | None) -> str:
+    cpus, memory, gpus = quota.amounts() if quota is not None else (UNLIMITED,) * 3
+    parts = {
+        f"{show_milli(cpus)} CPU": cpus,
+        show_bytes(memory): memory,
+        f"{show_milli(gpus)} GPU": gpus,
+    }
+    return ", ".join(text for text, amount in parts.items() if amount < UNLIMITED) or "unlimited"

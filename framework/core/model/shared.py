@@ -1,0 +1,74 @@
+"""Networks and volumes, as they are stored."""
+
+from enum import Enum
+
+from stower.common.model.values import EMPTY, Payload, Value
+from stower.framework.core.model.rules import Rule
+
+Key = tuple[str, str]  # A kind, and an id or name.
+
+
+class Access(Enum):
+    MULTI_WRITER = "multi-writer"
+    SINGLE_WRITER = "single-writer"
+    READ_ONLY = "read-only"
+
+
+class Terms(Value, frozen=True):
+    """What a user asks of a volume."""
+
+    size: int = 0
+    constraints: tuple[Rule, ...] = ()
+    access: Access = Access.MULTI_WRITER
+    sticky: str = ""  # The name by which it can be claimed, if that is not its own.
+
+
+class Slot(Value, frozen=True):
+    """A place in a group, which one container after another may fill."""
+
+    user: str
+    group: str
+    number: int
+
+
+class SharedRecord(Value, frozen=True):
+    """A network or a named volume, stored in "shared". It is made with its first container."""
+
+    kind: str
+    name: str
+    id: str
+    created_at: float
+    config: Payload = EMPTY
+    node: str = ""
+    instance: str = ""
+    owner: str = ""
+
+    # The rest is of volumes.
+    terms: Terms = Terms()
+    runtime: str = ""  # That of its first container. The other cannot reach its files.
+    tentative: bool = False  # It has its node only by a launch that may yet fail.
+    made: bool = False  # Its node has reported it.
+    used: bool = False  # A container has run with it, so there is data to lose.
+    left_on: tuple[str, ...] = ()  # The nodes that it was released from. They may have a copy.
+    claim: Slot | None = None
+    holder: str = ""  # The last container in that slot, which may be long gone.
+
+    @property
+    def key(self) -> Key:
+        return (self.kind, self.name)
+
+    @property
+    def access(self) -> Access:
+        return Access.SINGLE_WRITER if self.claim else self.terms.access
+
+    @property
+    def family(self) -> tuple[str, str]:
+        """A sticky mount may claim any volume of its own family."""
+        return (self.owner, self.terms.sticky or self.name)
+
+
+class Abandoned(Value, frozen=True):
+    """Stored in "abandoned": a volume that was given up while its node was away."""
+
+    node: str
+    name: str
