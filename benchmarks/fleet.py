@@ -17,9 +17,9 @@ from stower.common.model.resources import WHOLE, Resources
 from stower.common.rpc import wire
 from stower.common.rpc.links import Links
 from stower.common.rpc.uplink import Uplink
-from stower.common.runtime import daemon
 from stower.common.runtime.loop import Loop
 from stower.common.runtime.step import Send
+from stower.common.service import daemon
 from stower.common.text.units import GIB
 from stower.executor.core import events
 from stower.executor.core.core import ExecutorCore
@@ -44,10 +44,10 @@ class EmulatedNode:
         match effect:
             case Send():
                 self.links.send(effect)
-            case events.Survey():
-                report(events.Surveyed(HOST))
+            case events.Relist():
+                report(events.Relisted(HOST))
             case events.Prepare(container=name):
-                containers[name] = events.Seen(HOST, name, effect.framework)
+                containers[name] = events.ContainerObserved(HOST, name, effect.framework)
                 report(events.Prepared(effect.task.id))
             case events.Start(container=name):
                 report(events.Started(effect.task))
@@ -65,7 +65,7 @@ class EmulatedNode:
             case events.Delete(container=name):
                 containers.pop(name, None)
                 self._freed_at = self._reactor.seconds()
-                report(events.Vanished(name))
+                report(events.ContainerVanished(name))
 
     def _change(self, name, **changes):
         seen = self._containers[name] = replace(self._containers[name], **changes)
@@ -89,5 +89,5 @@ if __name__ == "__main__":
         folder / f"{name}.pid",
         "a fleet",
         lambda d: serve(d, folder, name, count, cpus),
-        daemon.Watching(),
+        daemon.MonitoringOptions(),
     )

@@ -13,13 +13,13 @@ from typing import Any, NoReturn
 import argcomplete
 
 from stower.cli.base.parser import Parser
+from stower.cli.commands import ALL_COMMANDS, run_command
 from stower.cli.launch.monitoring import LOG_FORMATS
-from stower.cli.main import ALL_COMMANDS, run_command
 from stower.common.api.client import Api
 from stower.common.config.settings import POWERS, STRATEGIES
 from stower.common.errors import StowerError
 
-PATIENCE_SECONDS = 2
+TIMEOUT_SECONDS = 2
 MOST_NAMES = 500
 _WORDS = {"strategy": STRATEGIES, "allow": POWERS, "log_format": LOG_FORMATS}
 
@@ -51,7 +51,7 @@ def parser_of(name: str) -> Parser:
 
 def complete() -> None:
     """Answer the shell that has started us, and exit."""
-    signal.alarm(3 * PATIENCE_SECONDS)  # A list of addresses would wait for a new leader.
+    signal.alarm(3 * TIMEOUT_SECONDS)  # A list of addresses would wait for a new leader.
     top = argparse.ArgumentParser(prog="stower")
     commands, words = top.add_subparsers(), os.environ.get("COMP_LINE", "").split()
     for name, (_, purpose) in ALL_COMMANDS.items():
@@ -94,7 +94,7 @@ def _from_cluster(names: Callable[[Api, str], list[str]]) -> Callable[..., list[
     def completer(prefix: str, parsed_args: argparse.Namespace, **_: Any) -> list[str]:
         with contextlib.suppress(StowerError):
             address = Api.find(parsed_args.host, parsed_args.dir).address
-            return names(Api(address, PATIENCE_SECONDS), prefix)
+            return names(Api(address, TIMEOUT_SECONDS), prefix)
         return []
 
     return completer

@@ -1,89 +1,21 @@
 """Reads the command's name, and imports only the module that serves it, so that it starts fast."""
 
-import importlib
 import io
 import os
 import sys
 from typing import NoReturn
 
-from stower.cli.base.parser import Parser, UsageError, complain
+from stower.cli.base.parser import UsageError, complain
+from stower.cli.commands import ALL_COMMANDS, COMMANDS, run_command
 from stower.common import VERSION
 from stower.common.errors import StowerError, unknown
-
-# By group: each command's module and what it does.
-COMMANDS = {
-    "A cluster on this machine": {
-        "up": ("launch.local", "start a master, a framework and nodes"),
-        "down": ("launch.local", "stop them, and their containers"),
-    },
-    "Containers": {
-        "run": ("jobs.run", "run a container, now or as soon as there is room"),
-        "create": ("jobs.run", "create a container, to be started later"),
-        "exec": ("jobs.run", "run another command in a running container"),
-        "ps": ("jobs.containers", "list containers"),
-        "arrays": ("jobs.arrays", "list arrays, and how far each has come"),
-        "logs": ("jobs.containers", "print a container's output"),
-        "wait": ("jobs.containers", "wait for containers to end, and print their exit statuses"),
-        "start": ("jobs.containers", "start containers"),
-        "stop": ("jobs.containers", "stop containers"),
-        "kill": ("jobs.containers", "send containers a signal"),
-        "rm": ("jobs.containers", "remove containers"),
-        "inspect": ("jobs.containers", "print all that is known of containers"),
-        "events": ("jobs.containers", "follow what happens to containers"),
-        "info": ("cluster.status", "print totals for the cluster"),
-        "version": ("cluster.status", "print the versions of this command and of the cluster"),
-    },
-    "The cluster's side": {
-        "dashboard": ("cluster.dashboard", "show the cluster in a browser"),
-        "nodes": ("cluster.status", "list nodes and what is used of them"),
-        "sites": ("cluster.status", "list sites, and how many of each flavor each can still take"),
-        "volumes": (
-            "cluster.volumes",
-            "list volumes and their claims; create, release or remove one",
-        ),
-        "pool": (
-            "cluster.pool",
-            "show the machines that were bought for the queue, and their cost",
-        ),
-        "queue": ("cluster.status", "list the containers that wait, and why"),
-        "why": ("jobs.why", "say why a container waits, or why it runs where it does"),
-        "shares": ("cluster.status", "list users, with what they have and may have"),
-        "offers": (
-            "cluster.status",
-            "list recent offers: what was packed on each, and what declined",
-        ),
-        "drain": ("cluster.status", "place nothing more on a node, and move what can be moved"),
-        "forget": ("cluster.status", "declare that an unreachable node is gone for good"),
-        "backup": ("admin.state", "copy the state of master and framework, while they run"),
-        "simulate": ("offline.simulate", "see how a list of tasks would fare on a list of nodes"),
-        "replay": ("offline.replay", "feed a recording to the scheduler, and show its decisions"),
-    },
-    "A cluster of many hosts and users": {
-        "init": ("admin.trust", "make a cluster's certificate authority and configuration"),
-        "token": ("admin.trust", "print a token with which nodes can join"),
-        "user": ("admin.trust", "write the certificate of a user, an operator or a framework"),
-        "revoke": ("admin.trust", "shut out a user, a node, a framework or all tokens"),
-        "migrate": ("admin.state", "move the state between SQLite and PostgreSQL"),
-    },
-    "This installation": {
-        "doctor": (
-            "doctor",
-            "check the engine, sockets, certificates and clocks, and say what to do",
-        ),
-        "completion": ("completion", "print what a shell needs to complete these commands"),
-    },
-    "One process each": {
-        "master": ("launch.daemons", "run a master"),
-        "framework": ("launch.daemons", "run the framework, which serves the Docker API"),
-        "executor": ("launch.daemons", "run a node"),
-    },
-}
-ALL_COMMANDS = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
 
 
 def main() -> NoReturn:
     if "_ARGCOMPLETE" in os.environ:
-        importlib.import_module("stower.cli.completion").complete()
+        from stower.cli.completion import complete
+
+        complete()
     name, *argv = sys.argv[1:] or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -92,8 +24,12 @@ def main() -> NoReturn:
         sys.stdout.flush()
     except StowerError as error:
         complain(error)
-        # As with `docker run`, 125 tells our failure from the container's own status.
-        status = 125 if name in ("jobs.run", "exec") else 2 if isinstance(error, UsageError) else 1
+        if name in ("run", "exec"):
+            status = 125  # As with `docker run`, this tells our failure from the container's own.
+        elif isinstance(error, UsageError):
+            status = 2
+        else:
+            status = 1
     except KeyboardInterrupt:
         status = 130
     except BrokenPipeError:
@@ -114,16 +50,6 @@ def _dispatch(name: str, argv: list[str]) -> int:
     if name not in ALL_COMMANDS:
         raise UsageError(str(unknown("command", name, ALL_COMMANDS)))
     return run_command(name, argv)
-
-
-def run_command(name: str, argv: list[str], kind: type[Parser] = Parser) -> int:
-    module, purpose = ALL_COMMANDS[name]
-    parser = kind(
-        prog=f"stower {name}", description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
-    )
-    command = getattr(importlib.import_module(f"stower.cli.{module}"), name)
-    status: int | None = command(parser, argv)
-    return status or 0
 
 
 def _overview() -> str:

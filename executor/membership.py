@@ -25,11 +25,11 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 FILE = "cluster.json"
 _ANSWER_SECONDS = 10
-_STRANGER = "it is not a master of this cluster, or one of the two clocks is wrong"
+_WRONG_CLUSTER = "it is not a master of this cluster, or one of the two clocks is wrong"
 _LONGEST_PAUSE = 3600  # So that a change of masters or of the lease is learned.
 
 
-class _Known(Value, frozen=True, omit_defaults=False):
+class _JoinRecord(Value, frozen=True, omit_defaults=False):
     """Stored in FILE, beside the node's bundle."""
 
     format: int = FORMAT
@@ -43,10 +43,10 @@ class Membership:
         self._reactor = reactor
         self._folder = folder
         self._name = name
-        self._known = _read(folder / FILE)
-        self._given = tuple(map(str, join)) or self._known.given
+        self._record = _read(folder / FILE)
+        self._given = tuple(map(str, join)) or self._record.given
         self._bundle = Bundle.read(folder) if (folder / "cert.pem").exists() else None
-        self.uplink = Uplink(self._masters(), self._current, self._known.patience)
+        self.uplink = Uplink(self._masters(), self._current, self._record.patience)
 
     async def establish(self, token: Bundle | None) -> None:
         """Return at once if the node has joined before and no token is given."""
@@ -60,7 +60,7 @@ class Membership:
         elif self._bundle is None or not await self._is_still_good(self._bundle):
             await self._join(token)
 
-    async def keep_fresh(self) -> None:
+    async def keep_renewed(self) -> None:
         while True:
             await self._certify(self._current(), self._current().key)
             due = certificates.identity_in(self._current().certificate).renewal_due
@@ -99,23 +99,30 @@ class Membership:
                 else:
                     self._keep(Bundle(bundle.authority, key, answer.pem), answer)
                     return
-            if self._bundle is None and set(said.values()) == {_STRANGER}:
-                raise StowerError(f"cannot join {self.uplink}: {_STRANGER}")
+            if self._bundle is None and set(said.values()) == {_WRONG_CLUSTER}:
+                raise StowerError(f"cannot join {self.uplink}: {_WRONG_CLUSTER}")
             await sleep(self._reactor, 1)
 
     def _note(self, master: Endpoint, details: str, before: str | None) -> str:
-        stranger = "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details
-        cause = _STRANGER if stranger else details.rpartition(": ")[2]
-        if cause != before and (stranger or self._bundle is None):
+        is_wrong_cluster = (
+            "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details
+        )
+        cause = _WRONG_CLUSTER if is_wrong_cluster else details.rpartition(": ")[2]
+        if cause != before and (is_wrong_cluster or self._bundle is None):
             log.warning("no master answers at %s: %s", master, cause)
         return cause
 
     def _keep(self, bundle: Bundle, answer: Certificate) -> None:
         self._bundle = bundle
-        self._known = _Known(FORMAT, self._given, tuple(answer.masters), answer.patience_seconds)
-        self.uplink.masters, self.uplink.patience = list(self._masters()), answer.patience_seconds
+        self._record = _JoinRecord(
+            FORMAT, self._given, tuple(answer.masters), answer.patience_seconds
+        )
+        self.uplink.masters, self.uplink.silence_timeout = (
+            list(self._masters()),
+            answer.patience_seconds,
+        )
         try:
-            write_private(self._folder / FILE, msgspec.json.encode(self._known))
+            write_private(self._folder / FILE, msgspec.json.encode(self._record))
             bundle.write(self._folder)
         except StowerError as error:  # A full disk is no reason to stop; the next renewal writes.
             log.error("%s", error)
@@ -126,7 +133,7 @@ class Membership:
         return self._bundle
 
     def _masters(self) -> list[Endpoint]:
-        return endpoints(",".join([*self._given, *self._known.masters]), MASTER_PORT)
+        return endpoints(",".join([*self._given, *self._record.masters]), MASTER_PORT)
 
     def _check(self, bundle: Bundle) -> None:
         identity = certificates.identity_in(bundle.certificate)
@@ -151,13 +158,13 @@ async def _ask(master: Endpoint, bundle: Bundle, request: CertifyRequest) -> Cer
         await uplink.close()
 
 
-def _read(path: Path) -> _Known:
+def _read(path: Path) -> _JoinRecord:
     try:
-        known = msgspec.json.decode(path.read_bytes(), type=_Known)
+        record = msgspec.json.decode(path.read_bytes(), type=_JoinRecord)
     except FileNotFoundError:
-        return _Known()
+        return _JoinRecord()
     except (OSError, ValueError) as error:
         raise StowerError(f"cannot use {path}: {error}") from None
-    if known.format != FORMAT:
-        raise StowerError(f"{path} has format {known.format} and this Stower reads {FORMAT}")
-    return known
+    if record.format != FORMAT:
+        raise StowerError(f"{path} has format {record.format} and this Stower reads {FORMAT}")
+    return record

@@ -16,17 +16,17 @@ from stower.common.model.protocol import DOCKER, HOST, OpenStream
 from stower.common.rpc import tunnel, wire
 from stower.common.rpc.links import Links
 from stower.common.rpc.uplink import Uplink
-from stower.common.runtime.daemon import Daemon
-from stower.common.runtime.health import Metric
 from stower.common.runtime.loop import Loop
 from stower.common.runtime.step import Received, Send
 from stower.common.runtime.waiting import spawn, within
+from stower.common.service.daemon import Daemon
+from stower.common.service.health import Metric
 from stower.common.trust.bundle import Bundle
 from stower.executor import machine
 from stower.executor.core.core import Effect, Event, ExecutorCore
 from stower.executor.core.events import ShuttingDown
 from stower.executor.core.state import Saved
-from stower.executor.orders import Orders
+from stower.executor.order_runner import OrderRunner
 from stower.executor.runtimes import Runtime
 from stower.executor.runtimes.docker.runtime import DockerRuntime
 from stower.executor.runtimes.host.runtime import HostRuntime
@@ -120,14 +120,14 @@ class _Executor:
             )
         if settings.allow_host:
             self._runtimes[HOST] = HostRuntime(reactor, options.folder, node, report)
-        self._orders = Orders(reactor, self._runtimes, report, bool(node.report_seconds))
+        self._orders = OrderRunner(reactor, self._runtimes, report, bool(node.report_seconds))
         self._streams = Streams(self._core, self._runtimes, report)
         self._links = Links(reactor, self._deliver, self.loop.congestion)
         log.info("node %s offers %s; engine: %s", node.name, node.capacity, engine or "none")
 
     async def run(self) -> None:
         daemon = self._daemon
-        daemon.health.objection, daemon.health.measure = self._objection, self._measure
+        daemon.health.why_not_ready, daemon.health.measure = self._why_not_ready, self._measure
         daemon.end_with(self.loop.failed)
         for runtime in self._runtimes.values():
             daemon.end_with(runtime.watch())
@@ -138,7 +138,7 @@ class _Executor:
             daemon.end_with(self._connect())
         await daemon.ended
 
-    def _objection(self) -> str:
+    def _why_not_ready(self) -> str:
         if self._core.state.link is None:
             return "the master is unreachable"
         node = self._core.node
@@ -156,7 +156,7 @@ class _Executor:
         options = self._options
         if isinstance(options.master, Join):
             membership = await _establish(self._daemon, options, options.master)
-            self._daemon.end_with(membership.keep_fresh())
+            self._daemon.end_with(membership.keep_renewed())
             self._uplink = membership.uplink
         else:
             self._uplink = options.master

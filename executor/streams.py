@@ -27,7 +27,7 @@ class Streams:
             return Response.of(time.time())
         match = _CONTAINER_PATH.fullmatch(request.path)
         if match is None:
-            folders = self._state.stock.get((HOST, VOLUME), {})
+            folders = self._state.inventory.get((HOST, VOLUME), {})
             is_folder = request.path.removeprefix("/volumes/") in folders
             return await self._runtime(HOST if is_folder else DOCKER).serve(request)
         container, action = match.groups()

@@ -9,14 +9,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from stower.common.config.addresses import Endpoint
-from stower.common.config.home import Home
 from stower.common.config.settings import FrameworkSettings, PoolSettings
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.server import Server
-from stower.common.runtime.audit import Audit
-from stower.common.runtime.daemon import Daemon
 from stower.common.runtime.loop import Loop
+from stower.common.service.audit import Audit
+from stower.common.service.daemon import Daemon
+from stower.common.service.home import Home
 from stower.common.stores import Store
 from stower.common.stores.opening import leading
 from stower.framework.api import routes
@@ -35,9 +35,9 @@ from stower.framework.core.model.events import (
 )
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.provider_calls import ProviderCall
-from stower.framework.drivers import Kind, Wiring
+from stower.framework.drivers import DriverContext, DriverFactory
 from stower.framework.drivers.abilities import NATIVE
-from stower.framework.providers.runner import Runner
+from stower.framework.providers.runner import ProviderRunner
 from stower.framework.recording import Recorder
 
 log = logging.getLogger(__name__)
@@ -46,7 +46,7 @@ log = logging.getLogger(__name__)
 @dataclass(frozen=True, slots=True)
 class Options:
     home: Home
-    driver: Kind
+    driver: DriverFactory
     masters: list[str | Endpoint]  # For the pool's machines to join.
     listen: str
     record: Path | None
@@ -71,7 +71,7 @@ async def serve(daemon: Daemon, options: Options) -> None:
         if not ports:
             ports.append(server.listen(options.listen))
 
-    runner, daemon.health.objection = _runner(daemon, options), lambda: state
+    runner, daemon.health.why_not_ready = _runner(daemon, options), lambda: state
     server, ports = Server(daemon.reactor, stand_by, routes.HEADERS), list[Any]()
     async with leading(daemon, options.home, name, waiting) as store:
         for port in ports:
@@ -80,10 +80,10 @@ async def serve(daemon: Daemon, options: Options) -> None:
         await _lead(daemon, options, store, runner)
 
 
-def _runner(daemon: Daemon, options: Options) -> Runner | None:
+def _runner(daemon: Daemon, options: Options) -> ProviderRunner | None:
     if not options.pool.types:
         return None
-    return Runner(
+    return ProviderRunner(
         daemon.reactor,
         options.home,
         options.settings.name,
@@ -94,7 +94,9 @@ def _runner(daemon: Daemon, options: Options) -> Runner | None:
     )
 
 
-async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner | None) -> None:
+async def _lead(
+    daemon: Daemon, options: Options, store: Store, runner: ProviderRunner | None
+) -> None:
     reactor, now, settings = daemon.reactor, daemon.reactor.seconds(), options.settings
     saved, abilities = Saved.load(store), options.driver.abilities
     notes = {key: note.text for key, note in saved.driver.items()}
@@ -122,7 +124,9 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
         loop.submit(Remember("name", abilities.driver))
     containers = core.registry.by_key.values()
     driver = options.driver.start(
-        Wiring(reactor, settings.name, core.epoch, loop.submit, loop.congestion, notes, containers)
+        DriverContext(
+            reactor, settings.name, core.epoch, loop.submit, loop.congestion, notes, containers
+        )
     )
     app = AppState(
         reactor,
@@ -136,7 +140,7 @@ async def _lead(daemon: Daemon, options: Options, store: Store, runner: Runner |
         daemon.health,
     )
     loop.on_write_refused = app.write_refused
-    daemon.health.objection = lambda: _objection(store, core)
+    daemon.health.why_not_ready = lambda: _objection(store, core)
     daemon.health.measure = lambda: metrics.measure(app)
     ports = _open_door(app, options.listen, store.fence)
     daemon.end_with(loop.failed)

@@ -4,22 +4,22 @@ import functools
 import logging
 
 from stower.common.config.addresses import Endpoint
-from stower.common.config.home import Home
 from stower.common.config.settings import MasterSettings
 from stower.common.model.protocol import OpenStream, Revoke
 from stower.common.rpc import wire
 from stower.common.rpc.links import Links
-from stower.common.rpc.listener import Listener
 from stower.common.rpc.stream import Stream
-from stower.common.runtime.daemon import Daemon
-from stower.common.runtime.health import Metric
 from stower.common.runtime.loop import Loop
 from stower.common.runtime.step import Send
+from stower.common.service.daemon import Daemon
+from stower.common.service.health import Metric
+from stower.common.service.home import Home
 from stower.common.stores import Store
 from stower.common.stores.opening import leading
 from stower.common.trust.identity import MASTER_NAME, Identity, Role
+from stower.master.authorizer import Authorizer, Method, check_message
 from stower.master.core.core import MasterCore, Saved
-from stower.master.gate import Gate, Method, check_message
+from stower.master.listener import Listener
 from stower.master.relay import Relay
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 async def serve(daemon: Daemon, home: Home, listen: str, settings: MasterSettings) -> None:
     def waiting(reason: str) -> None:
-        daemon.health.objection = lambda: reason
+        daemon.health.why_not_ready = lambda: reason
 
     async with leading(daemon, home, "master", waiting) as store:
         await _lead(daemon, home, listen, settings, store)
@@ -44,18 +44,18 @@ async def _lead(
     def perform(send: Send) -> None:
         links.send(send)
         if type(send.message) is Revoke:
-            gate.cut_revoked()
+            authorizer.end_revoked_calls()
 
     loop = Loop(reactor, core, store, perform, fence=store.fence)
     links = Links(reactor, loop.submit, loop.congestion)
-    gate = Gate(reactor, home, core.admission, loop)
+    authorizer = Authorizer(reactor, home, core.admission, loop)
     daemon.end_with(loop.failed)
 
-    def invite(node: str, token: str) -> bool:
-        member = core.cluster.members.get(node)
-        if member is None or member.link is None:
+    def invite(node_name: str, token: str) -> bool:
+        node = core.cluster.nodes.get(node_name)
+        if node is None or node.link is None:
             return False
-        links.send(Send(member.link, OpenStream(token)))
+        links.send(Send(node.link, OpenStream(token)))
         return True
 
     async def control(method: wire.Method, stream: Stream, caller: Identity | None) -> None:
@@ -68,9 +68,9 @@ async def _lead(
         wire.EXECUTOR.name: functools.partial(control, wire.EXECUTOR),
         "Open": relay.open,
         "Serve": relay.serve,
-        "Certify": gate.certify,
+        "Certify": authorizer.certify,
     }
-    handlers = {name: gate.guarding(name, method) for name, method in methods.items()}
+    handlers = {name: authorizer.guard(name, method) for name, method in methods.items()}
     listener = Listener(handlers, settings.node_timeout)
     listener.add_socket(listen)
     ports = [Endpoint(each, home.settings.master_port) for each in home.interfaces()]
@@ -81,7 +81,7 @@ async def _lead(
     async def measure() -> list[Metric]:
         return _metrics(core)
 
-    daemon.health.objection = lambda: trouble.message if (trouble := store.trouble()) else ""
+    daemon.health.why_not_ready = lambda: trouble.message if (trouble := store.trouble()) else ""
     daemon.health.measure = measure
     log.info("master listening on %s", ", ".join(map(str, [listen, *ports])))
     try:
@@ -92,12 +92,12 @@ async def _lead(
 
 
 def _metrics(core: MasterCore) -> list[Metric]:
-    members, tenants = core.cluster.members.values(), core.cluster.tenants.values()
-    away = sum(each.link is None for each in members)
-    nodes = {"connected": len(members) - away, "unreachable": away}
+    nodes, frameworks = core.cluster.nodes.values(), core.cluster.frameworks.values()
+    away = sum(each.link is None for each in nodes)
+    counts = {"connected": len(nodes) - away, "unreachable": away}
     return [
-        Metric("master_nodes", "Nodes that the master knows.", nodes, "state"),
-        Metric("master_frameworks", "Connected ones.", sum(t.link is not None for t in tenants)),
-        Metric("master_offers", "Open offers.", sum(len(each.offers) for each in tenants)),
+        Metric("master_nodes", "Nodes that the master knows.", counts, "state"),
+        Metric("master_frameworks", "Connected ones.", sum(t.link is not None for t in frameworks)),
+        Metric("master_offers", "Open offers.", sum(len(each.offers) for each in frameworks)),
         Metric("master_tasks", "Tasks whose end is not acknowledged.", len(core.cluster.tasks)),
     ]

@@ -13,8 +13,8 @@ from stower.cli.base.parser import Parser, checked
 from stower.common.config.paths import AUTHORITY, CONFIG_FILE, private_dir
 from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSettings, parse_store
 from stower.common.errors import StowerError
-from stower.common.stores import Shelf
-from stower.common.stores.opening import file_of, shelf
+from stower.common.stores import OfflineStore
+from stower.common.stores.opening import file_of, offline_store
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, str, list[str]]:
@@ -34,14 +34,14 @@ def backup(parser: Parser, argv: list[str]) -> None:
     parser.epilog = "The copy is a folder that a cluster can be started on, with SQLite."
     parser.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
     args, source, store, names = _parse(parser, argv)
-    states = {name: rows for name in names if (rows := shelf(store, source, name).rows())}
+    states = {name: rows for name in names if (rows := offline_store(store, source, name).rows())}
     if not states:
         raise StowerError(f"{source} holds no master's or framework's state")
     if args.target.is_dir() and any(args.target.iterdir()):
         raise StowerError(f"{args.target} is not empty")
     target = private_dir(args.target)
     for name, rows in states.items():
-        shelf(SQLITE, target, name).fill(rows)
+        offline_store(SQLITE, target, name).fill(rows)
     others = [name for name in (AUTHORITY, CONFIG_FILE, "nodes.json") if (source / name).exists()]
     try:
         for name in others:
@@ -67,7 +67,9 @@ def migrate(parser: Parser, argv: list[str]) -> None:
         if store == SQLITE or not any(file_of(folder, name).exists() for name in names):
             raise StowerError("the state is there already")
         store = SQLITE
-    pairs = [(shelf(store, folder, name), shelf(args.to, folder, name)) for name in names]
+    pairs = [
+        (offline_store(store, folder, name), offline_store(args.to, folder, name)) for name in names
+    ]
     if pairs[0][0].identity() == pairs[0][1].identity():
         config.set_in_file(folder / CONFIG_FILE, {"store": args.to})
         print(f"It is the same database, so only `store` in {folder / CONFIG_FILE} was changed.")
@@ -82,7 +84,7 @@ def migrate(parser: Parser, argv: list[str]) -> None:
         print("Your own file or variable ranks higher: change `store` there too.")
 
 
-def _move(pairs: list[tuple[Shelf, Shelf]]) -> None:
+def _move(pairs: list[tuple[OfflineStore, OfflineStore]]) -> None:
     """Nothing is retired until all has arrived."""
     found = [(source.rows(), target.rows()) for source, target in pairs]
     if any(rows and there and rows != there for rows, there in found):

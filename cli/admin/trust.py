@@ -15,7 +15,7 @@ from stower.common.config.addresses import MASTER_PORT, Endpoint
 from stower.common.config.paths import AUTHORITY, CONFIG_FILE, login_name, private_dir
 from stower.common.config.settings import ClusterSettings, FrameworkSettings, parse_life, parse_name
 from stower.common.errors import StowerError
-from stower.common.runtime.audit import Audit
+from stower.common.service.audit import Audit
 from stower.common.text.units import plural
 from stower.common.trust.authority import YEAR, Authority
 from stower.common.trust.bundle import FILES, Bundle

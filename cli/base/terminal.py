@@ -10,7 +10,7 @@ import threading
 import tty
 from collections.abc import Callable, Iterable, Iterator
 
-from stower.common.api.client import Wire
+from stower.common.api.client import ClientSocket
 from stower.common.docker.frames import STDOUT, read_marked
 from stower.common.errors import StowerError
 
@@ -30,8 +30,8 @@ def copy_output(chunks: Iterable[bytes]) -> None:
             raise StowerError(f"cannot write the output: {error.strerror}") from None
 
 
-def converse(
-    stream: Wire, with_stdin: bool, is_tty: bool, resize: Callable[[int, int], object]
+def copy_both_ways(
+    stream: ClientSocket, with_stdin: bool, is_tty: bool, resize: Callable[[int, int], object]
 ) -> None:
     """Copy both ways until the output ends. Raise if it is not whole."""
 
@@ -49,7 +49,7 @@ def converse(
         copy_output(iter(lambda: stream.recv(1 << 20), b""))
 
 
-def _copy_input(stream: Wire) -> None:
+def _copy_input(stream: ClientSocket) -> None:
     with contextlib.suppress(OSError):
         while data := os.read(0, 1 << 20):
             stream.sendall(data)

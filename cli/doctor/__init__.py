@@ -14,7 +14,7 @@ from stower.common.config.addresses import is_tcp
 from stower.common.errors import StowerError
 from stower.common.trust.bundle import chosen_bundle_dir
 
-PATIENCE_SECONDS = 20
+TIMEOUT_SECONDS = 20
 
 
 def doctor(parser: Parser, argv: list[str]) -> int:
@@ -36,7 +36,7 @@ def doctor(parser: Parser, argv: list[str]) -> int:
 def _examine(args: argparse.Namespace) -> Iterator[Finding]:
     yield machine.engine()
     try:
-        api = Api(chosen_api(args).address, PATIENCE_SECONDS)
+        api = Api(chosen_api(args).address, TIMEOUT_SECONDS)
     except StowerError as error:
         yield Finding(PROBLEM, "address", str(error), "mend -H, STOWER_HOST or DOCKER_CERT_PATH")
         return

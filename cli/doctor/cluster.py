@@ -13,7 +13,7 @@ from stower.common.api.client import Api, ApiError, NoCluster
 from stower.common.docker.contexts import docker_endpoint
 from stower.common.docker.times import read_time
 from stower.common.errors import StowerError
-from stower.common.runtime.health import STORE_WARNING
+from stower.common.service.health import STORE_WARNING
 from stower.common.text.units import plural, some
 from stower.common.trust.certificates import SKEW_SECONDS
 

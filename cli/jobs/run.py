@@ -10,7 +10,7 @@ from typing import Any
 from stower.cli.base.connection import chosen_api
 from stower.cli.base.output import Row
 from stower.cli.base.parser import Parser, UsageError, complain
-from stower.cli.base.terminal import converse, copy_output
+from stower.cli.base.terminal import copy_both_ways, copy_output
 from stower.cli.jobs.arrays import wait_for_array
 from stower.cli.jobs.request import (
     add_options,
@@ -132,7 +132,7 @@ def run(parser: Parser, argv: list[str]) -> int:
     if failure := _start(api, container):
         return failure
     try:
-        converse(stream, args.interactive, args.tty, _resizer(api, container_path(container)))
+        copy_both_ways(stream, args.interactive, args.tty, _resizer(api, container_path(container)))
     except ConnectionCutError as error:
         raise StowerError(f"{error}; see `stower logs {args.name or container[:12]}`") from None
     result = next(api.lines(ended))
@@ -159,7 +159,7 @@ def exec(parser: Parser, argv: list[str]) -> int:
     stream = api.upgrade(f"{path}/start", {"Tty": args.tty}, mark_end=1)
     advice = f"before you repeat the command, check that it has ended in {args.container}"
     try:
-        converse(stream, args.interactive, args.tty, _resizer(api, path))
+        copy_both_ways(stream, args.interactive, args.tty, _resizer(api, path))
     except IncompleteOutputError as error:
         raise StowerError(f"{error}; {advice}") from None
     if (code := api.call("GET", f"{path}/json")["ExitCode"]) is None:

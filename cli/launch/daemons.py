@@ -10,7 +10,6 @@ from stower.cli.base.parser import Parser, UsageError, checked
 from stower.cli.launch import monitoring
 from stower.common.api.client import address_in, chosen_dir
 from stower.common.config.addresses import MASTER_PORT, Endpoint, endpoints
-from stower.common.config.home import Home
 from stower.common.config.paths import private_dir
 from stower.common.config.settings import (
     ClusterSettings,
@@ -26,14 +25,15 @@ from stower.common.errors import StowerError, Unsupported
 from stower.common.model.protocol import DOCKER, HOST
 from stower.common.rpc import wire
 from stower.common.rpc.uplink import Uplink
-from stower.common.runtime import daemon
+from stower.common.service import daemon
+from stower.common.service.home import Home
 from stower.common.text.files import open_text
 from stower.common.text.units import parse_int
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import ANY_NODE, Role
 
 if TYPE_CHECKING:
-    from stower.framework.drivers import Kind
+    from stower.framework.drivers import DriverFactory
 
 
 class _Parsed(NamedTuple):
@@ -68,8 +68,8 @@ def _parse(parser: Parser, argv: list[str], section: str) -> _Parsed:
     return _Parsed(args, given, Home(private_dir(chosen_dir(args.dir)), cluster), settings)
 
 
-def _watching(args: argparse.Namespace) -> daemon.Watching:
-    return daemon.Watching(args.log_format == "json", args.monitor)
+def _monitoring(args: argparse.Namespace) -> daemon.MonitoringOptions:
+    return daemon.MonitoringOptions(args.log_format == "json", args.monitor)
 
 
 def _masters(args: argparse.Namespace, home: Home) -> list[str | Endpoint]:
@@ -96,7 +96,7 @@ def master(parser: Parser, argv: list[str]) -> NoReturn:
         home.folder / "master.pid",
         "a master",
         lambda d: serve(d, home, listen, settings),
-        _watching(args),
+        _monitoring(args),
     )
 
 
@@ -133,11 +133,11 @@ def framework(parser: Parser, argv: list[str]) -> NoReturn:
         + (HOST,) * config.build(ExecutorSettings, for_pool).allow_host,
     )
     daemon.run(
-        home.folder / "framework.pid", "a framework", lambda d: serve(d, options), _watching(args)
+        home.folder / "framework.pid", "a framework", lambda d: serve(d, options), _monitoring(args)
     )
 
 
-def _driver(args: argparse.Namespace, home: Home, settings: config.Config) -> "Kind":
+def _driver(args: argparse.Namespace, home: Home, settings: config.Config) -> "DriverFactory":
     settings.check_driver(name := args.driver)
     try:
         if name == "mesos":
@@ -145,20 +145,20 @@ def _driver(args: argparse.Namespace, home: Home, settings: config.Config) -> "K
 
             if not args.master:
                 raise UsageError("--driver mesos needs --master URL, such as http://mesos:5050")
-            return mesos.kind(args.master, config.build(MesosSettings, settings.given(name)))
+            return mesos.factory(args.master, config.build(MesosSettings, settings.given(name)))
         if name == "kubernetes":
             from stower.framework.drivers.kubernetes import shell as kubernetes
 
             if args.master:
                 raise UsageError("--driver kubernetes takes --kubeconfig, not --master")
-            return kubernetes.kind(config.build(KubernetesSettings, settings.given(name)))
+            return kubernetes.factory(config.build(KubernetesSettings, settings.given(name)))
     except ModuleNotFoundError as error:
         raise StowerError(
             f"the {name} driver needs {error.name}: pip install 'stower[{name}]'"
         ) from None
     from stower.framework.drivers import native
 
-    return native.kind(home, _masters(args, home))
+    return native.factory(home, _masters(args, home))
 
 
 def executor(parser: Parser, argv: list[str]) -> NoReturn:
@@ -200,7 +200,7 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
         raise UsageError("--token and --join-only go with --join ADDRESS")
     else:
         credentials = home.credentials(Role.NODE, node.name) if home.secured else None
-        way = Uplink(_masters(args, home), credentials, home.patience)
+        way = Uplink(_masters(args, home), credentials, home.silence_timeout)
     options = Options(
         folder,
         master=way,
@@ -215,7 +215,7 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
         home.folder / f"{node.name}.pid",
         f"node {node.name}",
         lambda d: serve(d, options),
-        _watching(args),
+        _monitoring(args),
     )
 
 

@@ -73,7 +73,9 @@ class Supervisor:
         while not self.stop_signal and (missing := self._missing_nodes()):
             for child in self._children:
                 if child.process is not None and child.process.poll() is not None:
-                    raise StowerError(f"{child.name} did not start: {self._last_words(child)}")
+                    raise StowerError(
+                        f"{child.name} did not start: {self._last_log_message(child)}"
+                    )
             if time.monotonic() > deadline:
                 raise StowerError(f"{missing[0]} is not ready; see {self.folder / 'logs'}")
             self._sleep(0.05)
@@ -127,7 +129,7 @@ class Supervisor:
             self._spawn(child, "--stop-tasks")
         self._end(nodes, None)
         failed = (child for child in nodes if child.process and child.process.returncode)
-        return [f"{child.name}: {self._last_words(child)}" for child in failed]
+        return [f"{child.name}: {self._last_log_message(child)}" for child in failed]
 
     def _end(self, children: Iterable[Child], number: int | None) -> None:
         processes = [child.process for child in children if child.process is not None]
@@ -162,7 +164,7 @@ class Supervisor:
     def _log(self, child: Child) -> Path:
         return self.folder / "logs" / f"{child.name}.log"
 
-    def _last_words(self, child: Child) -> str:
+    def _last_log_message(self, child: Child) -> str:
         lines = self._log(child).read_text(errors="replace").strip().splitlines()
         last = lines[-1] if lines else "it gave no reason"
         with contextlib.suppress(ValueError, KeyError, TypeError):

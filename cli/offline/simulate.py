@@ -11,6 +11,7 @@ from tqdm import tqdm
 from stower.cli.base import config
 from stower.cli.base.output import add_format_option, print_json
 from stower.cli.base.parser import Parser, UsageError, checked, complain
+from stower.cli.offline.summary import print_summary
 from stower.common.config.settings import FrameworkSettings, PoolSettings
 from stower.common.errors import StowerError
 from stower.common.text.units import parse_seconds
@@ -20,7 +21,7 @@ from stower.simulation.cluster import Simulation
 from stower.simulation.trace import read_trace
 
 _PICTURES = (".png", ".svg", ".pdf")
-_OF_POOL = "types min_machines max_machines budget price_factor idle_limit"
+_POOL_SETTINGS = "types min_machines max_machines budget price_factor idle_limit"
 BOOT_SECONDS = 60.0
 
 
@@ -38,7 +39,7 @@ def simulate(parser: Parser, argv: list[str]) -> None:
     add("--ignore-times", action="store_true", help="as if the tasks had no time columns")
     add_format_option(parser)
     add("--boot-time", type=checked(parse_seconds), metavar="TIME", help="of a pool (default: 60s)")
-    only = (*Policy.__struct_fields__, "flavors", *_OF_POOL.split())
+    only = (*Policy.__struct_fields__, "flavors", *_POOL_SETTINGS.split())
     config.add_options(parser, FrameworkSettings, PoolSettings, only=only)
     args = parser.parse(argv)
     given = config.Config(args)
@@ -67,7 +68,7 @@ def simulate(parser: Parser, argv: list[str]) -> None:
 
         with _writing(args.plot):
             draw(trace, simulation.samples, summary, args.plot)
-    (print_json if args.format == "json" else report.print_summary)(summary)
+    (print_json if args.format == "json" else print_summary)(summary)
 
 
 def _check_outputs(inputs: list[Path], placements: Path | None, plot: Path | None) -> None:

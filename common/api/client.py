@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 RENEW_HEADER = "stower-renew"  # On an answer: the caller's certificate is due for renewal.
 
 
-class Wire(Protocol):
+class ClientSocket(Protocol):
     """A socket, or TLS on one."""
 
     def recv(self, size: int, /) -> bytes: ...
@@ -74,7 +74,7 @@ def _target(path: str, query: dict[str, object]) -> str:
 class Reply:
     """A response whose head has arrived. Iterating over it gives the body, as that arrives."""
 
-    def __init__(self, connection: Wire, address: str, upgrading: bool) -> None:
+    def __init__(self, connection: ClientSocket, address: str, upgrading: bool) -> None:
         self.connection = connection
         self.status = 0
         self.headers: dict[bytes, bytes] = {}
@@ -207,7 +207,7 @@ class Api:
         """With a query that is encoded already."""
         return self._exchange(method, target, body, "Connection: close")
 
-    def upgrade(self, path: str, body: object = None, **query: object) -> Wire:
+    def upgrade(self, path: str, body: object = None, **query: object) -> ClientSocket:
         """Return the raw two-way stream of an attach or exec."""
         headers = "Connection: Upgrade\r\nUpgrade: tcp"
         return self._exchange("POST", _target(path, query), body, headers).connection
@@ -218,7 +218,7 @@ class Api:
             *lines, rest = (rest + data).split(b"\n")
             yield from map(json.loads, filter(bytes.strip, lines))
 
-    def _connect(self) -> Wire:
+    def _connect(self) -> ClientSocket:
         if self._remote is not None:
             return self._remote.connect(self._timeout)
         connection = socket.socket(socket.AF_UNIX)

@@ -29,10 +29,12 @@ class Remote:
         while True:
             causes, waited = [], time.monotonic() - began
             # A paused leader accepts a connection and says nothing, so go on to the next soon.
-            patience = _FIRST_TRY_SECONDS + waited / 4 if several else _LAST_TRY_SECONDS
+            connect_timeout = _FIRST_TRY_SECONDS + waited / 4 if several else _LAST_TRY_SECONDS
             for endpoint in list(self._endpoints):
                 try:
-                    return self._reach(endpoint, min(patience, timeout or patience), timeout)
+                    return self._reach(
+                        endpoint, min(connect_timeout, timeout or connect_timeout), timeout
+                    )
                 except ssl.SSLCertVerificationError as error:
                     raise StowerError(
                         f"{endpoint} is not the cluster that {self._folder} is for, or is not "
@@ -47,9 +49,11 @@ class Remote:
                 raise StowerError(f"cannot reach {'; '.join(causes)}")
             time.sleep(0.1)
 
-    def _reach(self, endpoint: Endpoint, patience: float, timeout: float | None) -> TlsSocket:
+    def _reach(
+        self, endpoint: Endpoint, connect_timeout: float, timeout: float | None
+    ) -> TlsSocket:
         with contextlib.ExitStack() as on_failure:
-            plain = on_failure.enter_context(socket.create_connection(endpoint, patience))
+            plain = on_failure.enter_context(socket.create_connection(endpoint, connect_timeout))
             keep_alive(plain)
             secured = TlsSocket(plain, self._bundle, endpoint.host)
             plain.settimeout(timeout)

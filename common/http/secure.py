@@ -35,14 +35,14 @@ class SecureConnection(Connection):
         return super().abandoned(upgraded) or both or (self.peer_done and not upgraded)
 
     def end_writing(self) -> None:
-        self._say_goodbye()
+        self._send_close_notify()
         super().end_writing()
 
     def close(self) -> None:
-        self._say_goodbye()
+        self._send_close_notify()
         super().close()
 
-    def _say_goodbye(self) -> None:
+    def _send_close_notify(self) -> None:
         if not self.lost:
             self._session.end()
             self.transport.write(self._session.outgoing())

@@ -16,7 +16,6 @@ from stower.common.config.addresses import Endpoint
 from stower.common.config.paths import vacant_socket
 from stower.common.errors import StowerError
 from stower.common.http.connection import Connection
-from stower.common.http.crowd import MAX_CONNECTIONS, Crowd
 from stower.common.http.exchange import (
     MAX_JSON,
     Body,
@@ -29,12 +28,13 @@ from stower.common.http.exchange import (
     end_to_end,
     respond,
 )
+from stower.common.http.limiter import MAX_CONNECTIONS, ConnectionLimiter
 from stower.common.http.messages import Head, Reader, head_bytes, write_body
 from stower.common.runtime.waiting import Reactor, spawn, within
 from stower.common.trust.bundle import Bundle
 
 _LINGER_SECONDS = 2
-_LOOK_SECONDS = 5
+_PEER_CHECK_SECONDS = 5
 _REASONS = {status.value: status.phrase for status in http.HTTPStatus} | {101: "UPGRADED"}
 
 
@@ -44,14 +44,14 @@ class Server:
         reactor: Reactor,
         handler: Handler,
         headers: dict[str, str],
-        party: Callable[[Peer], str | None] = lambda _: None,
+        principal: Callable[[Peer], str | None] = lambda _: None,
     ) -> None:
         """`headers` go out with every response. Peers of one `party` share their limits."""
         self.reactor = reactor
         self.handler = handler
         self.headers = headers
-        self.party = party
-        self.crowd = Crowd(reactor)
+        self.principal = principal
+        self.limiter = ConnectionLimiter(reactor)
 
     def listen(self, address: str, mode: int = 0o600) -> Any:
         factory = Factory.forProtocol(self.connection)
@@ -64,8 +64,8 @@ class Server:
         from stower.common.http.secure import SecureConnection  # `ssl` takes memory.
 
         def connection() -> Connection:
-            made = SecureConnection(credentials(), self._converse)
-            self.crowd.expect(made)
+            made = SecureConnection(credentials(), self._serve_connection)
+            self.limiter.await_handshake(made)
             return made
 
         return self._listen_on(endpoint, connection)
@@ -83,18 +83,18 @@ class Server:
             raise StowerError(f"cannot listen on {endpoint}: {cause}") from None
 
     def cut(self, chosen: Callable[[Peer], bool]) -> None:
-        for connection in list(self.crowd.connections):
+        for connection in list(self.limiter.connections):
             if not connection.lost and chosen(connection.peer):
                 connection.abort()
 
     def connection(self) -> Connection:
-        return Connection(self._converse)
+        return Connection(self._serve_connection)
 
-    def _converse(self, connection: Connection) -> None:
-        _Conversation(self, connection)
+    def _serve_connection(self, connection: Connection) -> None:
+        _ConnectionHandler(self, connection)
 
 
-class _Conversation:
+class _ConnectionHandler:
     """The exchanges on one connection, one after the other."""
 
     def __init__(self, server: Server, connection: Connection) -> None:
@@ -103,21 +103,21 @@ class _Conversation:
         self._reader = Reader(connection, requests=True)
         self._upgraded = False
         self._peer = connection.peer
-        self._party = server.party(self._peer)
-        self._refusal = server.crowd.admit(connection, self._party)
+        self._principal = server.principal(self._peer)
+        self._refusal = server.limiter.admit(connection, self._principal)
         self._work = spawn(self._run())
         connection.on_hang_up = self._on_hang_up
 
     def _on_hang_up(self) -> None:
         # Input that was sent just before closing gets time to reach a container.
-        self._look_for_peer(patient=self._upgraded and not self._connection.lost)
+        self._check_peer(patient=self._upgraded and not self._connection.lost)
 
-    def _look_for_peer(self, patient: bool = False) -> None:
+    def _check_peer(self, patient: bool = False) -> None:
         """Closing its sending half is how a client ends its input. No event tells of the other."""
         if not patient and self._connection.abandoned(self._upgraded):
             self._work.cancel()
         elif not self._connection.lost and not self._work.called:
-            self._server.reactor.callLater(_LOOK_SECONDS, self._look_for_peer)
+            self._server.reactor.callLater(_PEER_CHECK_SECONDS, self._check_peer)
 
     async def _run(self) -> None:
         try:
@@ -128,7 +128,7 @@ class _Conversation:
         except ConnectionError:
             pass
         finally:
-            self._server.crowd.leave(self._connection)
+            self._server.limiter.leave(self._connection)
             self._connection.close()
 
     async def _linger(self) -> None:
@@ -150,7 +150,7 @@ class _Conversation:
                 raise HttpError(503, self._refusal)
             if (head := await reader.head()) is None:
                 return False
-            await self._server.crowd.turn(self._party)
+            await self._server.limiter.wait_for_turn(self._principal)
             request = await self._request(head)
         except HttpError as error:
             await self._respond(Response.error(error), None)

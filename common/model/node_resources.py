@@ -1,9 +1,7 @@
-"""The accounts of one node, and an index of nodes by their free room."""
+"""One node's capacity, and the claims on it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
-
-from sortedcontainers import SortedList
+from collections.abc import Hashable, Iterable
 
 from stower.common.model.resources import NOTHING, WHOLE, Claim, Port, Resources, gpus_fit
 
@@ -92,25 +90,3 @@ class NodeResources:
 
     def free_devices(self) -> tuple[int, ...]:
         return tuple(device for device, gap in enumerate(self.gaps) if gap == WHOLE)
-
-
-class RoomIndex:
-    """Names of nodes in order of their free room, so that a search skips those short of CPU."""
-
-    def __init__(self) -> None:
-        self._order: SortedList[tuple[int, int, int, str]] = SortedList()
-        self._keys: dict[str, tuple[int, int, int, str]] = {}
-
-    def set(self, node: str, free: Resources | None) -> None:
-        """Record a node's free room, or (with None) leave it out of searches."""
-        if (old := self._keys.pop(node, None)) is not None:
-            self._order.remove(old)
-        if free is not None:
-            key = self._keys[node] = (*free.amounts(), node)
-            self._order.add(key)
-
-    def fitting(self, need: Resources) -> Iterator[str]:
-        """The nodes with room for `need`, fullest first. Do not change the index meanwhile."""
-        for _, memory, milli_gpus, node in self._order.irange((need.milli_cpus, 0, 0, "")):
-            if memory >= need.memory and milli_gpus >= need.milli_gpus:
-                yield node

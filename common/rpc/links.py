@@ -44,7 +44,7 @@ class Links:
         self._reactor = reactor
         self._deliver = deliver
         self._congestion = congestion
-        self._turnstile = asyncio.Lock()
+        self._read_lock = asyncio.Lock()
         self._numbers = itertools.count(1)
         self._outboxes: dict[int, _Outbox] = {}
 
@@ -77,7 +77,7 @@ class Links:
 
     async def _read(self, link: int, call: Any, codec: wire.Codec, check: Check | None) -> None:
         while isinstance(data := await call.read(), bytes):
-            async with self._turnstile:  # So that only one link waits, and the others keep order.
+            async with self._read_lock:  # So that only one link waits, and the others keep order.
                 while (wait := self._congestion()) is not None:
                     await wait.asFuture(asyncio.get_running_loop())
             try:

@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.asyncio_bridge import await_asyncio
 
 _BROKEN = (grpc.RpcError, grpc.aio.BaseError, asyncio.InvalidStateError)
 
@@ -33,13 +33,13 @@ class Stream:
 
     async def guarded(self, work: Awaitable[object]) -> object:
         try:
-            return await cross(work)
+            return await await_asyncio(work)
         except grpc.aio.AioRpcError as error:
             raise _broken(error.code(), error.details()) from None
         except _BROKEN:
             # A write does not say why it failed.
             if isinstance(self.call, grpc.aio.Call) and self.call.done():
-                raise _broken(*await cross(_status(self.call))) from None
+                raise _broken(*await await_asyncio(_status(self.call))) from None
             raise ConnectionError("the stream ended") from None
 
 

@@ -9,7 +9,7 @@ import grpc
 from stower.common.config.addresses import Endpoint
 from stower.common.rpc import wire
 from stower.common.rpc.stream import Stream
-from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.asyncio_bridge import await_asyncio
 from stower.common.runtime.waiting import first_of
 from stower.common.trust.bundle import Bundle
 
@@ -21,10 +21,10 @@ class Uplink:
         self,
         masters: Sequence[str | Endpoint],
         credentials: Callable[[], Bundle] | None = None,
-        patience: float = wire.PATIENCE_SECONDS,
+        silence_timeout: float = wire.PATIENCE_SECONDS,
     ) -> None:
         self.masters = list(masters)
-        self.patience = patience
+        self.silence_timeout = silence_timeout
         self.leader = self.masters[0]
         self._credentials = credentials
         self._channels: dict[tuple[str | Endpoint, bool], tuple[object, grpc.aio.Channel]] = {}
@@ -34,7 +34,7 @@ class Uplink:
 
     async def find_leader(self) -> None:
         async def reach(master: str | Endpoint) -> str | Endpoint:
-            await cross(self._channel(master, bulk=False).channel_ready())
+            await await_asyncio(self._channel(master, bulk=False).channel_ready())
             return master
 
         self.leader = await first_of(*map(reach, self.masters))
@@ -51,18 +51,18 @@ class Uplink:
 
     async def close(self, but: str | Endpoint | None = None) -> None:
         for key in [key for key in self._channels if key[0] != but]:
-            await cross(self._channels.pop(key)[1].close(None))
+            await await_asyncio(self._channels.pop(key)[1].close(None))
 
     def _channel(self, master: str | Endpoint, bulk: bool) -> grpc.aio.Channel:
         """After a renewal it is a new one. The calls on the old one go on."""
         bundle = self._credentials() if self._credentials and isinstance(master, Endpoint) else None
         made_for, channel = self._channels.get((master, bulk), (None, None))
-        if channel is None or made_for != (bundle, self.patience):
-            target, options = wire.target_of(master), wire.channel_options(self.patience)
+        if channel is None or made_for != (bundle, self.silence_timeout):
+            target, options = wire.target_of(master), wire.channel_options(self.silence_timeout)
             channel = (
                 grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*bundle), options)
                 if bundle
                 else grpc.aio.insecure_channel(target, options)
             )
-            self._channels[master, bulk] = ((bundle, self.patience), channel)
+            self._channels[master, bulk] = ((bundle, self.silence_timeout), channel)
         return channel

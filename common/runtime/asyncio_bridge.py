@@ -9,7 +9,7 @@ from twisted.internet.defer import Deferred
 T = TypeVar("T")
 
 
-async def cross(work: Awaitable[T]) -> T:
+async def await_asyncio(work: Awaitable[T]) -> T:
     """Await asyncio's work from a Twisted coroutine. Cancelling the one cancels the other."""
     future = asyncio.ensure_future(work)
 

@@ -39,7 +39,7 @@ class Store(Tables, Protocol):
     def close(self) -> None: ...
 
 
-class Shelf(Protocol):
+class OfflineStore(Protocol):
     """One daemon's records as a whole, for copying them. Methods raise StowerError."""
 
     def rows(self) -> list[Row]:

@@ -80,7 +80,7 @@ def _create(path: Path, rows: Iterable[Row] = ()) -> None:
     for suffix in ("-wal", "-journal"):
         if _has_content(journal := Path(f"{path}{suffix}")):
             raise unusable(journal, f"{path.name} is missing beside it")
-    _tally_file(path).unlink(missing_ok=True)
+    _counter_file(path).unlink(missing_ok=True)
     draft = _fresh(path.with_suffix(".draft"))
     with contextlib.closing(sqlite3.connect(draft)) as database:
         database.executescript(f"{_SCHEMA} PRAGMA user_version = {formats.newest()};")
@@ -94,7 +94,10 @@ def _has_content(path: Path) -> bool:
 
 
 def _checked_version(path: Path) -> int:
-    tally, newest = _read_tally(path), formats.newest()  # The tally first, since it may be growing.
+    counted, newest = (
+        _read_counter(path),
+        formats.newest(),
+    )  # The tally first, since it may be growing.
     with contextlib.closing(_open_to_read(path)) as database:
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise unusable(path, "it is empty, or is not a Stower database")
@@ -103,16 +106,16 @@ def _checked_version(path: Path) -> int:
             raise unusable(path, f"it has format {version} and this Stower reads up to {newest}")
         if (verdict := database.execute("PRAGMA quick_check(1)").fetchone()[0]) != "ok":
             raise unusable(path, f"it is damaged ({' '.join(verdict.split())})")
-        if _commits(database) < tally:
+        if _commits(database) < counted:
             raise unusable(
                 path,
                 f"its last changes are missing, so {path.name}-wal is damaged or the file was "
-                f"replaced; to go on without them, delete {_tally_file(path).name}",
+                f"replaced; to go on without them, delete {_counter_file(path).name}",
             )
     return version
 
 
-class Tally:
+class CommitCounter:
     """Counts commits, both in the database and in a file beside it.
 
     SQLite takes a damaged log for one that a crash has cut short, and silently drops the rest.
@@ -121,7 +124,7 @@ class Tally:
 
     def __init__(self, path: Path, database: sqlite3.Connection) -> None:
         self._database = database
-        self._path = _tally_file(path)
+        self._path = _counter_file(path)
         self._commits = _commits(database)
         try:
             self._file = os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600)
@@ -148,12 +151,12 @@ class Tally:
                 self._path.unlink(missing_ok=True)
 
 
-def _tally_file(path: Path) -> Path:
+def _counter_file(path: Path) -> Path:
     return path.with_name(f"{path.name}-tally")
 
 
-def _read_tally(path: Path) -> int:
-    return int.from_bytes(file.read_bytes()) if (file := _tally_file(path)).exists() else 0
+def _read_counter(path: Path) -> int:
+    return int.from_bytes(file.read_bytes()) if (file := _counter_file(path)).exists() else 0
 
 
 def _commits(database: sqlite3.Connection) -> int:

@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Callable
 import psycopg
 from twisted.internet.defer import Deferred
 
-from stower.common.config.home import Home
 from stower.common.errors import StowerError
-from stower.common.runtime.daemon import Daemon, Ended
 from stower.common.runtime.waiting import Worker, sleep
+from stower.common.service.daemon import Daemon, StoppedEarly
+from stower.common.service.home import Home
 from stower.common.stores import Store, schema
 from stower.common.stores.lease import Lease
 from stower.common.stores.postgres import PostgresStore
@@ -72,4 +72,4 @@ async def _stand_by(daemon: Daemon, lease: Lease, waiting: Callable[[str], objec
             log.info("%s", said := state)
             waiting(state)
         await sleep(daemon.reactor, min(lease.seconds / 10, 0.5))
-    raise Ended
+    raise StoppedEarly

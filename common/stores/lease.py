@@ -10,7 +10,7 @@ from pathlib import Path
 import psycopg
 
 from stower.common.errors import StowerError
-from stower.common.runtime.daemon import StartAfresh
+from stower.common.service.daemon import StartAfresh
 from stower.common.stores import missing, schema
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Lease:
         self.epoch = self.commits = 0
         self.good_until = 0.0
         self._clock = clock
-        self._note = folder / f"{name.partition('/')[0]}.database-id"
+        self._id_file = folder / f"{name.partition('/')[0]}.database-id"
         self._connection: schema.Connection | None = None
         self._released = threading.Event()
         # A folder has one such process at a time, so an earlier holder of this name is dead.
@@ -61,7 +61,7 @@ class Lease:
             self.good_until = began + _TRUSTED_PART * self.seconds
             return None
         query = "SELECT host FROM stower_leases WHERE name = %s AND NOT moved"
-        if (host := schema.one(connection, query, self.name)) is None:
+        if (host := schema.scalar(connection, query, self.name)) is None:
             raise StowerError(
                 f"the state in {schema.describe(self.url)} was moved by `stower migrate`"
             )
@@ -70,9 +70,9 @@ class Lease:
     def _check_database(self, connection: schema.Connection) -> None:
         query = "SELECT true FROM stower_records WHERE name = %s LIMIT 1"
         missing.check_postgres(
-            self._note,
-            identity=str(schema.one(connection, "SELECT id FROM stower_format")),
-            has_records=bool(schema.one(connection, query, self.name)),
+            self._id_file,
+            identity=str(schema.scalar(connection, "SELECT id FROM stower_format")),
+            has_records=bool(schema.scalar(connection, query, self.name)),
             place=schema.describe(self.url),
         )
 
@@ -82,7 +82,7 @@ class Lease:
         while not self._released.wait(self.seconds / 10) and alive():
             began = self._clock()
             try:
-                if not schema.one(self._connect(), _RENEW, self.seconds, self.name, self.epoch):
+                if not schema.scalar(self._connect(), _RENEW, self.seconds, self.name, self.epoch):
                     self.good_until = 0.0
                     return
                 self.good_until, failing = began + _TRUSTED_PART * self.seconds, False
@@ -104,7 +104,7 @@ class Lease:
 
     def _give_back(self) -> None:
         with contextlib.suppress(psycopg.Error, StowerError), self._connect() as connection:
-            schema.one(connection, _RENEW, -1, self.name, self.epoch)
+            schema.scalar(connection, _RENEW, -1, self.name, self.epoch)
 
     def _connect(self) -> schema.Connection:
         if self._connection is None or self._connection.closed:

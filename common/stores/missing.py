@@ -36,15 +36,15 @@ def check_sqlite(database: Path) -> None:
         )
 
 
-def check_postgres(note: Path, identity: str, has_records: bool, place: str) -> None:
+def check_postgres(id_file: Path, identity: str, has_records: bool, place: str) -> None:
     """Raise if an empty database has taken the place of the one that the file `note` names."""
-    known = note.read_text(errors="replace").strip() if note.exists() else ""
+    known = id_file.read_text(errors="replace").strip() if id_file.exists() else ""
     if known == identity:
         return
     if known and not has_records:
-        role = note.stem
+        role = id_file.stem
         raise StowerError(
             f"{place} is empty, and is not the database that this {role} had. Mend `store`, or "
-            f"restore the database; to start without {_LOSSES[role]}, delete {note}"
+            f"restore the database; to start without {_LOSSES[role]}, delete {id_file}"
         )
-    write_private(note, f"{identity}\n".encode())
+    write_private(id_file, f"{identity}\n".encode())

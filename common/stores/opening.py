@@ -5,12 +5,12 @@ import importlib.util
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from stower.common.config.home import Home
 from stower.common.config.settings import SQLITE
 from stower.common.errors import StowerError
-from stower.common.runtime.daemon import Daemon
-from stower.common.stores import Shelf, Store, missing
-from stower.common.stores.sqlite import SqliteShelf, SqliteStore
+from stower.common.service.daemon import Daemon
+from stower.common.service.home import Home
+from stower.common.stores import OfflineStore, Store, missing
+from stower.common.stores.sqlite import OfflineSqliteStore, SqliteStore
 
 
 def file_of(folder: Path, name: str) -> Path:
@@ -23,7 +23,7 @@ async def leading(
     daemon: Daemon, home: Home, name: str, waiting: Callable[[str], object] = lambda _: None
 ) -> AsyncIterator[Store]:
     """Enter once the state is this process's. Until then, `waiting` is told why it is not."""
-    local = SqliteShelf(file_of(home.folder, name))
+    local = OfflineSqliteStore(file_of(home.folder, name))
     if not home.has_standbys:
         missing.check_sqlite(local.path)
         with contextlib.closing(SqliteStore(daemon.reactor, local.path)) as sqlite:
@@ -38,13 +38,13 @@ async def leading(
         yield store
 
 
-def shelf(store: str, folder: Path, name: str) -> Shelf:
+def offline_store(store: str, folder: Path, name: str) -> OfflineStore:
     if store == SQLITE:
-        return SqliteShelf(file_of(folder, name))
+        return OfflineSqliteStore(file_of(folder, name))
     _require_driver()
-    from stower.common.stores.postgres import PostgresShelf
+    from stower.common.stores.postgres import OfflinePostgresStore
 
-    return PostgresShelf(store, name)
+    return OfflinePostgresStore(store, name)
 
 
 def _require_driver() -> None:

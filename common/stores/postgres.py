@@ -6,15 +6,15 @@ from collections.abc import Iterator
 import psycopg
 
 from stower.common.errors import StowerError
-from stower.common.runtime.daemon import StartAfresh
 from stower.common.runtime.loop import WriteError
 from stower.common.runtime.step import Record, Writes
 from stower.common.runtime.waiting import Reactor, Worker
+from stower.common.service.daemon import StartAfresh
 from stower.common.stores import Row, Trouble, decode_all, encode, formats, no_room, schema
 from stower.common.stores.lease import Lease
 
 _WRITE = f"SELECT stower_write(%s, %s, %s, %b::text[], %b::bytea[], %b::bytea[]), {schema.DURABLY}"
-_PATIENCE_SECONDS = 10
+_TIMEOUT_SECONDS = 10
 
 
 class PostgresStore:
@@ -75,7 +75,7 @@ class PostgresStore:
         return self._connection
 
 
-class PostgresShelf:
+class OfflinePostgresStore:
     def __init__(self, url: str, name: str) -> None:
         self._url, self._name = url, name
 
@@ -83,9 +83,9 @@ class PostgresShelf:
         with self._connected() as connection, connection.transaction():
             connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
             query = "SELECT NOT moved FROM stower_leases WHERE name = %s"
-            if not schema.one(connection, query, self._name):
+            if not schema.scalar(connection, query, self._name):
                 return []
-            version = schema.one(connection, "SELECT version FROM stower_format")
+            version = schema.scalar(connection, "SELECT version FROM stower_format")
             return formats.migrated(schema.read_rows(connection, self._name), version)
 
     def fill(self, rows: list[Row]) -> None:
@@ -96,7 +96,7 @@ class PostgresShelf:
 
     def identity(self) -> str:
         with self._connected() as connection:
-            return str(schema.one(connection, "SELECT id FROM stower_format"))
+            return str(schema.scalar(connection, "SELECT id FROM stower_format"))
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -108,7 +108,7 @@ class PostgresShelf:
             WHERE held.expires < clock_timestamp() OR held.holder = 'migrate' RETURNING true
         """
         with self._connected() as connection:
-            if not schema.one(connection, take, self._name):
+            if not schema.scalar(connection, take, self._name):
                 role = self._name.partition("/")[0]
                 raise StowerError(f"a {role} has the lease; stop every one first")
         try:
@@ -132,7 +132,7 @@ class PostgresShelf:
     @contextlib.contextmanager
     def _connected(self) -> Iterator[schema.Connection]:
         try:
-            with schema.connect(self._url, _PATIENCE_SECONDS) as connection:
+            with schema.connect(self._url, _TIMEOUT_SECONDS) as connection:
                 yield connection
         except psycopg.Error as error:
             place = schema.describe(self._url)

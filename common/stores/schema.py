@@ -99,9 +99,9 @@ def is_hopeless(error: psycopg.Error) -> bool:
     return isinstance(error, errors.IntegrityError) or bool(_HOPELESS.search(cause(error)))
 
 
-def connect(url: str, patience: float) -> Connection:
+def connect(url: str, timeout: float) -> Connection:
     """Make the tables if they are missing. A server silent for `patience` seconds is given up."""
-    seconds = math.ceil(patience)
+    seconds = math.ceil(timeout)
     defaults: dict[str, Any] = {
         "application_name": "stower",
         "connect_timeout": max(seconds, 2),
@@ -122,13 +122,13 @@ def connect(url: str, patience: float) -> Connection:
 
 
 def _prepare(connection: Connection, url: str) -> None:
-    if one(connection, "SELECT to_regclass('stower_format')") is None:
+    if scalar(connection, "SELECT to_regclass('stower_format')") is None:
         # Another process may be making them too. Statements sent together are one transaction.
         with contextlib.suppress(
             errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject
         ):
             connection.execute(_SCHEMA.encode())
-    version, newest = one(connection, "SELECT version FROM stower_format"), formats.newest()
+    version, newest = scalar(connection, "SELECT version FROM stower_format"), formats.newest()
     if version > newest:
         place = describe(url)
         raise StowerError(f"{place} has format {version} and this Stower reads up to {newest}")
@@ -160,10 +160,10 @@ def migrate(connection: Connection, own_name: str) -> None:
 
     A standby does not do this, so an older leader goes on working beside a newer standby.
     """
-    if one(connection, "SELECT version FROM stower_format") == formats.newest():
+    if scalar(connection, "SELECT version FROM stower_format") == formats.newest():
         return
     with durable_transaction(connection):
-        version = one(connection, "SELECT version FROM stower_format FOR UPDATE")
+        version = scalar(connection, "SELECT version FROM stower_format FOR UPDATE")
         for (name,) in connection.execute("SELECT name FROM stower_leases FOR UPDATE").fetchall():
             rows = read_rows(connection, name)
             if (migrated := formats.migrated(rows, version)) != rows:
@@ -174,7 +174,7 @@ def migrate(connection: Connection, own_name: str) -> None:
         connection.execute("UPDATE stower_format SET version = %s", [formats.newest()])
 
 
-def one(connection: Connection, query: str, *values: object) -> Any:
+def scalar(connection: Connection, query: str, *values: object) -> Any:
     """The first column of the first row, if there is one."""
     return (connection.execute(query, values or None).fetchone() or (None,))[0]
 

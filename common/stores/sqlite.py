@@ -13,7 +13,13 @@ from stower.common.runtime.loop import WriteError
 from stower.common.runtime.step import Record, Writes
 from stower.common.runtime.waiting import Reactor, Worker
 from stower.common.stores import Row, Trouble, decode_all, encode, no_room
-from stower.common.stores.database import Tally, open_database, read_rows, unusable, write_rows
+from stower.common.stores.database import (
+    CommitCounter,
+    open_database,
+    read_rows,
+    unusable,
+    write_rows,
+)
 from stower.common.stores.missing import SIDE_FILES, check_sqlite, reserve_of
 from stower.common.text.units import show_bytes
 
@@ -34,7 +40,7 @@ class SqliteStore:
         self._reserve = reserve_of(path)
         self._db = open_database(path)
         self._opened = path.stat()
-        self._tally = Tally(path, self._db)
+        self._counter = CommitCounter(path, self._db)
         self._reserved = False
         self._failure = ""
         self._take_reserve()
@@ -87,7 +93,7 @@ class SqliteStore:
     def close(self) -> None:
         """Leave all in the one file, unless a commit is under way."""
         if not self._db.in_transaction:
-            self._tally.close()
+            self._counter.close()
             self._db.close()
 
     async def _commit(self, writes: Writes) -> None:
@@ -101,11 +107,11 @@ class SqliteStore:
         )
         if deletes:
             self._db.executemany("DELETE FROM records WHERE kind = ? AND key = ?", deletes)
-        self._tally.count()
+        self._counter.count()
         # Only the wait for the disk goes to a thread. Were the statements run there too, each
         # row would queue for the interpreter's lock behind a busy reactor.
         await self._worker.run(self._db.commit)
-        self._tally.committed()
+        self._counter.committed()
         if deletes and self._unused_bytes() > _MOST_UNUSED_BYTES:
             await self._worker.run(self._shrink)
 
@@ -139,7 +145,7 @@ class SqliteStore:
             os.truncate(self._reserve, 0)
 
 
-class SqliteShelf:
+class OfflineSqliteStore:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.retired = path.with_suffix(".db.moved")

@@ -41,7 +41,7 @@ class Identity(NamedTuple):
         """Early, so that one who is away for most of its life still comes back with a good one."""
         return self.issued + (self.expires - self.issued) / 3 if self.renewable else self.expires
 
-    def objection(self, now: float, revoked: bool) -> str:
+    def why_invalid(self, now: float, revoked: bool) -> str:
         """Why it is no longer good. TLS checks the time only when a connection is made."""
         if revoked:
             return f"{self} has been revoked"

@@ -35,9 +35,9 @@ from stower.common.runtime.step import (
     next_epoch,
 )
 from stower.executor.core import events as runtime
+from stower.executor.core.observations import Observations
 from stower.executor.core.removals import Removals
 from stower.executor.core.renumbering import renumber_gpus
-from stower.executor.core.sightings import Sightings
 from stower.executor.core.state import Identity, Saved, State
 from stower.executor.core.tasks import Tasks
 
@@ -55,18 +55,20 @@ class ExecutorCore(Core[Event, Effect]):
         last = saved.identity or Identity(node.instance, 0)
         self.node = node
         self._machine_warnings = node.warnings
-        self._become(replace(last, epoch=next_epoch(now, last.epoch), gpu_ids=node.gpu_ids))
+        self._set_identity(replace(last, epoch=next_epoch(now, last.epoch), gpu_ids=node.gpu_ids))
         self.state = State(self.context, node.name, saved)
         if last.gpu_ids and last.gpu_ids != node.gpu_ids:
             renumber_gpus(self.state, last.gpu_ids, node.gpu_ids)
         self._removals = Removals(self.state)
         self._tasks = Tasks(self.state, self._removals, settings.launch_timeout)
-        self._sightings = Sightings(self.state, self._tasks, self._removals)
+        self._observations = Observations(self.state, self._tasks, self._removals)
         self._resync_interval = node.report_seconds or settings.resync_interval
         self._master_epoch = 0
         self._link: int | None = None
-        self._unheard = set(node.runtimes)  # We register once each was surveyed or is down.
-        self._surveyed_at: dict[str, float] = {}
+        self._awaited_runtimes = set(
+            node.runtimes
+        )  # We register once each was surveyed or is down.
+        self._relisted_at: dict[str, float] = {}
         self._admitted = False
         self._shutting_down = False
         self._to_remove = self._removing = False
@@ -77,7 +79,7 @@ class ExecutorCore(Core[Event, Effect]):
         left = self.state.containers if self._removing else self.state.attempts
         return self._shutting_down and not (self._to_remove or left)
 
-    def _become(self, identity: Identity) -> None:
+    def _set_identity(self, identity: Identity) -> None:
         self.identity = identity
         self.node = replace(self.node, instance=identity.instance)
         self.context.write("executor", "identity", identity)
@@ -92,7 +94,7 @@ class ExecutorCore(Core[Event, Effect]):
                 self._tasks.drop_unconfirmed()
             case Received(link=link, message=message):
                 if link == state.link:
-                    self._obey(message)
+                    self._handle_order(message)
             case runtime.ShuttingDown():
                 self._shutting_down, self._to_remove = True, event.remove
                 for attempt in list(state.attempts.values()):
@@ -104,14 +106,21 @@ class ExecutorCore(Core[Event, Effect]):
 
     def _decide(self) -> None:
         state = self.state
-        if self._to_remove and not self._unheard:  # A runtime finds them only after its survey.
+        if (
+            self._to_remove and not self._awaited_runtimes
+        ):  # A runtime finds them only after its survey.
             self._to_remove, self._removing = False, True
             self._tasks.remove_all()
         if self._resetting and not state.containers:
             self._resetting = False
             self._removals.forget_all()
-            self._become(replace(self.identity, resets=self.identity.resets + 1))
-        if self._link is None or state.link is not None or self._unheard or self._resetting:
+            self._set_identity(replace(self.identity, resets=self.identity.resets + 1))
+        if (
+            self._link is None
+            or state.link is not None
+            or self._awaited_runtimes
+            or self._resetting
+        ):
             return
         state.link = self._link
         state.tell(RegisterNode(self.node, self.identity.epoch, self._master_epoch))
@@ -126,13 +135,13 @@ class ExecutorCore(Core[Event, Effect]):
                 state.tell(HoldingChanged(state.node, kind, name, holding))
         state.tell(Synced())
 
-    def _obey(self, order: Message) -> None:
+    def _handle_order(self, order: Message) -> None:
         tasks = self._tasks
         match order:
             case Registered():
                 self._master_epoch = order.master_epoch
                 self._admitted = True
-                for name in self.state.surveyed:
+                for name in self.state.relisted:
                     tasks.resume_starts(name)
             case Refused(reset=True):
                 self._resetting = True
@@ -150,10 +159,10 @@ class ExecutorCore(Core[Event, Effect]):
             case Refresh():
                 record = self.state.containers.get(order.container)
                 name = record.runtime if record else self.node.runtimes[0]  # The engine, if any.
-                self.context.emit(runtime.Look(name, order))
+                self.context.emit(runtime.RunRefresh(name, order))
             case Resync():
-                for name, last in self._surveyed_at.items():
-                    self._survey_at(name, last + SHORTEST_RESYNC_SECONDS)
+                for name, last in self._relisted_at.items():
+                    self._relist_at(name, last + SHORTEST_RESYNC_SECONDS)
 
     def _obstacle(self, name: str) -> str | None:
         if self._shutting_down:
@@ -165,34 +174,36 @@ class ExecutorCore(Core[Event, Effect]):
     def _observe(self, event: runtime.RuntimeEvent) -> None:
         state, tasks = self.state, self._tasks
         match event:
-            case runtime.Seen():
-                self._sightings.seen(event)
-            case runtime.Vanished():
-                self._sightings.vanished(event)
-            case runtime.SeenOutside(id=name, claim=claim) if claim != state.outside.get(name):
+            case runtime.ContainerObserved():
+                self._observations.observed(event)
+            case runtime.ContainerVanished():
+                self._observations.vanished(event)
+            case runtime.OutsideClaimObserved(id=name, claim=claim) if claim != state.outside.get(
+                name
+            ):
                 if claim is None:
                     del state.outside[name]
                 else:
                     state.outside[name] = claim
                 state.tell(ClaimChanged(state.node, name, claim))
-            case runtime.Stocked():
-                self._stock(event)
-            case runtime.Looked():
+            case runtime.InventoryListed():
+                self._update_inventory(event)
+            case runtime.RefreshDone():
                 state.tell(event.refresh)
             case runtime.RuntimeUp():
                 if event.api_version:  # The master is told when the survey has brought it up.
                     self.node = replace(self.node, api_version=event.api_version)
-                self._survey(event.runtime)
+                self._relist(event.runtime)
             case runtime.EngineDescribed():
                 self._describe_engine(event)
             case runtime.RuntimeDown():
-                self._surveyed_at.pop(event.runtime, None)
-                state.surveyed.pop(event.runtime, None)
-                self.context.timers.cancel(("survey", event.runtime))
+                self._relisted_at.pop(event.runtime, None)
+                state.relisted.pop(event.runtime, None)
+                self.context.timers.cancel(("relist", event.runtime))
                 self._set_health(event.runtime, event.trouble or "it does not answer")
                 tasks.drop_unstarted(event.runtime, self._obstacle(event.runtime) or "")
-            case runtime.Surveyed():
-                state.surveyed[event.runtime] = None
+            case runtime.Relisted():
+                state.relisted[event.runtime] = None
                 self._removals.resume(event.runtime)
                 if self._admitted:
                     tasks.resume_starts(event.runtime)
@@ -220,25 +231,25 @@ class ExecutorCore(Core[Event, Effect]):
             self.node = node
             self.state.tell(NodeChanged(node))
 
-    def _stock(self, event: runtime.Stocked) -> None:
+    def _update_inventory(self, event: runtime.InventoryListed) -> None:
         before = self.state.holdings(event.kind)
-        self.state.stock[event.runtime, event.kind] = event.holdings
+        self.state.inventory[event.runtime, event.kind] = event.holdings
         after = self.state.holdings(event.kind)
         for name in before | after:
             if (holding := after.get(name)) != before.get(name):
                 self.state.tell(HoldingChanged(self.node.name, event.kind, name, holding))
 
-    def _survey(self, name: str) -> None:
+    def _relist(self, name: str) -> None:
         known = (record for record in self.state.containers.values() if record.runtime == name)
-        self.context.emit(runtime.Survey(name, tuple(record.name for record in known)))
-        self._surveyed_at[name] = self.context.now
-        self._survey_at(name, self.context.now + self._resync_interval)
+        self.context.emit(runtime.Relist(name, tuple(record.name for record in known)))
+        self._relisted_at[name] = self.context.now
+        self._relist_at(name, self.context.now + self._resync_interval)
 
-    def _survey_at(self, name: str, due: float) -> None:
-        self.context.timers.set(("survey", name), due, lambda: self._survey(name))
+    def _relist_at(self, name: str, due: float) -> None:
+        self.context.timers.set(("relist", name), due, lambda: self._relist(name))
 
     def _set_health(self, name: str, trouble: str) -> None:
-        self._unheard.discard(name)
+        self._awaited_runtimes.discard(name)
         others = set(self.node.runtimes_down) - {name}
         down = tuple(sorted(others | {name} if trouble else others))
         if down != self.node.runtimes_down:

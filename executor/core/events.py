@@ -5,7 +5,7 @@ from stower.common.model.resources import NOTHING, Claim, Port, Resources
 from stower.common.model.values import EMPTY, Payload, Value
 
 
-class Seen(Value, frozen=True):
+class ContainerObserved(Value, frozen=True):
     """One of our containers as it is now. Sightings of one container arrive in order."""
 
     runtime: str
@@ -24,19 +24,19 @@ class Seen(Value, frozen=True):
     details: Payload = EMPTY
 
 
-class Vanished(Value, frozen=True):
+class ContainerVanished(Value, frozen=True):
     container: str
     exit_code: int | None = None  # If an event told of it.
 
 
-class SeenOutside(Value, frozen=True):
+class OutsideClaimObserved(Value, frozen=True):
     """A container that is not ours takes this room, or (with None) no longer takes any."""
 
     id: str
     claim: Claim | None
 
 
-class Stocked(Value, frozen=True):
+class InventoryListed(Value, frozen=True):
     """All the images, networks or volumes that a runtime has, by id."""
 
     runtime: str
@@ -44,7 +44,7 @@ class Stocked(Value, frozen=True):
     holdings: dict[str, Holding]
 
 
-class Looked(Value, frozen=True):
+class RefreshDone(Value, frozen=True):
     refresh: Refresh
 
 
@@ -66,7 +66,7 @@ class RuntimeDown(Value, frozen=True):
     trouble: str = ""
 
 
-class Surveyed(Value, frozen=True):
+class Relisted(Value, frozen=True):
     """Every container of the runtime has been seen, or has vanished, since the Survey."""
 
     runtime: str
@@ -106,15 +106,15 @@ class ShuttingDown(Value, frozen=True):
 
 
 RuntimeEvent = (
-    Seen
-    | Vanished
-    | SeenOutside
-    | Stocked
-    | Looked
+    ContainerObserved
+    | ContainerVanished
+    | OutsideClaimObserved
+    | InventoryListed
+    | RefreshDone
     | RuntimeUp
     | EngineDescribed
     | RuntimeDown
-    | Surveyed
+    | Relisted
     | Progressed
     | Prepared
     | Attached
@@ -123,14 +123,14 @@ RuntimeEvent = (
 )
 
 
-class Survey(Value, frozen=True):
+class Relist(Value, frozen=True):
     """Look at every container, and at these even if they are not listed."""
 
     runtime: str
     containers: tuple[str, ...]
 
 
-class Look(Value, frozen=True):
+class RunRefresh(Value, frozen=True):
     """Look at the container that the refresh names, or else take stock."""
 
     runtime: str
@@ -179,4 +179,4 @@ class Delete(Value, frozen=True):
     volumes: bool
 
 
-Order = Survey | Look | Inspect | Prepare | Start | Abort | SendSignal | Delete
+Order = Relist | RunRefresh | Inspect | Prepare | Start | Abort | SendSignal | Delete

@@ -82,7 +82,7 @@ class Attempt:
     confirmed: bool = True
     attachments_missing: int = 0
 
-    put_off: Prepare | None = None  # Until it is confirmed.
+    deferred_prepare: Prepare | None = None  # Until it is confirmed.
     pulling: bool = False
     create_only: bool = False
     gated: bool = False
@@ -100,9 +100,11 @@ class State:
         self.containers = dict(saved.containers)
         self.updates = dict(saved.tasks)
         self.removals = dict(saved.removals)
-        self.surveyed: dict[str, None] = {}  # Runtimes, since they last came up.
+        self.relisted: dict[str, None] = {}  # Runtimes, since they last came up.
         self.outside: dict[str, Claim] = {}
-        self.stock: dict[tuple[str, str], dict[str, Holding]] = {}  # By runtime and kind, and id.
+        self.inventory: dict[
+            tuple[str, str], dict[str, Holding]
+        ] = {}  # By runtime and kind, and id.
         self.attempts: dict[str, Attempt] = {  # By container.
             update.container: Attempt(update.task, update.container)
             for update in saved.tasks.values()
@@ -110,7 +112,7 @@ class State:
         }
 
     def holdings(self, kind: str) -> dict[str, Holding]:
-        return self.stock.get((HOST, kind), {}) | self.stock.get((DOCKER, kind), {})
+        return self.inventory.get((HOST, kind), {}) | self.inventory.get((DOCKER, kind), {})
 
     def attempt(self, task: str) -> Attempt | None:
         update = self.updates.get(task)

@@ -24,9 +24,9 @@ from stower.executor.core.events import (
     Inspect,
     LaunchFailed,
     Prepare,
+    Relist,
     SendSignal,
     Start,
-    Survey,
 )
 from stower.executor.core.removals import Removals
 from stower.executor.core.state import REPEAT_SECONDS, Attempt, ContainerRecord, State, ended
@@ -70,7 +70,7 @@ class Tasks:
         state = self._state
         state.attempts[record.name] = attempt = Attempt(update.task, record.name)
         state.publish(replace(update, state=TaskState.RUNNING, started_at=record.started_at))
-        self._context.emit(Survey(record.runtime, (attempt.container,)))
+        self._context.emit(Relist(record.runtime, (attempt.container,)))
 
     def _begin(self, order: Launch, update: Update, kept: ContainerRecord | None) -> None:
         state, task, name = self._state, order.task, update.container
@@ -98,7 +98,7 @@ class Tasks:
         prepare = Prepare(runtime, name, order.framework, task)
         # The master may give up an unconfirmed launch unheard, and it must leave no volume here.
         if not task.gated and any(each.kind == VOLUME for each in task.shared):
-            attempt.put_off = prepare
+            attempt.deferred_prepare = prepare
         else:
             self._context.emit(prepare)
         self.progressed(attempt)
@@ -115,9 +115,9 @@ class Tasks:
 
     def confirmed(self, attempt: Attempt) -> None:
         attempt.confirmed = True
-        if attempt.put_off is not None:
-            self._context.emit(attempt.put_off)
-            attempt.put_off = None
+        if attempt.deferred_prepare is not None:
+            self._context.emit(attempt.deferred_prepare)
+            attempt.deferred_prepare = None
         self._start_if_ready(attempt)
 
     def attached(self, attempt: Attempt) -> None:
@@ -176,7 +176,7 @@ class Tasks:
             self.give_up(attempt, TaskState.DROPPED, f"the launch made {message}", Fault.NODE)
 
     def _give_up_start(self, attempt: Attempt, message: str) -> None:
-        if attempt.start_done or self._runtime_of(attempt) not in self._state.surveyed:
+        if attempt.start_done or self._runtime_of(attempt) not in self._state.relisted:
             self.progressed(attempt)  # It has run, or only its runtime's return can tell.
             return
         # It may yet happen, so it must not be tried elsewhere.

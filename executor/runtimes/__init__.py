@@ -93,12 +93,12 @@ class Runtime(Protocol):
     async def watch(self) -> None:
         """For as long as this runs, report RuntimeUp, RuntimeDown and every change at once."""
 
-    async def survey(self, containers: tuple[str, ...]) -> None: ...
+    async def relist(self, containers: tuple[str, ...]) -> None: ...
 
-    async def take_stock(self) -> None:
+    async def report_inventory(self) -> None:
         """Report Stocked for each kind of thing that it holds."""
 
-    async def look(self, container: str) -> None:
+    async def inspect(self, container: str) -> None:
         """Report Seen or Vanished."""
 
     async def prepare(self, order: Prepare, made: Callable[[str], None]) -> None:

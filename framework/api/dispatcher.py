@@ -6,8 +6,8 @@ from stower.common.api.client import RENEW_HEADER
 from stower.common.errors import StowerError, Unsupported
 from stower.common.http.exchange import HttpError, Request, Response, respond, show_version
 from stower.common.http.router import Router
-from stower.common.runtime.audit import Audit
-from stower.common.runtime.daemon import StartAfresh
+from stower.common.service.audit import Audit
+from stower.common.service.daemon import StartAfresh
 from stower.framework.api import routes
 from stower.framework.api.docker import system
 from stower.framework.api.server.app_state import AppState

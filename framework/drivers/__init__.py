@@ -27,7 +27,7 @@ class Driver(Protocol):
         """Make an Engine API request to a node. Raises ConnectionError if it cannot be reached."""
 
 
-class Wiring(NamedTuple):
+class DriverContext(NamedTuple):
     """What a driver is given by the framework that it serves."""
 
     reactor: Reactor
@@ -39,9 +39,9 @@ class Wiring(NamedTuple):
     containers: Iterable[Container]  # To be read at once.
 
 
-class Kind(NamedTuple):
+class DriverFactory(NamedTuple):
     """A driver whose settings have been checked."""
 
     abilities: Abilities
-    start: Callable[[Wiring], Driver]
+    start: Callable[[DriverContext], Driver]
     offer_seconds: float = 1.0

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from stower.common.config.addresses import Endpoint
-from stower.common.config.home import Home
 from stower.common.config.settings import PoolSettings
-from stower.common.runtime.audit import Audit
 from stower.common.runtime.waiting import Reactor, in_thread, spawn, within
+from stower.common.service.audit import Audit
+from stower.common.service.home import Home
 from stower.common.text.units import show_milli
 from stower.common.trust.identity import Role
 from stower.framework import providers
@@ -28,7 +28,7 @@ log = logging.getLogger(__name__)
 CALL_SECONDS = 120.0
 
 
-class Runner:
+class ProviderRunner:
     def __init__(
         self,
         reactor: Reactor,

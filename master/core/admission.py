@@ -24,15 +24,15 @@ class Admission:
         self.enrolled = dict(enrolled)
         self.revocations = Revocations(self._context, revoked)
 
-    def enroll(self, asked: Enroll) -> None:
+    def enroll(self, request: Enroll) -> None:
         """A token must not be a way to become a node that exists."""
-        member = self._cluster.members.get(asked.node)
-        given_up = member is None or (
-            member.link is None and self.revocations.time_of("node", asked.node)
+        node = self._cluster.nodes.get(request.node)
+        given_up = node is None or (
+            node.link is None and self.revocations.time_of("node", request.node)
         )
-        if asked.node not in self.enrolled and given_up:
-            self.enrolled[asked.node] = asked
-            self._context.write("enrolled", asked.node, asked)
+        if request.node not in self.enrolled and given_up:
+            self.enrolled[request.node] = request
+            self._context.write("enrolled", request.node, request)
 
     def revoke(self, order: Revoke) -> None:
         if self.revocations.add(order) and order.kind == "node":

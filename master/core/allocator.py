@@ -5,19 +5,25 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stower.common.model.node_resources import RoomIndex
 from stower.common.model.protocol import Demand, Offer, Rescind
 from stower.common.model.resources import Resources
-from stower.master.core.cluster import Cluster, Loan, Member, Tenant, Want
+from stower.master.core.cluster import (
+    Cluster,
+    FrameworkEntry,
+    NodeEntry,
+    OfferEntry,
+    ResourceRequest,
+)
+from stower.master.core.room_index import RoomIndex
 
 
 @dataclass(slots=True)
-class _Search:
+class _NodeSearch:
     """Where one shape may still fit. Room only shrinks in a round, so no node is seen twice."""
 
-    want: Want
+    request: ResourceRequest
     candidates: Iterator[str]
-    member: Member | None = None
+    node: NodeEntry | None = None
 
 
 class Allocator:
@@ -28,54 +34,58 @@ class Allocator:
         self._offer_timeout = offer_timeout
         self._offers_made = 0
         self._index = RoomIndex()
-        self._opened: dict[str, None] = {}  # Nodes that may have gained room since the last round.
-        self._filtered: dict[str, dict[Want, None]] = {}  # By node.
-        self._due = False
+        self._gained_room: dict[
+            str, None
+        ] = {}  # Nodes that may have gained room since the last round.
+        self._filtered: dict[str, dict[ResourceRequest, None]] = {}  # By node.
+        self._round_due = False
 
-    def set_demand(self, tenant: Tenant, demand: Demand) -> None:
-        old, tenant.wants = tenant.wants, {}
+    def set_demand(self, framework: FrameworkEntry, demand: Demand) -> None:
+        old, framework.requests = framework.requests, {}
         for shape in demand.shapes:
             key = (shape.resources, shape.nodes)
-            if key not in tenant.wants:
-                tenant.wants[key] = old.get(key) or Want(*key)
-                tenant.wants[key].count = 0
-            tenant.wants[key].count += shape.count
-        before, tenant.holds = tenant.holds, {}
+            if key not in framework.requests:
+                framework.requests[key] = old.get(key) or ResourceRequest(*key)
+                framework.requests[key].count = 0
+            framework.requests[key].count += shape.count
+        before, framework.holds = framework.holds, {}
         for hold in demand.holds:
-            tenant.holds.setdefault(hold.node, []).append(hold)
-        for node in before:
-            if before[node] != tenant.holds.get(node):
-                self._open(node)
-        self._due = True
+            framework.holds.setdefault(hold.node, []).append(hold)
+        for node_name in before:
+            if before[node_name] != framework.holds.get(node_name):
+                self._mark_gained_room(node_name)
+        self._round_due = True
 
-    def room_changed(self, member: Member, *, freed: bool) -> None:
+    def room_changed(self, node: NodeEntry, *, freed: bool) -> None:
         """Call after any change to a node's claims, capacity or readiness."""
-        while member.offers and (not member.open or not member.book.free.covers(member.offered)):
-            newest = next(reversed(member.offers.values()))
-            self.rescind(newest, f"the room on {member.name} is no longer available")
-        self._reindex(member)
+        while node.offers and (
+            not node.schedulable or not node.resources.free.covers(node.offered)
+        ):
+            newest = next(reversed(node.offers.values()))
+            self.rescind(newest, f"the room on {node.name} is no longer available")
+        self._reindex(node)
         if freed:
-            for want in list(self._filtered.get(member.name, ())):
-                self._lift_filter(want, member.name)
-            self._open(member.name)
+            for request in list(self._filtered.get(node.name, ())):
+                self._lift_filter(request, node.name)
+            self._mark_gained_room(node.name)
 
-    def end(self, loan: Loan, refuse_seconds: float = 0.0) -> None:
+    def end(self, offer: OfferEntry, refuse_seconds: float = 0.0) -> None:
         """An offer was accepted, declined or taken back: its room is spare again."""
-        tenant, member = loan.tenant, loan.member
-        del tenant.offers[loan.id], member.offers[loan.id]
-        self._context.timers.cancel(loan)
-        tenant.held -= loan.resources
-        member.offered -= loan.resources
-        for want, count in loan.covers.items():
-            want.covered -= count
+        framework, node = offer.framework, offer.node
+        del framework.offers[offer.id], node.offers[offer.id]
+        self._context.timers.cancel(offer)
+        framework.allocated -= offer.resources
+        node.offered -= offer.resources
+        for request, count in offer.grants.items():
+            request.granted -= count
             if refuse_seconds > 0:
-                self._filter(want, member.name, refuse_seconds)
-        self._reindex(member)
-        self._open(member.name)
+                self._filter(request, node.name, refuse_seconds)
+        self._reindex(node)
+        self._mark_gained_room(node.name)
 
-    def rescind(self, loan: Loan, reason: str) -> None:
-        self.end(loan)
-        self._cluster.send(loan.tenant, Rescind(loan.id, reason))
+    def rescind(self, offer: OfferEntry, reason: str) -> None:
+        self.end(offer)
+        self._cluster.send(offer.framework, Rescind(offer.id, reason))
 
     def allocate(self) -> None:
         """Run a round, if anything has changed.
@@ -83,132 +93,146 @@ class Allocator:
         The framework with the smallest share is granted one of its shapes, again and again, until
         nothing that is wanted fits. So while others wait, nobody gets more than its share.
         """
-        if not self._due:
+        if not self._round_due:
             return
-        opened, self._opened, self._due = self._opened, {}, False
-        if len(self._cluster.tenants) > 1:  # A hold gives way when the shares have turned.
-            opened |= {node: None for each in self._cluster.tenants.values() for node in each.holds}
-        searches = {name: self._searches(t, opened) for name, t in self._cluster.tenants.items()}
-        line = [self._rank(self._cluster.tenants[name]) for name in searches if searches[name]]
-        heapq.heapify(line)
-        loans: dict[tuple[str, str], Loan] = {}
-        while line:
-            rank = heapq.heappop(line)
-            tenant = self._cluster.tenants[rank[-1]]
-            search = searches[tenant.name][0]
-            want, member = search.want, self._advance(tenant, search)
-            if member is not None:
+        gained_room, self._gained_room, self._round_due = self._gained_room, {}, False
+        if len(self._cluster.frameworks) > 1:  # A hold gives way when the shares have turned.
+            gained_room |= {
+                node_name: None
+                for each in self._cluster.frameworks.values()
+                for node_name in each.holds
+            }
+        searches = {
+            name: self._searches(t, gained_room) for name, t in self._cluster.frameworks.items()
+        }
+        ranked = [self._rank(self._cluster.frameworks[name]) for name in searches if searches[name]]
+        heapq.heapify(ranked)
+        offers: dict[tuple[str, str], OfferEntry] = {}
+        while ranked:
+            rank = heapq.heappop(ranked)
+            framework = self._cluster.frameworks[rank[-1]]
+            search = searches[framework.name][0]
+            request, node = search.request, self._next_fitting_node(framework, search)
+            if node is not None:
                 count = (
                     1
-                    if line
-                    else self._room(tenant, member, want).holds(
-                        want.resources, want.count - want.covered
+                    if ranked
+                    else self._offerable(framework, node, request).holds(
+                        request.resources, request.count - request.granted
                     )
                 )
-                if (tenant.name, member.name) not in loans:
-                    loans[tenant.name, member.name] = self._new_loan(tenant, member)
-                self._grant(loans[tenant.name, member.name], want, count)
-            want.exhausted = member is None
-            if want.exhausted or want.covered >= want.count:
-                searches[tenant.name].popleft()
-            if searches[tenant.name]:
-                heapq.heappush(line, rank if member is None else self._rank(tenant))
-        for loan in loans.values():
-            self._send(loan)
+                if (framework.name, node.name) not in offers:
+                    offers[framework.name, node.name] = self._new_offer(framework, node)
+                self._grant(offers[framework.name, node.name], request, count)
+            request.exhausted = node is None
+            if request.exhausted or request.granted >= request.count:
+                searches[framework.name].popleft()
+            if searches[framework.name]:
+                heapq.heappush(ranked, rank if node is None else self._rank(framework))
+        for offer in offers.values():
+            self._send(offer)
 
-    def _room(self, tenant: Tenant, member: Member, want: Want | None) -> Resources:
+    def _offerable(
+        self, framework: FrameworkEntry, node: NodeEntry, request: ResourceRequest | None
+    ) -> Resources:
         """What may be lent: the spare room, less what is held against this framework."""
-        room = member.spare
-        for holder in self._cluster.tenants.values():
-            for hold in holder.holds.get(member.name, ()):
-                if holder is tenant:
-                    stands = want is not None and not want.nodes
+        room = node.available
+        for holder in self._cluster.frameworks.values():
+            for hold in holder.holds.get(node.name, ()):
+                if holder is framework:
+                    applies = request is not None and not request.nodes
                 else:
-                    stands = hold.firm or self._rank(holder)[:2] <= self._rank(tenant)[:2]
-                if stands:
+                    applies = hold.firm or self._rank(holder)[:2] <= self._rank(framework)[:2]
+                if applies:
                     room = room.beyond(hold.resources)
         return room
 
-    def _rank(self, tenant: Tenant) -> tuple[bool, float, str]:
+    def _rank(self, framework: FrameworkEntry) -> tuple[bool, float, str]:
         """A framework that let an offer expire goes last, until it answers one."""
-        share = tenant.held.dominant_share(self._cluster.capacity) / tenant.weight
-        return (tenant.unresponsive, share, tenant.name)
+        share = framework.allocated.dominant_share(self._cluster.capacity) / framework.weight
+        return (framework.unresponsive, share, framework.name)
 
-    def _searches(self, tenant: Tenant, opened: dict[str, None]) -> deque[_Search]:
-        searches: deque[_Search] = deque()
-        for want in tenant.wants.values():
-            if want.covered >= want.count:
-                want.exhausted = False  # It misses this round's openings.
+    def _searches(
+        self, framework: FrameworkEntry, gained_room: dict[str, None]
+    ) -> deque[_NodeSearch]:
+        searches: deque[_NodeSearch] = deque()
+        for request in framework.requests.values():
+            if request.granted >= request.count:
+                request.exhausted = False  # It misses this round's openings.
                 continue
             candidates: Iterable[str]
-            if not want.exhausted:
-                candidates = want.nodes or self._index.fitting(want.resources)
-            elif not want.nodes:
-                candidates = opened
+            if not request.exhausted:
+                candidates = request.nodes or self._index.fitting(request.resources)
+            elif not request.nodes:
+                candidates = gained_room
             else:
-                candidates = [*filter(opened.__contains__, want.nodes)]
+                candidates = [*filter(gained_room.__contains__, request.nodes)]
             if candidates:
-                searches.append(_Search(want, iter(candidates)))
+                searches.append(_NodeSearch(request, iter(candidates)))
         return searches
 
-    def _advance(self, tenant: Tenant, search: _Search) -> Member | None:
-        want, member = search.want, search.member
+    def _next_fitting_node(
+        self, framework: FrameworkEntry, search: _NodeSearch
+    ) -> NodeEntry | None:
+        request, node = search.request, search.node
         while (
-            member is None
-            or member.name in want.declined
-            or not member.book.fits(want.resources)
-            or not self._room(tenant, member, want).covers(want.resources)
+            node is None
+            or node.name in request.filtered_nodes
+            or not node.resources.fits(request.resources)
+            or not self._offerable(framework, node, request).covers(request.resources)
         ):
             if (name := next(search.candidates, None)) is None:
                 return None
-            member = self._cluster.members.get(name)
-        search.member = member
-        return member
+            node = self._cluster.nodes.get(name)
+        search.node = node
+        return node
 
-    def _new_loan(self, tenant: Tenant, member: Member) -> Loan:
+    def _new_offer(self, framework: FrameworkEntry, node: NodeEntry) -> OfferEntry:
         self._offers_made += 1
-        loan = Loan(f"{self._epoch:x}-{self._offers_made}", tenant, member)
-        tenant.offers[loan.id] = member.offers[loan.id] = loan
-        return loan
+        offer = OfferEntry(f"{self._epoch:x}-{self._offers_made}", framework, node)
+        framework.offers[offer.id] = node.offers[offer.id] = offer
+        return offer
 
-    def _grant(self, loan: Loan, want: Want, count: int) -> None:
-        want.covered += count
-        loan.covers[want] = loan.covers.get(want, 0) + count
-        self._lend(loan, want.resources * count)
+    def _grant(self, offer: OfferEntry, request: ResourceRequest, count: int) -> None:
+        request.granted += count
+        offer.grants[request] = offer.grants.get(request, 0) + count
+        self._add_to_offer(offer, request.resources * count)
 
-    def _lend(self, loan: Loan, resources: Resources) -> None:
-        loan.resources += resources
-        loan.tenant.held += resources
-        loan.member.offered += resources
+    def _add_to_offer(self, offer: OfferEntry, resources: Resources) -> None:
+        offer.resources += resources
+        offer.framework.allocated += resources
+        offer.node.offered += resources
 
-    def _send(self, loan: Loan) -> None:
-        member = loan.member
+    def _send(self, offer: OfferEntry) -> None:
+        node = offer.node
         # What is left fits nobody's demand. It goes along, for work that arrives meanwhile.
-        if not loan.tenant.unresponsive:
-            self._lend(loan, self._room(loan.tenant, member, None))
-        self._reindex(member)
-        offer = Offer(loan.id, member.name, loan.resources, member.book.free_devices())
-        self._cluster.send(loan.tenant, offer)
-        self._context.after(self._offer_timeout, loan, lambda: self._expire(loan))
+        if not offer.framework.unresponsive:
+            self._add_to_offer(offer, self._offerable(offer.framework, node, None))
+        self._reindex(node)
+        message = Offer(offer.id, node.name, offer.resources, node.resources.free_devices())
+        self._cluster.send(offer.framework, message)
+        self._context.after(self._offer_timeout, offer, lambda: self._expire(offer))
 
-    def _expire(self, loan: Loan) -> None:
-        loan.tenant.unresponsive = True
-        self.rescind(loan, f"not answered in {self._offer_timeout:g} s")
+    def _expire(self, offer: OfferEntry) -> None:
+        offer.framework.unresponsive = True
+        self.rescind(offer, f"not answered in {self._offer_timeout:g} s")
 
-    def _filter(self, want: Want, node: str, seconds: float) -> None:
-        want.declined.add(node)
-        self._filtered.setdefault(node, {})[want] = None
-        self._context.after(seconds, (want, node), lambda: self._lift_filter(want, node))
+    def _filter(self, request: ResourceRequest, node_name: str, seconds: float) -> None:
+        request.filtered_nodes.add(node_name)
+        self._filtered.setdefault(node_name, {})[request] = None
+        self._context.after(
+            seconds, (request, node_name), lambda: self._lift_filter(request, node_name)
+        )
 
-    def _lift_filter(self, want: Want, node: str) -> None:
-        want.declined.discard(node)
-        del self._filtered[node][want]
-        self._context.timers.cancel((want, node))
-        self._open(node)
+    def _lift_filter(self, request: ResourceRequest, node_name: str) -> None:
+        request.filtered_nodes.discard(node_name)
+        del self._filtered[node_name][request]
+        self._context.timers.cancel((request, node_name))
+        self._mark_gained_room(node_name)
 
-    def _open(self, node: str) -> None:
-        self._opened[node] = None
-        self._due = True
+    def _mark_gained_room(self, node_name: str) -> None:
+        self._gained_room[node_name] = None
+        self._round_due = True
 
-    def _reindex(self, member: Member) -> None:
-        self._index.set(member.name, member.spare if member.open else None)
+    def _reindex(self, node: NodeEntry) -> None:
+        self._index.set(node.name, node.available if node.schedulable else None)

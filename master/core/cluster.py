@@ -31,15 +31,15 @@ class NodeRecord(Value, frozen=True):
 
 
 @dataclass(slots=True, eq=False)
-class Member:
+class NodeEntry:
     """A node. It is ready while it has a link."""
 
-    node: Node
+    info: Node
     epoch: int
-    book: NodeResources
+    resources: NodeResources
     link: int | None = None
     draining: bool = False
-    offers: dict[str, Loan] = field(default_factory=dict)
+    offers: dict[str, OfferEntry] = field(default_factory=dict)
     offered: Resources = NOTHING
     tasks: dict[str, TaskEntry] = field(default_factory=dict)
     outside: dict[str, None] = field(default_factory=dict)  # The keys of claims that are no task's.
@@ -48,36 +48,36 @@ class Member:
 
     @property
     def name(self) -> str:
-        return self.node.name
+        return self.info.name
 
     @property
-    def open(self) -> bool:
+    def schedulable(self) -> bool:
         return self.link is not None and not self.draining
 
     @property
     def event(self) -> NodeChanged:
-        return NodeChanged(self.node, unreachable=self.link is None, draining=self.draining)
+        return NodeChanged(self.info, unreachable=self.link is None, draining=self.draining)
 
     @property
-    def spare(self) -> Resources:
+    def available(self) -> Resources:
         """Room that is neither claimed nor offered."""
-        return self.book.free.beyond(self.offered) if self.open else NOTHING
+        return self.resources.free.beyond(self.offered) if self.schedulable else NOTHING
 
 
 @dataclass(slots=True, eq=False)
-class Want:
+class ResourceRequest:
     """One shape of a framework's demand."""
 
     resources: Resources
     nodes: tuple[str, ...]
     count: int = 0
-    covered: int = 0  # How many of them the open offers were made for.
+    granted: int = 0  # How many of them the open offers were made for.
     exhausted: bool = False  # It fitted nowhere, so only a node that gains room can help.
-    declined: set[str] = field(default_factory=set)  # Nodes under a filter.
+    filtered_nodes: set[str] = field(default_factory=set)  # Nodes under a filter.
 
 
 @dataclass(slots=True, eq=False)
-class Tenant:
+class FrameworkEntry:
     """A framework. Its tasks count toward its share whether or not it is connected."""
 
     name: str
@@ -85,22 +85,22 @@ class Tenant:
     epoch: int = 0
     link: int | None = None
     follows_claims: bool = False
-    wants: dict[tuple[Resources, tuple[str, ...]], Want] = field(default_factory=dict)
-    offers: dict[str, Loan] = field(default_factory=dict)
-    held: Resources = NOTHING  # By its tasks and its open offers.
+    requests: dict[tuple[Resources, tuple[str, ...]], ResourceRequest] = field(default_factory=dict)
+    offers: dict[str, OfferEntry] = field(default_factory=dict)
+    allocated: Resources = NOTHING  # By its tasks and its open offers.
     holds: dict[str, list[Hold]] = field(default_factory=dict)  # By node.
     unresponsive: bool = False  # It let its last offer expire.
 
 
 @dataclass(slots=True, eq=False)
-class Loan:
+class OfferEntry:
     """An open offer."""
 
     id: str
-    tenant: Tenant
-    member: Member
+    framework: FrameworkEntry
+    node: NodeEntry
     resources: Resources = NOTHING
-    covers: dict[Want, int] = field(default_factory=dict)
+    grants: dict[ResourceRequest, int] = field(default_factory=dict)
 
 
 @dataclass(slots=True, eq=False)
@@ -117,37 +117,37 @@ class TaskEntry:
 class Cluster:
     def __init__(self, context: Context[Send], weights: Mapping[str, float]) -> None:
         self.context = context
-        self.members: dict[str, Member] = {}
-        self.tenants: dict[str, Tenant] = {}
+        self.nodes: dict[str, NodeEntry] = {}
+        self.frameworks: dict[str, FrameworkEntry] = {}
         self.tasks: dict[str, TaskEntry] = {}
         self.forgotten: dict[tuple[str, str], Node] = {}  # By name and instance.
         self.destroyed: deque[Node] = deque()  # Those of them that cannot return, oldest first.
         self.capacity = NOTHING
         self._weights = weights
 
-    def tenant(self, name: str) -> Tenant:
-        if name not in self.tenants:
-            self.tenants[name] = Tenant(name, self._weights.get(name, 1.0))
-        return self.tenants[name]
+    def framework(self, name: str) -> FrameworkEntry:
+        if name not in self.frameworks:
+            self.frameworks[name] = FrameworkEntry(name, self._weights.get(name, 1.0))
+        return self.frameworks[name]
 
-    def describe(self, node: Node, epoch: int) -> Member:
+    def describe(self, info: Node, epoch: int) -> NodeEntry:
         """Add a node, or change what is known of it."""
-        if node.name not in self.members:
-            self.members[node.name] = Member(node, epoch, NodeResources())
-        member = self.members[node.name]
-        self.capacity = self.capacity - member.book.capacity + node.capacity
-        member.node, member.epoch, member.book.capacity = node, epoch, node.capacity
-        return member
+        if info.name not in self.nodes:
+            self.nodes[info.name] = NodeEntry(info, epoch, NodeResources())
+        node = self.nodes[info.name]
+        self.capacity = self.capacity - node.resources.capacity + info.capacity
+        node.info, node.epoch, node.resources.capacity = info, epoch, info.capacity
+        return node
 
-    def send(self, peer: Member | Tenant, message: Message) -> None:
+    def send(self, peer: NodeEntry | FrameworkEntry, message: Message) -> None:
         if peer.link is not None:
             self.context.emit(Send(peer.link, message))
 
     def announce(self, event: FrameworkEvent) -> None:
-        for tenant in self.tenants.values():
-            self.send(tenant, event)
+        for framework in self.frameworks.values():
+            self.send(framework, event)
 
-    def tell_followers(self, event: FrameworkEvent, but: Tenant | None = None) -> None:
-        for tenant in self.tenants.values():
-            if tenant.follows_claims and tenant is not but:
-                self.send(tenant, event)
+    def tell_followers(self, event: FrameworkEvent, but: FrameworkEntry | None = None) -> None:
+        for framework in self.frameworks.values():
+            if framework.follows_claims and framework is not but:
+                self.send(framework, event)

@@ -60,8 +60,8 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
         for record in saved.forgotten.values():
             cluster.forgotten[record.node.name, record.node.instance] = record.node
             cluster.destroyed += [record.node] * record.destroyed
-        for name, framework in saved.frameworks.items():
-            cluster.tenant(name).epoch = framework.epoch
+        for name, stored in saved.frameworks.items():
+            cluster.framework(name).epoch = stored.epoch
         self._allocator = Allocator(cluster, self.epoch, offer_timeout)
         tasks = Tasks(cluster, self._allocator)
         self.admission = Admission(cluster, saved.enrolled, saved.revocations)
@@ -69,12 +69,12 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
         self._frameworks = Frameworks(
             cluster, self._allocator, tasks, self._nodes, self.admission, self.epoch
         )
-        self._strangers: set[int] = set()  # Links that have not said who they are.
+        self._unregistered: set[int] = set()  # Links that have not said who they are.
 
     def _apply(self, event: LinkEvent | Enroll) -> None:
         match event:
             case Connected(link=link):
-                self._strangers.add(link)
+                self._unregistered.add(link)
             case Disconnected(link=link):
                 self._forget(link)
             case Received(link=link, message=message):
@@ -92,9 +92,9 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
             return self._nodes.receive(link, message)
         if self._frameworks.owns(link):
             return self._frameworks.receive(link, message)
-        if link not in self._strangers:
+        if link not in self._unregistered:
             return None  # Refused or superseded: nothing that it says counts.
-        self._strangers.remove(link)
+        self._unregistered.remove(link)
         if not isinstance(message, RegisterNode | RegisterFramework):
             return Refused("a stream must begin by registering")
         if message.master_epoch > self.epoch:
@@ -105,6 +105,6 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
         return None
 
     def _forget(self, link: int) -> None:
-        self._strangers.discard(link)
+        self._unregistered.discard(link)
         self._nodes.disconnected(link)
         self._frameworks.disconnected(link)

@@ -29,7 +29,7 @@ from stower.common.model.values import Message
 from stower.common.runtime.step import EpochRecord
 from stower.master.core.admission import Admission
 from stower.master.core.allocator import Allocator
-from stower.master.core.cluster import Cluster, Member, Tenant
+from stower.master.core.cluster import Cluster, FrameworkEntry, NodeEntry
 from stower.master.core.nodes import Nodes
 from stower.master.core.tasks import Tasks
 
@@ -54,7 +54,7 @@ class Frameworks:
         self._allocator = allocator
         self._tasks = tasks
         self._epoch = epoch
-        self._connected: dict[int, Tenant] = {}
+        self._connected: dict[int, FrameworkEntry] = {}
 
     def owns(self, link: int) -> bool:
         return link in self._connected
@@ -62,78 +62,80 @@ class Frameworks:
     def register(self, link: int, request: RegisterFramework) -> Refused | None:
         if not is_name(request.name):
             return Refused(f"{request.name[:80]!r} is not a valid framework name")
-        tenant = self._cluster.tenant(request.name)
+        framework = self._cluster.framework(request.name)
         superseded = Refused(f"a later framework has registered as {request.name}")
-        if request.epoch < tenant.epoch:
+        if request.epoch < framework.epoch:
             return superseded
-        if (old := tenant.link) is not None:
-            self._cluster.send(tenant, superseded)
+        if (old := framework.link) is not None:
+            self._cluster.send(framework, superseded)
             self.disconnected(old)
-        tenant.link, tenant.epoch = link, request.epoch
-        tenant.follows_claims, tenant.unresponsive = request.follow_claims, False
-        self._connected[link] = tenant
-        self._cluster.context.write("frameworks", tenant.name, EpochRecord(tenant.epoch))
-        self._cluster.send(tenant, Registered(self._epoch))
-        for node in self._cluster.forgotten.values():
-            self._cluster.send(tenant, NodeChanged(node, unreachable=True, forgotten=True))
-        for member in self._cluster.members.values():
-            self._describe(member, tenant)
-        self._cluster.send(tenant, Synced())
+        framework.link, framework.epoch = link, request.epoch
+        framework.follows_claims, framework.unresponsive = request.follow_claims, False
+        self._connected[link] = framework
+        self._cluster.context.write("frameworks", framework.name, EpochRecord(framework.epoch))
+        self._cluster.send(framework, Registered(self._epoch))
+        for info in self._cluster.forgotten.values():
+            self._cluster.send(framework, NodeChanged(info, unreachable=True, forgotten=True))
+        for node in self._cluster.nodes.values():
+            self._describe(node, framework)
+        self._cluster.send(framework, Synced())
         return None
 
-    def _describe(self, member: Member, tenant: Tenant) -> None:
-        own = {t: e.update for t, e in member.tasks.items() if e.update.framework == tenant.name}
-        messages: list[Message] = list(member.holdings.values()) if tenant.follows_claims else []
+    def _describe(self, node: NodeEntry, framework: FrameworkEntry) -> None:
+        own = {t: e.update for t, e in node.tasks.items() if e.update.framework == framework.name}
+        messages: list[Message] = list(node.holdings.values()) if framework.follows_claims else []
         messages += own.values()
-        messages += (gone for gone in member.removals.values() if gone.framework == tenant.name)
-        if tenant.follows_claims:
-            others = ((key, claim) for key, claim in member.book.claims.items() if key not in own)
-            messages += (ClaimChanged(member.name, str(key), claim) for key, claim in others)
-        for message in (*messages, member.event):
-            self._cluster.send(tenant, message)
+        messages += (gone for gone in node.removals.values() if gone.framework == framework.name)
+        if framework.follows_claims:
+            others = (
+                (key, claim) for key, claim in node.resources.claims.items() if key not in own
+            )
+            messages += (ClaimChanged(node.name, str(key), claim) for key, claim in others)
+        for message in (*messages, node.event):
+            self._cluster.send(framework, message)
 
     def disconnected(self, link: int) -> None:
-        if (tenant := self._connected.pop(link, None)) is not None:
-            tenant.link = None
-            self._tasks.end_reservations(tenant)
-            self._allocator.set_demand(tenant, Demand())
-            for loan in list(tenant.offers.values()):
-                self._allocator.end(loan)
+        if (framework := self._connected.pop(link, None)) is not None:
+            framework.link = None
+            self._tasks.end_reservations(framework)
+            self._allocator.set_demand(framework, Demand())
+            for offer in list(framework.offers.values()):
+                self._allocator.end(offer)
 
     def receive(self, link: int, message: Message) -> Refused | None:
-        tenant = self._connected[link]
+        framework = self._connected[link]
         if violation := self._violation(message):
             return Refused(violation)
         match message:
             case Demand():
-                self._allocator.set_demand(tenant, message)
+                self._allocator.set_demand(framework, message)
             case Accept():
-                self._tasks.accept(tenant, message)
+                self._tasks.accept(framework, message)
             case Decline(offers=offers, refuse_seconds=seconds):
                 seconds = DEFAULT_REFUSE_SECONDS if seconds is None else seconds
-                self._tasks.answered(tenant, offers, seconds)
+                self._tasks.end_answered_offers(framework, offers, seconds)
             case Kill():
-                self._tasks.kill(tenant, message)
+                self._tasks.kill(framework, message)
             case Proceed():
-                self._tasks.proceed(tenant, message)
+                self._tasks.proceed(framework, message)
             case Acknowledge():
-                self._tasks.acknowledge(tenant, message)
+                self._tasks.acknowledge(framework, message)
             case Reconcile():
-                self._tasks.reconcile(tenant, message)
+                self._tasks.reconcile(framework, message)
             case Reserve():
-                self._tasks.reserve(tenant, message)
+                self._tasks.reserve(framework, message)
             case Remove() | Refresh():
-                self._forward(message.node, replace(message, framework=tenant.name))
+                self._forward(message.node, replace(message, framework=framework.name))
             case Drain():
                 self._nodes.drain(message)
             case Forget():
                 self._nodes.forget(message)
             case Revoke():
                 self._admission.revoke(message)
-                self._cluster.send(tenant, message)
+                self._cluster.send(framework, message)
             case Resync():
-                for node in [message.node] if message.node else self._cluster.members:
-                    self._forward(node, Resync(node))
+                for node_name in [message.node] if message.node else self._cluster.nodes:
+                    self._forward(node_name, Resync(node_name))
             case _:
                 return Refused(f"unexpected {type(message).__name__} from a registered framework")
         return None
@@ -159,6 +161,6 @@ class Frameworks:
                 return "a kill needs a signal up to 64, and a grace that is not negative"
         return None
 
-    def _forward(self, node: str, message: Message) -> None:
-        if (member := self._cluster.members.get(node)) is not None:
-            self._cluster.send(member, message)
+    def _forward(self, node_name: str, message: Message) -> None:
+        if (node := self._cluster.nodes.get(node_name)) is not None:
+            self._cluster.send(node, message)

@@ -158,4 +158,4 @@ def test_stale_registrations_are_refused_and_change_nothing():
     assert refusals(3, RegisterFramework("f", epoch=5)) == [Send(3, superseded)]
     assert "stale" in refusals(4, RegisterFramework("f", 7, master.epoch + 1))[0].message.message
     master.handle(1000.0, Received(1, Demand((Shape(room(1), 1),))))
-    assert (master.cluster.tenants["f"].link, master.cluster.tenants["f"].wants) == (2, {})
+    assert (master.cluster.frameworks["f"].link, master.cluster.frameworks["f"].requests) == (2, {})

@@ -33,9 +33,7 @@ def with_machine(types=FOUR, **settings):
 
 def is_forgotten(world):
     core = world.framework.core
-    return not (
-        len(core.pool.machines) or core.ledger.accounts or world.master.core.cluster.members
-    )
+    return not (len(core.pool.machines) or core.ledger.accounts or world.master.core.cluster.nodes)
 
 
 def test_an_idle_machine_is_released_and_leaves_its_cost_and_its_exit_statuses():

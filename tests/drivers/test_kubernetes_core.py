@@ -21,7 +21,13 @@ from stower.framework.core.model.events import NodeClosed
 from stower.framework.drivers.foreign.core.runs import LAUNCH_SECONDS
 from stower.framework.drivers.kubernetes.core import events, objects
 from stower.framework.drivers.kubernetes.core.core import KubernetesCore
-from stower.framework.drivers.kubernetes.core.objects import Machine, Own, Pod, Process, State
+from stower.framework.drivers.kubernetes.core.objects import (
+    KubernetesNode,
+    OwnPodStatus,
+    Pod,
+    Process,
+    State,
+)
 
 ONE = Claim(Resources(1000))
 TASK = Task("t-1", ONE, "image", container="a.0123")
@@ -30,14 +36,16 @@ RUNNING = State(running=Process())
 
 
 def ours(state=RUNNING, claim=ONE, **more):
-    return events.Watched(Pod(KEY, "n1", claim, Own(TASK.id, TASK.container, state, **more)))
+    return events.Watched(
+        Pod(KEY, "n1", claim, OwnPodStatus(TASK.id, TASK.container, state, **more))
+    )
 
 
 class Driver:
     def __init__(self):
         self.now, self.core = 1000.0, KubernetesCore(1000.0, [])
-        self.machine = Machine(Node("n1", Resources(2000), "uid"), True, "", 110)
-        self.do(events.ListingBegan("ns"), events.Listed((self.machine,), ()))
+        self.kube_node = KubernetesNode(Node("n1", Resources(2000), "uid"), True, "", 110)
+        self.do(events.ListingBegan("ns"), events.Listed((self.kube_node,), ()))
 
     def do(self, *happened, after=0):
         self.now += after
@@ -91,7 +99,7 @@ def test_a_pod_that_appears_after_it_was_given_up_is_counted_and_deleted(driver)
 
 
 def test_a_listing_ends_only_the_tasks_that_it_must_have_shown(driver):
-    create, empty = driver.launch(), events.Listed((driver.machine,), ())
+    create, empty = driver.launch(), events.Listed((driver.kube_node,), ())
     assert states(driver.do(events.ListingBegan("ns"), events.Answered(create, 200), empty)) == []
     driver.do(ours())
     assert states(driver.do(events.ListingBegan("ns"), empty)) == [TaskState.LOST]
@@ -108,7 +116,7 @@ def test_what_admission_adds_to_our_pod_is_counted_and_ends_with_it(driver):
 
 def test_a_pod_that_never_starts_is_given_up_unless_its_node_is_away(driver):
     driver.launch()
-    away = msgspec.structs.replace(driver.machine, ready=False)
+    away = msgspec.structs.replace(driver.kube_node, ready=False)
     driver.do(ours(State(waiting=Process("ContainerCreating"))), events.Watched(away))
 
     def wait_it_out():
@@ -116,7 +124,7 @@ def test_a_pod_that_never_starts_is_given_up_unless_its_node_is_away(driver):
         return [each for _ in range(TIME_OUT_PARTS) for each in driver.do(after=part)]
 
     assert states(wait_it_out()) == []
-    driver.do(events.Watched(driver.machine))
+    driver.do(events.Watched(driver.kube_node))
     effects = wait_it_out()
     assert (states(effects), orders(effects)) == ([TaskState.DROPPED], [events.Delete(KEY, 1)])
 

@@ -23,7 +23,7 @@ from stower.common.model.protocol import (
 from stower.common.model.resources import Claim, Resources
 from stower.common.model.values import Payload
 from stower.framework.core.model.events import ClusterLost, Confirm
-from stower.framework.drivers.mesos.core import events, forms
+from stower.framework.drivers.mesos.core import events, messages
 from stower.framework.drivers.mesos.core.core import MesosCore
 from stower.framework.drivers.mesos.core.offers import LONG_FILTER_SECONDS, REVIVE_SECONDS
 from stower.framework.drivers.mesos.recordio import records
@@ -36,7 +36,7 @@ AGENT = {
     "total_resources": resources.show(bag(cpus=4)),
 }
 CONNECTED = events.Connected(
-    "F1", msgspec.convert({"get_agents": {"agents": [AGENT]}}, forms.State)
+    "F1", msgspec.convert({"get_agents": {"agents": [AGENT]}}, messages.State)
 )
 BLOCKED = Demand((Shape(Resources(9000), 1),))
 PLANNED = Demand((Shape(Resources(3000), 1, ("n1",)),))
@@ -50,11 +50,13 @@ def offer(id, cpus):
         "agent_id": {"value": "S1"},
         "resources": resources.show(bag(cpus=cpus)),
     }
-    return msgspec.convert({"offers": [one]}, forms.Offers)
+    return msgspec.convert({"offers": [one]}, messages.Offers)
 
 
 def status(state, **more):
-    return forms.Update(forms.Status(forms.Id("t-1"), state, agent_id=forms.Id("S1"), **more))
+    return messages.Update(
+        messages.Status(messages.Id("t-1"), state, agent_id=messages.Id("S1"), **more)
+    )
 
 
 class Driver:
@@ -101,7 +103,7 @@ def test_two_offers_of_one_agent_are_accepted_together(driver):
 
 
 def test_an_accept_with_a_rescinded_offer_is_not_sent_and_the_other_goes_back(driver):
-    driver.do(PLANNED, offer("O1", 2), offer("O2", 2), forms.Rescind(forms.Id("O1")))
+    driver.do(PLANNED, offer("O1", 2), offer("O2", 2), messages.Rescind(messages.Id("O1")))
     effects = driver.do(Accept("n1", ("O1", "O2"), (TASK,)))
     assert states(effects) == [TaskState.DROPPED]
     assert (effects[-1].type, effects[-1].body["offer_ids"]) == ("DECLINE", [{"value": "O2"}])
@@ -237,6 +239,6 @@ def test_the_events_in_mesoss_manual_are_understood():
                 )
             except ValueError:
                 continue
-            if not schema.mistakes(kind, example) and msgspec.convert(example, forms.Event).body:
+            if not schema.mistakes(kind, example) and msgspec.convert(example, messages.Event).body:
                 understood.add(example["type"])
     assert understood >= {"SUBSCRIBED", "RESCIND", "AGENT_ADDED", "AGENT_REMOVED"}

@@ -5,7 +5,7 @@ import pytest_twisted
 from twisted.internet import reactor
 
 from stower.common.config.settings import KubernetesSettings
-from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.asyncio_bridge import await_asyncio
 from stower.common.runtime.waiting import first_of, sleep, within
 from stower.framework.drivers.kubernetes import watching
 from stower.framework.drivers.kubernetes.api import Api
@@ -18,7 +18,7 @@ async def api(control):
     api = Api(reactor, KubernetesSettings(str(control.kubeconfig())))
     await api.prepare()
     yield api
-    await cross(api._session.close())
+    await await_asyncio(api._session.close())
     control.clear()
 
 
@@ -72,7 +72,7 @@ async def test_it_resumes_from_a_bookmark_and_names_a_malformed_event(control):
     api = Api(reactor, KubernetesSettings(str(control.kubeconfig(server=server.url))))
     with pytest.raises(ConnectionError, match="its reply is malformed"):
         await watching.Watcher(reactor, api, "/pods", PodObject, str).watch(print, no_congestion)
-    await cross(api._session.close())
+    await await_asyncio(api._session.close())
     server.close()
     assert "resourceVersion=77&allowWatchBookmarks=true" in asked[1]
 

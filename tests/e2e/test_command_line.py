@@ -9,9 +9,9 @@ import pytest
 
 from stower.cli.base.examples import EXAMPLES
 from stower.cli.base.output import print_table
+from stower.cli.commands import ALL_COMMANDS
 from stower.cli.completion import parser_of
 from stower.cli.doctor.cluster import _clocks
-from stower.cli.main import ALL_COMMANDS
 from stower.common.trust.identity import Role
 from tests.support.cluster import Cluster
 from tests.support.secured import Secured

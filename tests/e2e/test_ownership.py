@@ -13,7 +13,7 @@ import docker
 import pytest
 
 from stower.common.api.client import ApiError
-from stower.common.http.crowd import MAX_CONNECTIONS
+from stower.common.http.limiter import MAX_CONNECTIONS
 from tests.support.secured import Secured
 from tests.support.tools import run, tool, until
 

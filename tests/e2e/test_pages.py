@@ -5,7 +5,7 @@ import re
 import pytest
 
 from stower import client
-from stower.cli.main import ALL_COMMANDS
+from stower.cli.commands import ALL_COMMANDS
 from stower.framework import providers
 from stower.framework.api import routes
 from stower.framework.api.translate import job_options

@@ -7,17 +7,17 @@ from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
-from stower.common.http.crowd import REQUESTS_IN_A_TURN
 from stower.common.http.exchange import Response
+from stower.common.http.limiter import REQUESTS_IN_A_TURN
 from stower.common.http.server import Server
 from stower.common.model.protocol import Resync
 from stower.common.rpc import wire
 from stower.common.rpc.links import Links
 from stower.common.rpc.stream import Stream
-from stower.common.runtime.daemon import StartAfresh
 from stower.common.runtime.loop import Loop
 from stower.common.runtime.step import Core, EpochRecord, Received
 from stower.common.runtime.waiting import Signal, sleep, spawn
+from stower.common.service.daemon import StartAfresh
 
 BATCHES, EACH = 400, 250
 

@@ -13,7 +13,7 @@ from twisted.internet.task import Clock
 from twisted.internet.testing import StringTransport
 
 from stower.common.docker.frames import FrameAligner, Unframer, frame
-from stower.common.http import crowd, server
+from stower.common.http import limiter, server
 from stower.common.http.exchange import Response, json_lines, read_all
 from stower.executor.runtimes.host import journal, shim
 from stower.executor.runtimes.host.process import HostProcess
@@ -143,7 +143,7 @@ def converse(parts, listener=None):
     for part in parts:
         connection.dataReceived(part)
     connection.readConnectionLost()
-    assert transport.disconnecting and connection not in listener.crowd.connections
+    assert transport.disconnecting and connection not in listener.limiter.connections
     return transport.value()
 
 
@@ -201,7 +201,7 @@ def test_garbage_gets_an_answer_or_a_closed_connection_and_never_an_internal_err
 
 
 def test_a_connection_past_the_limit_is_refused_before_it_says_anything(monkeypatch):
-    monkeypatch.setattr(crowd, "MAX_CONNECTIONS", 1)
+    monkeypatch.setattr(limiter, "MAX_CONNECTIONS", 1)
     listener = server.Server(Clock(), echo, {})
     first = listener.connection()
     first.makeConnection(Transport())

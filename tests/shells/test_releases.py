@@ -10,7 +10,6 @@ from twisted.internet import reactor
 
 from stower.cli.base import config
 from stower.cli.launch import layout
-from stower.common.config.home import Home
 from stower.common.config.settings import (
     ClusterSettings,
     FrameworkSettings,
@@ -18,7 +17,8 @@ from stower.common.config.settings import (
     NodeSettings,
 )
 from stower.common.model.resources import Resources
-from stower.common.runtime.daemon import Daemon
+from stower.common.service.daemon import Daemon
+from stower.common.service.home import Home
 from stower.common.stores import formats
 from stower.common.stores.opening import leading
 from stower.common.stores.sqlite import SqliteStore
@@ -167,9 +167,9 @@ def check_framework(saved):
 
 def check_master(saved):
     cluster = master.MasterCore(NOW, saved, 5.0, {}).cluster
-    draining = {name: member.draining for name, member in cluster.members.items()}
+    draining = {name: member.draining for name, member in cluster.nodes.items()}
     assert draining == {"a": False, "b": False, MACHINE: False, "c": True}
-    a = cluster.members["a"].node
+    a = cluster.nodes["a"].info
     assert (a.capacity, a.site, a.labels) == (
         Resources(4000, 4 * GIB, 2000),
         "east",

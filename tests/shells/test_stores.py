@@ -7,17 +7,17 @@ import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
-from stower.common.config.home import Home
 from stower.common.config.settings import ClusterSettings
 from stower.common.errors import StowerError
 from stower.common.model.protocol import Shared
 from stower.common.model.values import Payload
-from stower.common.runtime.daemon import Daemon, StartAfresh
 from stower.common.runtime.loop import WriteError
 from stower.common.runtime.step import EpochRecord
+from stower.common.service.daemon import Daemon, StartAfresh
+from stower.common.service.home import Home
 from stower.common.stores import formats
 from stower.common.stores.lease import Lease
-from stower.common.stores.opening import leading, shelf
+from stower.common.stores.opening import leading, offline_store
 from stower.common.stores.postgres import PostgresStore
 from tests.support.postgres import PASSWORD, PgBouncer
 
@@ -102,7 +102,7 @@ async def test_a_record_that_cannot_be_read_is_named(home):
 @pytest_twisted.ensureDeferred
 async def test_what_is_put_on_a_shelf_opens_whole_until_it_is_retired(home):
     rows = [("t", str(number), b'{"epoch":%d}' % number) for number in (3, 1, 2)]
-    (kept := shelf(home.settings.store, home.folder, "master")).fill(rows)
+    (kept := offline_store(home.settings.store, home.folder, "master")).fill(rows)
     async with opened(home) as store:
         await store.write({("t", "1"): None})
     assert kept.rows() == [rows[0], rows[2]]
@@ -133,7 +133,7 @@ async def test_migrations_run_once_in_order_and_an_older_stower_refuses_the_resu
             await store.write({("old", "k"): ONE})
     with monkeypatch.context() as later_stower:
         later_stower.setattr(formats, "MIGRATIONS", [*formats.MIGRATIONS, rename_table, add_twins])
-        copied = shelf(home.settings.store, home.folder, "master").rows()
+        copied = offline_store(home.settings.store, home.folder, "master").rows()
         assert [row[:2] for row in copied] == [("new", "k"), ("new", "k+")]
         for name in ("master", "framework/a", "master"):
             async with opened(home, name) as store:

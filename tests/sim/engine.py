@@ -154,26 +154,30 @@ class Runtime:
             self._report(_sighting(box))
         elif box is not None or self._outside.pop(name, None):
             self._outside[name] = box is not None
-            self._report(events.SeenOutside(name, box.claim if box and box.running else None))
+            self._report(
+                events.OutsideClaimObserved(name, box.claim if box and box.running else None)
+            )
         else:
-            self._report(events.Vanished(name, hint and hint.last_exit_code))
+            self._report(events.ContainerVanished(name, hint and hint.last_exit_code))
 
-    async def survey(self, containers):
-        await self.take_stock()
+    async def relist(self, containers):
+        await self.report_inventory()
         for name in dict.fromkeys([*self._engine.boxes, *self._outside, *containers]):
             self._inspect(name)
 
-    async def take_stock(self):
+    async def report_inventory(self):
         await self._call()
         self.report_stock()
 
     def report_stock(self):
-        self._report(events.Stocked(DOCKER, IMAGE, dict(self._engine.images)))
+        self._report(events.InventoryListed(DOCKER, IMAGE, dict(self._engine.images)))
         self._report(
-            events.Stocked(DOCKER, VOLUME, dict.fromkeys(self._engine.volumes, Holding(own=True)))
+            events.InventoryListed(
+                DOCKER, VOLUME, dict.fromkeys(self._engine.volumes, Holding(own=True))
+            )
         )
 
-    async def look(self, container):
+    async def inspect(self, container):
         await self._call()
         self._inspect(container)
 
@@ -238,12 +242,12 @@ class Runtime:
             await sleep(self._reactor, self._engine.teardown_seconds)
         if box is not None and box.instance == self._instance:
             self._engine.remove(container)
-        self._report(events.Vanished(container, box and box.last_exit_code))
+        self._report(events.ContainerVanished(container, box and box.last_exit_code))
 
 
 def _sighting(box):
     run = box.run
-    return events.Seen(
+    return events.ContainerObserved(
         DOCKER,
         box.name,
         box.framework,

@@ -90,12 +90,12 @@ class Faults:
     def stale_executor(self):
         """The registration of an earlier life arrives late."""
         node = self._node()
-        if node.up and (member := self._world.master.core.cluster.members.get(node.name)):
-            hello = protocol.RegisterNode(member.node, member.epoch - 1)
+        if node.up and (member := self._world.master.core.cluster.nodes.get(node.name)):
+            hello = protocol.RegisterNode(member.info, member.epoch - 1)
             stored = self._world.master.disk.tables.get("nodes", {}).get(node.name, b"")
             if (
                 str(member.epoch).encode() in stored
-                and member.node.instance == node.core.node.instance
+                and member.info.instance == node.core.node.instance
             ):
                 Echo(self._world, f"echo of {node.name}", hello).start()
 

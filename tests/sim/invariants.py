@@ -40,8 +40,11 @@ class Judge:
 
     def _check_master(self, cluster):
         held = Counter()
-        for member in cluster.members.values():
-            book, live = member.book, [e for e in member.tasks.values() if not e.update.state.final]
+        for member in cluster.nodes.values():
+            book, live = (
+                member.resources,
+                [e for e in member.tasks.values() if not e.update.state.final],
+            )
             used = sum((claim.resources for claim in book.claims.values()), NOTHING)
             offered = sum((loan.resources for loan in member.offers.values()), NOTHING)
             require((used, offered) == (book.used, member.offered), f"{member.name}: a sum is off")
@@ -50,7 +53,7 @@ class Judge:
                 len(book.claims) == len(live) + len(member.outside),
                 f"{member.name}: a claim is astray",
             )
-            incarnation = (member, member.node.instance)
+            incarnation = (member, member.info.instance)
             require(
                 member.epoch >= self._epochs.get(incarnation, 0), f"a stale {member.name} is in"
             )
@@ -59,9 +62,11 @@ class Judge:
                 self._away[member.name] = self._world.clock.now
             for entry in live:
                 held[entry.update.framework] += book.claims[entry.update.task].resources.milli_cpus
-        for name, tenant in cluster.tenants.items():
+        for name, tenant in cluster.frameworks.items():
             offered = sum(loan.resources.milli_cpus for loan in tenant.offers.values())
-            require(tenant.held.milli_cpus == held[name] + offered, f"the share of {name} is off")
+            require(
+                tenant.allocated.milli_cpus == held[name] + offered, f"the share of {name} is off"
+            )
             require(tenant.epoch >= self._epochs.get(tenant, 0), f"a stale {name} was let in")
             self._epochs[tenant] = tenant.epoch
             require(tenant.link or not tenant.offers, f"{name} is gone and holds an offer")
@@ -148,7 +153,7 @@ def check_at_rest(world, user):
                     owner.name,
                 )
     require(
-        not any(t.offers for t in master.tenants.values() if t.name == "stower"),
+        not any(t.offers for t in master.frameworks.values() if t.name == "stower"),
         "we sit on an offer",
     )
     saved = framework_core.Saved.load(world.framework.disk)
@@ -174,15 +179,15 @@ def _truly_used(node):
 def _check_books(world, healthy):
     for name, node in healthy.items():
         member, account = (
-            world.master.core.cluster.members.get(name),
+            world.master.core.cluster.nodes.get(name),
             world.framework.core.ledger.accounts.get(name),
         )
         require(member and account and account.ready, f"{name} is not back")
         truth = {box.run.task for box in node.engine.running()}
-        suspect = next((str(key) for key in member.book.claims if key not in truth), "")
+        suspect = next((str(key) for key in member.resources.claims if key not in truth), "")
         require(
-            member.book.used == account.used == _truly_used(node),
-            f"{name} uses {_truly_used(node)}, not {member.book.used} or {account.used}",
+            member.resources.used == account.used == _truly_used(node),
+            f"{name} uses {_truly_used(node)}, not {member.resources.used} or {account.used}",
             suspect.removeprefix("outside:"),
         )
 

@@ -10,7 +10,7 @@ from stower.common.runtime.step import Connected, Disconnected, Received, Send
 from stower.executor.core import state as executor_state
 from stower.executor.core.core import ExecutorCore
 from stower.executor.core.events import Start
-from stower.executor.orders import Orders
+from stower.executor.order_runner import OrderRunner
 from stower.framework.core import core as framework_core
 from stower.framework.core.model.events import Answer, CopyImage, Notice
 from stower.framework.core.model.provider_calls import ProviderCall
@@ -138,7 +138,7 @@ class Executor(Process):
         core = ExecutorCore(self.reactor.seconds(), node, saved, self.world.executor_settings)
         self._run(core, self._perform)
         self.runtime = Runtime(self.engine, self.reactor, core.identity.disk, self.loop.submit)
-        self._orders = Orders(
+        self._orders = OrderRunner(
             self.reactor, {DOCKER: self.runtime}, self.loop.submit, self.engine.late
         )
 

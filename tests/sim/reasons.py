@@ -151,7 +151,7 @@ class Truth:
             require(places < gang.size or pinned, f"the gang fits: {reason}", self._container.name)
 
     def _is_drained(self, node):
-        member = self._world.master.core.cluster.members.get(node.name)
+        member = self._world.master.core.cluster.nodes.get(node.name)
         return member is not None and member.draining
 
     def _check_nodes(self, reason):

@@ -77,7 +77,7 @@ def act_before_commit(patch):
 
 def no_epoch_check(patch):
     def register(self, link, request):
-        self._cluster.tenant(request.name).epoch = 0
+        self._cluster.framework(request.name).epoch = 0
         return original(self, link, request)
 
     original = frameworks.Frameworks.register
@@ -116,7 +116,9 @@ def unreachable_is_dead(patch):
 
 
 def an_empty_disk_proves_that_nothing_ran(patch):
-    patch.setattr(master_tasks, "_verdict", lambda *_: (protocol.TaskState.DROPPED, ""))
+    patch.setattr(
+        master_tasks, "_fate_of_unknown_task", lambda *_: (protocol.TaskState.DROPPED, "")
+    )
     patch.setattr(roster.Roster, "_lose_files", lambda *_: None)
 
 
@@ -136,17 +138,17 @@ def a_kill_is_sent_only_once(patch):
 def offers_outlive_their_room(patch):
     def room_changed(self, member, freed):
         self._reindex(member)
-        self._open(member.name)
+        self._mark_gained_room(member.name)
 
     patch.setattr(allocator.Allocator, "room_changed", room_changed)
 
 
 def stale_outside_claims(patch):
     def admit(self, link, request, snapshot):
-        known = self._cluster.members.get(request.node.name)
+        known = self._cluster.nodes.get(request.node.name)
         kept = (
             [
-                protocol.ClaimChanged(known.name, n, known.book.claims[f"outside:{n}"])
+                protocol.ClaimChanged(known.name, n, known.resources.claims[f"outside:{n}"])
                 for n in known.outside
             ]
             if known

@@ -157,7 +157,7 @@ class World:
     def booked(self, node):
         """In CPUs. Master and framework must agree."""
         used = self.framework.core.ledger.accounts[node].used
-        assert used == self.master.core.cluster.members[node].book.used
+        assert used == self.master.core.cluster.nodes[node].resources.used
         return used.milli_cpus / 1000
 
     # Called by the simulated parts.

@@ -4,9 +4,9 @@ from typing import Any
 
 from stower.common.config.paths import socket_path
 from stower.common.errors import StowerError
-from stower.common.http import client
 from stower.common.http.exchange import HttpError, Request, Response, fetch, read_version
 from stower.common.runtime.waiting import Reactor
+from stower.executor.runtimes.docker import http_client
 from stower.executor.runtimes.docker.capabilities import Capabilities
 
 OWN_VERSION = (1, 41)  # What the executor's own calls are written against.
@@ -55,4 +55,4 @@ class Engine:
             return None
 
     async def _send(self, request: Request) -> Response:
-        return await client.send(self._reactor, self._path, request)
+        return await http_client.send(self._reactor, self._path, request)

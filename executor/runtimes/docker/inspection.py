@@ -11,7 +11,7 @@ from stower.common.docker.times import read_time
 from stower.common.model.protocol import DOCKER
 from stower.common.model.resources import WHOLE, Claim, Port, Resources
 from stower.common.model.values import Payload
-from stower.executor.core.events import Seen
+from stower.executor.core.events import ContainerObserved
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes.docker.gpus import taken_gpus
 
@@ -33,12 +33,12 @@ def is_running(found: Inspection) -> bool:
     return bool(found["State"]["Running"])  # Paused and restarting ones hold their room too.
 
 
-def sighting(
+def observation(
     found: Inspection, last_exit_code: int | None, last_oom_at: float, warnings: tuple[str, ...]
-) -> Seen:
+) -> ContainerObserved:
     state, running = found["State"], is_running(found)
     started_at = read_time(state["StartedAt"])
-    return Seen(
+    return ContainerObserved(
         DOCKER,
         labels(found)[CONTAINER],
         labels(found).get(FRAMEWORK, ""),

@@ -22,7 +22,7 @@ from stower.common.http.router import Router
 from stower.common.model.protocol import GPUS, NETWORK, VOLUME, Fault, Node, Shared, Task
 from stower.common.model.values import Payload
 from stower.common.runtime.waiting import Reactor
-from stower.executor.core.events import Prepare, Progressed, Vanished
+from stower.executor.core.events import ContainerVanished, Prepare, Progressed
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import LaunchError, Report
 from stower.executor.runtimes.docker import inspection
@@ -58,7 +58,7 @@ class DockerRuntime:
                     f"{m} /containers/{{}}": self._about_container
                     for m in ("GET", "HEAD", "POST", "PUT")
                 },
-                "GET /images/json": self._watcher.stock.images.serve_list,
+                "GET /images/json": self._watcher.inventory.images.serve_list,
                 "POST /commit": self._commit,
                 "POST /images/create": self._create_image,
                 "POST /networks/create": self._create_network,
@@ -69,20 +69,20 @@ class DockerRuntime:
     async def watch(self) -> None:
         await self._watcher.watch()
 
-    async def survey(self, containers: tuple[str, ...]) -> None:
-        await self._watcher.survey(containers)
+    async def relist(self, containers: tuple[str, ...]) -> None:
+        await self._watcher.relist(containers)
 
-    async def look(self, container: str) -> None:
+    async def inspect(self, container: str) -> None:
         if (engine_id := self._watcher.id_of(container)) is None:
-            self._report(Vanished(container))
+            self._report(ContainerVanished(container))
         else:
-            await self._watcher.look(engine_id)
+            await self._watcher.inspect(engine_id)
 
-    async def take_stock(self) -> None:
-        await self._watcher.stock.take_all()
+    async def report_inventory(self) -> None:
+        await self._watcher.inventory.report_all()
 
     async def remove_volume(self, name: str) -> None:
-        await self._watcher.stock.remove_volume(name)
+        await self._watcher.inventory.remove_volume(name)
 
     async def prepare(self, order: Prepare, made: Callable[[str], None]) -> None:
         task, capabilities = order.task, self._engine.capabilities
@@ -94,7 +94,7 @@ class DockerRuntime:
         if any(each.kind == VOLUME for each in task.shared) and not await self._has_image(task):
             await self._pull(task)
         for shared in task.shared:
-            if await self._watcher.stock.provide(shared) and shared.kind == VOLUME:
+            if await self._watcher.inventory.provide(shared) and shared.kind == VOLUME:
                 made(shared.name)
         try:
             await self._create(order, config)
@@ -145,7 +145,7 @@ class DockerRuntime:
 
     async def _pull(self, task: Task) -> None:
         if is_image_id(task.image):
-            await self.take_stock()  # The framework must learn that the image is gone.
+            await self.report_inventory()  # The framework must learn that the image is gone.
             raise LaunchError(f"its image is no longer on {self._node.name}", Fault.NODE)
         request = Request.of("POST", "/images/create", fromImage=full_name(task.image))
         if task.platform:
@@ -184,7 +184,7 @@ class DockerRuntime:
             path = f"/containers/{engine_id}"
             await self._engine.call_unless(404, "DELETE", path, force=1, v=int(volumes))
             self._watcher.gone(engine_id)
-        self._report(Vanished(container))
+        self._report(ContainerVanished(container))
 
     async def serve(self, request: Request) -> Response:
         return await self._routes(request)
@@ -249,7 +249,7 @@ class DockerRuntime:
 
     async def _create_network(self, request: Request) -> Response:
         name = (await request.json())["Name"]
-        await self._watcher.stock.provide(
+        await self._watcher.inventory.provide(
             Shared(NETWORK, name, Payload(await read_all(request.body)))
         )
         return Response(201)

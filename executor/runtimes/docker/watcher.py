@@ -19,12 +19,17 @@ from stower.common.model.protocol import DOCKER, Node
 from stower.common.model.resources import Claim, Resources
 from stower.common.runtime.step import back_off
 from stower.common.runtime.waiting import Reactor, each_of, first_of, sleep, spawn, within
-from stower.executor.core.events import RuntimeDown, RuntimeUp, SeenOutside, Vanished
+from stower.executor.core.events import (
+    ContainerVanished,
+    OutsideClaimObserved,
+    RuntimeDown,
+    RuntimeUp,
+)
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import Report
 from stower.executor.runtimes.docker import inspection
 from stower.executor.runtimes.docker.engine import Engine
-from stower.executor.runtimes.docker.stock import Stock
+from stower.executor.runtimes.docker.inventory import Inventory
 
 log = logging.getLogger(__name__)
 
@@ -34,11 +39,11 @@ _CHANGES = frozenset(
 _ANSWER_SECONDS = 10
 _INFO_SECONDS = 60  # An engine counts its images and containers for that answer.
 _PING_SECONDS = 5
-_SURVEY_WIDTH = 4  # Inspections at a time, so that a survey does not crowd out launches.
+_RELIST_WIDTH = 4  # Inspections at a time, so that a survey does not crowd out launches.
 
 
 @dataclass(slots=True)
-class _Known:
+class _ContainerEntry:
     """A container on the engine that is ours, takes room, or is being looked at."""
 
     name: str = ""  # Set if it is ours.
@@ -46,9 +51,9 @@ class _Known:
     exit_code: int | None = None  # From its last `die` event, in case it is gone before we look.
     oom_at: float = 0.0  # From its last `oom` event, by the engine's clock.
     warnings: tuple[str, ...] = ()  # What the engine said when it created the container.
-    begun: int = 0  # Numbers the looks at it.
-    answered: int = 0
-    looking: DeferredLock = field(default_factory=DeferredLock)
+    inspections_begun: int = 0  # Numbers the looks at it.
+    last_answered: int = 0
+    lock: DeferredLock = field(default_factory=DeferredLock)
 
 
 class Watcher:
@@ -67,8 +72,8 @@ class Watcher:
         self._gpus = gpus
         self._count_outside = count_outside
         self._report = report
-        self._known: dict[str, _Known] = {}  # By the engine's id.
-        self.stock = Stock(engine, node.name, report)
+        self._entries: dict[str, _ContainerEntry] = {}  # By the engine's id.
+        self.inventory = Inventory(engine, node.name, report)
         self._ids: dict[str, str] = {}  # Of our containers, by name.
         self.creating: set[str] = set()  # Names whose create is awaited.
 
@@ -76,16 +81,16 @@ class Watcher:
         return self._ids.get(name)
 
     def stop_signal(self, name: str) -> str:
-        return self._known[self._ids[name]].stop_signal or "SIGTERM"
+        return self._entries[self._ids[name]].stop_signal or "SIGTERM"
 
     def created(self, name: str, engine_id: str, warnings: tuple[str, ...] = ()) -> None:
         self._ids[name] = engine_id
-        known = self._known.setdefault(engine_id, _Known())
-        known.name = name
-        known.warnings = warnings or known.warnings
+        entry = self._entries.setdefault(engine_id, _ContainerEntry())
+        entry.name = name
+        entry.warnings = warnings or entry.warnings
 
     def warnings_of(self, name: str) -> tuple[str, ...]:
-        return self._known[self._ids[name]].warnings
+        return self._entries[self._ids[name]].warnings
 
     async def watch(self) -> None:
         failures = 0
@@ -98,14 +103,14 @@ class Watcher:
                 if self._node.report_seconds:
                     failures = 0
                     self._report(RuntimeUp(DOCKER, show_version(self._engine.newest)))
-                    await self._keep_asking()
+                    await self._keep_pinging()
                 request = Request.of("GET", "/events")
                 with request.scope:
                     response = await (await self._engine.request(request)).checked()
                     failures = 0
                     # Only now, so that there is no gap between the survey and the events.
                     self._report(RuntimeUp(DOCKER, show_version(self._engine.newest)))
-                    await first_of(self._follow(response), self._keep_asking())
+                    await first_of(self._follow(response), self._keep_pinging())
                 cause = "it ended its event stream"
             except (OSError, ValueError, StowerError) as error:
                 cause = str(error)
@@ -119,7 +124,7 @@ class Watcher:
         async for event in json_lines(events.body):
             self._on_event(event)
 
-    async def _keep_asking(self) -> None:
+    async def _keep_pinging(self) -> None:
         """An engine that hangs keeps its event stream open, and sends nothing."""
         while True:
             await sleep(self._reactor, _PING_SECONDS)
@@ -132,28 +137,28 @@ class Watcher:
         if action == "remove":  # Podman's word.
             action = "destroy"
         if event.get("Type") == "network" and action in ("connect", "disconnect"):
-            if (engine_id := attributes.get("container", "")) in self._known:
-                spawn(self._look_quietly(engine_id))
+            if (engine_id := attributes.get("container", "")) in self._entries:
+                spawn(self._inspect_after_event(engine_id))
         elif event.get("Type") != "container":
-            self.stock.on_event(event.get("Type", ""), action)
+            self.inventory.on_event(event.get("Type", ""), action)
         elif action == "commit":
-            self.stock.on_event("image", action)
+            self.inventory.on_event("image", action)
         elif action == "create" and attributes.get(labels.INSTANCE) == self._node.instance:
             name = attributes.get(labels.CONTAINER)
             if name not in self.creating and name not in self._ids:  # We had given up on it.
-                spawn(self._look_quietly(str(actor["ID"])))
-        elif action in _CHANGES and (action != "destroy" or actor["ID"] in self._known):
+                spawn(self._inspect_after_event(str(actor["ID"])))
+        elif action in _CHANGES and (action != "destroy" or actor["ID"] in self._entries):
             engine_id = str(actor["ID"])
             if action == "die":
-                known = self._known.setdefault(engine_id, _Known())
-                known.exit_code = int(attributes.get("exitCode", 0))
+                entry = self._entries.setdefault(engine_id, _ContainerEntry())
+                entry.exit_code = int(attributes.get("exitCode", 0))
             elif action == "oom":
-                known = self._known.setdefault(engine_id, _Known())
-                known.oom_at = int(event.get("timeNano", 0)) / 1e9
-            spawn(self._look_quietly(engine_id))
+                entry = self._entries.setdefault(engine_id, _ContainerEntry())
+                entry.oom_at = int(event.get("timeNano", 0)) / 1e9
+            spawn(self._inspect_after_event(engine_id))
 
-    async def survey(self, names: Iterable[str]) -> None:
-        await self.stock.take_all()
+    async def relist(self, names: Iterable[str]) -> None:
+        await self.inventory.report_all()
         listed = await self._engine.call("GET", "/containers/json", all=1)
         ids = {
             each["Id"]
@@ -161,58 +166,58 @@ class Watcher:
             if each["State"] not in ("exited", "created", "dead")
             or labels.CONTAINER in (each.get("Labels") or {})
         }
-        await each_of(self._look_patiently, ids | set(self._known), _SURVEY_WIDTH)
+        await each_of(self._inspect_with_timeout, ids | set(self._entries), _RELIST_WIDTH)
         present = {(each.get("Labels") or {}).get(labels.CONTAINER) for each in listed}
         for name in names:
             if name not in self._ids and name not in present:
-                self._report(Vanished(name))
+                self._report(ContainerVanished(name))
 
-    async def _look_patiently(self, engine_id: str) -> None:
+    async def _inspect_with_timeout(self, engine_id: str) -> None:
         """One container that the engine is stuck on must not hold up the survey of the rest."""
         try:
-            await within(self._reactor, _ANSWER_SECONDS, self.look(engine_id))
+            await within(self._reactor, _ANSWER_SECONDS, self.inspect(engine_id))
         except (TimeoutError, StowerError) as error:
             log.warning("cannot inspect %.12s: %s", engine_id, error)
 
-    async def _look_quietly(self, engine_id: str) -> None:
-        known = self._known.get(engine_id)
-        if known is None or not known.looking.waiting:  # A look that is yet to begin will do.
+    async def _inspect_after_event(self, engine_id: str) -> None:
+        entry = self._entries.get(engine_id)
+        if entry is None or not entry.lock.waiting:  # A look that is yet to begin will do.
             with contextlib.suppress(ConnectionError):  # A survey follows the engine's return.
-                await self._look_patiently(engine_id)
+                await self._inspect_with_timeout(engine_id)
 
-    async def look(self, engine_id: str) -> None:
+    async def inspect(self, engine_id: str) -> None:
         """Looks at one container take turns, so that an old state never follows a newer one."""
-        known = self._known.setdefault(engine_id, _Known())
-        begun_before = known.begun
-        async with known.looking:
-            if known.answered > begun_before:  # One that began since we were asked will do.
+        entry = self._entries.setdefault(engine_id, _ContainerEntry())
+        begun_before = entry.inspections_begun
+        async with entry.lock:
+            if entry.last_answered > begun_before:  # One that began since we were asked will do.
                 return
-            known.begun += 1
+            entry.inspections_begun += 1
             found = await self._engine.call_unless(404, "GET", f"/containers/{engine_id}/json")
-            known.answered = known.begun
+            entry.last_answered = entry.inspections_begun
             if found is None:
                 self.gone(engine_id)
-            elif known.name or self._is_ours(found):
+            elif entry.name or self._is_ours(found):
                 self.created(inspection.labels(found)[labels.CONTAINER], engine_id)
-                known.stop_signal = found["Config"].get("StopSignal") or ""
+                entry.stop_signal = found["Config"].get("StopSignal") or ""
                 self._report(
-                    inspection.sighting(found, known.exit_code, known.oom_at, known.warnings)
+                    inspection.observation(found, entry.exit_code, entry.oom_at, entry.warnings)
                 )
             elif inspection.is_running(found) and (claim := self._outside_claim(found)):
-                self._report(SeenOutside(engine_id[:12], claim))
+                self._report(OutsideClaimObserved(engine_id[:12], claim))
             else:
-                self._report(SeenOutside(engine_id[:12], None))
-                known.answered = 0  # The last of those who wait forgets it.
-                if not known.looking.waiting:
-                    self._known.pop(engine_id, None)
+                self._report(OutsideClaimObserved(engine_id[:12], None))
+                entry.last_answered = 0  # The last of those who wait forgets it.
+                if not entry.lock.waiting:
+                    self._entries.pop(engine_id, None)
 
     def gone(self, engine_id: str) -> None:
-        known = self._known.pop(engine_id, _Known())
-        if not known.name:
-            self._report(SeenOutside(engine_id[:12], None))
-        elif self._ids.get(known.name) == engine_id:
-            del self._ids[known.name]
-            self._report(Vanished(known.name, known.exit_code))
+        entry = self._entries.pop(engine_id, _ContainerEntry())
+        if not entry.name:
+            self._report(OutsideClaimObserved(engine_id[:12], None))
+        elif self._ids.get(entry.name) == engine_id:
+            del self._ids[entry.name]
+            self._report(ContainerVanished(entry.name, entry.exit_code))
 
     def _is_ours(self, found: inspection.Inspection) -> bool:
         instance = inspection.labels(found).get(labels.INSTANCE)

@@ -19,7 +19,7 @@ from stower.common.http.router import Router
 from stower.common.model.protocol import HOST, Fault, Node
 from stower.common.model.resources import Resources
 from stower.common.runtime.waiting import Reactor, Signal, forever, in_thread, spawn
-from stower.executor.core.events import Prepare, RuntimeUp, Seen, Vanished
+from stower.executor.core.events import ContainerObserved, ContainerVanished, Prepare, RuntimeUp
 from stower.executor.runtimes import LaunchError, Report, device_ids, read_config
 from stower.executor.runtimes.host import streams
 from stower.executor.runtimes.host.execs import Execs
@@ -73,21 +73,21 @@ class HostRuntime:
             await in_thread(self._reactor, _remove_folder, self._leftovers.pop())
         await forever()  # Each run is followed from when it is first seen.
 
-    async def survey(self, containers: tuple[str, ...]) -> None:
-        await self.take_stock()
+    async def relist(self, containers: tuple[str, ...]) -> None:
+        await self.report_inventory()
         for container in {*containers, *self._processes}:
-            await self.look(container)
+            await self.inspect(container)
 
-    async def take_stock(self) -> None:
-        self._volumes.take_stock()
+    async def report_inventory(self) -> None:
+        self._volumes.report_inventory()
 
-    async def look(self, container: str) -> None:
+    async def inspect(self, container: str) -> None:
         if (process := self._processes.get(container)) is None:
-            self._report(Vanished(container))
+            self._report(ContainerVanished(container))
             return
         run = process.run()
         self._report(
-            Seen(
+            ContainerObserved(
                 HOST,
                 container,
                 process.spec.framework,
@@ -110,7 +110,7 @@ class HostRuntime:
         finally:
             self._followed.remove((process.spec.container, started_at))
         if not self._node.report_seconds:
-            await self.look(process.spec.container)
+            await self.inspect(process.spec.container)
 
     async def remove_volume(self, name: str) -> None:
         await self._volumes.remove(name)
@@ -146,12 +146,12 @@ class HostRuntime:
             await process.tell(f"signal {signal.SIGKILL:d}")
             await process.ended()
             await self._execs.end_all(process)
-            await self.look(container)
+            await self.inspect(container)
             del self._processes[container]
             self._starts.pop(container, Signal()).wake()
             process.last_segment = max(process.segments(), default=0)
             await in_thread(self._reactor, _remove_folder, process.folder)
-        self._report(Vanished(container))
+        self._report(ContainerVanished(container))
 
     async def serve(self, request: Request) -> Response:
         return await self._routes(request)

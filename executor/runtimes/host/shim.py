@@ -206,8 +206,8 @@ def _record_output(child: Child, log: Log, ended: threading.Event) -> None:
     while outputs and bytes_left > 0:
         if ended.is_set() and deadline is None:
             deadline = time.monotonic() + _LINGER_SECONDS
-        patience = 1.0 if deadline is None else max(deadline - time.monotonic(), 0)
-        ready = select.select(outputs, [], [], patience)[0]
+        timeout = 1.0 if deadline is None else max(deadline - time.monotonic(), 0)
+        ready = select.select(outputs, [], [], timeout)[0]
         if deadline is not None and not ready:  # What is there is read, however late we are.
             break
         for descriptor in ready:
@@ -267,7 +267,7 @@ def _save(state: dict[str, float]) -> None:
     os.replace("state.new", "state.json")
 
 
-def _save_patiently(state: dict[str, float]) -> None:
+def _save_with_retries(state: dict[str, float]) -> None:
     """An exit status is kept until it can be written, or the folder has been removed."""
     while os.path.exists("lock"):
         with contextlib.suppress(OSError):
@@ -312,7 +312,7 @@ def main(folder: str) -> None:
     exit_code = child.wait()
     ended.set()
     recorder.join()
-    _save_patiently({**state, "exit_code": exit_code, "finished_at": time.time()})
+    _save_with_retries({**state, "exit_code": exit_code, "finished_at": time.time()})
     os.close(lock)
     os._exit(0)
 

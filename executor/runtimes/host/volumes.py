@@ -17,7 +17,7 @@ from stower.common.http.exchange import HttpError
 from stower.common.model.protocol import HOST, VOLUME, Holding, Shared
 from stower.common.model.values import Payload
 from stower.common.runtime.waiting import Reactor, in_thread
-from stower.executor.core.events import Stocked
+from stower.executor.core.events import InventoryListed
 from stower.executor.runtimes import LaunchError, Report, missing_volume
 
 FORMAT = 1
@@ -30,13 +30,13 @@ class Volumes:
         self._report = report
         root.mkdir(exist_ok=True)
 
-    def take_stock(self) -> None:
+    def report_inventory(self) -> None:
         folders = (each.parent for each in self._root.glob("[!.]*/data"))
         holdings = {
             each.name: Holding(details=Payload(msgspec.json.encode(self._view(each))), own=True)
             for each in folders
         }
-        self._report(Stocked(HOST, VOLUME, holdings))
+        self._report(InventoryListed(HOST, VOLUME, holdings))
 
     def _view(self, folder: Path) -> dict[str, Any]:
         """As an engine would list it. The data counts even if its description is damaged."""
@@ -64,7 +64,7 @@ class Volumes:
             raise LaunchError(f"the config of volume {volume.name} is malformed: {error}") from None
         folder = self._root / volume.name
         if (new := not (folder / "data").exists()) and volume.used:
-            self.take_stock()
+            self.report_inventory()
             raise missing_volume(volume.name)
         if new:
             folder.mkdir(exist_ok=True)
@@ -72,7 +72,7 @@ class Volumes:
             saved = {"format": FORMAT, "created_at": now, "labels": labels}
             (folder / "volume.json").write_bytes(msgspec.json.encode(saved))
             (folder / "data").mkdir()
-            self.take_stock()
+            self.report_inventory()
         elif labels.get(OWNER) not in (None, (self._view(folder)["Labels"] or {}).get(OWNER)):
             raise LaunchError(f"the volume name {volume.name} is in use by another user")
         return new
@@ -108,7 +108,7 @@ class Volumes:
             (self._root / name).rename(doomed)
         except OSError as error:
             raise HttpError(500, f"remove {name}: {error.strerror}") from None
-        self.take_stock()
+        self.report_inventory()
         await self.sweep()
 
     async def sweep(self) -> None:

@@ -40,7 +40,7 @@ async def summary(context: RequestContext, request: Request) -> Response:
             "driver": context.abilities.driver,
             "user": context.caller.name,
             "operator": context.caller.operator,
-            "trouble": context.app.health.objection(),
+            "trouble": context.app.health.why_not_ready(),
             "has_pool": bool(core.pool.types.by_name or len(core.pool.machines)),
             "nodes": count.states,
             "total": room(core.ledger.capacity),

@@ -9,7 +9,7 @@ from stower.common import VERSION
 from stower.common.docker.times import show_time
 from stower.common.http.exchange import Request, Response, Version, read_version, show_version
 from stower.common.model.resources import WHOLE
-from stower.common.runtime.health import STORE_WARNING
+from stower.common.service.health import STORE_WARNING
 from stower.framework.api.server.node_summary import node_state
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.core.container import Phase

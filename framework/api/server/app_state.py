@@ -5,12 +5,12 @@ from weakref import WeakValueDictionary
 
 from twisted.internet.defer import DeferredLock
 
-from stower.common.config.home import Home
 from stower.common.config.settings import FrameworkSettings
 from stower.common.http.exchange import HttpError
 from stower.common.model.values import Payload, replace
-from stower.common.runtime.health import Health
 from stower.common.runtime.waiting import Reactor, spawn
+from stower.common.service.health import Health
+from stower.common.service.home import Home
 from stower.common.stores import Trouble
 from stower.framework.api.server import image_transfer
 from stower.framework.api.server.anonymous_volumes import left_behind

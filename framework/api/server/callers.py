@@ -5,10 +5,10 @@ import os
 from collections.abc import Callable
 from typing import NamedTuple
 
-from stower.common.config.home import Home
 from stower.common.config.paths import login_name
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Peer
+from stower.common.service.home import Home
 from stower.common.trust.identity import Identity, Role
 from stower.common.trust.revocations import Revocations
 
@@ -52,7 +52,7 @@ class Callers:
             return
         if identity.role not in (Role.USER, Role.OPERATOR):
             raise HttpError(403, f"the Docker API is for users and operators, not for {identity}")
-        if objection := identity.objection(self._clock(), self._revocations.covers(identity)):
+        if objection := identity.why_invalid(self._clock(), self._revocations.covers(identity)):
             raise HttpError(403, objection)
 
     def party(self, peer: Peer) -> str | None:

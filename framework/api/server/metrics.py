@@ -3,7 +3,7 @@
 import itertools
 
 from stower.common.model.resources import WHOLE, Resources
-from stower.common.runtime.health import Metric
+from stower.common.service.health import Metric
 from stower.framework.api.server.app_state import AppState
 from stower.framework.api.server.counters import WAIT_SECONDS
 from stower.framework.api.server.node_summary import NODE_STATES

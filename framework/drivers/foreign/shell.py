@@ -15,7 +15,7 @@ from stower.common.runtime.step import Core, Writes, back_off
 from stower.common.runtime.waiting import Signal, first_of, sleep
 from stower.common.text.units import printable
 from stower.framework.core.model.events import ClusterLost, DriverCall
-from stower.framework.drivers import Wiring
+from stower.framework.drivers import DriverContext
 from stower.framework.drivers.foreign.core.runs import Run
 
 log = logging.getLogger(__name__)
@@ -33,14 +33,14 @@ class _NoStore:
         raise AssertionError("a driver stores by Remember")
 
 
-class Shell(ABC):
+class ForeignDriver(ABC):
     """Of its core's effects, a Message is for the framework, and any other is an order."""
 
-    def __init__(self, wiring: Wiring, core: Core[Any, Value]) -> None:
-        self._reactor = wiring.reactor
-        self._deliver = wiring.deliver
-        self._congestion = wiring.congestion
-        self._loop = Loop(wiring.reactor, core, _NoStore(), self._perform)
+    def __init__(self, context: DriverContext, core: Core[Any, Value]) -> None:
+        self._reactor = context.reactor
+        self._deliver = context.deliver
+        self._congestion = context.congestion
+        self._loop = Loop(context.reactor, core, _NoStore(), self._perform)
         self._updated = Signal()
         self.submit: Callable[..., None] = self._loop.submit
 
@@ -65,7 +65,7 @@ class Shell(ABC):
 
         await first_of(failure(), self._stay_connected())
 
-    async def room(self) -> None:
+    async def wait_until_ready(self) -> None:
         """Wait until both cores can take more."""
         waiter: Deferred[None] | None
         while waiter := self._loop.congestion() or self._congestion():

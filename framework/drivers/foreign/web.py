@@ -10,7 +10,7 @@ import aiohttp
 import msgspec
 
 from stower.common.http.exchange import Body, Response, chunks, read_all
-from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.asyncio_bridge import await_asyncio
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ LARGEST_REPLY = 512 << 20
 
 async def guarded(work: Awaitable[T]) -> T:
     try:
-        return await cross(work)
+        return await await_asyncio(work)
     except (aiohttp.ClientError, OSError, ValueError) as error:
         raise ConnectionError(_cause(error)) from None
 

@@ -21,7 +21,7 @@ from stower.common import VERSION
 from stower.common.config.settings import KubernetesSettings
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Response, read_all
-from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.asyncio_bridge import await_asyncio
 from stower.common.runtime.waiting import Reactor
 from stower.common.text.files import open_text
 from stower.framework.drivers.foreign import web
@@ -98,7 +98,7 @@ class Api:
         async with self._lock:
             if self._reactor.seconds() >= self._good_until:
                 try:
-                    await cross(self._load())
+                    await await_asyncio(self._load())
                 except (StowerError, CancelledError):
                     raise
                 except Exception as error:  # The library raises whatever a strange file leads to.

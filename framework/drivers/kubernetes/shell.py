@@ -11,10 +11,10 @@ from stower.common.http.router import Route, Router
 from stower.common.runtime.waiting import Pipe, first_of, sleep, spawn, within
 from stower.common.text.units import printable
 from stower.framework.core.model.events import Remember
-from stower.framework.drivers import Kind, Wiring
+from stower.framework.drivers import DriverContext, DriverFactory
 from stower.framework.drivers.abilities import Abilities, Feature
 from stower.framework.drivers.foreign.answers import not_known
-from stower.framework.drivers.foreign.shell import RefusedForGood, Shell
+from stower.framework.drivers.foreign.shell import ForeignDriver, RefusedForGood
 from stower.framework.drivers.kubernetes.api import Api, check_source
 from stower.framework.drivers.kubernetes.core import events, manifests, objects
 from stower.framework.drivers.kubernetes.core.core import KubernetesCore
@@ -31,21 +31,23 @@ CREATES_AT_A_TIME, STOPS_AT_A_TIME = 32, 8
 READ_SECONDS = 30  # A pod that has ended is kept so long for clients that are reading its log.
 
 
-def kind(settings: KubernetesSettings) -> Kind:
+def factory(settings: KubernetesSettings) -> DriverFactory:
     check_source(settings)
-    return Kind(ABILITIES, lambda wiring: KubernetesDriver(wiring, settings))
+    return DriverFactory(ABILITIES, lambda context: KubernetesDriver(context, settings))
 
 
-class KubernetesDriver(Shell):
-    def __init__(self, wiring: Wiring, settings: KubernetesSettings) -> None:
-        self._core = core = KubernetesCore(wiring.reactor.seconds(), wiring.containers)
-        super().__init__(wiring, core)
+class KubernetesDriver(ForeignDriver):
+    def __init__(self, context: DriverContext, settings: KubernetesSettings) -> None:
+        self._core = core = KubernetesCore(context.reactor.seconds(), context.containers)
+        super().__init__(context, core)
         self._settings = settings
         # Not our name: another framework of that name would take our pods for strangers.
-        self._owner = wiring.notes.get("kubernetes owner") or secrets.token_hex(8)
-        self._namespace = wiring.notes.get("kubernetes namespace", "") if core.runs.places() else ""
-        wiring.deliver(Remember("kubernetes owner", self._owner))
-        self._api = api = Api(wiring.reactor, settings)
+        self._owner = context.notes.get("kubernetes owner") or secrets.token_hex(8)
+        self._namespace = (
+            context.notes.get("kubernetes namespace", "") if core.runs.places() else ""
+        )
+        context.deliver(Remember("kubernetes owner", self._owner))
+        self._api = api = Api(context.reactor, settings)
         self._creates: Pipe[events.Order] = Pipe()
         self._stops: Pipe[events.Order] = Pipe()
         for orders in [self._creates] * CREATES_AT_A_TIME + [self._stops] * STOPS_AT_A_TIME:
@@ -84,7 +86,7 @@ class KubernetesDriver(Shell):
             api,
             "/api/v1/nodes",
             objects.NodeObject,
-            lambda n: objects.machine(n, settings),
+            lambda n: objects.kube_node(n, settings),
         )
         pods = Watcher(
             reactor,
@@ -95,7 +97,7 @@ class KubernetesDriver(Shell):
             "spec.nodeName!=",
         )
 
-        def tell(found: objects.Machine | objects.Pod, deleted: bool) -> None:
+        def tell(found: objects.KubernetesNode | objects.Pod, deleted: bool) -> None:
             self.submit(events.Watched(found, deleted))
 
         while True:
@@ -103,7 +105,10 @@ class KubernetesDriver(Shell):
                 self.submit(events.ListingBegan(api.namespace))
                 self.submit(events.Listed(await nodes.list_all(), await pods.list_all()))
                 log.info("following %s, with pods in the namespace %s", self.peer, api.namespace)
-                await first_of(nodes.watch(tell, self.room), pods.watch(tell, self.room))
+                await first_of(
+                    nodes.watch(tell, self.wait_until_ready),
+                    pods.watch(tell, self.wait_until_ready),
+                )
             await sleep(reactor, 1)
 
     def _carry_out(self, order: events.Order) -> None:

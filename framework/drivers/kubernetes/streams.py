@@ -14,7 +14,7 @@ from stower.framework.drivers.foreign.core.runs import Run
 from stower.framework.drivers.kubernetes.api import Api
 from stower.framework.drivers.kubernetes.channels import Channels
 from stower.framework.drivers.kubernetes.core.core import KubernetesCore
-from stower.framework.drivers.kubernetes.core.objects import MAIN, Own
+from stower.framework.drivers.kubernetes.core.objects import MAIN, OwnPodStatus
 
 _ONE_LOG = "standard error by itself: a pod has one log"
 
@@ -107,7 +107,7 @@ class Streams:
         self,
         request: Request,
         run: Run,
-        own: Own,
+        own: OwnPodStatus,
         source: AsyncIterator[bytes] | None,
         with_output: bool,
     ) -> Channels:
@@ -145,13 +145,13 @@ class Streams:
         return Response(200)
 
     async def _log(
-        self, request: Request, pod: str, own: Own, **query: object
+        self, request: Request, pod: str, own: OwnPodStatus, **query: object
     ) -> AsyncIterator[bytes]:
         path = f"{pod_path(pod)}/log"
         response = await self._api.stream(request.scope, path, None, container=MAIN, **query)
         return (chunk if own.tty else frame(STDOUT, chunk) async for chunk in chunks(response.body))
 
-    def _pod(self, run: Run | None) -> tuple[str, Own]:
+    def _pod(self, run: Run | None) -> tuple[str, OwnPodStatus]:
         pod = self._core.pods.known.get(self._core.pods.key(run)) if run else None
         if pod is None or pod.own is None:
             raise HttpError(409, "its pod has been deleted, and its logs with it")

@@ -35,7 +35,7 @@ class _Event(msgspec.Struct):
     object: msgspec.Raw
 
 
-class _Any(msgspec.Struct):
+class _StatusOrBookmark(msgspec.Struct):
     metadata: Metadata = Metadata()
     code: int = 0
     message: str = ""
@@ -48,14 +48,14 @@ class Watcher(Generic[Found, Kept]):
         api: Api,
         path: str,
         kind: type[Found],
-        keep: Callable[[Found], Kept],
+        convert: Callable[[Found], Kept],
         selector: str | None = None,
     ) -> None:
         self._reactor = reactor
         self._api = api
         self._path = path
         self._decode = msgspec.json.Decoder(kind, dec_hook=_moment).decode
-        self._keep = keep
+        self._convert = convert
         self._selector = selector
         self._version = ""
 
@@ -63,23 +63,25 @@ class Watcher(Generic[Found, Kept]):
         kept: list[Kept] = []
         query: dict[str, object] = {"limit": PAGE, "fieldSelector": self._selector}
         while True:
-            with _understood():
+            with _translated_errors():
                 page = msgspec.json.decode(
                     await self._api.call("GET", self._path, None, **query), type=_Page
                 )
-                kept += (self._keep(self._decode(each)) for each in page.items or ())
+                kept += (self._convert(self._decode(each)) for each in page.items or ())
             if not page.metadata.next_page:
                 self._version = page.metadata.resource_version
                 return tuple(kept)
             query["continue"] = page.metadata.next_page
 
     async def watch(
-        self, tell: Callable[[Kept, bool], None], room: Callable[[], Awaitable[None]]
+        self,
+        on_change: Callable[[Kept, bool], None],
+        wait_until_ready: Callable[[], Awaitable[None]],
     ) -> None:
         """Tells of each object, and whether it was deleted. Ends only by raising."""
         while True:
             began, version = self._reactor.seconds(), self._version
-            with contextlib.ExitStack() as scope, _understood():
+            with contextlib.ExitStack() as scope, _translated_errors():
                 response = await self._api.stream(
                     scope,
                     self._path,
@@ -93,24 +95,24 @@ class Watcher(Generic[Found, Kept]):
                 with contextlib.suppress(ConnectionError):  # Only failing to resume is a loss.
                     async for batch in lines(response.body, _LONGEST_EVENT):
                         for line in batch:
-                            self._take(msgspec.json.decode(line, type=_Event), tell)
-                        await room()
+                            self._take(msgspec.json.decode(line, type=_Event), on_change)
+                        await wait_until_ready()
             if version == self._version:
                 await sleep(self._reactor, max(began + 1 - self._reactor.seconds(), 0))
 
-    def _take(self, event: _Event, tell: Callable[[Kept, bool], None]) -> None:
+    def _take(self, event: _Event, on_change: Callable[[Kept, bool], None]) -> None:
         if event.type in ("ERROR", "BOOKMARK"):
-            found: Any = msgspec.json.decode(event.object, type=_Any)
+            found: Any = msgspec.json.decode(event.object, type=_StatusOrBookmark)
             if event.type == "ERROR":
                 raise HttpError(found.code, found.message)
         else:
             found = self._decode(event.object)
-            tell(self._keep(found), event.type == "DELETED")
+            on_change(self._convert(found), event.type == "DELETED")
         self._version = found.metadata.resource_version
 
 
 @contextlib.contextmanager
-def _understood() -> Iterator[None]:
+def _translated_errors() -> Iterator[None]:
     try:
         yield
     except HttpError as error:

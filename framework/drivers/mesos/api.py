@@ -14,11 +14,11 @@ import msgspec
 from stower.common.config.settings import MesosSettings
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, read_all
-from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.asyncio_bridge import await_asyncio
 from stower.common.runtime.waiting import Reactor, within
 from stower.common.text.files import open_text
 from stower.framework.drivers.foreign import web
-from stower.framework.drivers.mesos.core import forms
+from stower.framework.drivers.mesos.core import messages
 from stower.framework.drivers.mesos.recordio import records
 
 SCHEDULER, OPERATOR = "/api/v1/scheduler", "/api/v1"
@@ -28,8 +28,8 @@ _MOST_REDIRECTS = 3
 
 
 class Subscription(NamedTuple):
-    first: forms.Body | None
-    rest: AsyncIterator[forms.Body]
+    first: messages.Body | None
+    rest: AsyncIterator[messages.Body]
     stream_id: str
 
 
@@ -82,7 +82,7 @@ class Api:
             connector = aiohttp.TCPConnector(limit=0, ssl=tls_context(self._settings))
             return aiohttp.ClientSession(connector=connector)
 
-        self._session = await cross(make())
+        self._session = await await_asyncio(make())
 
     def next_master(self) -> None:
         """And read the secret again, since it may have been changed."""
@@ -91,7 +91,7 @@ class Api:
             pair = f"{self._settings.principal}:{read_secret(self._settings)}"
             self._headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
 
-    async def subscribe(self, scope: ExitStack, path: str, call: forms.Json) -> Subscription:
+    async def subscribe(self, scope: ExitStack, path: str, call: messages.Json) -> Subscription:
         """At the leader, which becomes `master`."""
         options: dict[str, Any] = {"headers": self._headers, "data": msgspec.json.encode(call)}
         for _ in range(_MOST_REDIRECTS + 1):
@@ -109,13 +109,13 @@ class Api:
             raise _refusal(response.status, await read_all(response.body, 1 << 20))
         stream = records(response.body)
         first = (await _next_event(stream)).body
-        beat = first.heartbeat_interval_seconds if isinstance(first, forms.Subscribed) else 15
+        beat = first.heartbeat_interval_seconds if isinstance(first, messages.Subscribed) else 15
         rest = self._bodies(stream, MISSED_HEARTBEATS * beat)
         return Subscription(first, rest, response.headers.get("mesos-stream-id", ""))
 
     async def _bodies(
         self, stream: AsyncIterator[bytes], silence: float
-    ) -> AsyncIterator[forms.Body]:
+    ) -> AsyncIterator[messages.Body]:
         while True:
             try:
                 event = await within(self._reactor, silence, _next_event(stream))
@@ -124,7 +124,7 @@ class Api:
             if event.body is not None:
                 yield event.body
 
-    async def call(self, url: str, call: forms.Json, stream_id: str = "") -> bytes:
+    async def call(self, url: str, call: messages.Json, stream_id: str = "") -> bytes:
         headers = self._headers | ({"mesos-stream-id": stream_id} if stream_id else {})
         data = msgspec.json.encode(call)
         status, reply = await web.call(self._session, "POST", url, headers=headers, data=data)
@@ -133,10 +133,10 @@ class Api:
         return reply
 
 
-async def _next_event(stream: AsyncIterator[bytes]) -> forms.Event:
+async def _next_event(stream: AsyncIterator[bytes]) -> messages.Event:
     if (record := await anext(stream, None)) is None:
         raise ConnectionError("it ended the stream")
-    return web.decode(record, forms.Event)
+    return web.decode(record, messages.Event)
 
 
 def _refusal(status: int, data: bytes) -> HttpError:

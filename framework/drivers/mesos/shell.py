@@ -12,13 +12,13 @@ from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.router import Router
 from stower.common.runtime.waiting import Pipe, first_of, within
 from stower.framework.core.model.events import Remember
-from stower.framework.drivers import Kind, Wiring
+from stower.framework.drivers import DriverContext, DriverFactory
 from stower.framework.drivers.abilities import Abilities, Feature
 from stower.framework.drivers.foreign import web
 from stower.framework.drivers.foreign.answers import not_known
-from stower.framework.drivers.foreign.shell import RefusedForGood, Shell
+from stower.framework.drivers.foreign.shell import ForeignDriver, RefusedForGood
 from stower.framework.drivers.mesos import api
-from stower.framework.drivers.mesos.core import events, forms, launches
+from stower.framework.drivers.mesos.core import events, launches, messages
 from stower.framework.drivers.mesos.core.core import MesosCore
 from stower.framework.drivers.mesos.sandbox import Sandbox
 
@@ -33,30 +33,32 @@ _ID_NOTE = "mesos framework"
 
 
 class _AgentsReply(msgspec.Struct):
-    get_agents: forms.Agents
+    get_agents: messages.Agents
 
 
-def kind(masters: str, settings: MesosSettings) -> Kind:
+def factory(masters: str, settings: MesosSettings) -> DriverFactory:
     urls = api.master_urls(masters)
     api.tls_context(settings)
     if settings.secret_file:
         api.read_secret(settings)
     if settings.ca_file and not all(url.startswith("https") for url in urls):
         raise StowerError("mesos: ca_file goes with an https:// master")
-    return Kind(ABILITIES, lambda wiring: MesosDriver(wiring, urls, settings), OFFER_SECONDS)
+    return DriverFactory(
+        ABILITIES, lambda context: MesosDriver(context, urls, settings), OFFER_SECONDS
+    )
 
 
-class MesosDriver(Shell):
-    def __init__(self, wiring: Wiring, urls: list[str], settings: MesosSettings) -> None:
-        core = MesosCore(wiring.reactor.seconds(), wiring.containers, settings)
-        super().__init__(wiring, core)
-        self._name = wiring.name
+class MesosDriver(ForeignDriver):
+    def __init__(self, context: DriverContext, urls: list[str], settings: MesosSettings) -> None:
+        core = MesosCore(context.reactor.seconds(), context.containers, settings)
+        super().__init__(context, core)
+        self._name = context.name
         self._settings = settings
-        self._api = api.Api(wiring.reactor, urls, settings)
-        self._id = wiring.notes.get(_ID_NOTE, "")
+        self._api = api.Api(context.reactor, urls, settings)
+        self._id = context.notes.get(_ID_NOTE, "")
         self._calls: Pipe[events.Call] = Pipe()  # Of the present connection, as is the next.
         self._listings: Pipe[events.ListAgents] = Pipe()
-        self._sandbox = sandbox = Sandbox(wiring.reactor, self._api, core, self.until_started)
+        self._sandbox = sandbox = Sandbox(context.reactor, self._api, core, self.until_started)
         routes = {
             "GET /containers/{}/logs": sandbox.logs,
             "POST /containers/{}/attach": sandbox.attach,
@@ -85,7 +87,9 @@ class MesosDriver(Shell):
         with contextlib.ExitStack() as scope:
             own = await self._subscribe(scope, api.SCHEDULER, self._subscription())
             if not (
-                isinstance(own.first, forms.Subscribed) and own.first.framework_id and own.stream_id
+                isinstance(own.first, messages.Subscribed)
+                and own.first.framework_id
+                and own.stream_id
             ):
                 raise self._ending(own.first)
             self._set_id(own.first.framework_id.value)
@@ -93,7 +97,7 @@ class MesosDriver(Shell):
                 cluster = await self._subscribe(scope, api.OPERATOR, {"type": "SUBSCRIBE"})
             except HttpError as error:
                 raise StowerError(f"its operator API: {error}") from None
-            if not (isinstance(cluster.first, forms.Subscribed) and cluster.first.get_state):
+            if not (isinstance(cluster.first, messages.Subscribed) and cluster.first.get_state):
                 raise self._ending(cluster.first)
             self._calls, self._listings = Pipe(), Pipe()
             scope.callback(self._calls.end)
@@ -104,13 +108,13 @@ class MesosDriver(Shell):
             )
 
     async def _subscribe(
-        self, scope: contextlib.ExitStack, path: str, call: forms.Json
+        self, scope: contextlib.ExitStack, path: str, call: messages.Json
     ) -> api.Subscription:
         return await within(
             self._reactor, web.ANSWER_SECONDS, self._api.subscribe(scope, path, call)
         )
 
-    def _subscription(self) -> forms.Json:
+    def _subscription(self) -> messages.Json:
         settings = self._settings
         known = {"value": self._id} if self._id else None
         info = {
@@ -134,8 +138,8 @@ class MesosDriver(Shell):
         self._id = self._sandbox.framework = framework
         self._deliver(Remember(_ID_NOTE, framework))
 
-    def _ending(self, body: forms.Body | None) -> Exception:
-        if not isinstance(body, forms.Error):
+    def _ending(self, body: messages.Body | None) -> Exception:
+        if not isinstance(body, messages.Error):
             return ConnectionError(
                 "its reply is malformed: a stream does not begin with SUBSCRIBED"
             )
@@ -148,10 +152,10 @@ class MesosDriver(Shell):
 
     async def _read(self, subscription: api.Subscription) -> None:
         async for body in subscription.rest:
-            if isinstance(body, forms.Error):
+            if isinstance(body, messages.Error):
                 raise self._ending(body)
             self.submit(body)
-            await self.room()
+            await self.wait_until_ready()
 
     async def _send(self, stream_id: str) -> None:
         """After a failure we subscribe again, so a call that is in doubt can no longer arrive."""

@@ -23,8 +23,8 @@ from stower.common.model.values import EMPTY, Payload, Value
 from stower.common.runtime.step import Context
 from stower.common.text.units import show_seconds
 from stower.framework.core.container import Container, Phase, Removal
-from stower.framework.drivers.foreign.core.mirror import Mirror
-from stower.framework.drivers.foreign.core.recipe import Recipe, whole_grace
+from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
+from stower.framework.drivers.foreign.core.container_config import ContainerConfig, whole_grace
 
 LAUNCH_SECONDS = 900.0  # Long, since nothing tells how a pull is getting on.
 
@@ -49,13 +49,13 @@ class Runs:
     def __init__(
         self,
         context: Context[Value],
-        mirror: Mirror,
+        cache: ClusterCache,
         containers: Iterable[Container],
         review: Callable[[Run], None],
     ) -> None:
         """`review` is called when a run is to be stopped, has ended or is no longer needed."""
         self._context = context
-        self._mirror = mirror
+        self._cache = cache
         self._review = review
         self.live: dict[str, Run] = {}  # By task.
         self.current: dict[str, Run] = {}  # The same, by container.
@@ -86,24 +86,24 @@ class Runs:
         return run
 
     def _add(self, task: Task, node: str, instance: str) -> Run:
-        recipe = Recipe.of(task.config)
-        run = Run(task.id, task.container, node, instance, task.claim, recipe.grace)
-        run.details, run.attachments = recipe.details(), task.attachments
-        run.has_memory_limit = recipe.limits(task)[1]
+        config = ContainerConfig.of(task.config)
+        run = Run(task.id, task.container, node, instance, task.claim, config.grace)
+        run.details, run.attachments = config.details(), task.attachments
+        run.has_memory_limit = config.limits(task)[1]
         self.live[run.task] = self.current[run.container] = run
-        self._mirror.set_own(node, run.task, run.claim)
-        self._keep_time(run)
+        self._cache.set_own(node, run.task, run.claim)
+        self._start_launch_timer(run)
         return run
 
-    def _keep_time(self, run: Run) -> None:
+    def _start_launch_timer(self, run: Run) -> None:
         def give_up() -> None:
             if run.started_at:
                 return
-            if self._mirror.is_reachable(run.node):
+            if self._cache.is_reachable(run.node):
                 message = f"{run.node} did not start it in {show_seconds(LAUNCH_SECONDS)}"
                 self.end(run, TaskState.DROPPED, message, Fault.NODE)
             else:  # It may be running.
-                self._keep_time(run)
+                self._start_launch_timer(run)
 
         self._context.time_out(LAUNCH_SECONDS, run, give_up)
 
@@ -145,7 +145,7 @@ class Runs:
         run.ended = True
         del self.live[run.task], self.current[run.container]
         self._context.timers.cancel(run)
-        self._mirror.set_own(run.node, run.task, None)
+        self._cache.set_own(run.node, run.task, None)
         self._review(run)
 
     def kill(self, kill: Kill) -> None:
@@ -180,7 +180,7 @@ class Runs:
                 else:
                     self._removals.pop(run.container, None)
                     self._close(run)
-        self._mirror.forget(name, instance)
+        self._cache.forget(name, instance)
 
     def _tell(self, run: Run, state: TaskState, **facts: Any) -> None:
         facts |= {"container": run.container, "started_at": run.started_at, "details": run.details}

@@ -7,11 +7,11 @@ from stower.common.model.values import Value
 from stower.common.runtime.step import Core
 from stower.framework.core.container import Container
 from stower.framework.core.model.events import ClusterLost
-from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.runs import Runs
 from stower.framework.drivers.kubernetes.core import events
 from stower.framework.drivers.kubernetes.core.nodes import Nodes
-from stower.framework.drivers.kubernetes.core.objects import Machine, Pod
+from stower.framework.drivers.kubernetes.core.objects import KubernetesNode, Pod
 from stower.framework.drivers.kubernetes.core.offers import Offers
 from stower.framework.drivers.kubernetes.core.pods import Pods
 
@@ -21,20 +21,20 @@ class KubernetesCore(Core[events.Event, Value]):
         super().__init__()
         context = self.context
         context.now = now
-        self._mirror = Mirror(context)
-        self._nodes = Nodes(context, self._mirror)
-        self._offers = Offers(context, self._mirror)
-        self.runs: Runs = Runs(context, self._mirror, containers, lambda run: self.pods.review(run))
-        self.pods = Pods(context, self._mirror, self._nodes, self.runs)
+        self._cache = ClusterCache(context)
+        self._nodes = Nodes(context, self._cache)
+        self._offers = Offers(context, self._cache)
+        self.runs: Runs = Runs(context, self._cache, containers, lambda run: self.pods.review(run))
+        self.pods = Pods(context, self._cache, self._nodes, self.runs)
 
     def _apply(self, event: events.Event) -> None:
         match event:
             case events.Watched(found=Pod() as pod):
                 (self.pods.deleted if event.deleted else self.pods.seen)(pod)
-            case events.Watched(found=Machine() as machine, deleted=False):
-                self._nodes.describe(machine, self.runs)
-            case events.Watched(found=Machine() as machine):
-                self._nodes.remove(machine.node.name, self.runs)
+            case events.Watched(found=KubernetesNode() as kube_node, deleted=False):
+                self._nodes.describe(kube_node, self.runs)
+            case events.Watched(found=KubernetesNode() as kube_node):
+                self._nodes.remove(kube_node.node.name, self.runs)
             case events.Answered():
                 self.pods.answered(event)
             case Demand():
@@ -54,7 +54,7 @@ class KubernetesCore(Core[events.Event, Value]):
                 self._listed(event)
             case ClusterLost():
                 self._offers.end_all()
-                self._mirror.lose(event.reason)
+                self._cache.lose(event.reason)
             case Revoke():
                 self.context.emit(event)
             case _:  # Listing is our reconciling, and the front door refuses what is left.
@@ -64,24 +64,26 @@ class KubernetesCore(Core[events.Event, Value]):
         self._offers.make()
 
     def _listed(self, listed: events.Listed) -> None:
-        names = {each.node.name for each in listed.machines}
-        for name in sorted(self._nodes.machines.keys() - names):
+        names = {each.node.name for each in listed.kube_nodes}
+        for name in sorted(self._nodes.kube_nodes.keys() - names):
             self._nodes.remove(name, self.runs)
-        for machine in listed.machines:
-            self._nodes.describe(machine, self.runs)
-        present = {(each.node.name, each.node.instance) for each in listed.machines}
+        for kube_node in listed.kube_nodes:
+            self._nodes.describe(kube_node, self.runs)
+        present = {(each.node.name, each.node.instance) for each in listed.kube_nodes}
         for name, instance in sorted(self.runs.places() - present):
             self.runs.lose_node(name, instance)
         self.pods.listed(listed.pods)
-        self._mirror.connect()
+        self._cache.connect()
 
     def _accept(self, accept: Accept) -> None:
-        node, book = accept.node, self._mirror.books[accept.node]
-        machine, is_open = self._nodes.machines.get(node), self._offers.answered(accept)
+        node, node_resources = accept.node, self._cache.resources[accept.node]
+        kube_node, is_open = self._nodes.kube_nodes.get(node), self._offers.answered(accept)
         for task in accept.tasks:
-            fits = book.free.covers(task.claim.resources) and not book.taken_port(task.claim.ports)
-            run = self.runs.launch(task, node, machine.node.instance if machine else "")
-            if is_open and fits and self._mirror.is_open(node):
+            fits = node_resources.free.covers(
+                task.claim.resources
+            ) and not node_resources.taken_port(task.claim.ports)
+            run = self.runs.launch(task, node, kube_node.node.instance if kube_node else "")
+            if is_open and fits and self._cache.is_open(node):
                 self.pods.launch(task, run)
             else:
                 self.runs.end(run, TaskState.DROPPED, f"the room on {node} has just been taken")

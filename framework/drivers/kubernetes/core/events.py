@@ -3,7 +3,7 @@
 from stower.common.model.protocol import Task
 from stower.common.model.values import Value
 from stower.framework.core.model.events import ClusterLost, DriverCall
-from stower.framework.drivers.kubernetes.core.objects import Machine, Pod
+from stower.framework.drivers.kubernetes.core.objects import KubernetesNode, Pod
 
 
 class ListingBegan(Value, frozen=True):
@@ -13,12 +13,12 @@ class ListingBegan(Value, frozen=True):
 
 
 class Listed(Value, frozen=True):
-    machines: tuple[Machine, ...]
+    kube_nodes: tuple[KubernetesNode, ...]
     pods: tuple[Pod, ...]
 
 
 class Watched(Value, frozen=True):
-    found: Machine | Pod
+    found: KubernetesNode | Pod
     deleted: bool = False
 
 

@@ -10,7 +10,7 @@ from stower.common.errors import Unsupported
 from stower.common.model.protocol import Task
 from stower.common.model.resources import WHOLE
 from stower.framework.core.model.spec import Spec
-from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only
+from stower.framework.drivers.foreign.core.container_config import ContainerConfig, allow_only
 from stower.framework.drivers.kubernetes.core.objects import CONTAINER, MAIN, OWNER, TASK, pod_name
 
 Json = dict[str, Any]
@@ -25,45 +25,45 @@ _AWAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 def check_options(given: list[str], body: Mapping[str, Any], spec: Spec) -> None:
     allow_only(given, OPTIONS)
-    recipe = Recipe.checked(body)
-    if (network := recipe.HostConfig.NetworkMode or "default") not in ("default", "bridge", "host"):
+    config = ContainerConfig.checked(body)
+    if (network := config.HostConfig.NetworkMode or "default") not in ("default", "bridge", "host"):
         raise Unsupported(f"--network {network[:80]}")
-    if recipe.User and not re.fullmatch("[0-9]{1,9}(:[0-9]{1,9})?", recipe.User):
+    if config.User and not re.fullmatch("[0-9]{1,9}(:[0-9]{1,9})?", config.User):
         raise Unsupported("--user with a name; give UID[:GID]")
-    recipe.check()
+    config.check()
 
 
 def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) -> Json:
-    recipe = Recipe.of(task.config)
-    binds = {f"bind-{number}": bind for number, bind in enumerate(recipe.binds())}
-    command, arguments = recipe.command()
+    config = ContainerConfig.of(task.config)
+    binds = {f"bind-{number}": bind for number, bind in enumerate(config.binds())}
+    command, arguments = config.command()
     container = {
         "name": MAIN,
         "image": task.image,
         "imagePullPolicy": "IfNotPresent",
         "command": list(map(_literal, command)),
         "args": list(map(_literal, arguments)),
-        "env": [{"name": k, "value": _literal(v)} for k, v in recipe.environment(task).items()],
-        "workingDir": recipe.WorkingDir,
-        "tty": recipe.Tty,
-        "stdin": recipe.OpenStdin,
-        "stdinOnce": recipe.StdinOnce,
-        "resources": _resources(task, recipe, settings.gpu_resource),
+        "env": [{"name": k, "value": _literal(v)} for k, v in config.environment(task).items()],
+        "workingDir": config.WorkingDir,
+        "tty": config.Tty,
+        "stdin": config.OpenStdin,
+        "stdinOnce": config.StdinOnce,
+        "resources": _resources(task, config, settings.gpu_resource),
         "ports": [
             {"hostIP": address, "hostPort": host, "containerPort": inside, "protocol": kind.upper()}
-            for address, host, inside, kind in recipe.ports()
+            for address, host, inside, kind in config.ports()
         ],
         "volumeMounts": [
             {"name": name, "mountPath": bind.target, "readOnly": bind.read_only}
             for name, bind in binds.items()
         ],
-        "securityContext": _security(recipe),
+        "securityContext": _security(config),
     }
     spec = {
         "containers": [_without_empty(container)],
         "runtimeClassName": _runtime_class(task, settings),
-        "hostname": recipe.Hostname,
-        "hostNetwork": recipe.HostConfig.NetworkMode == "host",
+        "hostname": config.Hostname,
+        "hostNetwork": config.HostConfig.NetworkMode == "host",
         "volumes": [{"name": name, "hostPath": {"path": b.source}} for name, b in binds.items()],
     }
     return {
@@ -78,7 +78,7 @@ def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) ->
         | {
             "nodeName": node,
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": max(recipe.grace, 1),  # With 0, nothing waits for it.
+            "terminationGracePeriodSeconds": max(config.grace, 1),  # With 0, nothing waits for it.
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "tolerations": [{"key": k, "operator": "Exists"} for k in sorted(settings.tolerate)]
@@ -98,18 +98,18 @@ def _literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def _resources(task: Task, recipe: Recipe, gpu: str) -> Json:
+def _resources(task: Task, config: ContainerConfig, gpu: str) -> Json:
     claimed = task.claim.resources
     requests = {"cpu": f"{claimed.milli_cpus}m", "memory": str(claimed.memory)}
-    limited = zip(requests.items(), recipe.limits(task), strict=True)
+    limited = zip(requests.items(), config.limits(task), strict=True)
     limits = dict(pair for pair, is_limit in limited if is_limit)
     if claimed.milli_gpus:
         limits[gpu] = requests[gpu] = str(claimed.milli_gpus // WHOLE)
     return {"requests": requests, "limits": limits}
 
 
-def _security(recipe: Recipe) -> Json:
-    host = recipe.HostConfig
+def _security(config: ContainerConfig) -> Json:
+    host = config.HostConfig
     capabilities = {
         how: [name.upper().removeprefix("CAP_") for name in words(names)]
         for how, names in (("add", host.CapAdd), ("drop", host.CapDrop))
@@ -119,7 +119,7 @@ def _security(recipe: Recipe) -> Json:
         "readOnlyRootFilesystem": host.ReadonlyRootfs,
         "capabilities": _without_empty(capabilities),
     }
-    ids = map(int, recipe.User.split(":")) if recipe.User else ()
+    ids = map(int, config.User.split(":")) if config.User else ()
     return _without_empty(context) | dict(zip(("runAsUser", "runAsGroup"), ids, strict=False))
 
 

@@ -29,11 +29,11 @@ _CLOSING_EFFECTS = ("NoSchedule", "NoExecute")
 Amounts = dict[str, str]
 
 
-class _Form(msgspec.Struct, rename="camel", frozen=True, gc=False):
+class _ApiObject(msgspec.Struct, rename="camel", frozen=True, gc=False):
     pass
 
 
-class Metadata(_Form, frozen=True):
+class Metadata(_ApiObject, frozen=True):
     name: str = ""
     namespace: str = ""
     uid: str = ""
@@ -44,51 +44,51 @@ class Metadata(_Form, frozen=True):
     next_page: str = field(default="", name="continue")
 
 
-class _Condition(_Form, frozen=True):
+class _Condition(_ApiObject, frozen=True):
     type: str
     status: str
     reason: str = ""
     message: str = ""
 
 
-class _Taint(_Form, frozen=True):
+class _Taint(_ApiObject, frozen=True):
     key: str
     effect: str
 
 
-class _NodeSpec(_Form, frozen=True):
+class _NodeSpec(_ApiObject, frozen=True):
     unschedulable: bool = False
     taints: tuple[_Taint, ...] = ()
 
 
-class _Address(_Form, frozen=True):
+class _Address(_ApiObject, frozen=True):
     type: str
     address: str
 
 
-class _NodeStatus(_Form, frozen=True):
+class _NodeStatus(_ApiObject, frozen=True):
     allocatable: Amounts = field(default_factory=dict)
     conditions: tuple[_Condition, ...] = ()
     addresses: tuple[_Address, ...] = ()
 
 
-class NodeObject(_Form, frozen=True):
+class NodeObject(_ApiObject, frozen=True):
     metadata: Metadata
     spec: _NodeSpec = _NodeSpec()
     status: _NodeStatus = _NodeStatus()
 
 
-class _Requirements(_Form, frozen=True):
+class _Requirements(_ApiObject, frozen=True):
     requests: Amounts = field(default_factory=dict)
 
 
-class _Port(_Form, frozen=True):
+class _Port(_ApiObject, frozen=True):
     host_port: int = 0
     protocol: str = "TCP"
     address: str = field(default="", name="hostIP")
 
 
-class _Container(_Form, frozen=True):
+class _Container(_ApiObject, frozen=True):
     name: str
     resources: _Requirements = _Requirements()
     ports: tuple[_Port, ...] = ()
@@ -97,7 +97,7 @@ class _Container(_Form, frozen=True):
     stdin: bool = False
 
 
-class _PodSpec(_Form, frozen=True):
+class _PodSpec(_ApiObject, frozen=True):
     node_name: str = ""
     containers: tuple[_Container, ...] = ()
     init_containers: tuple[_Container, ...] = ()
@@ -114,7 +114,7 @@ def seconds(moment: Moment | None) -> float:
     return max(float(moment or 0), 0)
 
 
-class Process(_Form, frozen=True):
+class Process(_ApiObject, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
@@ -122,20 +122,20 @@ class Process(_Form, frozen=True):
     finished_at: Moment | None = None
 
 
-class State(_Form, frozen=True):
+class State(_ApiObject, frozen=True):
     waiting: Process | None = None
     running: Process | None = None
     terminated: Process | None = None
 
 
-class _ContainerStatus(_Form, frozen=True):
+class _ContainerStatus(_ApiObject, frozen=True):
     name: str
     state: State = State()
     allocated_resources: Amounts = field(default_factory=dict)  # What its kubelet has admitted.
     resources: _Requirements = _Requirements()  # What its runtime has applied.
 
 
-class _PodStatus(_Form, frozen=True):
+class _PodStatus(_ApiObject, frozen=True):
     phase: str = ""
     resize: str = ""  # Before Kubernetes 1.33, in place of the condition PodResizePending.
     reason: str = ""
@@ -145,20 +145,20 @@ class _PodStatus(_Form, frozen=True):
     init_container_statuses: tuple[_ContainerStatus, ...] = ()
 
 
-class PodObject(_Form, frozen=True):
+class PodObject(_ApiObject, frozen=True):
     metadata: Metadata
     spec: _PodSpec = _PodSpec()
     status: _PodStatus = _PodStatus()
 
 
-class Machine(Value, frozen=True):
+class KubernetesNode(Value, frozen=True):
     node: Node
     ready: bool
     closed: str
     most_pods: int
 
 
-class Own(Value, frozen=True):
+class OwnPodStatus(Value, frozen=True):
     """More of a pod that is ours."""
 
     task: str
@@ -177,7 +177,7 @@ class Pod(Value, frozen=True):
     key: str  # Its namespace and name.
     node: str
     claim: Claim | None  # None once it has ended.
-    own: Own | None = None
+    own: OwnPodStatus | None = None
 
 
 @functools.lru_cache(4096)
@@ -196,7 +196,7 @@ def _room(amounts: Mapping[str, str], gpu: str) -> Resources:
     return Resources(cpus, memory, quantity(get(gpu, "0")) * WHOLE)
 
 
-def machine(found: NodeObject, settings: KubernetesSettings) -> Machine:
+def kube_node(found: NodeObject, settings: KubernetesSettings) -> KubernetesNode:
     meta, status = found.metadata, found.status
     node = Node(
         meta.name,
@@ -215,7 +215,7 @@ def machine(found: NodeObject, settings: KubernetesSettings) -> Machine:
     if (system := meta.labels.get("kubernetes.io/os", "linux")) != "linux":
         closed.append(f"it runs {system}")
     ready = any((each.type, each.status) == ("Ready", "True") for each in status.conditions)
-    return Machine(
+    return KubernetesNode(
         node, ready, next(iter(closed), ""), quantity(status.allocatable.get("pods", "0"))
     )
 
@@ -239,7 +239,7 @@ def pod_name(container: str, task: str) -> str:
     return f"{name or 'c'}-{task.replace('.', '-')}"
 
 
-def _own(found: PodObject) -> Own:
+def _own(found: PodObject) -> OwnPodStatus:
     meta, status = found.metadata, found.status
     main = next((each for each in found.spec.containers if each.name == MAIN), _Container(MAIN))
     disruptions = (
@@ -247,7 +247,7 @@ def _own(found: PodObject) -> Own:
         for each in status.conditions
         if (each.type, each.status) == ("DisruptionTarget", "True")
     )
-    return Own(
+    return OwnPodStatus(
         meta.annotations[TASK],
         meta.annotations[CONTAINER],
         next((each.state for each in status.container_statuses if each.name == MAIN), State()),

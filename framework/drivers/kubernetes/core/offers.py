@@ -6,14 +6,14 @@ Nothing is set aside: another scheduler may take the room, and the kubelet has t
 from stower.common.model.protocol import Accept, Decline, Demand, Offer, Rescind, Shape
 from stower.common.model.values import Value
 from stower.common.runtime.step import Context
+from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.demand import by_node
-from stower.framework.drivers.foreign.core.mirror import Mirror
 
 
 class Offers:
-    def __init__(self, context: Context[Value], mirror: Mirror) -> None:
+    def __init__(self, context: Context[Value], cache: ClusterCache) -> None:
         self._context = context
-        self._mirror = mirror
+        self._cache = cache
         self._wanted: dict[str, set[Shape]] = {}  # By node.
         self._open: dict[str, tuple[Offer, set[Shape]]] = {}  # By node, with what it was made for.
         self._nodes: dict[str, str] = {}  # By offer.
@@ -39,19 +39,19 @@ class Offers:
         self._wanted, self._open, self._nodes = {}, {}, {}
 
     def make(self) -> None:
-        mirror = self._mirror
-        changed, due, mirror.changed, self._due = mirror.changed, self._due, set(), set()
+        cache = self._cache
+        changed, due, cache.changed, self._due = cache.changed, self._due, set(), set()
         for node in sorted(changed | due):
-            free = mirror.books[node].free
+            free = cache.resources[node].free
             if node in changed:
                 self._declined.pop(node, None)
-            if node in self._open and not mirror.is_open(node):
+            if node in self._open and not cache.is_open(node):
                 offer, _ = self._open.pop(node)
                 del self._nodes[offer.id]
                 self._context.emit(Rescind(offer.id, f"{node} takes no pods"))
             shapes = self._wanted.get(node, set()) - self._declined.get(node, set())
             shapes = {each for each in shapes if free.covers(each.resources)}
-            if shapes and node not in self._open and mirror.is_open(node):
+            if shapes and node not in self._open and cache.is_open(node):
                 self._made += 1
                 offer = Offer(str(self._made), node, free)
                 self._open[node], self._nodes[offer.id] = (offer, shapes), node

@@ -4,7 +4,7 @@ import re
 
 from stower.common.model.protocol import Fault, TaskState
 from stower.framework.drivers.foreign.core.runs import Run, Runs
-from stower.framework.drivers.kubernetes.core.objects import Own, Process, seconds
+from stower.framework.drivers.kubernetes.core.objects import OwnPodStatus, Process, seconds
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -19,17 +19,17 @@ _WILL_NOT_PULL = re.compile(
 _MAY_PASS = re.compile("deadline exceeded|time(d )?out|is reserved|already in use|[Uu]navailable")
 
 
-def lacked_room(own: Own) -> bool:
+def lacked_room(own: OwnPodStatus) -> bool:
     return own.reason.startswith("OutOf") or own.reason == "NodePorts"
 
 
-def was_refused(run: Run, own: Own) -> bool:
+def was_refused(run: Run, own: OwnPodStatus) -> bool:
     """Of a run that has ended. A node that is under pressure gives "Evicted" as its reason."""
     turned_away = own.reason or own.deleting
     return bool(turned_away) and not run.started_at and run.grace is None
 
 
-def follow(runs: Runs, run: Run, own: Own, pod_ended: bool) -> None:
+def follow(runs: Runs, run: Run, own: OwnPodStatus, pod_ended: bool) -> None:
     waiting, running, ended = own.state.waiting, own.state.running, own.state.terminated
     if running:
         runs.started(run, seconds(running.started_at))
@@ -58,13 +58,13 @@ def _waiting(runs: Runs, run: Run, reason: str, message: str) -> None:
         runs.delayed(run, message)
 
 
-def interference(own: Own) -> str:
+def interference(own: OwnPodStatus) -> str:
     if own.disruption or own.reason == "Evicted":
         return f"its pod was evicted: {own.disruption or own.message}"
     return "its pod was deleted" if own.deleting else ""
 
 
-def _exited(runs: Runs, run: Run, own: Own, ended: Process) -> None:
+def _exited(runs: Runs, run: Run, own: OwnPodStatus, ended: Process) -> None:
     runs.started(run, seconds(ended.started_at))
     if run.grace is None and interference(own):  # Its exit status says nothing of its work.
         runs.vanished(run, interference(own))

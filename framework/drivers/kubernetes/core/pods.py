@@ -9,7 +9,7 @@ from stower.common.model.protocol import Task, TaskState
 from stower.common.model.resources import Claim
 from stower.common.model.values import Value
 from stower.common.runtime.step import Context, back_off
-from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.runs import Run, Runs
 from stower.framework.drivers.kubernetes.core import outcomes
 from stower.framework.drivers.kubernetes.core.events import Answered, Create, Delete, Expire
@@ -18,7 +18,7 @@ from stower.framework.drivers.kubernetes.core.objects import Pod, pod_name
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30.0
 # These refuse every pod for now, rather than this one for good.
-_OF_THE_NAMESPACE = (
+_NAMESPACE_REFUSALS = (
     "exceeded quota",
     "status unknown for quota",
     "cannot create resource",
@@ -28,30 +28,32 @@ _OF_THE_NAMESPACE = (
 
 
 @dataclass(slots=True, eq=False)
-class _Errand:
+class _PendingCall:
     order: Create | Expire | Delete
     failures: int = 0
 
 
 class Pods:
-    def __init__(self, context: Context[Value], mirror: Mirror, nodes: Nodes, runs: Runs) -> None:
+    def __init__(
+        self, context: Context[Value], cache: ClusterCache, nodes: Nodes, runs: Runs
+    ) -> None:
         self._context = context
-        self._mirror = mirror
+        self._cache = cache
         self._nodes = nodes
         self._runs = runs
         self.namespace = ""
         self.known: dict[str, Pod] = {}
-        self._creations: dict[str, _Errand] = {}  # By task, until one is answered.
-        self._stops: dict[str, _Errand] = {}  # By pod, until it is gone.
+        self._creations: dict[str, _PendingCall] = {}  # By task, until one is answered.
+        self._stops: dict[str, _PendingCall] = {}  # By pod, until it is gone.
         self._expected: list[Run] = []
 
     def key(self, run: Run) -> str:
         return f"{self.namespace}/{pod_name(run.container, run.task)}"
 
     def launch(self, task: Task, run: Run) -> None:
-        self._creations[run.task] = errand = _Errand(Create(task, run.node))
+        self._creations[run.task] = pending = _PendingCall(Create(task, run.node))
         self._nodes.count(run.node, self.key(run), True)
-        self._context.emit(errand.order)
+        self._context.emit(pending.order)
 
     def listing_began(self) -> None:
         self._expected = [
@@ -82,7 +84,7 @@ class Pods:
         self.known.pop(pod.key, None)
         self._follow(pod, deleted=True)
         self._stops.pop(pod.key, None)
-        self._book(pod, None)
+        self._record_claim(pod, None)
 
     def review(self, run: Run) -> None:
         if pod := self.known.get(key := self.key(run)):
@@ -96,11 +98,11 @@ class Pods:
         if not (pod.own and (run := self._runs.live.get(pod.own.task))):
             return
         own = replace(pod.own, deleting=True) if deleted else pod.own
-        is_full = self._mirror.books[run.node].excess or not self._nodes.slots(run.node)
+        is_full = self._cache.resources[run.node].excess or not self._nodes.slots(run.node)
         is_explained = is_full and outcomes.lacked_room(own)
         outcomes.follow(self._runs, run, own, pod_ended=deleted or pod.claim is None)
         if run.started_at:
-            self._nodes.took_one(run.node)
+            self._nodes.reset_backoff(run.node)
         elif run.ended and outcomes.was_refused(run, own) and not is_explained:
             self._nodes.pause(run.node, f"it has refused a pod: {own.reason or 'deleted'}")
 
@@ -108,9 +110,9 @@ class Pods:
         own = pod.own
         run = self._runs.live.get(own.task) if own else None
         if run and pod.claim:  # Admission may have made it larger than its task.
-            self._book(pod, Claim(pod.claim.resources.beyond(run.claim.resources)))
+            self._record_claim(pod, Claim(pod.claim.resources.beyond(run.claim.resources)))
         else:
-            self._book(pod, pod.claim)
+            self._record_claim(pod, pod.claim)
         if own is None:
             return
         last = self._runs.last.get(own.container)
@@ -124,58 +126,60 @@ class Pods:
         elif run.grace is not None:  # With 0, the pod would be gone before its process is.
             self._stop(pod, Delete(pod.key, max(run.grace, 1) if run.started_at else 1))
 
-    def _book(self, pod: Pod, claim: Claim | None) -> None:
-        self._mirror.set_other(pod.node, pod.key, claim)
+    def _record_claim(self, pod: Pod, claim: Claim | None) -> None:
+        self._cache.set_other(pod.node, pod.key, claim)
         self._nodes.count(pod.node, pod.key, claim is not None)
 
     def _stop(self, pod: Pod, order: Expire | Delete) -> None:
         old = self._stops[pod.key].order if pod.key in self._stops else None
         if order != old and not (isinstance(old, Delete) and isinstance(order, Expire)):
-            self._stops[pod.key] = _Errand(order)
+            self._stops[pod.key] = _PendingCall(order)
             self._context.emit(order)
 
     def answered(self, answer: Answered) -> None:
         order, status = answer.order, answer.status
         if isinstance(order, Create):
             self._created(order, answer)
-        elif not (200 <= status < 300 or status == 404) and (errand := self._stops.get(order.pod)):
-            self._again(errand, lambda: self._stops.get(order.pod) is errand)
+        elif not (200 <= status < 300 or status == 404) and (pending := self._stops.get(order.pod)):
+            self._retry_later(pending, lambda: self._stops.get(order.pod) is pending)
 
     def _created(self, order: Create, answer: Answered) -> None:
         task, status, message = order.task.id, answer.status, answer.message
-        errand, run = self._creations.pop(task), self._runs.live.get(task)
+        pending, run = self._creations.pop(task), self._runs.live.get(task)
         if 200 <= status < 300 or (status == 409 and "already exists" in message):
-            self._nodes.took_one(ALL)
+            self._nodes.reset_backoff(ALL)
         elif run is None or self.key(run) in self.known:
             return
-        elif errand.failures or not 400 <= status < 500 or status in (401, 408, 409, 429):
-            self._in_doubt(errand, run, answer)
+        elif pending.failures or not 400 <= status < 500 or status in (401, 408, 409, 429):
+            self._in_doubt(pending, run, answer)
         else:
             self._refused(run, answer)
 
-    def _in_doubt(self, errand: _Errand, run: Run, answer: Answered) -> None:
+    def _in_doubt(self, pending: _PendingCall, run: Run, answer: Answered) -> None:
         """Its name makes it safe to ask again. If we give up and it appears, it is a stranger."""
         if run.grace is not None:
             self._runs.vanished(run, "it was stopped before its pod was made")
-        elif answer.status in (400, 403, 404, 413, 422) and errand.failures > 2:
+        elif answer.status in (400, 403, 404, 413, 422) and pending.failures > 2:
             self._refused(run, answer)  # By now we would have seen a pod that was made before.
         else:
             self._nodes.pause(ALL, f"pods cannot be created: {answer.message}")
-            self._creations[run.task] = errand
-            self._again(errand, lambda: True)
+            self._creations[run.task] = pending
+            self._retry_later(pending, lambda: True)
 
     def _refused(self, run: Run, answer: Answered) -> None:
-        for_now = answer.status == 404 or any(each in answer.message for each in _OF_THE_NAMESPACE)
+        for_now = answer.status == 404 or any(
+            each in answer.message for each in _NAMESPACE_REFUSALS
+        )
         if for_now:
             cause = answer.message.partition("is forbidden: ")[2] or answer.message
             self._nodes.pause(ALL, f"pods cannot be created: {cause}")
         self._runs.end(run, TaskState.DROPPED if for_now else TaskState.FAILED, answer.message)
 
-    def _again(self, errand: _Errand, is_wanted: Callable[[], bool]) -> None:
+    def _retry_later(self, pending: _PendingCall, is_wanted: Callable[[], bool]) -> None:
         def send() -> None:
             if is_wanted():
-                self._context.emit(errand.order)
+                self._context.emit(pending.order)
 
-        errand.failures += 1
-        pause = back_off(errand.failures, FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
-        self._context.after(pause, errand, send)
+        pending.failures += 1
+        pause = back_off(pending.failures, FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS)
+        self._context.after(pause, pending, send)

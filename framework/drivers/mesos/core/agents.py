@@ -3,40 +3,40 @@
 from stower.common.config.settings import MesosSettings
 from stower.common.model.protocol import DOCKER, HOST, Node
 from stower.common.model.resources import NOTHING
-from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.runs import Runs
-from stower.framework.drivers.mesos.core import forms, room
+from stower.framework.drivers.mesos.core import messages, room
 
 USUAL_PORT = 5051
 
 
 class Agents:
-    def __init__(self, mirror: Mirror, runs: Runs, settings: MesosSettings) -> None:
-        self._mirror = mirror
+    def __init__(self, cache: ClusterCache, runs: Runs, settings: MesosSettings) -> None:
+        self._cache = cache
         self._runs = runs
         self._role = settings.role
         self._runtimes = (DOCKER, HOST) if settings.allow_commands else (DOCKER,)
-        self.registered: dict[str, forms.Agent] = {}  # By id.
+        self.registered: dict[str, messages.Agent] = {}  # By id.
         self.names: dict[str, str] = {}
         self._ids: dict[str, str] = {}
         for name, agent in sorted(runs.places()):  # They are away until we hear of them.
             self.names[agent], self._ids[name] = name, agent
-            mirror.describe(Node(name, NOTHING, agent, self._runtimes), reachable=False)
+            cache.describe(Node(name, NOTHING, agent, self._runtimes), reachable=False)
 
-    def replace_all(self, agents: tuple[forms.Agent, ...]) -> None:
+    def replace_all(self, agents: tuple[messages.Agent, ...]) -> None:
         found = {each.agent_info.id.value: each for each in agents}
         for gone in sorted(self.registered.keys() - found.keys()):
             self.remove(gone)
         self.registered = found
         self.refresh(agents)
 
-    def refresh(self, agents: tuple[forms.Agent, ...]) -> None:
+    def refresh(self, agents: tuple[messages.Agent, ...]) -> None:
         """The events say who is registered: a list may be older than they are."""
         for each in agents:
             if each.agent_info.id.value in self.registered:
                 self.add(each)
 
-    def add(self, agent: forms.Agent) -> None:
+    def add(self, agent: messages.Agent) -> None:
         info = agent.agent_info
         self.registered[info.id.value] = agent
         if info.id.value not in self.names:
@@ -55,20 +55,20 @@ class Agents:
             labels=labels,
         )
         drained = agent.deactivated or agent.drain_info is not None
-        self._mirror.describe(node, agent.active, "Mesos has deactivated it" * drained)
+        self._cache.describe(node, agent.active, "Mesos has deactivated it" * drained)
 
     def remove(self, agent: str) -> None:
         """It may return, with its tasks still running."""
         self.registered.pop(agent, None)
         if agent in self.names:
-            self._mirror.describe(self._mirror.nodes[self.names[agent]].node, reachable=False)
+            self._cache.describe(self._cache.nodes[self.names[agent]].node, reachable=False)
 
     def forget(self, agent: str) -> None:
         if (name := self.names.pop(agent, None)) is not None:
             del self._ids[name]
             self._runs.lose_node(name, agent)
 
-    def _name(self, info: forms.AgentInfo) -> None:
+    def _name(self, info: messages.AgentInfo) -> None:
         name = info.hostname if info.port == USUAL_PORT else f"{info.hostname}-{info.port}"
         if (other := self._ids.get(name)) in self.registered and self.registered[other].active:
             name += f"-{info.id.value[-6:]}"

@@ -19,9 +19,9 @@ from stower.common.model.values import Value
 from stower.common.runtime.step import Core
 from stower.framework.core.container import Container
 from stower.framework.core.model.events import ClusterLost, Confirm
-from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.runs import Run, Runs
-from stower.framework.drivers.mesos.core import events, forms, room
+from stower.framework.drivers.mesos.core import events, messages, room
 from stower.framework.drivers.mesos.core.agents import Agents
 from stower.framework.drivers.mesos.core.launches import task_info
 from stower.framework.drivers.mesos.core.offers import Offers
@@ -38,13 +38,13 @@ class MesosCore(Core[events.Event, Value]):
         context = self.context
         context.now = now
         self._role = settings.role
-        self._mirror = Mirror(context)
+        self._cache = ClusterCache(context)
         self.runs: Runs = Runs(
-            context, self._mirror, containers, lambda run: self._tasks.review(run)
+            context, self._cache, containers, lambda run: self._tasks.review(run)
         )
-        self.agents = Agents(self._mirror, self.runs, settings)
-        self._tasks = Tasks(context, self._mirror, self.agents, self.runs, self._role)
-        self._offers = Offers(context, self._mirror, self._role)
+        self.agents = Agents(self._cache, self.runs, settings)
+        self._tasks = Tasks(context, self._cache, self.agents, self.runs, self._role)
+        self._offers = Offers(context, self._cache, self._role)
         self._declines: list[Decline] = []
 
     def _apply(self, event: events.Event) -> None:
@@ -53,15 +53,15 @@ class MesosCore(Core[events.Event, Value]):
                 self.agents.replace_all(event.state.get_agents.agents)
                 self._tasks.connected(event.framework_id, event.state.get_tasks)
                 self._offers.end_all()
-                self._mirror.connect()
+                self._cache.connect()
                 self._list_later()
             case ClusterLost():
                 self._offers.end_all()
-                self._mirror.lose(event.reason)
+                self._cache.lose(event.reason)
             case events.Rejected():
                 for run in filter(None, map(self.runs.live.get, event.tasks)):
                     self.runs.end(run, TaskState.FAILED, f"Mesos refused it: {event.message}")
-            case forms.Form():
+            case messages.MesosMessage():
                 self._from_mesos(event)
             case Demand():
                 self._offers.demand(event)
@@ -84,26 +84,26 @@ class MesosCore(Core[events.Event, Value]):
             case _:  # We acknowledge and reconcile unasked, and the front door refuses the rest.
                 pass
 
-    def _from_mesos(self, event: forms.Form) -> None:
+    def _from_mesos(self, event: messages.MesosMessage) -> None:
         match event:
-            case forms.Offers():
+            case messages.Offers():
                 for offer in event.offers:
                     self._offers.receive(offer, self.agents.names.get(offer.agent_id.value))
-            case forms.Rescind():
+            case messages.Rescind():
                 self._offers.rescind(event.offer_id.value)
-            case forms.Update():
+            case messages.Update():
                 self._tasks.status(event.status)
-            case forms.TaskAdded():
+            case messages.TaskAdded():
                 self._tasks.added(event.task)
-            case forms.TaskUpdated():
+            case messages.TaskUpdated():
                 self._tasks.updated(event)
-            case forms.AgentAdded():
+            case messages.AgentAdded():
                 self.agents.add(event.agent)
                 self._tasks.agent_changed(event.agent.agent_info.id.value)
-            case forms.AgentRemoved():
+            case messages.AgentRemoved():
                 self.agents.remove(event.agent_id.value)
                 self._tasks.agent_changed(event.agent_id.value)
-            case forms.Agents():
+            case messages.Agents():
                 named = set(self.agents.names)
                 self.agents.refresh(event.agents)
                 for agent in sorted(self.agents.names.keys() - named):
@@ -123,15 +123,15 @@ class MesosCore(Core[events.Event, Value]):
         self.context.after(LIST_SECONDS, "list", self._list)
 
     def _accept(self, accept: Accept) -> None:
-        offers, known = self._offers.take(accept.offers), self._mirror.nodes.get(accept.node)
+        offers, known = self._offers.take(accept.offers), self._cache.nodes.get(accept.node)
         agent = known.node.instance if known else ""
         offered = [
             r for each in offers or () if each.agent_id.value == agent for r in each.resources
         ]
-        purse, infos, launched = room.Purse(room.usable(offered, self._role)), [], []
+        unspent, infos, launched = room.OfferedResources(room.usable(offered, self._role)), [], []
         for task in accept.tasks:
             run = self.runs.launch(task, accept.node, agent)
-            if resources := purse.take(task.claim):
+            if resources := unspent.take(task.claim):
                 infos.append(task_info(task, agent, resources))
                 launched.append(run)
                 self._tasks.review(run)
@@ -139,7 +139,7 @@ class MesosCore(Core[events.Event, Value]):
                 self._drop(run)
         if infos:
             self._offers.accept(accept.node, accept.offers, infos)
-            self._tasks.doubt(launched)
+            self._tasks.reconcile_soon(launched)
         else:
             self._offers.decline(accept.offers)
 

@@ -2,21 +2,21 @@
 
 from stower.common.model.values import Value
 from stower.framework.core.model.events import ClusterLost, DriverCall
-from stower.framework.drivers.mesos.core import forms
+from stower.framework.drivers.mesos.core import messages
 
 
 class Connected(Value, frozen=True):
     """Both streams are open, and offers are suppressed."""
 
     framework_id: str
-    state: forms.State
+    state: messages.State
 
 
 class Call(Value, frozen=True):
     """Of the scheduler API. Calls are made in order, and one that fails ends the connection."""
 
     type: str
-    body: forms.Json
+    body: messages.Json
 
     def __repr__(self) -> str:
         return f"<{self.type}>"  # A launch holds an environment.
@@ -34,4 +34,4 @@ class ListAgents(Value, frozen=True):
 
 
 Order = Call | ListAgents
-Event = DriverCall | ClusterLost | Connected | Rejected | forms.Body | forms.Agents
+Event = DriverCall | ClusterLost | Connected | Rejected | messages.Body | messages.Agents

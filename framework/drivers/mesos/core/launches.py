@@ -11,14 +11,14 @@ from stower.common.docker.words import words
 from stower.common.errors import Unsupported
 from stower.common.model.protocol import HOST, Task
 from stower.framework.core.model.spec import Spec
-from stower.framework.drivers.foreign.core.recipe import Recipe, allow_only
-from stower.framework.drivers.mesos.core.forms import Json
+from stower.framework.drivers.foreign.core.container_config import ContainerConfig, allow_only
+from stower.framework.drivers.mesos.core.messages import Json
 from stower.framework.drivers.mesos.core.room import in_thousandths
 
-OF_COMMANDS = "Cmd Entrypoint Env NetworkMode".split()
-WITH_GPUS = [*OF_COMMANDS, "Binds"]
+COMMAND_OPTIONS = "Cmd Entrypoint Env NetworkMode".split()
+GPU_OPTIONS = [*COMMAND_OPTIONS, "Binds"]
 OPTIONS = [
-    *WITH_GPUS,
+    *GPU_OPTIONS,
     *"WorkingDir Hostname User PortBindings Privileged ReadonlyRootfs CapAdd CapDrop".split(),
 ]
 _NETWORKS = {"default": "BRIDGE", "bridge": "BRIDGE", "host": "HOST", "none": "NONE"}
@@ -26,24 +26,24 @@ _NETWORKS = {"default": "BRIDGE", "bridge": "BRIDGE", "host": "HOST", "none": "N
 
 def check_options(given: list[str], body: Mapping[str, Any], spec: Spec) -> None:
     allow_only(given, OPTIONS)
-    recipe = Recipe.checked(body)
-    recipe.check()
-    if (network := recipe.HostConfig.NetworkMode or "default") not in _NETWORKS:
+    config = ContainerConfig.checked(body)
+    config.check()
+    if (network := config.HostConfig.NetworkMode or "default") not in _NETWORKS:
         raise Unsupported(f"--network {network[:80]}")
-    if any(each.address not in ("", "0.0.0.0") for each in recipe.ports()):
+    if any(each.address not in ("", "0.0.0.0") for each in config.ports()):
         raise Unsupported("a port that is published on one address")
     if spec.image == HOST:
-        allow_only(given, OF_COMMANDS, " for the image 'host'")
+        allow_only(given, COMMAND_OPTIONS, " for the image 'host'")
     elif spec.resources.milli_gpus or any(each.resources.milli_gpus for each in spec.flavors):
-        allow_only(given, WITH_GPUS, " with GPUs")
+        allow_only(given, GPU_OPTIONS, " with GPUs")
         if network != "host":
             raise Unsupported("GPUs without --network host")
-        if recipe.Env and not any(recipe.command()):
+        if config.Env and not any(config.command()):
             raise Unsupported("-e with GPUs, unless a command is given")
 
 
 def task_info(task: Task, agent: str, resources: list[Json]) -> Json:
-    recipe = Recipe.of(task.config)
+    config = ContainerConfig.of(task.config)
     amounts = in_thousandths(task.claim.resources)
     command: Json = {"shell": False}
     info: Json = {
@@ -54,23 +54,23 @@ def task_info(task: Task, agent: str, resources: list[Json]) -> Json:
         # Left out, they would be what is reserved, which is little if nothing was asked for.
         "limits": {
             name: {"value": amounts[name] / 1000 if is_limit else "Infinity"}
-            for name, is_limit in zip(("cpus", "mem"), recipe.limits(task), strict=True)
+            for name, is_limit in zip(("cpus", "mem"), config.limits(task), strict=True)
             if amounts[name]
         },
-        "kill_policy": kill_policy(recipe.grace),
+        "kill_policy": kill_policy(config.grace),
         "command": command,
     }
-    entry, arguments = recipe.command()
+    entry, arguments = config.command()
     volumes = [
         {"host_path": source, "container_path": target, "mode": "RO" if read_only else "RW"}
-        for source, target, read_only in recipe.binds()
+        for source, target, read_only in config.binds()
     ]
     if task.image != HOST and not amounts["gpus"]:
         command["arguments"] = [*entry[1:], *arguments]
-        info["container"] = _docker(task, recipe, entry[:1]) | {"volumes": volumes}
+        info["container"] = _docker(task, config, entry[:1]) | {"volumes": volumes}
         return info
-    whole, env = [*entry, *arguments], recipe.environment(task)
-    if task.image != HOST and recipe.Env:
+    whole, env = [*entry, *arguments], config.environment(task)
+    if task.image != HOST and config.Env:
         whole, env = ["env", "--", *map("=".join, env.items()), *whole], {}
     command["environment"] = {"variables": [{"name": k, "value": v} for k, v in env.items()]}
     if whole:
@@ -85,13 +85,13 @@ def kill_policy(grace: int) -> Json:
     return {"grace_period": {"nanoseconds": grace * 10**9}}
 
 
-def _docker(task: Task, recipe: Recipe, entry: list[str]) -> Json:
-    host = recipe.HostConfig
+def _docker(task: Task, config: ContainerConfig, entry: list[str]) -> Json:
+    host = config.HostConfig
     parameters = [
         *(("entrypoint", program) for program in entry),
-        *(("env", "=".join(pair)) for pair in recipe.environment(task).items()),
-        ("workdir", recipe.WorkingDir),
-        ("user", recipe.User),
+        *(("env", "=".join(pair)) for pair in config.environment(task).items()),
+        ("workdir", config.WorkingDir),
+        ("user", config.User),
         ("read-only", "true" if host.ReadonlyRootfs else ""),
         *(("cap-add", name) for name in words(host.CapAdd)),
         *(("cap-drop", name) for name in words(host.CapDrop)),
@@ -103,9 +103,9 @@ def _docker(task: Task, recipe: Recipe, entry: list[str]) -> Json:
         "parameters": [{"key": key, "value": value} for key, value in parameters if value],
         "port_mappings": [
             {"host_port": each.host, "container_port": each.inside, "protocol": each.protocol}
-            for each in recipe.ports()
+            for each in config.ports()
         ],
     }
     return {"type": "DOCKER", "docker": docker} | (
-        {"hostname": recipe.Hostname} if recipe.Hostname else {}
+        {"hostname": config.Hostname} if config.Hostname else {}
     )

@@ -11,9 +11,9 @@ from stower.common.model.protocol import Demand, Offer, Rescind, Shape
 from stower.common.model.resources import Resources
 from stower.common.model.values import Value
 from stower.common.runtime.step import Context
+from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.demand import by_node
-from stower.framework.drivers.foreign.core.mirror import Mirror
-from stower.framework.drivers.mesos.core import forms, room
+from stower.framework.drivers.mesos.core import messages, room
 from stower.framework.drivers.mesos.core.events import Call
 
 REVIVE_SECONDS = 5.0
@@ -21,23 +21,23 @@ SHORT_FILTER_SECONDS, LONG_FILTER_SECONDS = 1.0, 120.0
 
 
 class Offers:
-    def __init__(self, context: Context[Value], mirror: Mirror, role: str) -> None:
+    def __init__(self, context: Context[Value], cache: ClusterCache, role: str) -> None:
         self._context = context
-        self._mirror = mirror
+        self._cache = cache
         self._role = role
         self._revived_at = -math.inf
         self.end_all()
 
     def end_all(self) -> None:
-        self._open: dict[str, tuple[str, forms.Offer]] = {}  # By id, with its node.
+        self._open: dict[str, tuple[str, messages.Offer]] = {}  # By id, with its node.
         self._declined: dict[float, list[str]] = {}  # By filter, to go in one call.
         self._filtered: dict[str, Resources] = {}  # What was free when a long filter was set.
         self._wanted: dict[str, set[Shape]] = {}  # By the one node that they name.
         self._new: set[str] = set()
         self._idle = self._suppressed = True
 
-    def receive(self, offer: forms.Offer, node: str | None) -> None:
-        if node is None or not self._mirror.connected:
+    def receive(self, offer: messages.Offer, node: str | None) -> None:
+        if node is None or not self._cache.connected:
             self._declined.setdefault(SHORT_FILTER_SECONDS, []).append(offer.id.value)
         elif offer.id.value not in self._open:
             self._open[offer.id.value] = (node, offer)
@@ -49,7 +49,7 @@ class Offers:
         if self._open.pop(offer, None):
             self._context.emit(Rescind(offer, "Mesos has taken it back"))
 
-    def take(self, ids: tuple[str, ...]) -> list[forms.Offer] | None:
+    def take(self, ids: tuple[str, ...]) -> list[messages.Offer] | None:
         """For an accept. One that has ended would void the whole call, so then none is used."""
         if all(each in self._open for each in ids):
             found = [self._open[each][1] for each in ids]
@@ -58,7 +58,7 @@ class Offers:
         self.decline(ids)
         return None
 
-    def accept(self, node: str, ids: tuple[str, ...], tasks: list[forms.Json]) -> None:
+    def accept(self, node: str, ids: tuple[str, ...], tasks: list[messages.Json]) -> None:
         for each in ids:
             del self._open[each]
         launch = {"type": "LAUNCH", "launch": {"task_infos": tasks}}
@@ -81,7 +81,7 @@ class Offers:
         declined, new, self._declined, self._new = self._declined, self._new, {}, set()
         for seconds, ids in declined.items():
             self._context.emit(Call("DECLINE", _answer(ids, seconds)))
-        if not self._mirror.connected:
+        if not self._cache.connected:
             return
         if (self._suppressed and not self._idle) or any(map(self._is_hidden, new)):
             self._suppressed, self._filtered, self._revived_at = False, {}, self._context.now
@@ -95,21 +95,21 @@ class Offers:
         return self._context.now >= self._revived_at + REVIVE_SECONDS
 
     def _is_wanted(self, node: str) -> bool:
-        free = self._mirror.books[node].free
+        free = self._cache.resources[node].free
         return any(free.covers(each.resources) for each in self._wanted.get(node, ()))
 
     def _is_hidden(self, node: str) -> bool:
         """A filter ends by itself once more is free than was refused."""
         refused = self._filtered.get(node)
-        free = self._mirror.books[node].free
+        free = self._cache.resources[node].free
         return refused is not None and refused.covers(free) and self._is_wanted(node)
 
     def _filter(self, node: str) -> float:
         if self._is_wanted(node) or not self._may_revive():
             return SHORT_FILTER_SECONDS
-        self._filtered[node] = self._mirror.books[node].free
+        self._filtered[node] = self._cache.resources[node].free
         return LONG_FILTER_SECONDS
 
 
-def _answer(ids: Iterable[str], seconds: float) -> forms.Json:
+def _answer(ids: Iterable[str], seconds: float) -> messages.Json:
     return {"offer_ids": [{"value": each} for each in ids], "filters": {"refuse_seconds": seconds}}

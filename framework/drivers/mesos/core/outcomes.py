@@ -5,7 +5,7 @@ import signal
 
 from stower.common.model.protocol import SIGKILL, Fault, TaskState
 from stower.framework.drivers.foreign.core.runs import Run, Runs
-from stower.framework.drivers.mesos.core.forms import Status
+from stower.framework.drivers.mesos.core.messages import Status
 
 UNDER_WAY = ("TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING")
 # The last three are not certain. If such a task turns up after all, it is a stranger.

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from stower.common.model.resources import Claim, Port, Resources
 from stower.common.text.units import MIB
-from stower.framework.drivers.mesos.core.forms import Json, Resource
+from stower.framework.drivers.mesos.core.messages import Json, Resource
 
 _PROTOCOLS = ("tcp", "udp", "sctp")  # Mesos gives out a number for all at once.
 
@@ -48,7 +48,7 @@ def in_thousandths(resources: Resources) -> dict[str, int]:
     return {"cpus": resources.milli_cpus, "mem": memory, "gpus": resources.milli_gpus}
 
 
-class Purse:
+class OfferedResources:
     """What is left of some offers. What is reserved is spent first, since only we can use it."""
 
     def __init__(self, resources: Iterable[Resource]) -> None:

@@ -8,9 +8,9 @@ from stower.common.model.resources import NO_CLAIM, NOTHING, Claim
 from stower.common.model.values import Value
 from stower.common.runtime.step import Context, back_off
 from stower.framework.core.model.events import Confirm
-from stower.framework.drivers.foreign.core.mirror import Mirror
+from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.runs import Run, Runs
-from stower.framework.drivers.mesos.core import forms, outcomes, room
+from stower.framework.drivers.mesos.core import messages, outcomes, room
 from stower.framework.drivers.mesos.core.agents import Agents
 from stower.framework.drivers.mesos.core.events import Call
 from stower.framework.drivers.mesos.core.launches import kill_policy
@@ -19,59 +19,65 @@ FIRST_REPEAT_SECONDS, LONGEST_REPEAT_SECONDS = 2.0, 60.0  # For kills and questi
 RECONCILE_SECONDS = 600.0
 
 
-class _Seen(NamedTuple):
+class _ActiveTask(NamedTuple):
     agent: str
     claim: Claim
 
 
 class Tasks:
     def __init__(
-        self, context: Context[Value], mirror: Mirror, agents: Agents, runs: Runs, role: str
+        self, context: Context[Value], cache: ClusterCache, agents: Agents, runs: Runs, role: str
     ) -> None:
         self._context = context
-        self._mirror = mirror
+        self._cache = cache
         self._agents = agents
         self._runs = runs
         self._role = role
         self.framework = ""
-        self._seen: dict[tuple[str, str], _Seen] = {}  # Those under way, by framework and task.
-        self._doubtful: dict[str, None] = {}  # Ours that the master has yet to speak of.
-        self._questions = 0
+        self._active: dict[
+            tuple[str, str], _ActiveTask
+        ] = {}  # Those under way, by framework and task.
+        self._unreconciled: dict[str, None] = {}  # Ours that the master has yet to speak of.
+        self._reconcile_attempts = 0
         self._dying: dict[str, int] = {}  # Those that a kill has reached, with its grace.
-        self._acknowledgements: dict[int, forms.Json] = {}
+        self._acknowledgements: dict[int, messages.Json] = {}
         self._confirmations = 0
 
-    def connected(self, framework: str, tasks: forms.Tasks) -> None:
-        for key in list(self._seen):
+    def connected(self, framework: str, tasks: messages.Tasks) -> None:
+        for key in list(self._active):
             self._set(key, None)
         self.framework = framework
         for task in (*tasks.completed_tasks, *tasks.tasks):
             self.added(task)
         self._reconcile_all()
 
-    def added(self, task: forms.Task) -> None:
+    def added(self, task: messages.Task) -> None:
         if task.framework_id.value == self.framework:
             for status in task.statuses:  # Unlike a reconciliation, these have the exit status.
                 self._follow(status)
         if task.state in outcomes.UNDER_WAY:
-            seen = _Seen(task.agent_id.value, room.claim(room.usable(task.resources, self._role)))
-            self._set((task.framework_id.value, task.task_id.value), seen)
+            active = _ActiveTask(
+                task.agent_id.value, room.claim(room.usable(task.resources, self._role))
+            )
+            self._set((task.framework_id.value, task.task_id.value), active)
 
-    def updated(self, event: forms.TaskUpdated) -> None:
+    def updated(self, event: messages.TaskUpdated) -> None:
         if event.state not in outcomes.UNDER_WAY:
             self._set((event.framework_id.value, event.status.task_id.value), None)
         if event.framework_id.value == self.framework:
             self._follow(event.status)
 
-    def status(self, status: forms.Status) -> None:
+    def status(self, status: messages.Status) -> None:
         key = (self.framework, status.task_id.value)
         if status.state not in outcomes.UNDER_WAY:
             self._set(key, None)
-        elif status.reason == "REASON_RECONCILIATION" and status.agent_id and key not in self._seen:
-            self._set(key, _Seen(status.agent_id.value, NO_CLAIM))
-        self._doubtful.pop(status.task_id.value, None)
+        elif (
+            status.reason == "REASON_RECONCILIATION" and status.agent_id and key not in self._active
+        ):
+            self._set(key, _ActiveTask(status.agent_id.value, NO_CLAIM))
+        self._unreconciled.pop(status.task_id.value, None)
         if status.state == "TASK_KILLING" and (run := self._runs.live.get(status.task_id.value)):
-            self._let_die(run)
+            self._await_kill(run)
         self._follow(status)
         if status.uuid and status.agent_id:
             self._confirmations += 1
@@ -84,19 +90,19 @@ class Tasks:
 
     def agent_changed(self, agent: str) -> None:
         """It has come or gone."""
-        for key in [key for key, seen in self._seen.items() if seen.agent == agent]:
-            self._set(key, self._seen[key] if agent in self._agents.registered else None)
-        self.doubt(run for run in self._runs.live.values() if run.instance == agent)
+        for key in [key for key, active in self._active.items() if active.agent == agent]:
+            self._set(key, self._active[key] if agent in self._agents.registered else None)
+        self.reconcile_soon(run for run in self._runs.live.values() if run.instance == agent)
 
-    def doubt(self, runs: Iterable[Run]) -> None:
+    def reconcile_soon(self, runs: Iterable[Run]) -> None:
         """Ask about them soon, unless the master speaks first."""
-        self._doubtful |= dict.fromkeys(run.task for run in runs)
-        if self._doubtful and "reconcile" not in self._context.timers:
+        self._unreconciled |= dict.fromkeys(run.task for run in runs)
+        if self._unreconciled and "reconcile" not in self._context.timers:
             self._context.after(FIRST_REPEAT_SECONDS, "reconcile", self._ask)
 
     def review(self, run: Run) -> None:
         key = (self.framework, run.task)
-        self._set(key, self._seen.get(key))
+        self._set(key, self._active.get(key))
         if (
             not run.ended
             and run.grace is not None
@@ -104,29 +110,29 @@ class Tasks:
         ):
             self._kill(run.task, run.instance, run.grace)
 
-    def _follow(self, status: forms.Status) -> None:
+    def _follow(self, status: messages.Status) -> None:
         if run := self._runs.live.get(status.task_id.value):
             outcomes.follow(self._runs, run, status)
             if status.state == "TASK_GONE_BY_OPERATOR":
                 self._agents.forget(run.instance)
 
-    def _set(self, key: tuple[str, str], seen: _Seen | None) -> None:
+    def _set(self, key: tuple[str, str], active: _ActiveTask | None) -> None:
         framework, task = key
-        self._seen.pop(key, None)
+        self._active.pop(key, None)
         run = self._runs.live.get(task) if framework == self.framework else None
-        if seen:
-            self._seen[key] = seen
+        if active:
+            self._active[key] = active
         name = "/".join(key)
         if run:  # The framework has its claim, but does not know that a port is for all protocols.
             ports = room.whole_ports({port.number for port in run.claim.ports})
-            self._mirror.set_other(run.node, name, Claim(NOTHING, ports))
-        elif seen and seen.agent in self._agents.names:
-            self._mirror.set_other(self._agents.names[seen.agent], name, seen.claim)
+            self._cache.set_other(run.node, name, Claim(NOTHING, ports))
+        elif active and active.agent in self._agents.names:
+            self._cache.set_other(self._agents.names[active.agent], name, active.claim)
         else:
-            self._mirror.set_other("", name, None)
+            self._cache.set_other("", name, None)
         if framework == self.framework and not run:
-            if seen:
-                self._kill(task, seen.agent, 0)
+            if active:
+                self._kill(task, active.agent, 0)
             else:
                 self._context.timers.cancel(("kill", task))
                 self._dying.pop(task, None)
@@ -139,7 +145,7 @@ class Tasks:
             pause, ("kill", task), lambda: self._kill(task, agent, grace, times + 1)
         )
 
-    def _let_die(self, run: Run) -> None:
+    def _await_kill(self, run: Run) -> None:
         """At each further kill, a Docker executor would signal again and begin the grace anew."""
         if (grace := run.grace) is not None and run.task not in self._dying:
             self._dying[run.task], pause = grace, grace + LONGEST_REPEAT_SECONDS
@@ -148,7 +154,7 @@ class Tasks:
             )
 
     def _reconcile_all(self) -> None:
-        self._doubtful, self._questions = dict.fromkeys(self._runs.live), 0
+        self._unreconciled, self._reconcile_attempts = dict.fromkeys(self._runs.live), 0
         for run in list(self._runs.live.values()):
             self.review(run)
         self._ask()
@@ -157,16 +163,16 @@ class Tasks:
 
     def _ask(self) -> None:
         """A master that awaits its agents does not answer for them."""
-        runs = [self._runs.live[task] for task in self._doubtful if task in self._runs.live]
-        self._doubtful = dict.fromkeys(run.task for run in runs)
-        self._questions = self._questions + 1 if runs else 0
+        runs = [self._runs.live[task] for task in self._unreconciled if task in self._runs.live]
+        self._unreconciled = dict.fromkeys(run.task for run in runs)
+        self._reconcile_attempts = self._reconcile_attempts + 1 if runs else 0
         if runs:
             self._context.emit(
                 Call("RECONCILE", {"tasks": [_ids(r.task, r.instance) for r in runs]})
             )
-            pause = back_off(self._questions, FIRST_REPEAT_SECONDS, LONGEST_REPEAT_SECONDS)
+            pause = back_off(self._reconcile_attempts, FIRST_REPEAT_SECONDS, LONGEST_REPEAT_SECONDS)
             self._context.after(pause, "reconcile", self._ask)
 
 
-def _ids(task: str, agent: str) -> forms.Json:
+def _ids(task: str, agent: str) -> messages.Json:
     return {"task_id": {"value": task}, "agent_id": {"value": agent}}

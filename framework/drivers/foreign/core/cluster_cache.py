@@ -10,12 +10,12 @@ from stower.common.runtime.step import Context
 from stower.framework.core.model.events import ClusterConnected, ClusterLost, NodeClosed
 
 
-class Mirror:
+class ClusterCache:
     def __init__(self, context: Context[Value]) -> None:
         self._context = context
         self.connected = False
         self.nodes: dict[str, NodeChanged] = {}
-        self.books: defaultdict[str, NodeResources] = defaultdict(
+        self.resources: defaultdict[str, NodeResources] = defaultdict(
             NodeResources
         )  # With the claims of our tasks too.
         self.changed: set[str] = set()  # Nodes, for the caller to take.
@@ -35,7 +35,7 @@ class Mirror:
         self._closed[node.name] = closed
         if (event := NodeChanged(node, unreachable=not reachable)) != self.nodes.get(node.name):
             self.nodes[node.name] = event
-            self.books[node.name].capacity = node.capacity
+            self.resources[node.name].capacity = node.capacity
             self._tell(node.name, event)
 
     def forget(self, name: str, instance: str) -> None:
@@ -46,7 +46,7 @@ class Mirror:
         self._context.emit(NodeChanged(node, unreachable=True, forgotten=True))
 
     def set_own(self, node: str, task: str, claim: Claim | None) -> None:
-        self.books[node].set(("own", task), claim)
+        self.resources[node].set(("own", task), claim)
         self.changed.add(node)
 
     def set_other(self, node: str, key: str, claim: Claim | None) -> None:
@@ -57,7 +57,7 @@ class Mirror:
             node, key, claim if claim and (claim.resources or claim.ports) else None
         )
         if event != self._others.pop(key, ClaimChanged(node, key)):
-            self.books[node].set(key, event.claim)
+            self.resources[node].set(key, event.claim)
             self._tell(node, event)
         if event.claim:
             self._others[key] = event

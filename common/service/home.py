@@ -23,12 +23,12 @@ class Home:
     def __init__(self, folder: Path, settings: ClusterSettings) -> None:
         self.folder = folder
         self.settings = settings
-        self._of_frameworks: dict[str, Callable[[], Bundle]] = {}
+        self._framework_credentials: dict[str, Callable[[], Bundle]] = {}
         self.secured = bool(settings.addresses)
         self.has_standbys = settings.store != SQLITE
         self.masters = [Endpoint(host, settings.master_port) for host in settings.addresses]
         # A leader that is paused closes no connection, so only its silence tells.
-        self.patience = (
+        self.silence_timeout = (
             min(settings.lease, PATIENCE_SECONDS) if self.has_standbys else PATIENCE_SECONDS
         )
         if self.secured and not (folder / AUTHORITY).exists():
@@ -56,10 +56,10 @@ class Home:
 
     def framework_credentials(self, name: str) -> Callable[[], Bundle] | None:
         """One and the same for its door and for its calls to the master."""
-        if self.secured and name not in self._of_frameworks:
+        if self.secured and name not in self._framework_credentials:
             hosts = dict.fromkeys((*self.settings.addresses, "localhost", "127.0.0.1"))
-            self._of_frameworks[name] = self.credentials(Role.FRAMEWORK, name, *hosts)
-        return self._of_frameworks.get(name)
+            self._framework_credentials[name] = self.credentials(Role.FRAMEWORK, name, *hosts)
+        return self._framework_credentials.get(name)
 
     def interfaces(self) -> list[str]:
         """The IP addresses to listen on. A cluster that is only for this machine stays there."""

@@ -12,7 +12,7 @@ from stower.common.http.exchange import HttpError
 from stower.common.model.protocol import DOCKER, IMAGE, NETWORK, VOLUME, Holding, Shared
 from stower.common.model.values import Payload
 from stower.common.runtime.waiting import spawn
-from stower.executor.core.events import Stocked
+from stower.executor.core.events import InventoryListed
 from stower.executor.runtimes import LaunchError, Report, missing_volume
 from stower.executor.runtimes.docker.engine import Engine
 from stower.executor.runtimes.docker.images import ImageInventory
@@ -20,7 +20,7 @@ from stower.executor.runtimes.docker.images import ImageInventory
 _NO_CHANGE = ("mount", "unmount", "connect", "disconnect", "save")
 
 
-class Stock:
+class Inventory:
     def __init__(self, engine: Engine, node: str, report: Report) -> None:
         self._node = node
         self._engine = engine
@@ -31,18 +31,18 @@ class Stock:
         self._creating = DeferredLock()
 
     def on_event(self, kind: str, action: str) -> None:
-        async def take_quietly() -> None:
+        async def report_quietly() -> None:
             with contextlib.suppress(ConnectionError, StowerError):  # The next survey makes up.
-                await self._take(kind)
+                await self._report_kind(kind)
 
         if kind in self._listing and action not in _NO_CHANGE and not self._listing[kind].waiting:
-            spawn(take_quietly())
+            spawn(report_quietly())
 
-    async def take_all(self) -> None:
+    async def report_all(self) -> None:
         for kind in self._listing:
-            await self._take(kind)
+            await self._report_kind(kind)
 
-    async def _take(self, kind: str) -> None:
+    async def _report_kind(self, kind: str) -> None:
         async with self._listing[kind]:
             if kind == IMAGE:
                 holdings = await self.images.holdings()
@@ -56,7 +56,7 @@ class Stock:
                     )
                     for each in listed
                 }
-            self._report(Stocked(DOCKER, kind, holdings))
+            self._report(InventoryListed(DOCKER, kind, holdings))
 
     async def provide(self, shared: Shared) -> bool:
         """Create a network or volume, unless it is there. Return whether it is new."""
@@ -81,7 +81,7 @@ class Stock:
             if found and _label(body, OWNER) not in (None, _label(found, OWNER)):
                 raise LaunchError(f"the {kind} name {name} is in use by another user")
             if not found and shared.used:
-                await self._take(kind)
+                await self._report_kind(kind)
                 raise missing_volume(name)
             if not found and kind == VOLUME:
                 await self._create_volume(body)
@@ -91,7 +91,7 @@ class Stock:
 
     async def remove_volume(self, name: str) -> None:
         await self._engine.call("DELETE", f"/volumes/{name}")
-        await self._take(VOLUME)
+        await self._report_kind(VOLUME)
 
     async def _create_volume(self, body: dict[str, Any]) -> None:
         """An engine enforces a size only on a file system with quotas, and else refuses it."""
@@ -103,7 +103,7 @@ class Stock:
                 raise
             options = {key: value for key, value in body["DriverOpts"].items() if key != "size"}
             await self._engine.call("POST", "/volumes/create", body | {"DriverOpts": options})
-        await self._take(VOLUME)  # Its framework must know, whatever becomes of the launch.
+        await self._report_kind(VOLUME)  # Its framework must know, whatever becomes of the launch.
 
 
 def _label(described: dict[str, Any], name: str) -> str | None:

@@ -20,10 +20,10 @@ from stower.common.config.addresses import Endpoint
 from stower.common.config.paths import hold_pid_file
 from stower.common.errors import StowerError
 from stower.common.http.server import Server
-from stower.common.runtime import logs
-from stower.common.runtime.health import Health
 from stower.common.runtime.reactor import install
 from stower.common.runtime.waiting import Reactor
+from stower.common.service import logs
+from stower.common.service.health import Health
 from stower.common.text.units import printable
 
 log = logging.getLogger(__name__)
@@ -37,11 +37,11 @@ class StartAfresh(Exception):
     """This process must forget all that it knows, and begin again."""
 
 
-class Ended(Exception):
+class StoppedEarly(Exception):
     """It was told to stop before it had begun to serve."""
 
 
-class Watching(NamedTuple):
+class MonitoringOptions(NamedTuple):
     json_logs: bool = False
     monitor: Endpoint | None = None  # For metrics, health and readiness, open to anyone.
 
@@ -74,12 +74,12 @@ def run(
     pid_file: Path,
     what: str,
     serve: Callable[[Daemon], Coroutine[Any, Any, None]],
-    watching: Watching,
+    monitoring: MonitoringOptions,
 ) -> NoReturn:
     """Run `serve` until it returns, which it should do once `Daemon.ended` has fired."""
     hold_pid_file(pid_file, what)
     environment = dict(os.environ)
-    logs.begin(watching.json_logs)
+    logs.begin(monitoring.json_logs)
     _keep_buffers()
     gc.set_threshold(*_COLLECT_AFTER)
     with contextlib.suppress(ValueError, OSError):  # Every attached client is an open file.
@@ -95,16 +95,16 @@ def run(
             # It closes when `stower up` is gone.
             asyncio.get_running_loop().add_reader(int(lifeline), daemon.end)
         try:
-            if watching.monitor:
-                Server(reactor, daemon.health.serve, {}).listen_plainly(watching.monitor)
+            if monitoring.monitor:
+                Server(reactor, daemon.health.serve, {}).listen_plainly(monitoring.monitor)
             await serve(daemon)
-        except Ended:
+        except StoppedEarly:
             pass
         except StartAfresh as reason:
             log.warning("%s; starting afresh", reason)
             os.execve(sys.executable, sys.orig_argv, environment)
         except StowerError as error:
-            if watching.json_logs:
+            if monitoring.json_logs:
                 log.error("%s", error)
             else:
                 print(f"stower: {printable(str(error))}", file=sys.stderr)

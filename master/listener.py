@@ -12,7 +12,7 @@ from stower.common.config.paths import vacant_socket
 from stower.common.errors import StowerError
 from stower.common.rpc import wire
 from stower.common.rpc.stream import DeniedError, Stream
-from stower.common.runtime.asyncio_bridge import cross
+from stower.common.runtime.asyncio_bridge import await_asyncio
 from stower.common.trust.bundle import Bundle
 
 Handler = Callable[[Stream], Coroutine[Any, Any, None]]
@@ -55,10 +55,10 @@ class Listener:
             ) from None
 
     async def start(self) -> None:
-        await cross(self._server.start())
+        await await_asyncio(self._server.start())
 
     async def stop(self) -> None:
-        await cross(self._server.stop(None))
+        await await_asyncio(self._server.stop(None))
 
 
 def _adapt(handler: Handler) -> Any:

@@ -25,21 +25,19 @@ async def _no_metrics() -> Iterable[Metric]:
 
 class Health:
     def __init__(self) -> None:
-        self.objection: Callable[[], str] = lambda: "it is starting"  # Why it is not ready.
+        self.why_not_ready: Callable[[], str] = lambda: "it is starting"  # Why it is not ready.
         self.measure: Callable[[], Awaitable[Iterable[Metric]]] = _no_metrics
 
     async def serve(self, request: Request) -> Response:
         if request.method in ("GET", "HEAD"):
             if request.path == "/metrics":
                 ready = Metric(
-                    "ready", "Whether this daemon can do its work.", not self.objection()
+                    "ready", "Whether this daemon can do its work.", not self.why_not_ready()
                 )
                 return _exposition([ready, *await self.measure()])
             if request.path in ("/healthz", "/readyz"):
-                objection = self.objection() if request.path == "/readyz" else ""
-                return Response(
-                    503 if objection else 200, f"{objection or 'ok'}\n".encode(), dict(_TEXT)
-                )
+                reason = self.why_not_ready() if request.path == "/readyz" else ""
+                return Response(503 if reason else 200, f"{reason or 'ok'}\n".encode(), dict(_TEXT))
         raise HttpError(404, "here are only GET /metrics, /healthz and /readyz")
 
 

@@ -13,7 +13,7 @@ from stower.common.model.protocol import VOLUME, Fault
 from stower.common.runtime.waiting import Reactor, sleep, spawn, within
 from stower.executor.core import events
 from stower.executor.runtimes import LaunchError, Report, Runtime
-from stower.executor.untouched import Untouched
+from stower.executor.unused_volumes import UnusedVolumes
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ _CALL_SECONDS = 30  # Frees a container's turn. The core repeats the orders that
 _DYING_SECONDS = 0.2
 
 
-class Orders:
+class OrderRunner:
     """Orders for one container run in turn, so that a late kill cannot hit the next run.
 
     Orders for different containers never wait for each other.
@@ -38,11 +38,11 @@ class Orders:
         self._reactor = reactor
         self._runtimes = runtimes
         self._report = report
-        self._untouched = Untouched()
-        self._providing = DeferredLock()  # A volume must not be removed under the next launch.
-        self._turns: dict[str, DeferredLock] = {}
+        self._unused_volumes = UnusedVolumes()
+        self._volumes_lock = DeferredLock()  # A volume must not be removed under the next launch.
+        self._container_locks: dict[str, DeferredLock] = {}
         self._launches: dict[str, Deferred[Any]] = {}  # By task.
-        self._waiting: set[events.Order] = set()  # Repeats of these would only pile up.
+        self._queued_stops: set[events.Order] = set()  # Repeats of these would only pile up.
 
     def perform(self, order: events.Order) -> None:
         match order:
@@ -51,28 +51,30 @@ class Orders:
                     launch.cancel()
             case _ if order.runtime not in self._runtimes:
                 log.warning("the %s runtime is switched off; its containers wait", order.runtime)
-            case events.Survey():
-                spawn(self._survey(order))
-            case events.Look():
-                spawn(self._look(order))
+            case events.Relist():
+                spawn(self._relist(order))
+            case events.RunRefresh():
+                spawn(self._refresh(order))
             case events.Inspect():
                 spawn(self._inspect(order))
             case events.Prepare():
                 self._launch(order.task.id, order, lambda: self._prepare(order))
             case events.Start():
                 self._launch(order.task, order, lambda: self._start(order))
-            case events.SendSignal() | events.Delete() if order not in self._waiting:
-                self._waiting.add(order)
-                spawn(self._in_turn(order.container, lambda: self._stop(order)))
+            case events.SendSignal() | events.Delete() if order not in self._queued_stops:
+                self._queued_stops.add(order)
+                spawn(self._under_container_lock(order.container, lambda: self._stop(order)))
 
-    async def _in_turn(self, container: str, work: Callable[[], Coroutine[Any, Any, None]]) -> None:
-        turn = self._turns.setdefault(container, DeferredLock())
+    async def _under_container_lock(
+        self, container: str, work: Callable[[], Coroutine[Any, Any, None]]
+    ) -> None:
+        lock = self._container_locks.setdefault(container, DeferredLock())
         try:
-            async with turn:
+            async with lock:
                 await work()
         finally:
-            if not turn.locked and self._turns.get(container) is turn:
-                del self._turns[container]
+            if not lock.locked and self._container_locks.get(container) is lock:
+                del self._container_locks[container]
 
     def _launch(
         self,
@@ -89,7 +91,7 @@ class Orders:
 
         async def run() -> None:
             try:
-                await self._in_turn(order.container, work_or_undo)
+                await self._under_container_lock(order.container, work_or_undo)
             except LaunchError as error:
                 self._report(events.LaunchFailed(task, str(error), error.fault))
             except StowerError as error:
@@ -106,48 +108,48 @@ class Orders:
         launch.addBoth(forget)
 
     async def _undo(self, runtime: Runtime, container: str) -> None:
-        if not self._untouched.has_new(container):
-            self._untouched.touch(container)
+        if not self._unused_volumes.has_new(container):
+            self._unused_volumes.mark_used(container)
             return
-        async with self._providing:
+        async with self._volumes_lock:
             with contextlib.suppress(OSError, StowerError):  # Then they stay, and are reported.
                 await runtime.delete(container, volumes=True)  # Or its engine would keep them.
-                for volume in self._untouched.failed(container):
+                for volume in self._unused_volumes.release(container):
                     await runtime.remove_volume(volume)
 
-    async def _survey(self, order: events.Survey) -> None:
+    async def _relist(self, order: events.Relist) -> None:
         try:
-            await self._runtimes[order.runtime].survey(order.containers)
+            await self._runtimes[order.runtime].relist(order.containers)
         except (ConnectionError, StowerError) as error:
             log.warning("cannot list the containers of the %s runtime: %s", order.runtime, error)
         else:
-            self._report(events.Surveyed(order.runtime))
+            self._report(events.Relisted(order.runtime))
 
-    async def _look(self, order: events.Look) -> None:
+    async def _refresh(self, order: events.RunRefresh) -> None:
         runtime, container = self._runtimes[order.runtime], order.refresh.container
         with contextlib.suppress(ConnectionError, StowerError):  # A later event or survey tells.
-            await (runtime.look(container) if container else runtime.take_stock())
-        self._report(events.Looked(order.refresh))
+            await (runtime.inspect(container) if container else runtime.report_inventory())
+        self._report(events.RefreshDone(order.refresh))
 
     async def _inspect(self, order: events.Inspect) -> None:
         """This does not wait for the container's turn, which a start that hangs would hold."""
-        looking = self._runtimes[order.runtime].look(order.container)
+        inspecting = self._runtimes[order.runtime].inspect(order.container)
         try:
-            await within(self._reactor, _CALL_SECONDS, looking)
+            await within(self._reactor, _CALL_SECONDS, inspecting)
         except (OSError, StowerError) as error:
             log.warning("cannot inspect %s: %s", order.container, error)
 
     async def _prepare(self, order: events.Prepare) -> None:
-        container, untouched = order.container, self._untouched
+        container, unused_volumes = order.container, self._unused_volumes
         if volumes := [each.name for each in order.task.shared if each.kind == VOLUME]:
-            async with self._providing:
-                untouched.join(volumes, container)
+            async with self._volumes_lock:
+                unused_volumes.add_mounts(volumes, container)
         try:
-            await self._runtimes[order.runtime].prepare(order, untouched.made)
+            await self._runtimes[order.runtime].prepare(order, unused_volumes.add_new)
         except OSError as error:
             raise LaunchError(str(error), Fault.NODE) from None
         if order.task.create_only:
-            untouched.touch(container)
+            unused_volumes.mark_used(container)
         self._report(events.Prepared(order.task.id))
 
     async def _start(self, order: events.Start) -> None:
@@ -157,22 +159,24 @@ class Orders:
             self._report(events.Started(order.task))
         except ConnectionError as error:  # It may have started all the same.
             log.warning("no answer to the start of %s: %s", order.container, error)
-        self._untouched.touch(order.container)
+        self._unused_volumes.mark_used(order.container)
         with contextlib.suppress(ConnectionError):  # A survey follows the engine's return.
-            await runtime.look(order.container)
+            await runtime.inspect(order.container)
 
     async def _stop(self, order: events.SendSignal | events.Delete) -> None:
-        self._waiting.discard(order)
+        self._queued_stops.discard(order)
         runtime = self._runtimes[order.runtime]
         if isinstance(order, events.SendSignal):
             work = runtime.signal(order.container, order.signal)
         else:
-            self._untouched.touch(order.container)  # Its start may have been given up midway.
+            self._unused_volumes.mark_used(
+                order.container
+            )  # Its start may have been given up midway.
             work = runtime.delete(order.container, order.volumes)
         try:
             await within(self._reactor, _CALL_SECONDS, work)
             if self._no_events and isinstance(order, events.SendSignal):
                 await sleep(self._reactor, _DYING_SECONDS)
-                await within(self._reactor, _CALL_SECONDS, runtime.look(order.container))
+                await within(self._reactor, _CALL_SECONDS, runtime.inspect(order.container))
         except (OSError, StowerError) as error:
             log.warning("cannot stop %s: %s", order.container, error)

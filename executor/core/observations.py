@@ -8,52 +8,56 @@ from msgspec.structs import replace
 
 from stower.common.model.protocol import SIGKILL, Fault, Kill, TaskState, Update
 from stower.common.model.resources import Claim, Resources
-from stower.executor.core.events import Abort, Seen, Vanished
+from stower.executor.core.events import Abort, ContainerObserved, ContainerVanished
 from stower.executor.core.removals import Removals
 from stower.executor.core.state import Attempt, ContainerRecord, State, ended
 from stower.executor.core.tasks import Tasks
 
 
-class Sightings:
+class Observations:
     def __init__(self, state: State, tasks: Tasks, removals: Removals) -> None:
         self._state = state
         self._context = state.context
         self._tasks = tasks
         self._removals = removals
 
-    def seen(self, seen: Seen) -> None:
-        state, name = self._state, seen.container
+    def observed(self, observed: ContainerObserved) -> None:
+        state, name = self._state, observed.container
         if name not in state.containers:  # Made by an executor that crashed before storing it.
-            claim = Claim(seen.limits)
-            state.containers[name] = ContainerRecord(name, seen.framework, seen.runtime, claim)
-            if not seen.started_at:
+            claim = Claim(observed.limits)
+            state.containers[name] = ContainerRecord(
+                name, observed.framework, observed.runtime, claim
+            )
+            if not observed.started_at:
                 self._removals.delete(name, volumes=True)
-        if seen.started_at and seen.started_at != state.containers[name].started_at:
-            self._new_run(seen)
+        if observed.started_at and observed.started_at != state.containers[name].started_at:
+            self._new_run(observed)
         attempt = state.attempts.get(name)
         if attempt is None or state.updates[attempt.id].state is not TaskState.RUNNING:
             return
-        update = _as_seen(state.updates[attempt.id], seen, state.containers[name].claim)
-        if seen.running:
+        update = _as_observed(state.updates[attempt.id], observed, state.containers[name].claim)
+        if observed.running:
             state.publish(update)
         else:
             state.end(attempt, update)
 
-    def _new_run(self, seen: Seen) -> None:
-        state, name = self._state, seen.container
+    def _new_run(self, observed: ContainerObserved) -> None:
+        state, name = self._state, observed.container
         before = state.containers[name]
         disowned = before.barred and not before.kept  # Its framework was told that it is not here.
-        record = state.change(name, started_at=seen.started_at, kept=not disowned)
+        record = state.change(name, started_at=observed.started_at, kept=not disowned)
         attempt = state.attempts.get(name)
         if attempt is not None:
             update = state.updates[attempt.id]
             if update.state is TaskState.RUNNING:
-                update = replace(update, exit_code=seen.exit_code, finished_at=seen.started_at)
+                update = replace(
+                    update, exit_code=observed.exit_code, finished_at=observed.started_at
+                )
                 state.end(attempt, ended(update, TaskState.EXITED, ""))
             elif not attempt.start_ordered:
                 self._tasks.give_up(attempt, TaskState.DROPPED, "it was started on its engine")
         if name not in state.attempts:
-            task = f"{name[:180]}.{int(seen.started_at * 1000)}"
+            task = f"{name[:180]}.{int(observed.started_at * 1000)}"
             state.attempts[name] = Attempt(task, name)
             state.updates[task] = Update(
                 task,
@@ -69,10 +73,10 @@ class Sightings:
         if record.barred:
             state.change(name, barred=False)
             attempt.kills.append(Kill(state.node, attempt.id))
-        for kill in attempt.kills if seen.running else ():
+        for kill in attempt.kills if observed.running else ():
             self._tasks.kill(attempt, kill)
 
-    def vanished(self, event: Vanished) -> None:
+    def vanished(self, event: ContainerVanished) -> None:
         state, name = self._state, event.container
         if (record := state.containers.get(name)) is None:
             return
@@ -100,24 +104,24 @@ class Sightings:
             self._removals.report(name, record.framework)
 
 
-def _as_seen(update: Update, seen: Seen, launched: Claim) -> Update:
+def _as_observed(update: Update, observed: ContainerObserved, launched: Claim) -> Update:
     """The limits that a container has now count before those that it was launched with."""
     resources = Resources(
-        seen.limits.milli_cpus or launched.resources.milli_cpus,
-        seen.limits.memory or launched.resources.memory,
+        observed.limits.milli_cpus or launched.resources.milli_cpus,
+        observed.limits.memory or launched.resources.memory,
         launched.resources.milli_gpus,
     )
-    chosen = (p for p in seen.ports if not any(map(p.conflicts_with, launched.ports)))
+    chosen = (p for p in observed.ports if not any(map(p.conflicts_with, launched.ports)))
     return replace(
         update,
-        state=TaskState.RUNNING if seen.running else TaskState.EXITED,
+        state=TaskState.RUNNING if observed.running else TaskState.EXITED,
         claim=Claim(resources, (*launched.ports, *chosen), launched.devices),
-        started_at=seen.started_at,
-        finished_at=0.0 if seen.running else seen.finished_at,
-        exit_code=0 if seen.running else seen.exit_code,
-        oom_killed=seen.oom_killed,
-        pid=seen.pid,
-        paused=seen.paused,
-        health=seen.health,
-        details=seen.details,
+        started_at=observed.started_at,
+        finished_at=0.0 if observed.running else observed.finished_at,
+        exit_code=0 if observed.running else observed.exit_code,
+        oom_killed=observed.oom_killed,
+        pid=observed.pid,
+        paused=observed.paused,
+        health=observed.health,
+        details=observed.details,
     )

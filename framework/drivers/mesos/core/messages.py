@@ -9,28 +9,28 @@ Amount = Annotated[float, Meta(ge=0, le=1e15)]
 Json = dict[str, Any]
 
 
-class Form(msgspec.Struct, frozen=True, gc=False):
+class MesosMessage(msgspec.Struct, frozen=True, gc=False):
     pass
 
 
-class Id(Form, frozen=True):
+class Id(MesosMessage, frozen=True):
     value: str
 
 
-class Scalar(Form, frozen=True):
+class Scalar(MesosMessage, frozen=True):
     value: Amount = 0
 
 
-class Range(Form, frozen=True):
+class Range(MesosMessage, frozen=True):
     begin: int
     end: int
 
 
-class Ranges(Form, frozen=True):
+class Ranges(MesosMessage, frozen=True):
     range: tuple[Range, ...] = ()
 
 
-class Resource(Form, frozen=True):
+class Resource(MesosMessage, frozen=True):
     name: str
     scalar: Scalar = Scalar()
     ranges: Ranges = Ranges()
@@ -39,24 +39,24 @@ class Resource(Form, frozen=True):
     revocable: Json | None = None
 
 
-class _Number(Form, frozen=True):
+class _Number(MesosMessage, frozen=True):
     value: float
 
 
-class Attribute(Form, frozen=True):
+class Attribute(MesosMessage, frozen=True):
     name: str
     text: Id | None = None
     scalar: _Number | None = None
 
 
-class AgentInfo(Form, frozen=True):
+class AgentInfo(MesosMessage, frozen=True):
     hostname: str
     id: Id
     port: int = 5051
     attributes: tuple[Attribute, ...] = ()
 
 
-class Agent(Form, frozen=True):
+class Agent(MesosMessage, frozen=True):
     agent_info: AgentInfo
     active: bool
     deactivated: bool = False
@@ -65,7 +65,7 @@ class Agent(Form, frozen=True):
     total_resources: tuple[Resource, ...] = ()
 
 
-class Status(Form, frozen=True):
+class Status(MesosMessage, frozen=True):
     task_id: Id
     state: str
     message: str = ""
@@ -75,7 +75,7 @@ class Status(Form, frozen=True):
     uuid: str = ""
 
 
-class Task(Form, frozen=True):
+class Task(MesosMessage, frozen=True):
     task_id: Id
     framework_id: Id
     agent_id: Id
@@ -84,63 +84,63 @@ class Task(Form, frozen=True):
     statuses: tuple[Status, ...] = ()
 
 
-class Offer(Form, frozen=True):
+class Offer(MesosMessage, frozen=True):
     id: Id
     agent_id: Id
     resources: tuple[Resource, ...] = ()
 
 
-class Agents(Form, frozen=True):
+class Agents(MesosMessage, frozen=True):
     agents: tuple[Agent, ...] = ()
 
 
-class Tasks(Form, frozen=True):
+class Tasks(MesosMessage, frozen=True):
     tasks: tuple[Task, ...] = ()
     completed_tasks: tuple[Task, ...] = ()
 
 
-class State(Form, frozen=True):
+class State(MesosMessage, frozen=True):
     get_agents: Agents = Agents()
     get_tasks: Tasks = Tasks()
 
 
-class Subscribed(Form, frozen=True):
+class Subscribed(MesosMessage, frozen=True):
     framework_id: Id | None = None  # From the scheduler API.
     get_state: State | None = None  # From the operator API.
     heartbeat_interval_seconds: Annotated[float, Meta(gt=0, le=86400)] = 15
 
 
-class Offers(Form, frozen=True):
+class Offers(MesosMessage, frozen=True):
     offers: tuple[Offer, ...] = ()
 
 
-class Rescind(Form, frozen=True):
+class Rescind(MesosMessage, frozen=True):
     offer_id: Id
 
 
-class Update(Form, frozen=True):
+class Update(MesosMessage, frozen=True):
     status: Status
 
 
-class Error(Form, frozen=True):
+class Error(MesosMessage, frozen=True):
     message: str
 
 
-class TaskAdded(Form, frozen=True):
+class TaskAdded(MesosMessage, frozen=True):
     task: Task
 
 
-class TaskUpdated(Form, frozen=True):
+class TaskUpdated(MesosMessage, frozen=True):
     framework_id: Id
     status: Status
     state: str  # The latest. The status may be behind it.
 
 
-class AgentAdded(Form, frozen=True):
+class AgentAdded(MesosMessage, frozen=True):
     agent: Agent
 
 
-class AgentRemoved(Form, frozen=True):
+class AgentRemoved(MesosMessage, frozen=True):
     agent_id: Id
 
 
@@ -157,7 +157,7 @@ Body = (
 )
 
 
-class Event(Form, frozen=True):
+class Event(MesosMessage, frozen=True):
     """Of either API. Its body is under the name of its type."""
 
     type: str

@@ -13,7 +13,7 @@ from stower.common.model.protocol import Task
 from stower.common.model.values import Payload
 
 # The framework itself sees to these, or they concern only the client.
-OURS = frozenset(
+FRAMEWORK_OPTIONS = frozenset(
     "Image Labels HostConfig AttachStdin AttachStdout AttachStderr StopTimeout ArgsEscaped "
     "NanoCpus CpuShares CpuQuota CpuPeriod Memory MemoryReservation RestartPolicy AutoRemove "
     "DeviceRequests ConsoleSize ContainerIDFile ExposedPorts".split()
@@ -21,7 +21,7 @@ OURS = frozenset(
 FOREVER = 365 * 86400  # As a grace period, for clusters that need a number.
 
 
-class Published(NamedTuple):
+class PublishedPort(NamedTuple):
     address: str
     host: int
     inside: int
@@ -52,7 +52,7 @@ class _Host(msgspec.Struct):
     CapDrop: Words = None
 
 
-class Recipe(msgspec.Struct):
+class ContainerConfig(msgspec.Struct):
     Entrypoint: Words = None
     Cmd: Words = None
     Env: list[str] | None = None
@@ -66,11 +66,11 @@ class Recipe(msgspec.Struct):
     HostConfig: _Host = msgspec.field(default_factory=_Host)
 
     @classmethod
-    def of(cls, config: Payload) -> "Recipe":
-        return msgspec.json.decode(config.data or b"{}", type=cls)
+    def of(cls, payload: Payload) -> "ContainerConfig":
+        return msgspec.json.decode(payload.data or b"{}", type=cls)
 
     @classmethod
-    def checked(cls, body: Mapping[str, Any]) -> "Recipe":
+    def checked(cls, body: Mapping[str, Any]) -> "ContainerConfig":
         try:
             return msgspec.convert(body, cls)
         except msgspec.ValidationError as error:
@@ -109,14 +109,14 @@ class Recipe(msgspec.Struct):
         cpus = bool(host.NanoCpus or (host.CpuQuota or 0) > 0)
         return task.limited or cpus, task.limited or bool(host.Memory)
 
-    def ports(self) -> Iterator[Published]:
+    def ports(self) -> Iterator[PublishedPort]:
         for exposed, bindings in (self.HostConfig.PortBindings or {}).items():
             inside, _, protocol = exposed.partition("/")
             for each in bindings or [_Binding()]:
                 host = each.HostPort or ""
                 if not (inside.isdecimal() and host.isdecimal() and int(host)):
                     raise Unsupported("a published port without one host port")
-                yield Published(
+                yield PublishedPort(
                     each.HostIp or "", int(host), int(inside), protocol.lower() or "tcp"
                 )
 
@@ -138,7 +138,7 @@ class Recipe(msgspec.Struct):
 
 
 def allow_only(given: Iterable[str], supported: Iterable[str], where: str = "") -> None:
-    for name in sorted(set(given) - OURS - set(supported)):
+    for name in sorted(set(given) - FRAMEWORK_OPTIONS - set(supported)):
         raise Unsupported(f"{name[:80]}{where}")
 
 

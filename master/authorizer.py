@@ -8,19 +8,19 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from twisted.internet.defer import Deferred
 
-from stower.common.config.home import Home
 from stower.common.config.settings import parse_name
 from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
 from stower.common.model.protocol import Drain, Forget, RegisterFramework, RegisterNode, Revoke
 from stower.common.model.values import Message
-from stower.common.rpc.listener import Handler
 from stower.common.rpc.stream import DeniedError, Stream
-from stower.common.runtime.audit import Audit
 from stower.common.runtime.loop import Loop
 from stower.common.runtime.waiting import Reactor, first_of
+from stower.common.service.audit import Audit
+from stower.common.service.home import Home
 from stower.common.trust.identity import ANY_NODE, Identity, Role
 from stower.master.core.admission import Admission, Enroll
+from stower.master.listener import Handler
 from stower.proto.stower_pb2 import Certificate, CertifyRequest
 
 log = logging.getLogger(__name__)
@@ -36,7 +36,7 @@ ROLES = {
 Method = Callable[[Stream, Identity | None], Coroutine[Any, Any, None]]
 
 
-class Gate:
+class Authorizer:
     def __init__(
         self, reactor: Reactor, home: Home, admission: Admission, loop: Loop[Any, Any]
     ) -> None:
@@ -47,7 +47,7 @@ class Gate:
         self._loop = loop
         self._calls: dict[Deferred[None], Identity] = {}  # Each is failed to end its call.
 
-    def guarding(self, name: str, method: Method) -> Handler:
+    def guard(self, name: str, method: Method) -> Handler:
         roles = ROLES[name]
 
         async def serve(stream: Stream) -> None:
@@ -56,8 +56,8 @@ class Gate:
                 return
             try:
                 caller = self._home.identify(stream.certificate)
-                if objection := caller.objection(self._reactor.seconds(), self._is_revoked(caller)):
-                    raise StowerError(objection)
+                if reason := caller.why_invalid(self._reactor.seconds(), self._is_revoked(caller)):
+                    raise StowerError(reason)
                 if caller.role not in roles:
                     raise StowerError(f"{caller} may not call {name}")
                 await first_of(self._until_revoked(caller), method(stream, caller))
@@ -75,7 +75,7 @@ class Gate:
         finally:
             del self._calls[cut]
 
-    def cut_revoked(self) -> None:
+    def end_revoked_calls(self) -> None:
         for cut, caller in list(self._calls.items()):
             if self._is_revoked(caller) and not cut.called:
                 cut.errback(StowerError(f"{caller} has been revoked"))
@@ -96,7 +96,7 @@ class Gate:
             pem = b""
         home = self._home
         answer = Certificate(
-            pem=pem, masters=map(str, home.masters), patience_seconds=home.patience
+            pem=pem, masters=map(str, home.masters), patience_seconds=home.silence_timeout
         )
         await stream.write(answer.SerializeToString())
 

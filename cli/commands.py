@@ -1,0 +1,85 @@
+"""The table of commands. A command's module is imported only when the command is run."""
+
+import importlib
+
+from stower.cli.base.parser import Parser
+
+# By group: each command's module and what it does.
+COMMANDS = {
+    "A cluster on this machine": {
+        "up": ("launch.local", "start a master, a framework and nodes"),
+        "down": ("launch.local", "stop them, and their containers"),
+    },
+    "Containers": {
+        "run": ("jobs.run", "run a container, now or as soon as there is room"),
+        "create": ("jobs.run", "create a container, to be started later"),
+        "exec": ("jobs.run", "run another command in a running container"),
+        "ps": ("jobs.containers", "list containers"),
+        "arrays": ("jobs.arrays", "list arrays, and how far each has come"),
+        "logs": ("jobs.containers", "print a container's output"),
+        "wait": ("jobs.containers", "wait for containers to end, and print their exit statuses"),
+        "start": ("jobs.containers", "start containers"),
+        "stop": ("jobs.containers", "stop containers"),
+        "kill": ("jobs.containers", "send containers a signal"),
+        "rm": ("jobs.containers", "remove containers"),
+        "inspect": ("jobs.containers", "print all that is known of containers"),
+        "events": ("jobs.containers", "follow what happens to containers"),
+        "info": ("cluster.status", "print totals for the cluster"),
+        "version": ("cluster.status", "print the versions of this command and of the cluster"),
+    },
+    "The cluster's side": {
+        "dashboard": ("cluster.dashboard", "show the cluster in a browser"),
+        "nodes": ("cluster.status", "list nodes and what is used of them"),
+        "sites": ("cluster.status", "list sites, and how many of each flavor each can still take"),
+        "volumes": (
+            "cluster.volumes",
+            "list volumes and their claims; create, release or remove one",
+        ),
+        "pool": (
+            "cluster.pool",
+            "show the machines that were bought for the queue, and their cost",
+        ),
+        "queue": ("cluster.status", "list the containers that wait, and why"),
+        "why": ("jobs.why", "say why a container waits, or why it runs where it does"),
+        "shares": ("cluster.status", "list users, with what they have and may have"),
+        "offers": (
+            "cluster.status",
+            "list recent offers: what was packed on each, and what declined",
+        ),
+        "drain": ("cluster.status", "place nothing more on a node, and move what can be moved"),
+        "forget": ("cluster.status", "declare that an unreachable node is gone for good"),
+        "backup": ("admin.state", "copy the state of master and framework, while they run"),
+        "simulate": ("offline.simulate", "see how a list of tasks would fare on a list of nodes"),
+        "replay": ("offline.replay", "feed a recording to the scheduler, and show its decisions"),
+    },
+    "A cluster of many hosts and users": {
+        "init": ("admin.trust", "make a cluster's certificate authority and configuration"),
+        "token": ("admin.trust", "print a token with which nodes can join"),
+        "user": ("admin.trust", "write the certificate of a user, an operator or a framework"),
+        "revoke": ("admin.trust", "shut out a user, a node, a framework or all tokens"),
+        "migrate": ("admin.state", "move the state between SQLite and PostgreSQL"),
+    },
+    "This installation": {
+        "doctor": (
+            "doctor",
+            "check the engine, sockets, certificates and clocks, and say what to do",
+        ),
+        "completion": ("completion", "print what a shell needs to complete these commands"),
+    },
+    "One process each": {
+        "master": ("launch.daemons", "run a master"),
+        "framework": ("launch.daemons", "run the framework, which serves the Docker API"),
+        "executor": ("launch.daemons", "run a node"),
+    },
+}
+ALL_COMMANDS = {name: entry for group in COMMANDS.values() for name, entry in group.items()}
+
+
+def run_command(name: str, argv: list[str], kind: type[Parser] = Parser) -> int:
+    module, purpose = ALL_COMMANDS[name]
+    parser = kind(
+        prog=f"stower {name}", description=f"{purpose[0].upper()}{purpose[1:]}.", allow_abbrev=False
+    )
+    command = getattr(importlib.import_module(f"stower.cli.{module}"), name)
+    status: int | None = command(parser, argv)
+    return status or 0

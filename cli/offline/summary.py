@@ -1,0 +1,68 @@
+"""Prints the summary of a simulation as text."""
+
+from stower.cli.base.output import print_table
+from stower.common.text.units import printable, show_money, show_seconds
+from stower.simulation.report import Summary
+
+_TITLES = {"cpus": "CPUs", "memory": "Memory", "gpus": "GPUs"}
+
+
+def print_summary(summary: Summary) -> None:
+    timed = summary["seconds"] is not None
+    counts = [
+        f"{summary['placed']} placed",
+        f"{summary['unplaced']} {'never placed' if timed else 'passed over'}",
+    ]
+    counts += [f"{summary[word]} {word}" for word in ("refused", "preemptions") if summary[word]]
+    took = f", in {show_seconds(summary['seconds'])}" if timed else ""
+    nodes = f"{summary['nodes']} nodes" + " and a pool" * bool(summary["pool"])
+    print(f"{summary['tasks']} tasks on {nodes}{took}: {', '.join(counts)}.")
+    if summary["first_refusal"]:
+        print(printable(f"The first to be refused was {summary['first_refusal']}"))
+    print()
+    heads = ("mean", "peak") if timed else ("asked", "allocated")
+    uses = (
+        [_TITLES[name], *(f"{use[head]:.2%}" for head in heads)]
+        for name, use in summary["use"].items()
+    )
+    print_table(_costs(summary) if summary["pool"] else [["USE", *map(str.upper, heads)], *uses])
+    for title, groups in (
+        ("SIZE", [*summary["by_size"], summary["all"]]),
+        ("USER", summary["by_user"]),
+    ):
+        if len(groups) > 1:
+            print()
+            heads_of_waits = ["MEAN WAIT", "MEDIAN", "95%", "LONGEST"] * timed
+            print_table(
+                [
+                    [title, "TASKS", "PLACED", *heads_of_waits],
+                    *(_cells(each, timed) for each in groups),
+                ]
+            )
+    if summary["fairness"] is not None:
+        print(f"\nFairness: {summary['fairness']:.3f} (Jain's index over users who wait).")
+    elif timed:
+        print("\nFairness: no two users waited at the same time.")
+
+
+def _costs(summary: Summary) -> list[list[object]]:
+    pool, alone = summary["pool"], summary["pool"]["one_each"]
+    mean, _, high, longest = _cells(summary["all"], timed=True)[3:]
+    wait = show_seconds(alone["wait"])
+    return [
+        ["", "COST", "MACHINES", "MEAN WAIT", "95%", "LONGEST"],
+        [
+            "the pool",
+            show_money(pool["cost"]),
+            f"{pool['bought']}, {pool['peak']} at once",
+            mean,
+            high,
+            longest,
+        ],
+        ["one for each task", show_money(alone["cost"]), alone["bought"], wait, wait, wait],
+    ]
+
+
+def _cells(group: Summary, timed: bool) -> list[object]:
+    waits = [show_seconds(round(each, 1)) for each in group["waits"].values()] or [""] * 4
+    return [group["name"], group["tasks"], group["placed"], *waits * timed]

@@ -1,0 +1,1 @@
+"""What every daemon has: its folder, its process, its logs and its health."""
