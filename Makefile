@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run quick test lint packages proto bench tools clean
+.PHONY: run quick test lint packages proto options bench tools clean
 
 run: .venv/.run ## Start a cluster, run a batch larger than it, and show the packing
 	$(BIN)/stower up --node count=2,cpus=2,memory=1g -- python examples/batch.py
@@ -26,6 +26,9 @@ packages: | $(BIN)/pip ## Install a wheel and a git URL elsewhere, and try them 
 
 proto: .venv/.dev ## Generate the stubs from proto/*.proto
 	$(call protoc,src)
+
+options: .venv/.run ## Generate the clients' flags and the manual's table from the table of job options
+	$(BIN)/python -m tools.options
 
 bench: .venv/.bench tools build/peers/bin/nomad ## Measure Stower beside its peers (needs root and dockerd)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -3,22 +3,24 @@
 import math
 import re
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from stower.common.config.settings import FrameworkSettings
 from stower.common.docker.times import read_moment
 from stower.common.errors import StowerError
 from stower.common.model.protocol import DOCKER, Node, is_name
 from stower.common.model.resources import WHOLE, Resources
+from stower.common.model.values import replace
 from stower.common.text.units import MIB, TIB, parse_bytes, parse_int, parse_milli, parse_seconds
 from stower.framework.api.translate import job_options
+from stower.framework.core.model.options import LABELS, Option, RequestedOptions
 from stower.framework.core.model.rules import Rule
 from stower.framework.core.model.spec import Spec
 from stower.simulation.table import Row, Table
 
 MOST_NODES = 100_000
-AMPLE = Resources(1_000_000 * WHOLE, 1024 * TIB)  # What a node has if its table does not say.
+AMPLE = Resources(1_000_000 * WHOLE, 1024 * TIB)  # A node has this if its table does not say.
 _LARGEST_IN_MIB = 1 << 24
 _ROOM = {
     "cpus": ["cpu"],
@@ -36,10 +38,10 @@ _NODE_COLUMNS = {
     "labels": [],
     "count": [],
 }
-# Each of these is the label stower.NAME.
-_OPTIONS = (
-    "priority user time_limit queue_timeout preemptible supervisor constraint affinity gang".split()
-)
+_OPTION_COLUMNS = {
+    field.option.keyword: field for field in LABELS.values() if field.option.has_column
+}
+_NUMERIC_TYPES = (int, float, int | None, float | None)
 _TASK_COLUMNS = {
     "name": ["task"],
     **_ROOM,
@@ -51,7 +53,7 @@ _TASK_COLUMNS = {
     "labels": [],
     "deletion_time": [],
     "scheduled_time": [],
-    **{name: [] for name in _OPTIONS},
+    **{name: [] for name in _OPTION_COLUMNS},
 }
 _TIMES = ("submit", "duration", "deletion_time")
 
@@ -63,8 +65,8 @@ class Task:
     submit: float = 0.0
     duration: float = math.inf
 
-    # What became of it.
-    started: float | None = None  # For the first time.
+    # The simulation records here what became of the task.
+    started: float | None = None  # This is the first start, if there were several.
     ended: float | None = None
     node: str = ""
     devices: tuple[int, ...] = ()
@@ -83,61 +85,65 @@ class Trace:
 def read_trace(
     nodes: Path | None, tasks: Path, settings: FrameworkSettings, ignore_times: bool
 ) -> Trace:
-    tables = [Table(nodes, _NODE_COLUMNS)] if nodes else []
-    tables.append(Table(tasks, _TASK_COLUMNS, ("qos", "pod_phase")))
-    found = _nodes(tables[0]) if nodes else [], [_task(row, settings) for row in tables[-1]]
-    for table, rows in zip(tables, found[-len(tables) :], strict=True):
-        if not {*_ROOM, "gpus"} & set(table.titles):
-            raise StowerError(f"{table.path}: its first row has none of cpus, memory and gpus")
-        if not rows:
-            raise StowerError(f"{table.path} has no rows")
-    timed = not ignore_times and any(column in tables[-1].titles for column in _TIMES)
-    first = min(task.submit for task in found[1])
-    for task in found[1]:
-        task.submit, task.duration = (
-            (task.submit - first, task.duration) if timed else (0, math.inf)
-        )
+    tables = []
+    all_nodes = []
+    if nodes:
+        tables.append(Table(nodes, _NODE_COLUMNS))
+        all_nodes = _nodes(tables[0])
+        _check_table(tables[0], len(all_nodes))
+    task_table = Table(tasks, _TASK_COLUMNS, unused=("qos", "pod_phase"))
+    tables.append(task_table)
+    all_tasks = [_task(row, settings) for row in task_table]
+    _check_table(task_table, len(all_tasks))
+
+    timed = not ignore_times and any(column in task_table.titles for column in _TIMES)
+    first = min(task.submit for task in all_tasks)
+    for task in all_tasks:
+        if timed:
+            task.submit -= first
+        else:
+            task.submit, task.duration = 0, math.inf
     notes = [f"{t.path}: ignoring the columns {', '.join(t.ignored)}" for t in tables if t.ignored]
-    return Trace(*found, timed, notes)
+    return Trace(all_nodes, all_tasks, timed, notes)
+
+
+def _check_table(table: Table, rows: int) -> None:
+    if table.titles.keys().isdisjoint([*_ROOM, "gpus", "gpu_share", "flavor"]):
+        raise StowerError(f"{table.path}: its first row has none of cpus, memory and gpus")
+    if not rows:
+        raise StowerError(f"{table.path} has no rows")
 
 
 def _nodes(table: Table) -> list[Node]:
     nodes: dict[str, Node] = {}
     for row in table:
-        room = _room(row, row.number("gpus", lambda text: parse_int(text, 0, 1024), 0) * WHOLE)
-        has_cpus, has_memory = (
-            any(name.startswith(word) for name in table.titles) for word in ("cpu", "mem")
-        )
-        capacity = room + Resources(
-            AMPLE.milli_cpus * (not has_cpus), AMPLE.memory * (not has_memory)
-        )
+        capacity = _room(row, row.number("gpus", lambda text: parse_int(text, 0, 1024), 0) * WHOLE)
+        if not any(title.startswith("cpu") for title in table.titles):
+            capacity += Resources(milli_cpus=AMPLE.milli_cpus)
+        if not any(title.startswith("mem") for title in table.titles):
+            capacity += Resources(memory=AMPLE.memory)
         labels: dict[str, str] = row.get("labels", _labels, {})
         if "model" in row.cells:
             labels["gpu.model"] = row.cells["model"]
         count = row.number("count", lambda text: parse_int(text, 1, MOST_NODES), 1)
         for number in range(1, count + 1):
-            given = row.cells.get("name")
-            name = (
-                (given if count == 1 else f"{given}-{number}")
-                if given
-                else f"node-{len(nodes) + 1}"
-            )
+            if "name" not in row.cells:
+                name = f"node-{len(nodes) + 1}"
+            elif count == 1:
+                name = row.cells["name"]
+            else:
+                name = f"{row.cells['name']}-{number}"
             if name in nodes:
                 raise row.error("name", f"{name[:80]!r} names an earlier node too")
             if len(nodes) >= MOST_NODES:
                 raise row.error("count", f"the limit is {MOST_NODES} nodes")
-            # A name that a real node could not have is kept as the label by which rules find it.
-            known_as, named = (
-                (name, {}) if is_name(name) else (f"row.{row.line}.{number}", {"node": name})
-            )
-            nodes[name] = Node(
-                known_as,
-                capacity,
-                "-",
-                (DOCKER,),
-                site=row.cells.get("site", ""),
-                labels=labels | named,
-            )
+            site = row.cells.get("site", "")
+            node = Node(name, capacity, "-", (DOCKER,), site=site, labels=dict(labels))
+            if not is_name(name):
+                # A real node could not have this name, so rules find the node by a label instead.
+                stand_in = f"row.{row.line}.{number}"
+                node = replace(node, name=stand_in, labels=labels | {"node": name})
+            nodes[name] = node
     return list(nodes.values())
 
 
@@ -154,23 +160,10 @@ def _task(row: Row, settings: FrameworkSettings) -> Task:
         room = Resources(settings.default_cpus)
     if not room:
         raise row.error("", "it asks for no CPUs, memory or GPUs")
-    options = dict(
-        row.get("labels", lambda text: job_options.read_options(_labels(text)), dict[str, Any]())
-    )
-    for column in _OPTIONS:
-        field, parse = job_options.LABELS[f"stower.{column.replace('_', '-')}"]
-        if column in row.cells:
-            read = row.number if column in ("priority", "time_limit", "queue_timeout") else row.get
-            options[field] = read(column, parse, None)
-    if models := row.cells.get("gpu_spec"):
-        allowed = "|".join(sorted({each.strip() for each in models.split("|")}))
-        options["constraints"] = (*options.get("constraints", ()), Rule("gpu.model", allowed))
-    if any(rule.key in ("container", "image") for rule in options.get("affinities", ())):
-        raise row.error("affinity", "here it can be only about tasks' labels, as in app!=web")
+    labels: dict[str, str] = row.get("labels", _labels, {})
+    options = _options(row, labels)
     name = row.cells.get("name", f"line-{row.line}")
-    spec = Spec("image", room, stop_timeout=0, labels=row.get("labels", _labels, {}))
-    if "sticky" in options or "volume_size" in options:
-        raise row.error("labels", "a simulated task has no volumes")
+    spec = Spec("image", room, stop_timeout=0, labels=labels)
     try:
         spec = job_options.with_options(spec, options, settings)
     except StowerError as error:
@@ -180,12 +173,38 @@ def _task(row: Row, settings: FrameworkSettings) -> Task:
     submit = row.number("submit", _moment, 0.0)
     duration = row.number("duration", parse_seconds, math.inf)
     if "deletion_time" in row.cells and "duration" not in row.cells:
-        duration = row.number("deletion_time", _moment, 0.0) - row.number(
-            "scheduled_time", _moment, submit
-        )
+        began = row.number("scheduled_time", _moment, submit)
+        duration = row.number("deletion_time", _moment, 0.0) - began
         if duration < 0:
             raise row.error("deletion_time", "it is before the task began")
     return Task(name, spec, submit, duration)
+
+
+def _options(row: Row, labels: dict[str, str]) -> RequestedOptions:
+    """Read a task's job options. An option's own column overrides its label."""
+    texts = dict(labels)
+    for column in row.cells:
+        if field := _OPTION_COLUMNS.get(column):
+            read = row.number if field.type in _NUMERIC_TYPES else row.get
+            texts[field.option.label] = read(column, partial(_checked, field.option), "")
+    try:
+        options = job_options.read_options(texts)
+    except StowerError as error:
+        raise row.error("labels", str(error)) from None
+    if models := row.cells.get("gpu_spec"):
+        allowed = "|".join(sorted({each.strip() for each in models.split("|")}))
+        options = replace(options, constraints=(*options.constraints, Rule("gpu.model", allowed)))
+    if any(rule.key in ("container", "image") for rule in options.affinities):
+        raise row.error("affinity", "here it can be only about tasks' labels, as in app!=web")
+    if options.sticky_names or options.volume_size:
+        raise row.error("labels", "a simulated task has no volumes")
+    return options
+
+
+def _checked(option: Option, text: str) -> str:
+    """Parse a cell by itself, so that an error names the cell's column."""
+    option.parse(text)
+    return text
 
 
 def _moment(text: str) -> float:

@@ -11,31 +11,12 @@ from typing import Any
 from stower.cli.base.connection import add_host_option
 from stower.cli.base.parser import Parser, UsageError, checked
 from stower.cli.jobs.engine_options import add_engine_options, apply_engine_options
+from stower.common.api.job_flags import JOB_FLAGS
+from stower.common.api.job_labels import merge_labels
 from stower.common.docker.gpu_requests import parse_gpus
 from stower.common.errors import StowerError
 from stower.common.text.files import open_text
 from stower.common.text.units import parse_bytes, parse_int, parse_milli
-
-# Each is the label stower.NAME, which the cluster checks.
-_SCHEDULING = {
-    "priority": ("N", "higher goes first (default: 0)"),
-    "queue-timeout": ("TIME", "give up waiting for room after this long"),
-    "time-limit": ("TIME", "stop it after it has run this long"),
-    "constraint": ("RULE", "only on nodes like this: disk==ssd, site!=west, node==~gpu*"),
-    "affinity": ("RULE", "only beside, or away from: container==db, image==redis, app!=web"),
-    "strategy": ("NAME", "how its node is chosen: pack, spread or best-fit"),
-    "gpu-share": ("PART", "a part of one GPU, such as 0.25"),
-    "gang": ("NAME:SIZE", "SIZE containers start together; with --count, SIZE may be left out"),
-    "flavor": ("NAME,...", "a named size, or several by preference; see `stower sites`"),
-    "site": ("NAME,...", "only at one of these sites"),
-    "split": ("HOW", "how a group is divided among sites: fill, spread or one-region"),
-    "group": ("NAME", "for --sticky and --split (default: its array's, gang's or own name)"),
-    "sticky": ("VOLUME,...", "each of the group claims its own, and its replacement takes it over"),
-    "volume-size": ("SIZE", "of each volume that it brings into being"),
-    "reschedule": ("on-node-failure", "replace it if its node fails or is drained"),
-}
-
-_LISTS = {f"stower.{name}" for name in ("constraint", "affinity", "flavor", "site", "sticky")}
 
 
 def process_config(args: argparse.Namespace) -> dict[str, Any]:
@@ -68,7 +49,7 @@ def _exposed(text: str) -> str:
 
 
 def add_process_options(parser: Parser) -> None:
-    """Those that `run` and `exec` share."""
+    """Add the options that `run` and `exec` share."""
     add = parser.add_argument
     add("-d", "--detach", action="store_true", help="return at once")
     add("-i", "--interactive", action="store_true", help="pass standard input on")
@@ -99,8 +80,11 @@ def _environment(entries: list[str]) -> list[str]:
     """As in Docker, a name alone takes its value from our own environment. The last value wins."""
     by_name = {}
     for entry in entries:
-        is_ours = "=" not in entry and entry in os.environ
-        by_name[entry.partition("=")[0]] = f"{entry}={os.environ[entry]}" if is_ours else entry
+        name, equals, _ = entry.partition("=")
+        if not equals and name in os.environ:
+            by_name[name] = f"{name}={os.environ[name]}"
+        else:
+            by_name[name] = entry
     return list(by_name.values())
 
 
@@ -126,28 +110,29 @@ def add_options(parser: Parser) -> None:
         type=checked(parse_gpus),
         help="a number, all (of its node), or device=UUID,...",
     )
-    for name, (metavar, meaning) in _SCHEDULING.items():
-        add(f"--{name}", action="append", default=[], metavar=metavar, help=meaning)
-    add("--preemptible", action="store_true", help="let it be stopped and queued again for others")
-    add("--supervisor", action="store_true", help="it submits others, so leave room for them")
+    _add_job_options(parser)
     add_engine_options(parser)
     add("image", metavar="IMAGE", help="an image, or 'host' for a plain process on the node")
     add("command", nargs=argparse.REMAINDER, metavar="COMMAND").required = False
 
 
+def _add_job_options(parser: Parser) -> None:
+    for option in JOB_FLAGS:
+        if option.metavar:
+            how: dict[str, Any] = {"action": "append", "metavar": option.metavar}
+        else:
+            how = {"action": "append_const", "const": "true"}
+        parser.add_argument(option.flag, default=[], help=option.help.replace("%", "%%"), **how)
+
+
 def _labels(args: argparse.Namespace) -> dict[str, str]:
-    given = [entry.partition("=")[::2] for entry in args.label]
-    for name in _SCHEDULING:
-        given += ((f"stower.{name}", text) for text in getattr(args, name.replace("-", "_")))
-    labels = {
-        f"stower.{name}": "true" for name in ("preemptible", "supervisor") if vars(args)[name]
-    }
-    for key, text in given:
-        adds_up = key in labels and key in _LISTS
-        labels[key] = f"{labels[key]},{text}" if adds_up else text
-    if getattr(args, "count", None) and ":" not in labels.get("stower.gang", ":"):
-        labels["stower.gang"] += f":{args.count}"
-    return labels
+    given = []
+    for entry in args.label:
+        label, _, text = entry.partition("=")
+        given.append((label, text))
+    for option in JOB_FLAGS:
+        given += [(option.label, text) for text in getattr(args, option.keyword)]
+    return merge_labels(given, getattr(args, "count", None))
 
 
 def container_config(args: argparse.Namespace) -> dict[str, Any]:

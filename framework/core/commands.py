@@ -25,9 +25,9 @@ from stower.framework.core.model.events import (
     StopContainer,
     SubmitArray,
 )
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.policy import show_quota
 from stower.framework.core.model.shared import SharedRecord
-from stower.framework.core.model.spec import Gang
 from stower.framework.core.placement.need import Need
 from stower.framework.core.placement.planner import Planner
 from stower.framework.core.placement.reasons import why_never, why_never_together

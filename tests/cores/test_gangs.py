@@ -4,8 +4,8 @@ import pytest
 
 from stower.common.model import protocol
 from stower.framework.core.model.events import Outcome
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.rules import parse_rules
-from stower.framework.core.model.spec import Gang
 from tests.sim.world import ROUND, World
 
 

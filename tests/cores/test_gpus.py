@@ -3,9 +3,9 @@
 from msgspec.structs import replace
 
 from stower.framework.core.model import events
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
-from stower.framework.core.model.spec import Gang
 from tests.sim.violation import name_of
 from tests.sim.world import ROUND, World
 

@@ -5,8 +5,9 @@ from collections import Counter
 import pytest
 
 from stower.framework.core.model import events
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.rules import parse_rules
-from stower.framework.core.model.spec import Gang, Spec
+from stower.framework.core.model.spec import Spec
 from stower.framework.core.placement.image_copies import MOST_COPIES
 from tests.sim.images import image_id, local_image, put_image
 from tests.sim.world import ROUND, room

@@ -11,10 +11,11 @@ from stower.common.model.protocol import NETWORK
 from stower.common.text.units import GIB
 from stower.framework.core.model import provider_calls
 from stower.framework.core.model.events import CreateShared, Outcome, StartContainer
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.provider_calls import CallFailed, Failure
 from stower.framework.core.model.rules import parse_rules
 from stower.framework.core.model.shared import SharedRecord
-from stower.framework.core.model.spec import Flavor, Gang, Restart
+from stower.framework.core.model.spec import Flavor, Restart
 from tests.sim.world import ROUND, World, room
 from tests.support.pools import kind, pooled
 from tests.support.volumes import sticky

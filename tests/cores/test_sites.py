@@ -10,9 +10,10 @@ from stower.common.model.protocol import Resync
 from stower.common.runtime.step import Received
 from stower.common.text.units import GIB
 from stower.framework.core.model.events import DrainNode, Outcome
+from stower.framework.core.model.options import Gang, Split
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
-from stower.framework.core.model.spec import Flavor, Gang, Split
+from stower.framework.core.model.spec import Flavor
 from stower.framework.core.placement.filters import places
 from stower.framework.core.placement.need import Need
 from tests.sim.world import ROUND, World, room

@@ -16,9 +16,10 @@ from stower.framework.core.model.events import (
     StartContainer,
     StopContainer,
 )
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.rules import parse_rules
 from stower.framework.core.model.shared import Access
-from stower.framework.core.model.spec import Gang, Spec
+from stower.framework.core.model.spec import Spec
 from tests.sim.world import ROUND, room
 from tests.support.volumes import mounts, record, sticky
 

@@ -8,7 +8,6 @@ from stower import client
 from stower.cli.commands import ALL_COMMANDS
 from stower.framework import providers
 from stower.framework.api import routes
-from stower.framework.api.translate import job_options
 from tests.support.cluster import processes_in
 from tests.support.serving import free_port
 from tests.support.tools import ROOT, environment, run
@@ -57,7 +56,6 @@ def test_the_reference_lists_all_that_is_public():
     own = (r for r in routes.FOR_USERS | routes.FOR_OPERATORS if "/stower/v1" in r)
     public = [
         *ALL_COMMANDS,
-        *job_options.LABELS,
         *(route.replace("/stower/v1", "") for route in own),
         *client.__all__,
         *providers.__all__,

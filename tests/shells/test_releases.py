@@ -26,9 +26,10 @@ from stower.common.text.units import GIB, MIB
 from stower.common.trust.authority import Authority
 from stower.executor.core import state as executor
 from stower.framework.core import core as framework
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.shared import Access, Slot
-from stower.framework.core.model.spec import Gang, Restart
+from stower.framework.core.model.spec import Restart
 from stower.framework.replay import Replay
 from stower.master.core import core as master
 from tests.support.cluster import Cluster

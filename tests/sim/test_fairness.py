@@ -6,9 +6,9 @@ from fractions import Fraction
 import pytest
 
 from stower.framework.core.container import Phase
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
-from stower.framework.core.model.spec import Gang
 from stower.framework.core.placement import filters, holds, reasons, shares
 from tests.sim.reasons import Truth
 from tests.sim.violation import Violation, name_of, require

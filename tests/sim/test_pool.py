@@ -10,8 +10,8 @@ from collections import Counter
 import pytest
 
 from stower.framework.core.model import provider_calls
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.provider_calls import CallFailed, Failure
-from stower.framework.core.model.spec import Gang
 from stower.framework.core.pool import desk, fleet, machines
 from tests.sim.violation import Violation, require
 from tests.support.pools import kind, pooled

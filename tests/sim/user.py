@@ -7,9 +7,10 @@ from stower.common.model.resources import Port
 from stower.common.text.units import GIB
 from stower.framework.core.model import events
 from stower.framework.core.model.events import Outcome
+from stower.framework.core.model.options import Gang
 from stower.framework.core.model.rules import parse_rules
 from stower.framework.core.model.shared import Access
-from stower.framework.core.model.spec import Gang, Restart
+from stower.framework.core.model.spec import Restart
 from tests.sim.images import local_image, put_image
 from tests.support.volumes import mounts, sticky
 

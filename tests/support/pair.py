@@ -18,9 +18,10 @@ from stower.common.runtime.step import Connected, Received
 from stower.common.text.units import GIB
 from stower.framework.core.core import FrameworkCore, Saved
 from stower.framework.core.model import events
+from stower.framework.core.model.options import Split
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
-from stower.framework.core.model.spec import Flavor, Spec, Split
+from stower.framework.core.model.spec import Flavor, Spec
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master
 from tests.sim.world import room

@@ -26,19 +26,21 @@ def with_volumes(
             f"-v {path[:300]!a}: to mount a folder, give the absolute path that it has on the node"
         )
     configs = {shared.checked_name(VOLUME, m.name, spec.image != HOST): m.config for m in mounts}
-    for name in sorted(set(options.sticky) - set(configs)):
+    for name in sorted(set(options.sticky_names) - set(configs)):
         raise StowerError(f"label stower.sticky: {unknown('mounted volume', name, configs, True)}")
-    if options.size and not configs:
+    if options.volume_size and not configs:
         raise StowerError("label stower.volume-size: it mounts no named volume")
     records, sticky, spares = [], [], []
     for name, config in configs.items():
-        if name in options.sticky:
-            sticky.append(_sized(_template(context, spec, name, config), options.size))
+        if name in options.sticky_names:
+            sticky.append(_sized(_template(context, spec, name, config), options.volume_size))
             spares += _made_directly(context, spec, name)
         elif context.core.catalog.exists((VOLUME, name)):
             records.append(_existing(context, name, config))
         else:
-            records.append(_sized(shared.new_record(context, VOLUME, name, config), options.size))
+            records.append(
+                _sized(shared.new_record(context, VOLUME, name, config), options.volume_size)
+            )
     inherited = list(_inherited(context, host))
     uses = (*spec.uses, *(each.key for each in records), *((VOLUME, name) for name, _ in inherited))
     writes = [each.name for each in mounts if each.writes] + [
@@ -60,7 +62,7 @@ def warnings(context: RequestContext, spec: Spec, host: Json, named: bool) -> It
         yield "nothing keeps a plain process from writing to a volume that it mounts read-only"
     if spec.sticky and not (named or spec.group or spec.gang):
         yield "with neither a name nor stower.group, no later container will take over its claim"
-    size = job_options.volume_options(spec.labels).size
+    size = job_options.volume_options(spec.labels).volume_size
     for record in filter(None, map(context.core.catalog.shared.get, spec.uses)):
         if size and record.kind == VOLUME and record.terms.size != size:
             yield f"volume {record.name} exists, and keeps the size that it has"

@@ -10,6 +10,7 @@ from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import job_options
 from stower.framework.api.translate.views import Json, room
 from stower.framework.core.ledger import Account
+from stower.framework.core.model.options import parse_names
 from stower.framework.core.model.spec import Spec
 from stower.framework.core.placement.filters import places, unsuited
 from stower.framework.core.placement.need import Need
@@ -20,7 +21,7 @@ def check_named(context: RequestContext, spec: Spec) -> None:
     if "stower.site" in spec.labels and ledger.complete:
         sold = (each.node.site for each in ledger.for_sale if each.node)
         known = {*ledger.sites, *context.settings.sites, *sold} - {""}
-        for name in job_options.parse_names(spec.labels["stower.site"]):
+        for name in parse_names(spec.labels["stower.site"]):
             if name not in known and (ledger.sites or ledger.for_sale):
                 raise StowerError(f"label stower.site: {unknown('site', name, known, True)}")
 

@@ -73,7 +73,7 @@ def translate(
     )
     spec, about_gpus = gpus.with_gpus(spec, body)
     warnings += about_gpus
-    if "flavors" in options and (declared or spec.resources.milli_gpus):
+    if options.flavor_names and (declared or spec.resources.milli_gpus):
         raise StowerError("label stower.flavor: it gives the size; leave out CPUs, memory and GPUs")
     if config.Image == HOST:
         permissions.check_host_runtime(body)

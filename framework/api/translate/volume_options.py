@@ -6,7 +6,7 @@ from typing import Any
 from stower.common.config.settings import parse_name
 from stower.common.docker.labels import OWNER
 from stower.common.errors import StowerError, unknown
-from stower.framework.api.translate.job_options import parse_choice, parse_size
+from stower.framework.core.model.options import parse_choice, parse_size
 from stower.framework.core.model.rules import parse_rules
 from stower.framework.core.model.shared import Access, Terms
 
@@ -18,16 +18,23 @@ _LABELS: dict[str, tuple[str, Callable[[str], Any]]] = {
 }
 
 
+def _local_driver_options(config: dict[str, Any]) -> dict[str, str]:
+    """Another driver's options are passed on unread, since only that driver knows their meaning."""
+    if config.get("Driver") in (None, "", "local"):
+        return config.get("DriverOpts") or {}
+    return {}
+
+
 def read_terms(config: dict[str, Any]) -> Terms:
-    """Of the body of a request to create a volume."""
-    labels, given = config.get("Labels") or {}, []
+    """Read the terms from the body of a request to create a volume."""
+    labels = config.get("Labels") or {}
+    given = []
     for label, text in labels.items():
         if label in _LABELS:
             given.append((f"label {label}", text, *_LABELS[label]))
         elif label.lower().startswith("stower.") and label != OWNER:
             raise unknown("label of a volume", label, _LABELS)
-    local = config.get("Driver") in (None, "", "local")  # Another's options are its own affair.
-    for option, text in (config.get("DriverOpts") or {}).items() if local else ():
+    for option, text in _local_driver_options(config).items():
         if option == "size" and "stower.size" not in labels:
             given.append(("option size", text, "size", parse_size))
         elif f"stower.{option.lower()}" in _LABELS:

@@ -14,7 +14,7 @@ _QUIET.max_mem = 1 << 20
 
 @functools.lru_cache(256)
 def searcher(pattern: str) -> Callable[[str], object]:
-    """A function that says whether a text has a match somewhere."""
+    """Return a function that says whether a text has a match somewhere."""
     try:
         search: Callable[[str], object] = re2.compile(pattern, _QUIET).search
     except re2.error as error:
@@ -26,6 +26,6 @@ def searcher(pattern: str) -> Callable[[str], object]:
 
 
 def from_glob(glob: str) -> str:
-    """`*` is any text, `?` any one character, and `|` separates alternatives."""
+    """In a glob, `*` is any text, `?` is any one character, and `|` separates alternatives."""
     special = {"*": ".*", "?": ".", "|": "|"}
     return f"(?s)^(?:{''.join(special.get(char) or re2.escape(char) for char in glob)})$"

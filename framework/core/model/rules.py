@@ -13,25 +13,27 @@ MOST_RULES, LONGEST_RULE = 32, 256
 _KEY = re.compile(r"[a-zA-Z0-9_][a-zA-Z0-9_./-]*")
 # A comma ends a rule, unless it is within a regular expression.
 _NEXT = re.compile(r"[^=,]*=[=~ ]*/.*?/ *(?=,|$)|[^,]+")
-_SWARM_MODE = {"node.hostname": "node", "node.name": "node"}
+_SWARM_MODE_KEYS = {"node.hostname": "node", "node.name": "node"}
 
 
 class Rule(Value, frozen=True, cache_hash=True):
     key: str
-    pattern: str  # A glob, or a regular expression between slashes.
+    pattern: str  # This is a glob, or a regular expression between slashes.
     negated: bool = False
     soft: bool = False
     user: str = ""  # If set, an affinity is about this user's containers alone.
 
     def __str__(self) -> str:
-        return f"{self.key}{'!=' if self.negated else '=='}{'~' * self.soft}{self.pattern}"
+        operator = "!=" if self.negated else "=="
+        tilde = "~" if self.soft else ""
+        return f"{self.key}{operator}{tilde}{self.pattern}"
 
     def finds(self, values: Iterable[str]) -> bool:
-        """Whether any of the values matches the pattern."""
+        """Say whether any of the values matches the pattern."""
         return _finder(self.pattern)(values)
 
     def in_labels(self, labels: Mapping[str, str]) -> list[str]:
-        """The value that the labels give its key, in any letter case."""
+        """Return the values that the labels give the rule's key, in any letter case."""
         if self.key in labels:
             return [labels[self.key]]
         return [value for key, value in labels.items() if key.lower() == self.key.lower()]
@@ -41,7 +43,7 @@ class Rule(Value, frozen=True, cache_hash=True):
         return self.in_labels(node.labels) or ([built_in] if built_in else [])
 
     def admits(self, node: Node) -> bool:
-        """As a constraint. A node that lacks the label differs from every value."""
+        """Apply the rule as a constraint. A node that lacks the label differs from every value."""
         return self.finds(self.values_on(node)) != self.negated
 
 
@@ -78,16 +80,15 @@ def parse_rule(text: str) -> Rule:
     if len(text) > LONGEST_RULE:
         raise StowerError(f"{text[:40]!r}... is longer than the limit of {LONGEST_RULE} characters")
     key, operator, value = _parts(text.strip())
-    soft, pattern = value.startswith("~"), value.removeprefix("~").strip()
+    pattern = value.removeprefix("~").strip()
     if not _KEY.fullmatch(key):
         raise StowerError(f"{text!r} has no key of letters, digits, '_', '.', '/' and '-'")
     if not pattern:
         raise StowerError(f"{text!r} has no value; for any value, write '{key}{operator}*'")
     if not _is_regex(pattern) and ("==" in pattern or "!=" in pattern):
         raise StowerError(f"{text!r} holds two rules; separate them with a comma")
-    rule = Rule(
-        _SWARM_MODE.get(key, key.removeprefix("node.labels.")), pattern, operator == "!=", soft
-    )
+    key = _SWARM_MODE_KEYS.get(key, key.removeprefix("node.labels."))
+    rule = Rule(key, pattern, negated=operator == "!=", soft=value.startswith("~"))
     try:
         rule.finds([""])
     except StowerError as error:
@@ -103,5 +104,7 @@ def _parts(text: str) -> tuple[str, str, str]:
         return key, operator[:2], operator[2:] + value
     if operator in ("<", ">", "<=", ">="):
         raise StowerError(f"{text!r}: only == and != compare; list the values, as in '{key}==a|b'")
-    nearest = ("!=" if "!" in operator or operator == "<>" else "==") + "~" * ("~" in operator)
+    nearest = "!=" if "!" in operator or operator == "<>" else "=="
+    if "~" in operator:
+        nearest += "~"
     raise StowerError(f"{text!r} has no == or !=; did you mean {key + nearest + value!r}?")

@@ -7,12 +7,13 @@ import msgspec
 
 from stower.common.model.resources import WHOLE, Port, Resources
 from stower.common.model.values import EMPTY, Payload, Value, replace
-from stower.framework.core.model.rules import Rule
+from stower.framework.core.model.options import JobOptions
 from stower.framework.core.model.shared import SharedRecord
 
-CONTAINER = "container"  # A kind of thing that a container uses, beside networks and volumes.
+CONTAINER = "container"  # This is a kind in `Spec.uses`, as networks and volumes are.
 
-_BYTES_OF_ONE, _LABEL_BYTES = 4 << 10, 200
+_BYTES_PER_WEIGHT = 4 << 10
+_LABEL_BYTES = 200
 
 
 class Restart(Enum):
@@ -22,67 +23,49 @@ class Restart(Enum):
     ON_FAILURE = "on-failure"
 
 
-class Gang(Value, frozen=True):
-    name: str
-    size: int
-
-
 class Flavor(Value, frozen=True):
     name: str
     resources: Resources
 
 
-class Split(Enum):
-    """How a group is divided among sites."""
+class Spec(JobOptions, frozen=True):
+    """What the scheduler needs to know of a container, besides the job options that it inherits.
 
-    FILL = "fill"
-    SPREAD = "spread"
-    ONE_REGION = "one-region"
-
-
-class Spec(Value, frozen=True):
-    """What the scheduler has a stake in. All else is in `config`, for the runtime."""
+    Everything else is in `config`, which only the runtime reads.
+    """
 
     image: str
+    # With `flavors` or `all_gpus`, this is the size that the container had when it was last placed.
     resources: Resources
     ports: tuple[Port, ...] = ()
-    priority: int = 0
-    queue_timeout: float | None = None
-    reschedule_after: float | None = None  # If set, it may be replaced on another node.
+    reschedule_after: float | None = None  # If set, the container may be replaced on another node.
     auto_remove: bool = False
     restart: Restart = Restart.NO
-    restart_limit: int = 0  # For ON_FAILURE; 0 for none.
-    stop_timeout: int = 10  # Negative for no limit.
+    restart_limit: int = 0  # This limits the restarts of ON_FAILURE; 0 means no limit.
+    stop_timeout: int = 10  # A negative time-out means no limit.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     config: Payload = EMPTY
     api_version: str = ""
     platform: str = ""
-    # The image that the name meant when the container was created. Engines differ in its id.
+    # These describe the image that the name meant when the container was created. Engines differ
+    # in the id that they give one image.
     image_ids: tuple[str, ...] = ()
     image_fingerprint: str = ""
     image_architecture: str = ""
-    image_digest: str = ""  # By which other nodes can pull that very image, if a registry has it.
+    image_digest: str = ""  # Other nodes can pull that very image by this, if a registry has it.
     registry_auth: Payload = EMPTY
-    uses: tuple[tuple[str, str], ...] = ()  # Networks, volumes and containers, by kind and name.
-    user: str = ""  # Its owner, toward whose share it counts.
-    confined: bool = False  # An ordinary user made it, so it may use and name only what is theirs.
-    constraints: tuple[Rule, ...] = ()
-    affinities: tuple[Rule, ...] = ()
-    strategy: str = ""  # The operator's if empty.
-    time_limit: float | None = None
-    preemptible: bool = False
-    gang: Gang | None = None
+    # Each pair is the kind and the name of a network, volume or container that this one uses.
+    uses: tuple[tuple[str, str], ...] = ()
+    # An ordinary user made the container, so it may use and name only what that user owns.
+    confined: bool = False
     array: str = ""
-    index: int = 0  # In its array.
-    supervisor: bool = False  # It submits others, and waits for them.
-    group: str = ""  # For sticky volumes and sites, in place of its array's, gang's or own name.
-    split: Split | None = None
-    flavors: tuple[Flavor, ...] = ()  # By preference. `resources` is then that of the last placed.
-    writes: tuple[str, ...] = ()  # The volumes that it mounts writable, by the names that it gave.
-    sticky: tuple[SharedRecord, ...] = ()  # What to make each of its sticky volumes from.
-    all_gpus: bool = False  # It takes all that its node has. `resources` is then as last placed.
-    gpu_ids: tuple[str, ...] = ()  # The only cards that will do, by UUID.
-    fresh_runs: bool = False  # It keeps no files between runs, so any node will do for the next.
+    index: int = 0  # This is the container's position in its array.
+    flavors: tuple[Flavor, ...] = ()  # The preferred flavor comes first.
+    writes: tuple[str, ...] = ()  # These volumes are mounted writable. The names are the user's.
+    sticky: tuple[SharedRecord, ...] = ()  # Each is the template of one sticky volume.
+    all_gpus: bool = False  # The container takes all the GPUs that its node has.
+    gpu_ids: tuple[str, ...] = ()  # Only the cards with these UUIDs will do.
+    fresh_runs: bool = False  # No files are kept between runs, so the next may be on any node.
 
     def grace(self, timeout: int | None = None) -> float | None:
         """Seconds from the stop signal to SIGKILL, its own unless given. None for never."""
@@ -95,7 +78,7 @@ class Spec(Value, frozen=True):
 
     @property
     def least(self) -> Resources:
-        """The smallest size that it could be given. Of flavors, room is held for this one."""
+        """Return the smallest size that the container could get. A hold keeps room for this."""
         if self.all_gpus:
             return replace(self.resources, milli_gpus=WHOLE)
         sizes = (each.resources for each in self.flavors)
@@ -112,8 +95,8 @@ class Spec(Value, frozen=True):
 
     @property
     def weight(self) -> int:
-        """For how many ordinary containers it counts, in the memory that it takes."""
-        return 1 + (len(self.config.data) + _LABEL_BYTES * len(self.labels)) // _BYTES_OF_ONE
+        """Return how many ordinary containers take as much of the framework's memory as this."""
+        return 1 + (len(self.config.data) + _LABEL_BYTES * len(self.labels)) // _BYTES_PER_WEIGHT
 
     def knows(self, other: "Spec") -> bool:
         return not self.confined or other.user == self.user

@@ -8,10 +8,11 @@ from stower.common.model.resources import WHOLE, Port, Resources
 from stower.common.model.values import Value, replace
 from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account
+from stower.framework.core.model.options import Split
 from stower.framework.core.model.policy import UNLIMITED
 from stower.framework.core.model.rules import Rule
 from stower.framework.core.model.shared import SharedRecord
-from stower.framework.core.model.spec import Flavor, Split
+from stower.framework.core.model.spec import Flavor
 from stower.framework.core.residents import values_of
 
 

@@ -13,8 +13,8 @@ from stower.framework.core.catalog import Catalog
 from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.model.events import Effect, ImageCopied
+from stower.framework.core.model.options import Split
 from stower.framework.core.model.policy import Policy
-from stower.framework.core.model.spec import Split
 from stower.framework.core.placement.chooser import Chooser, Seat
 from stower.framework.core.placement.filters import (
     held_image,

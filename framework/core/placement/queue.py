@@ -8,7 +8,7 @@ from sortedcontainers import SortedKeyList
 
 from stower.framework.core.container import Container
 from stower.framework.core.ledger import Account
-from stower.framework.core.model.spec import Gang
+from stower.framework.core.model.options import Gang
 from stower.framework.core.placement.need import Need, names
 
 

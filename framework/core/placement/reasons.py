@@ -11,8 +11,8 @@ from stower.common.model.resources import NOTHING, WHOLE
 from stower.common.model.values import replace
 from stower.common.text.units import plural, show_bytes, show_milli, some
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.options import Split
 from stower.framework.core.model.rules import Rule
-from stower.framework.core.model.spec import Split
 from stower.framework.core.placement.filters import (
     SHORT_OF_ROOM,
     Obstacle,

@@ -11,8 +11,8 @@ from stower.common.model.protocol import Node
 from stower.common.model.values import replace
 from stower.framework.core.container import Container, Removal
 from stower.framework.core.ledger import Account, Ledger
+from stower.framework.core.model.options import Split
 from stower.framework.core.model.policy import Policy
-from stower.framework.core.model.spec import Split
 from stower.framework.core.placement.filters import places
 from stower.framework.core.placement.need import Need
 from stower.framework.core.registry import Registry

@@ -1,0 +1,60 @@
+"""The job options as the `stower` command and the Python client know them.
+
+`make options` generates this file from `framework/core/model/options.py`. Importing that table
+itself would make `stower run` take twice as long to start.
+"""
+
+# fmt: off
+# ruff: noqa: E501
+
+from typing import NamedTuple, TypedDict
+
+
+class JobFlag(NamedTuple):
+    flag: str
+    label: str
+    keyword: str
+    metavar: str  # The flag takes no value if this is empty.
+    is_list: bool
+    help: str
+
+
+JOB_FLAGS = (
+    JobFlag("--priority", "stower.priority", "priority", "N", False, "higher goes first (default: 0)"),
+    JobFlag("--queue-timeout", "stower.queue-timeout", "queue_timeout", "TIME", False, "give up waiting for room after this long; 0 gives up at once"),
+    JobFlag("--time-limit", "stower.time-limit", "time_limit", "TIME", False, "stop the job after it has run this long"),
+    JobFlag("--constraint", "stower.constraint", "constraint", "RULE", True, "run only on nodes like this: disk==ssd, site!=west, node==~gpu*"),
+    JobFlag("--site", "stower.site", "site", "NAME,...", True, "run only at one of these sites"),
+    JobFlag("--affinity", "stower.affinity", "affinity", "RULE", True, "run only beside, or away from: container==db, image==redis, app!=web"),
+    JobFlag("--strategy", "stower.strategy", "strategy", "NAME", False, "how the node is chosen: pack, spread or best-fit (default: the operator's)"),
+    JobFlag("--gang", "stower.gang", "gang", "NAME:SIZE", False, "SIZE containers start together; with --count, SIZE may be left out"),
+    JobFlag("--preemptible", "stower.preemptible", "preemptible", "", False, "let the job be stopped and queued again for others"),
+    JobFlag("--supervisor", "stower.supervisor", "supervisor", "", False, "the job submits others and waits for them, so leave room for those"),
+    JobFlag("--split", "stower.split", "split", "HOW", False, "how a group is divided among sites: fill, spread or one-region"),
+    JobFlag("--group", "stower.group", "group", "NAME", False, "the group for --sticky and --split (default: the array's, gang's or job's name)"),
+    JobFlag("--gpu-share", "stower.gpu-share", "gpu_share", "PART", False, "a part of one GPU, such as 0.25"),
+    JobFlag("--flavor", "stower.flavor", "flavor", "NAME,...", True, "a named size, or several by preference; see `stower sites`"),
+    JobFlag("--reschedule", "stower.reschedule", "reschedule", "on-node-failure", False, "replace the job if its node fails or is drained"),
+    JobFlag("--sticky", "stower.sticky", "sticky", "VOLUME,...", True, "each member of the group claims its own volume, which its replacement takes over"),
+    JobFlag("--volume-size", "stower.volume-size", "volume_size", "SIZE", False, "the size of each volume that is created for the job"),
+)
+
+
+class JobKeywords(TypedDict, total=False):
+    priority: object
+    queue_timeout: object
+    time_limit: object
+    constraint: object
+    site: object
+    affinity: object
+    strategy: object
+    gang: object
+    preemptible: object
+    supervisor: object
+    split: object
+    group: object
+    gpu_share: object
+    flavor: object
+    reschedule: object
+    sticky: object
+    volume_size: object
