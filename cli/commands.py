@@ -4,7 +4,7 @@ import importlib
 
 from stower.cli.base.parser import Parser
 
-# By group: each command's module and what it does.
+# Each command's module and purpose, grouped as in the help.
 COMMANDS = {
     "A cluster on this machine": {
         "up": ("launch.local", "start a master, a framework and nodes"),

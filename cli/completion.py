@@ -41,7 +41,7 @@ class _Describing(Parser):
 
 
 def parser_of(name: str) -> Parser:
-    """Every command begins by building its parser. It is stopped when it would use it."""
+    """Return a command's parser, by running the command until it tries to parse."""
     try:
         run_command(name, [], _Describing)
     except Described as described:
@@ -51,7 +51,8 @@ def parser_of(name: str) -> Parser:
 
 def complete() -> None:
     """Answer the shell that has started us, and exit."""
-    signal.alarm(3 * TIMEOUT_SECONDS)  # A list of addresses would wait for a new leader.
+    # Without a limit, a list of addresses would make the shell wait for a new leader.
+    signal.alarm(3 * TIMEOUT_SECONDS)
     top = argparse.ArgumentParser(prog="stower")
     commands, words = top.add_subparsers(), os.environ.get("COMP_LINE", "").split()
     for name, (_, purpose) in ALL_COMMANDS.items():
@@ -65,7 +66,7 @@ def complete() -> None:
 
 
 def _completer(command: str, action: argparse.Action) -> Callable[..., Sequence[str]]:
-    """Without one, a shell would offer the names of files."""
+    """Return an argument's completer. Without one, a shell would offer the names of files."""
     if action.option_strings:
         return lambda **_: _WORDS.get(action.dest, ())
     names = _arrays if command == "arrays" else _NAMES.get(action.dest)

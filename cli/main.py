@@ -1,4 +1,4 @@
-"""Reads the command's name, and imports only the module that serves it, so that it starts fast."""
+"""The entry point: runs one command, and turns its errors into an exit status."""
 
 import io
 import os

@@ -1,4 +1,4 @@
-"""The client's side of the framework protocol, with reconnecting and acknowledging done for you."""
+"""A framework's side of the protocol. It reconnects and acknowledges by itself."""
 
 import contextlib
 import json
@@ -29,7 +29,7 @@ _ENDS_REMEMBERED = 100_000
 
 @dataclass(frozen=True, slots=True)
 class Task:
-    """One attempt to run a command. To try again, make a new one."""
+    """One attempt to run a command. To try again, make a new Task."""
 
     command: Sequence[str]
     resources: Resources
@@ -80,8 +80,10 @@ class Framework:
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._shapes: dict[Resources, int] = {}
         self._nodes: dict[str, protocol.Node] = {}
-        self._live: dict[str, tuple[str, str, TaskState | None]] = {}  # Node, instance, last state.
-        self._ended: dict[str, None] = {}  # The latest, since an end may be told twice.
+        # Each live task's node, that node's instance, and the task's last state.
+        self._live: dict[str, tuple[str, str, TaskState | None]] = {}
+        # The tasks that ended most recently, since an end may be reported twice.
+        self._ended: dict[str, None] = {}
         self._kills: dict[str, protocol.Kill] = {}
         self._events = self._receive()
 
@@ -98,7 +100,7 @@ class Framework:
         return next(self._events)
 
     def demand(self, resources: Resources, count: int) -> None:
-        """Say how many tasks of this size are waiting. It stands until you say otherwise."""
+        """Say how many tasks of this size are waiting. The count stands until it is changed."""
         self._shapes[resources] = count
         self._send_demand()
 
@@ -129,7 +131,7 @@ class Framework:
             self._calls.append(self._kills[task])
 
     def close(self) -> None:
-        """Send the last calls and leave. Tasks go on, and belong to whoever next has this name."""
+        """Send the last calls and disconnect. Tasks go on, for the next framework of this name."""
         self._events.close()
         self._channel.close()
 
@@ -163,7 +165,7 @@ class Framework:
                 self._flush()
                 self._outbox.put(None)
                 with contextlib.suppress(grpc.RpcError):
-                    for _ in stream:  # The master hangs up when it has read all of ours.
+                    for _ in stream:  # The master hangs up once it has read all of our calls.
                         pass
                 raise
             finally:

@@ -48,7 +48,7 @@ class Masters:
 
     def _renew(self, channel: grpc.Channel) -> None:
         if self._folder is not None:
-            # If this fails, the old certificate serves until its end.
+            # If renewal fails, the old certificate is used until it expires.
             with contextlib.suppress(grpc.RpcError, StowerError):
                 if pem := MasterStub(channel).Certify(CertifyRequest(), timeout=_TRY_SECONDS).pem:
                     write_private(self._folder / "cert.pem", pem)

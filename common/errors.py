@@ -1,19 +1,19 @@
-"""Errors that are the user's to mend. Any other exception is a bug of ours."""
+"""Errors that the user can fix. Any other exception is a bug in Stower."""
 
 from collections.abc import Iterable
 
 
 class StowerError(Exception):
-    """Its text is one line that names the cause. It is shown without a traceback."""
+    """An error with one line of text that names the cause. It is shown without a traceback."""
 
 
 class Unsupported(StowerError):
-    """Its text names something that a driver cannot do. The front door says which driver."""
+    """The text names a feature that a driver lacks. The API adds the driver's name."""
 
 
 def unknown(what: str, word: str, known: Iterable[str], listed: bool = False) -> StowerError:
-    """The error for a word that is not known. With `listed` it always names those that are."""
-    import difflib  # Here, so that a command that has no mistake starts faster.
+    """Build the error for an unknown word. With `listed`, it always lists the known words."""
+    import difflib  # Importing this late lets a command without a mistake start faster.
 
     choices = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)

@@ -12,25 +12,27 @@ from stower.common.model.resources import WHOLE
 from stower.common.text.units import GIB
 from stower.executor.nvml import Card
 
-# NVIDIA's driver, which shows in containers too, and that of Windows under WSL.
+# The files of NVIDIA's driver, which show in containers too, and of Windows' driver under WSL.
 _DRIVER_FILES = ("/proc/driver/nvidia", "/dev/dxg")
-_TOOLKITS = ("nvidia-container-runtime-hook", "amd-container-runtime")  # As an engine seeks them.
+# An engine looks for these programs on its PATH.
+_TOOLKITS = ("nvidia-container-runtime-hook", "amd-container-runtime")
 
 
 @dataclass(frozen=True, slots=True)
 class NodeGpus:
-    offered: tuple[Card, ...] = ()  # A claim's devices are positions in this.
-    # Without a driver, the GPUs that the operator names exist only in the accounts.
+    offered: tuple[Card, ...] = ()  # A claim's devices are positions in this tuple.
+    # Without a driver, the GPUs that the operator names are only counted, and never passed on.
     has_driver: bool = False
     warnings: tuple[str, ...] = ()
 
     def positions_of(self, names: Iterable[str]) -> set[int]:
-        """Return where the offered cards are that these indexes or UUIDs name."""
+        """Return the positions of the offered cards that these indexes or UUIDs name."""
         names = list(names)
         return {at for at, card in enumerate(self.offered) if _is_named(card, names)}
 
     def labels(self) -> dict[str, str]:
-        """Any of a node's GPUs may be given to a container, so the labels are true of them all."""
+        """Return labels that are true of all offered GPUs, since a container may get any of them.
+        """
         labels = {}
         models = {card.model for card in self.offered}
         if models and None not in models:
@@ -75,7 +77,7 @@ def choose(
 
 
 def _assumed_cards(settings: NodeSettings, environment: Mapping[str, str], skip: int) -> list[Card]:
-    """Where NVML finds nothing, the operator's word says which cards there are."""
+    """Build cards from the settings and the environment, for when NVML finds none."""
     names = list(settings.gpu_devices)
     if not names and settings.gpus:
         names = _entries(environment.get("CUDA_VISIBLE_DEVICES", ""))
@@ -91,7 +93,7 @@ def _visible(cards: Sequence[Card], environment: Mapping[str, str]) -> list[Card
     """Return the cards that a CUDA program would see if it were started in the executor's place."""
     visible = list(cards)
     names = _entries(environment.get(VISIBLE_DEVICES, ""))
-    # In a container NVML usually lists only the cards that this variable named, counted anew.
+    # In a container, NVML usually lists only the cards that this variable names, renumbered.
     if len(names) < len(cards) and (named := [c for c in cards if _is_named(c, names)]):
         visible = named
     if "CUDA_VISIBLE_DEVICES" not in environment:
@@ -119,7 +121,7 @@ def _allowed_by_operator(
         if not any(_is_named(card, [name]) for card in visible):
             known = ", ".join(f"{card.number} ({card.id})" for card in visible) or "none"
             raise StowerError(f"gpu_devices: this executor has no GPU {name}; it has {known}")
-    # A card that is excluded for a fault may no longer tell its UUID.
+    # A card that is excluded for a fault may no longer report its UUID.
     knows_all = all(card.uuid or not card.unusable for card in cards)
     for name in settings.exclude_gpus:
         if knows_all and not any(_is_named(card, [name]) for card in cards):

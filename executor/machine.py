@@ -1,4 +1,4 @@
-"""Finds out what was not said about the machine: its name, its room and its engine."""
+"""Detects what the settings leave out about the machine: its name, its room and its engine."""
 
 import logging
 import os
@@ -67,7 +67,7 @@ def describe(
 
 
 async def find_engine(reactor: Reactor, wanted: str, needed: bool) -> str | None:
-    """The engine's address. One that was named, or holds our containers, is waited for."""
+    """Return the engine's address. A named or `needed` engine is returned even if it is down."""
     if wanted == "none":
         return None
     for address in usual_engines() if wanted == "auto" else [wanted]:
@@ -99,7 +99,7 @@ def _memory() -> int:
 
 
 def _cgroup(name: str) -> list[str]:
-    """The words of a limit on the container that the executor itself runs in, if it does."""
+    """Return the words of a cgroup limit file, for an executor that runs in a container."""
     try:
         return (Path("/sys/fs/cgroup") / name).read_text().split()
     except OSError:
@@ -107,7 +107,7 @@ def _cgroup(name: str) -> list[str]:
 
 
 def _address() -> str:
-    """The first IPv4 address that is neither the loopback's nor a container bridge's."""
+    """Return the first IPv4 address that is neither the loopback's nor a container bridge's."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     for name, addresses in psutil.net_if_addrs().items():
         if name in up and not name.startswith(("lo", "docker", "br-", "veth")):

@@ -1,4 +1,4 @@
-"""A node's certificate: got once with a token, and renewed from then on."""
+"""A node's certificate: obtained once with a token, and renewed from then on."""
 
 import contextlib
 import logging
@@ -26,15 +26,16 @@ FORMAT = 1
 FILE = "cluster.json"
 _ANSWER_SECONDS = 10
 _WRONG_CLUSTER = "it is not a master of this cluster, or one of the two clocks is wrong"
-_LONGEST_PAUSE = 3600  # So that a change of masters or of the lease is learned.
+# Renewing at least this often also picks up a change of masters or of the lease.
+_LONGEST_PAUSE = 3600
 
 
 class _JoinRecord(Value, frozen=True, omit_defaults=False):
-    """Stored in FILE, beside the node's bundle."""
+    """What the node knows of its cluster. It is stored in FILE, beside the node's certificate."""
 
     format: int = FORMAT
-    given: tuple[str, ...] = ()  # To --join, the last time.
-    masters: tuple[str, ...] = ()  # By the master's word.
+    given: tuple[str, ...] = ()  # The addresses that were last given to --join.
+    masters: tuple[str, ...] = ()  # The addresses that the master last reported.
     patience: float = wire.PATIENCE_SECONDS
 
 
@@ -76,7 +77,8 @@ class Membership:
         return True
 
     async def _join(self, token: Bundle) -> None:
-        if not (path := self._folder / "key.pem").exists():  # First, so that a retry has the same.
+        # The key is stored first, so that a retry asks for the name with the same key.
+        if not (path := self._folder / "key.pem").exists():
             write_private(path, certificates.new_key())
         await self._certify(token, read_pem(path))
         log.info("joined the cluster as %s", self._name)
@@ -124,7 +126,8 @@ class Membership:
         try:
             write_private(self._folder / FILE, msgspec.json.encode(self._record))
             bundle.write(self._folder)
-        except StowerError as error:  # A full disk is no reason to stop; the next renewal writes.
+        # A full disk is no reason to stop. The next renewal writes the files again.
+        except StowerError as error:
             log.error("%s", error)
 
     def _current(self) -> Bundle:

@@ -12,9 +12,9 @@ T = TypeVar("T")
 
 
 class Card(NamedTuple):
-    """A fact is None if the driver would not tell it."""
+    """One GPU. A field is None if the driver did not report it."""
 
-    number: int  # Its index, as `nvidia-smi` and engines count.
+    number: int  # The card's index, as `nvidia-smi` and engines count.
     uuid: str | None = None
     model: str | None = None
     memory: int | None = None
@@ -23,12 +23,13 @@ class Card(NamedTuple):
 
     @property
     def id(self) -> str:
-        """What CUDA and an engine are told. They may count differently, so a UUID is better."""
+        """The name for CUDA and for engines. They may number cards differently, so a UUID is best.
+        """
         return self.uuid or str(self.number)
 
 
 def list_cards() -> list[Card]:
-    """Return no cards if there is no driver."""
+    """Return the machine's cards, or an empty list if there is no driver."""
     try:
         pynvml.nvmlInit()
     except pynvml.NVMLError as error:
@@ -61,7 +62,7 @@ def _read_card(number: int) -> Card:
 
 
 def _ask(query: Callable[..., T], *arguments: Any) -> T | None:
-    """Any one query may be unsupported on a card on which the others work."""
+    """Run an NVML query, or return None. A card may support some queries and not others."""
     try:
         return query(*arguments)
     except pynvml.NVMLError as error:

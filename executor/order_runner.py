@@ -1,4 +1,4 @@
-"""Carries out the core's orders on the runtimes, and reports what came of them."""
+"""Carries out the core's orders on the runtimes, and reports the results."""
 
 import contextlib
 import logging
@@ -17,12 +17,13 @@ from stower.executor.unused_volumes import UnusedVolumes
 
 log = logging.getLogger(__name__)
 
-_CALL_SECONDS = 30  # Frees a container's turn. The core repeats the orders that matter.
+# This time-out frees a container's lock. The core repeats the orders that matter.
+_CALL_SECONDS = 30
 _DYING_SECONDS = 0.2
 
 
 class OrderRunner:
-    """Orders for one container run in turn, so that a late kill cannot hit the next run.
+    """Runs one container's orders one at a time, so that a late kill cannot hit its next run.
 
     Orders for different containers never wait for each other.
     """
@@ -39,10 +40,12 @@ class OrderRunner:
         self._runtimes = runtimes
         self._report = report
         self._unused_volumes = UnusedVolumes()
-        self._volumes_lock = DeferredLock()  # A volume must not be removed under the next launch.
+        # The lock keeps a volume from being removed while the next launch begins to use it.
+        self._volumes_lock = DeferredLock()
         self._container_locks: dict[str, DeferredLock] = {}
         self._launches: dict[str, Deferred[Any]] = {}  # By task.
-        self._queued_stops: set[events.Order] = set()  # Repeats of these would only pile up.
+        # An order that is already queued is not queued again.
+        self._queued_stops: set[events.Order] = set()
 
     def perform(self, order: events.Order) -> None:
         match order:
@@ -112,8 +115,10 @@ class OrderRunner:
             self._unused_volumes.mark_used(container)
             return
         async with self._volumes_lock:
-            with contextlib.suppress(OSError, StowerError):  # Then they stay, and are reported.
-                await runtime.delete(container, volumes=True)  # Or its engine would keep them.
+            # If this fails, the volumes stay and are reported as usual.
+            with contextlib.suppress(OSError, StowerError):
+                # The container goes first, since an engine keeps a volume that is mounted.
+                await runtime.delete(container, volumes=True)
                 for volume in self._unused_volumes.release(container):
                     await runtime.remove_volume(volume)
 
@@ -127,12 +132,13 @@ class OrderRunner:
 
     async def _refresh(self, order: events.RunRefresh) -> None:
         runtime, container = self._runtimes[order.runtime], order.refresh.container
-        with contextlib.suppress(ConnectionError, StowerError):  # A later event or survey tells.
+        # If this fails, a later event or relist reports the change.
+        with contextlib.suppress(ConnectionError, StowerError):
             await (runtime.inspect(container) if container else runtime.report_inventory())
         self._report(events.RefreshDone(order.refresh))
 
     async def _inspect(self, order: events.Inspect) -> None:
-        """This does not wait for the container's turn, which a start that hangs would hold."""
+        """Inspect without the container's lock, which a hanging start would hold."""
         inspecting = self._runtimes[order.runtime].inspect(order.container)
         try:
             await within(self._reactor, _CALL_SECONDS, inspecting)
@@ -157,10 +163,11 @@ class OrderRunner:
         try:
             await runtime.start(order.container)
             self._report(events.Started(order.task))
-        except ConnectionError as error:  # It may have started all the same.
+        except ConnectionError as error:  # The container may have started all the same.
             log.warning("no answer to the start of %s: %s", order.container, error)
         self._unused_volumes.mark_used(order.container)
-        with contextlib.suppress(ConnectionError):  # A survey follows the engine's return.
+        # If the engine is down, a relist follows its return.
+        with contextlib.suppress(ConnectionError):
             await runtime.inspect(order.container)
 
     async def _stop(self, order: events.SendSignal | events.Delete) -> None:
@@ -171,7 +178,7 @@ class OrderRunner:
         else:
             self._unused_volumes.mark_used(
                 order.container
-            )  # Its start may have been given up midway.
+            )  # The container's start may have been given up midway, so it may have run.
             work = runtime.delete(order.container, order.volumes)
         try:
             await within(self._reactor, _CALL_SECONDS, work)

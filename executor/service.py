@@ -43,11 +43,11 @@ _STOP_SECONDS = 15
 
 @dataclass(frozen=True, slots=True)
 class Join:
-    """With neither, the node goes by what it kept from the last time."""
+    """How to join a cluster. Without masters or a token, the node uses what it has stored."""
 
     masters: list[Endpoint]
     token: Bundle | None
-    only: bool = False  # Exit then.
+    only: bool = False  # Exit after joining.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +57,8 @@ class Options:
     node: NodeSettings
     settings: ExecutorSettings
     shares_engine: bool  # Another node counts the containers started directly on the engine.
-    skip_gpus: int  # Other nodes on this machine offer its first so many GPUs.
-    stop_tasks: bool  # Do only that, and exit.
+    skip_gpus: int  # Other nodes on this machine offer this many of its first GPUs.
+    stop_tasks: bool  # Only stop the tasks, and then exit.
     remove_tasks: bool  # With `stop_tasks`: remove their containers too.
 
 
@@ -80,7 +80,8 @@ async def serve(daemon: Daemon, options: Options) -> None:
 
 
 async def _establish(daemon: Daemon, options: Options, join: Join) -> "Membership":
-    from stower.executor.membership import Membership  # It brings `cryptography` with it.
+    # Importing this late saves the memory of `cryptography`.
+    from stower.executor.membership import Membership
 
     membership = Membership(daemon.reactor, options.folder, options.node.name, join.masters)
     await membership.establish(join.token)
@@ -104,7 +105,8 @@ class _Executor:
             options.node, options.folder, secrets.token_hex(8), engine, settings.allow_host, gpus
         )
         self._core = ExecutorCore(reactor.seconds(), node, saved, settings)
-        node = replace(self._core.node, instance=self._core.identity.disk)  # As runtimes know it.
+        # Runtimes label containers with the disk's id, which a reset does not change.
+        node = replace(self._core.node, instance=self._core.identity.disk)
         self.loop = Loop(reactor, self._core, store, self._perform, self._observe)
         report = self.loop.submit
         self._runtimes: dict[str, Runtime] = {}

@@ -1,8 +1,8 @@
-"""The executor's database, and a copy of its records from which a deleted one is made again.
+"""The executor's database, and a copy of its records from which a deleted one is rebuilt.
 
-A backup would not do, since an old database is wrong about what has run. The copy is changed with
-each commit, before anything is done on the strength of that commit. It has one file for each
-record, so damage to a file costs only that record.
+A backup would not do, since an old database is wrong about what has run. The copy is updated with
+each commit, before any effect of that commit. It has one file for each record, so damage to a file
+costs only that record.
 """
 
 import contextlib
@@ -23,7 +23,8 @@ from stower.common.stores.sqlite import SqliteStore
 
 log = logging.getLogger(__name__)
 
-Changes = dict[tuple[str, str], bytes | None]  # By table and key; None deletes.
+# The keys are (table, key) pairs. A value of None deletes the record.
+Changes = dict[tuple[str, str], bytes | None]
 
 
 class ExecutorStore:
@@ -31,7 +32,7 @@ class ExecutorStore:
         path = folder / "executor.db"
         self._copy = RecordCopy(folder / "records")
         if not path.exists() and (rows := self._copy.whole_rows()):
-            for suffix in SIDE_FILES:  # These belong to the deleted file.
+            for suffix in SIDE_FILES:  # The side files belong to the deleted database.
                 Path(f"{path}{suffix}").unlink(missing_ok=True)
             write_rows(path, _without_orphans(rows))
             log.warning("%s was missing, and has been made again from %s", path, self._copy.folder)
@@ -52,7 +53,7 @@ class ExecutorStore:
 
 
 def _without_orphans(rows: list[Row]) -> list[Row]:
-    """Leave out tasks whose container's record was lost. The runtime's survey finds those again."""
+    """Leave out tasks whose container's record was lost. The next relist finds them again."""
     containers = {key for table, key, _ in rows if table == "containers"}
     return [
         (table, key, value)
@@ -102,7 +103,7 @@ class RecordCopy:
         self.change(changes)
 
     def change(self, changes: Changes) -> None:
-        """What a full disk refuses is written with a later change."""
+        """Apply changes. Those that a full disk refuses are retried with the next call."""
         self._unwritten |= changes
         try:
             if not self._is_whole:
@@ -124,7 +125,7 @@ class RecordCopy:
             self._format.unlink()
 
     def _read(self) -> Changes:
-        """Return each file's record; None for a file that is damaged."""
+        """Return each file's record, or None for a file that is damaged."""
         found: Changes = {}
         for path in self.folder.glob("*.*"):
             table, _, key = path.name.partition(".")
@@ -140,6 +141,7 @@ class RecordCopy:
         if value is None:
             path.unlink(missing_ok=True)
             return
-        # One write over the old record needs no new disk space, and leaves no half-made state.
+        # Overwriting the old record in one write needs no new disk space, and leaves no partial
+        # state.
         with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "wb") as file:
             file.write(value.ljust(os.fstat(file.fileno()).st_size))

@@ -36,10 +36,12 @@ class Streams:
         if (record := self._state.containers.get(container)) is None:
             raise HttpError(404, f"No such container on {self._state.node}: {container}")
         if action == "attach" and attempt is None and request.flag("stream"):
-            raise HttpError(409, "the container is not running")  # It would wait for the next run.
+            # The engine would make the client wait for the next run.
+            raise HttpError(409, "the container is not running")
         response = await self._runtime(record.runtime).serve(request)
         if action == "attach":
-            # A start waits for its clients only so long, and not across a restart of the executor.
+            # A start waits for its clients only for a time, and not across a restart of the
+            # executor.
             if request.flag("from_start") and (attempt is None or attempt.start_ordered):
                 raise HttpError(409, "it had started before this client was attached")
             self._report(Attached(container))

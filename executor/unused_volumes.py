@@ -1,6 +1,6 @@
-"""Volumes that were made for launches, and with which nothing has run yet.
+"""Tracks the volumes that were created for launches, and with which nothing has run yet.
 
-These alone are ever removed unasked: when the last of their launches has certainly failed.
+Only these volumes are ever removed unasked: when the last launch that mounts one has failed.
 """
 
 from collections.abc import Iterable
@@ -8,7 +8,8 @@ from collections.abc import Iterable
 
 class UnusedVolumes:
     def __init__(self) -> None:
-        self._mounts: dict[str, tuple[str, ...]] = {}  # Of the launches under way, by container.
+        # The volumes of each launch that is under way, by container.
+        self._mounts: dict[str, tuple[str, ...]] = {}
         self._new: set[str] = set()
 
     def add_new(self, volume: str) -> None:
@@ -21,11 +22,11 @@ class UnusedVolumes:
         return not self._new.isdisjoint(self._mounts.get(container, ()))
 
     def mark_used(self, container: str) -> None:
-        """It may have run, or has been given files."""
+        """Keep a container's volumes for good, since it may have run or been given files."""
         self._new.difference_update(self._mounts.pop(container, ()))
 
     def release(self, container: str) -> list[str]:
-        """Return the volumes that are to be removed."""
+        """Forget a failed launch, and return its new volumes that no other launch mounts."""
         new = [each for each in self._mounts.pop(container, ()) if each in self._new]
         last = [
             each for each in new if not any(each in mounted for mounted in self._mounts.values())

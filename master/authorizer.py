@@ -32,7 +32,7 @@ ROLES = {
     "Serve": (Role.NODE,),
     "Certify": (Role.TOKEN, Role.NODE, Role.FRAMEWORK),
 }
-# A call, with its caller. That is None on the Unix socket.
+# A method takes the stream and the caller, who is None on the Unix socket.
 Method = Callable[[Stream, Identity | None], Coroutine[Any, Any, None]]
 
 
@@ -45,7 +45,8 @@ class Authorizer:
         self._admission = admission
         self._is_revoked = admission.revocations.covers
         self._loop = loop
-        self._calls: dict[Deferred[None], Identity] = {}  # Each is failed to end its call.
+        # The calls under way. Failing a call's Deferred ends that call.
+        self._calls: dict[Deferred[None], Identity] = {}
 
     def guard(self, name: str, method: Method) -> Handler:
         roles = ROLES[name]
@@ -113,7 +114,7 @@ class Authorizer:
 
     async def _enroll(self, token: Identity, name: str, public_key: bytes) -> bytes:
         now = self._reactor.seconds()
-        # It dates from its token, so that a revoked node cannot come back by the same token.
+        # The certificate dates from its token, so a revoked node cannot rejoin with the same token.
         node = Identity(
             Role.NODE, name, token.since, now, now + self._home.settings.certificate_life
         )

@@ -1,4 +1,4 @@
-"""The side that listens."""
+"""The master's gRPC server."""
 
 import asyncio
 from collections.abc import Callable, Coroutine, Mapping
@@ -19,7 +19,7 @@ Handler = Callable[[Stream], Coroutine[Any, Any, None]]
 
 
 class Listener:
-    """Serves each method with its handler."""
+    """Serves each gRPC method with its handler."""
 
     def __init__(self, handlers: Mapping[str, Handler], silence: float) -> None:
         self._server = grpc.aio.server(options=wire.channel_options(silence))

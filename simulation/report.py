@@ -1,4 +1,4 @@
-"""What a simulation came to: as figures, as text, and as a table of placements."""
+"""The results of a simulation: its figures, and a table of placements."""
 
 import csv
 import itertools
@@ -19,7 +19,7 @@ RESOURCES = ("cpus", "memory", "gpus")
 
 
 def capacity(trace: Trace) -> Resources:
-    """Without what the table of nodes left out."""
+    """Return the nodes' total capacity, with zero for a resource that their table left out."""
     if not trace.nodes:
         return NOTHING
     total, first = sum((node.capacity for node in trace.nodes), NOTHING), trace.nodes[0].capacity
@@ -60,7 +60,7 @@ def summarize(trace: Trace, simulation: Simulation) -> Summary:
 
 
 def _pool(trace: Trace, simulation: Simulation) -> Summary | None:
-    """Beside it: the cheapest machine for each task that ran on one, given up at its end."""
+    """Return the pool's cost, beside that of buying the cheapest machine for each task alone."""
     if simulation.cloud is None:
         return None
     fixed, pool, alone = {node.name for node in trace.nodes}, simulation.pool, []
@@ -84,7 +84,7 @@ def _pool(trace: Trace, simulation: Simulation) -> Summary | None:
 
 
 def _use(samples: list[Sample], dimension: int, whole: int, timed: bool) -> dict[str, float]:
-    """As parts of the cluster."""
+    """Return the use of one resource, as fractions of the cluster's capacity."""
     parts = [sample.used.amounts()[dimension] / whole for sample in samples]
     if not timed:
         return {"asked": samples[-1].arrived.amounts()[dimension] / whole, "allocated": parts[-1]}
@@ -100,7 +100,7 @@ def _use(samples: list[Sample], dimension: int, whole: int, timed: bool) -> dict
 
 
 def _size_class(task: Task) -> tuple[int, int, str]:
-    """By GPUs, or else by CPUs rounded up to a power of two."""
+    """Classify a task by its GPUs, or else by its CPUs rounded up to a power of two."""
     size = task.spec.resources
     if size.milli_gpus:
         whole = size.milli_gpus >= WHOLE

@@ -20,7 +20,7 @@ class Row:
     def __init__(self, table: "Table", line: int, cells: dict[str, str]) -> None:
         self._table = table
         self.line = line
-        self.cells = cells  # Those that are not empty, by the proper name of their column.
+        self.cells = cells  # The cells that are not empty, by the canonical name of their column.
 
     def get(self, column: str, parse: Callable[[str], T], default: T) -> T:
         if column not in self.cells:
@@ -31,7 +31,7 @@ class Row:
             raise self.error(column, str(error)) from None
 
     def number(self, column: str, parse: Callable[[str], T], default: T) -> T:
-        """Like `get`. Where commas do not separate cells, one may be the decimal sign."""
+        """Like `get`, for a number. If commas do not separate cells, a decimal comma is allowed."""
         return self.get(column, lambda text: parse(self._plain(text)), default)
 
     def is_blank(self, column: str) -> bool:
@@ -60,14 +60,15 @@ class Table:
     def __init__(
         self, path: Path, columns: Mapping[str, Collection[str]], unused: Collection[str] = ()
     ) -> None:
-        """`columns` has the other names of each. Nothing is said of those that are `unused`."""
+        """`columns` maps each name to its aliases. Columns in `unused` are ignored silently."""
         self.path = path
         self._names = {
             alias: name for name, aliases in columns.items() for alias in (name, *aliases)
         }
         self._unused = unused
         self.delimiter = ","
-        self.titles: dict[str, str] = {}  # As the file has them.
+        # Each column's title as the file spells it, by its canonical name.
+        self.titles: dict[str, str] = {}
         self.ignored: list[str] = []
 
     def __iter__(self) -> Iterator[Row]:
@@ -82,7 +83,7 @@ class Table:
                 raise StowerError(f"{self.path}, line {reader.line_num}: {error}") from None
 
     def _sniff(self, file: TextIO) -> str:
-        """Reads up to the header, and keeps those lines for `_lines`."""
+        """Find the delimiter from the header. The lines that were read are kept for `_lines`."""
         self._start: list[str] = []
         while (line := file.readline(LONGEST_LINE)) and not line.strip():
             self._start.append(line)

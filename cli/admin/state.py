@@ -18,7 +18,8 @@ from stower.common.stores.opening import file_of, offline_store
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, str, list[str]]:
-    """The arguments, the folder, its store, and the names under which that has state."""
+    """Return the arguments, the folder, its `store` setting, and the daemons' names in the store.
+    """
     parser.add_argument("--dir", type=Path, help="the folder of the master or framework")
     config.add_options(parser)
     parser.set_defaults(host=None)
@@ -63,7 +64,7 @@ def migrate(parser: Parser, argv: list[str]) -> None:
         "--to", type=checked(parse_store), required=True, metavar="STORE", help="sqlite, or a URL"
     )
     args, folder, store, names = _parse(parser, argv)
-    if store == args.to:  # The setting may have been changed first.
+    if store == args.to:  # The user may have changed the setting before migrating.
         if store == SQLITE or not any(file_of(folder, name).exists() for name in names):
             raise StowerError("the state is there already")
         store = SQLITE
@@ -85,7 +86,7 @@ def migrate(parser: Parser, argv: list[str]) -> None:
 
 
 def _move(pairs: list[tuple[OfflineStore, OfflineStore]]) -> None:
-    """Nothing is retired until all has arrived."""
+    """Copy every source to its target, and only then retire the sources."""
     found = [(source.rows(), target.rows()) for source, target in pairs]
     if any(rows and there and rows != there for rows, there in found):
         raise StowerError("the new store holds another cluster's state")

@@ -86,7 +86,7 @@ def user(parser: Parser, argv: list[str]) -> None:
         "--expires", type=checked(parse_life), metavar="TIME", help="default: a year, and renewable"
     )
     args, folder, cluster = _parse(parser, argv)
-    Authority(folder)  # Before any folder is made.
+    Authority(folder)  # Check that the authority is usable before any folder is created.
     if existing := next((name for name in FILES if os.path.lexists(args.out / name)), None):
         raise StowerError(f"{args.out / existing} exists; it was left as it is")
     operators = config.build(

@@ -60,7 +60,7 @@ def wants_colour() -> bool:
 
 
 def _width(text: str) -> int:
-    """In a terminal's columns."""
+    """Return the width of a text in terminal columns."""
     if text.isascii():
         return len(text)
     from wcwidth import wcswidth

@@ -12,7 +12,7 @@ from stower.common.text.units import printable
 
 class Parser(argparse.ArgumentParser):
     def _get_formatter(self) -> argparse.HelpFormatter:
-        """argparse makes one for each option, and its way to find the width is slow to import."""
+        """Build a formatter cheaply. argparse makes one per option, and imports `shutil` for it."""
         width = os.get_terminal_size().columns if sys.stdout.isatty() else 0
         return argparse.HelpFormatter(self.prog, width=(width or 80) - 2)
 
@@ -43,7 +43,7 @@ class UsageError(StowerError):
 
 
 def checked(parse: Callable[[str], object]) -> Callable[[str], object]:
-    """As the type of an option."""
+    """Wrap a parser as an option's `type`, so that argparse reports its StowerError."""
 
     def convert(text: str) -> object:
         try:

@@ -16,7 +16,7 @@ from stower.common.errors import StowerError
 
 
 def copy_output(chunks: Iterable[bytes]) -> None:
-    """Print the answer to a request with `mark_end=1`. Raise if it is not whole."""
+    """Print the answer to a request with `mark_end=1`. Raise if the output is incomplete."""
     for stream, data in read_marked(chunks):
         target = sys.stdout.buffer if stream == STDOUT else sys.stderr.buffer
         try:
@@ -33,7 +33,7 @@ def copy_output(chunks: Iterable[bytes]) -> None:
 def copy_both_ways(
     stream: ClientSocket, with_stdin: bool, is_tty: bool, resize: Callable[[int, int], object]
 ) -> None:
-    """Copy both ways until the output ends. Raise if it is not whole."""
+    """Copy input and output until the output ends. Raise if the output is incomplete."""
 
     def follow_size(*_: object) -> None:
         with contextlib.suppress(OSError):

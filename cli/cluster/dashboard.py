@@ -1,8 +1,8 @@
-"""`stower dashboard`: a way for a browser to the pages that the framework serves.
+"""`stower dashboard`: a proxy through which a browser reaches the framework's pages.
 
-A browser can open no Unix socket and has no certificate. So this listens on loopback, and passes
-on what the dashboard reads under the identity of whoever runs it. Every user of this machine can
-reach that port, so each path begins with a token. A cookie would go to other ports too.
+A browser can open no Unix socket and has no certificate. So the proxy listens on loopback, and
+passes on the dashboard's reads under the identity of whoever runs it. Every user of this machine
+can reach that port, so each path begins with a token. A cookie would be sent to other ports too.
 """
 
 import contextlib
@@ -63,7 +63,7 @@ def dashboard(parser: Parser, argv: list[str]) -> None:
 
 
 def _has_screen() -> bool:
-    """Without one, a browser for the terminal would take it over."""
+    """Whether a graphical browser can start. A text browser would take over the terminal."""
     return sys.platform != "linux" or bool(
         os.environ.keys() & {"DISPLAY", "WAYLAND_DISPLAY", "BROWSER"}
     )
@@ -76,7 +76,8 @@ class _Server(http.server.ThreadingHTTPServer):
         super().__init__(("127.0.0.1", port), _Handler)
         self.api = api
         self.token = secrets.token_urlsafe(24)
-        # Others can read a browser's arguments, so it is started with this, which is good once.
+        # Other users can read a browser's arguments, so the browser is started with a one-time
+        # ticket instead of the token.
         self.tickets = [secrets.token_urlsafe(24)]
         self.tickets_end = time.monotonic() + TICKET_SECONDS
         self.origin = f"http://127.0.0.1:{self.server_port}"
@@ -119,13 +120,14 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             n: reply.headers[n.encode()].decode() for n in _PASSED_ON if n.encode() in reply.headers
         }
         self._begin(reply.status, headers | {"transfer-encoding": "chunked"})
-        with contextlib.suppress(StowerError):  # The browser then sees that it was cut short.
+        # Without the last chunk, the browser sees that the response was cut short.
+        with contextlib.suppress(StowerError):
             for data in reply:
                 self.wfile.write(b"%x\r\n%b\r\n" % (len(data), data))
             self.wfile.write(b"0\r\n\r\n")
 
     def _end_with_browser(self, reply: Reply) -> None:
-        """Or a silent container's log would be followed for ever."""
+        """Close the reply when the browser leaves, or a silent log would be followed for ever."""
         with contextlib.suppress(OSError):
             self.connection.settimeout(None)
             self.connection.recv(1)
@@ -148,7 +150,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             super().handle()
 
     def log_message(self, format: str, *args: object) -> None:
-        """Its lines would hold the token."""
+        """Log nothing, since the request lines hold the token."""
 
 
 def _is(given: str, secret: str) -> bool:

@@ -1,4 +1,4 @@
-"""The commands that show the cluster's side."""
+"""The commands that show nodes, sites, the queue, shares and offers, and that act on nodes."""
 
 import argparse
 import time

@@ -7,7 +7,7 @@ from stower.cli.base.output import Row, add_format_option, print_rows
 from stower.cli.base.parser import Parser, UsageError
 from stower.common.text.units import show_bytes, some
 
-# Each is the label stower.NAME, which the cluster checks.
+# Each option sets the label stower.NAME, which the cluster checks.
 _TERMS = {
     "size": "counted against its node's disk",
     "constraint": "only on a node like this: disk==ssd",

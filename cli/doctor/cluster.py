@@ -26,7 +26,7 @@ _NODE_REMEDIES = {
 
 
 def examine(api: Api, folder: Path | None) -> Iterator[Finding]:
-    """With no folder if it is on TCP."""
+    """Check the cluster. `folder` is None for a cluster on TCP."""
     began = time.time()
     try:
         info = api.call("GET", "/info")
@@ -44,7 +44,7 @@ def examine(api: Api, folder: Path | None) -> Iterator[Finding]:
     if any(each.check == "master" for each in warnings):
         return
     yield from _nodes(api.call("GET", "/stower/v1/nodes"))
-    with contextlib.suppress(ApiError):  # Only an operator may ask.
+    with contextlib.suppress(ApiError):  # Only an operator may read the nodes' clocks.
         ahead |= {k: v for k, v in api.call("GET", "/stower/v1/clocks").items() if v is not None}
     yield _clocks(ahead)
 
@@ -97,7 +97,7 @@ def _nodes(nodes: list[dict[str, Any]]) -> Iterator[Finding]:
 
 
 def _clocks(ahead: dict[str, float]) -> Finding:
-    """The framework's is set against ours, and the nodes' against the framework's."""
+    """Compare the framework's clock with this machine's, and each node's with the framework's."""
     who = max(ahead, key=lambda each: abs(ahead[each]))
     if (gap := abs(ahead[who])) <= CLOSE_SECONDS:
         return Finding(OK, "clocks", f"{len(ahead) + 1} agree within {CLOSE_SECONDS:g} s")

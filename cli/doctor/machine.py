@@ -25,7 +25,7 @@ from stower.common.trust.tls import Session
 
 
 def engine() -> Finding:
-    """The one that an executor here would take."""
+    """Check the engine that an executor on this machine would use."""
     for address in usual_engines():
         path = address.removeprefix("unix://")
         if not os.path.exists(path) and address == os.environ.get("DOCKER_HOST"):

@@ -31,5 +31,5 @@ def _uses_sqlite(folder: Path) -> bool:
     try:
         settings = config.Config(argparse.Namespace(config=None), folder)
         return config.build(ClusterSettings, settings.given("cluster")).store == SQLITE
-    except StowerError:  # The check of the settings reports this.
+    except StowerError:  # The check of the settings reports this error.
         return False

@@ -1,4 +1,4 @@
-"""`stower arrays`, and waiting for one."""
+"""`stower arrays`, and waiting for an array to end."""
 
 from collections.abc import Callable
 
@@ -27,7 +27,7 @@ def _cell(field: str) -> Callable[[Row], object]:
 
 
 def wait_for_array(api: Api, name: str, on_end: Callable[[Row], object] | None = None) -> list[int]:
-    """Return the exit statuses by index. A terminal is shown a progress bar meanwhile."""
+    """Return the exit statuses by index. On a terminal, show a progress bar meanwhile."""
     from tqdm import tqdm
 
     lines = api.lines(api.open("POST", array_path(name, "wait")))

@@ -27,14 +27,14 @@ Act = Callable[[argparse.Namespace, Api, Callable[[str], str]], object]
 
 
 def _for_each(parser: Parser, argv: list[str], act: Act, on_array: Act | None = None) -> int:
-    """Act on each in turn, and print what that returns, or else its name.
+    """Call `act` for each container named, and print its result, or else the container's name.
 
-    An act is given a function that makes the path for an action.
+    `act` is given a function that builds the API path for an action on that container.
     """
     kinds = "a container, or an array" if on_array else None
     parser.add_argument("containers", nargs="+", metavar="CONTAINER", help=kinds)
     args, api = _parse(parser, argv)
-    # Asked first, since an array's name may also be the beginning of some container's id.
+    # Arrays are looked up first, since an array's name may also be a prefix of a container's id.
     arrays = {each["name"] for each in api.call("GET", "/stower/v1/arrays")} if on_array else ()
     status = 0
     for name in args.containers:

@@ -15,7 +15,7 @@ _LARGEST_LIMIT = (1 << 63) - 1
 
 
 def _local_path(source: str) -> str:
-    """As in Docker, a source that begins with a dot is a path from the present folder."""
+    """Resolve a source that begins with a dot against the current folder, as Docker does."""
     return os.path.abspath(source) if source.startswith(".") else source
 
 
@@ -51,7 +51,7 @@ def _ulimit(text: str) -> Json:
 
 
 def _device(text: str) -> Json:
-    if not text.startswith("/"):  # A CDI name, which may hold a colon.
+    if not text.startswith("/"):  # This is a CDI name, which may hold a colon.
         return {"PathOnHost": text}
     outside, *rest = text.split(":")
     inside = rest.pop(0) if rest and rest[0].startswith("/") else outside
@@ -124,8 +124,8 @@ def _put(config: Json, place: str, value: object) -> None:
 
 class _Option(NamedTuple):
     flags: str
-    place: str  # In a create request.
-    metavar: str = ""  # A switch has none.
+    place: str  # The dotted path of the field in a create request.
+    metavar: str = ""  # A switch has no metavar.
     parse: Callable[[str], object] = str
     repeats: bool = False
 

@@ -59,7 +59,8 @@ def _warn(warnings: list[str]) -> None:
 def _run_array(api: Api, args: argparse.Namespace) -> int:
     if args.interactive or args.tty:
         raise UsageError("--count cannot go with -i or -t")
-    remove = args.rm and not args.detach  # By us, once its output has been shown.
+    # This command removes the members itself, once their output has been shown.
+    remove = args.rm and not args.detach
     args.rm = args.rm and args.detach
     if args.HostConfig_LogConfig_Type == "none" and not args.detach:
         raise UsageError("--count shows its members' logs, so --log-driver none needs -d")
@@ -188,7 +189,8 @@ def _start(api: Api, container: str) -> int:
         complain(error)
         return code if (code := start_exit_code(str(error))) in (126, 127) else 125
     with contextlib.suppress(ApiError):
-        filters = f'{{"id": ["{container}"]}}'  # With the limit, a listing ends once it is found.
+        # With a limit, the listing stops as soon as the container is found.
+        filters = f'{{"id": ["{container}"]}}'
         waiting = api.call("GET", "/containers/json", filters=filters, limit=1)
         if waiting and waiting[0]["Status"].startswith("Queued"):
             complain(waiting[0]["Status"])
@@ -196,7 +198,7 @@ def _start(api: Api, container: str) -> int:
 
 
 def _forward_signals(api: Api, path: str) -> None:
-    """As `docker run` does. A third Ctrl-C leaves a container that ignores them."""
+    """Pass signals on, as `docker run` does. A third Ctrl-C exits and leaves the container."""
     interrupts = 0
 
     def forward(number: int, _frame: object) -> None:

@@ -89,7 +89,7 @@ def master(parser: Parser, argv: list[str]) -> NoReturn:
     args, given, home, _ = _parse(parser, argv, "master")
     listen = args.listen or address_in(home.folder, "master.sock")
     settings = config.build(MasterSettings, given)
-    os.umask(0o077)  # For the socket, which gRPC makes.
+    os.umask(0o077)  # gRPC creates the socket, so only the umask can make it private.
     from stower.master.service import serve
 
     daemon.run(

@@ -17,11 +17,12 @@ from stower.common.stores import missing
 from stower.common.text.units import parse_milli
 
 FORMAT = 1
-_TAKEN_NAMES = ("master", "framework", "up")  # Their pid files lie beside those of the nodes.
+# No node may have these names, since all pid files are in one folder.
+_TAKEN_NAMES = ("master", "framework", "up")
 
 
 class Layout:
-    """Reading the arguments checks them, before any folder or process is made."""
+    """Checks the arguments when it is built, before any folder or process is created."""
 
     def __init__(self, args: argparse.Namespace, folder: Path | None) -> None:
         settings = config.Config(args, folder)
@@ -35,11 +36,14 @@ class Layout:
         self._nodes = _named(specs or settings.nodes)
 
     def children(self, folder: Path) -> list[Child]:
-        """With no nodes given: those that the folder had last time, or else this machine,
-        unless it has a pool."""
+        """Return the processes to run.
+
+        If no nodes were given, the folder's nodes from last time are used. If there are none
+        either, this machine is the only node, unless the cluster has a pool.
+        """
         nodes = self._nodes or saved_nodes(folder) or self._default_nodes()
         defaults = {"allow_host": "true"} | self._given["executor"]
-        if len(nodes) > 1:  # Each would find the same GPUs.
+        if len(nodes) > 1:  # Left to detect GPUs, every node would offer the same cards.
             nodes = [
                 node if "gpu_devices" in node else {"gpus": defaults.get("gpus", "0")} | node
                 for node in nodes
@@ -57,7 +61,8 @@ class Layout:
             ),
             *executors(folder, [defaults | node for node in nodes]),
         ]
-        # Not as flags, which anyone could read: `store` may hold a password.
+        # Cluster settings go in the environment: `store` may hold a password, and anyone can read
+        # flags.
         cluster = {f"STOWER_CLUSTER_{k.upper()}": v for k, v in self._given["cluster"].items()}
         for child in children:
             child.env = cluster | {"STOWER_LOG_FORMAT": self._log_format}
@@ -72,7 +77,7 @@ class Layout:
         return [] if self._pool.types else _named([{}])
 
     def check_databases(self, folder: Path) -> None:
-        """Each daemon checks its own too, but by then the others would have started."""
+        """Raise if a database is lost. A daemon would notice only after the others had started."""
         if config.build(ClusterSettings, self._given["cluster"]).store == SQLITE:
             for role in ("framework", "master"):
                 missing.check_sqlite(folder / f"{role}.db")
@@ -85,7 +90,7 @@ class Layout:
         return shared and "allow_host" not in self._given["executor"]
 
     def dropped(self, folder: Path) -> list[str]:
-        """The nodes that the folder had last time and is not to have now."""
+        """Return the nodes that the folder had last time and that are now left out."""
         kept = {node["name"] for node in self._nodes}
         return [node["name"] for node in saved_nodes(folder) if kept and node["name"] not in kept]
 
@@ -125,7 +130,7 @@ def executors(folder: Path, nodes: list[config.Given]) -> list[Child]:
 
 
 def _engine_identity(address: str) -> str:
-    """The same for two nodes that would use one engine."""
+    """Return a string that is equal for two addresses of the same engine."""
     if address.lower() == "auto":
         paths = (each.removeprefix("unix://") for each in usual_engines())
         address = next(filter(os.path.exists, paths), "none")

@@ -107,7 +107,8 @@ def _running(cluster: layout.Layout, folder: Path, temporary: bool = False) -> I
         if temporary:
             _remove_containers(Api(address_in(folder), timeout=10))
         if not (problems := supervisor.stop()):
-            (folder / "up.pid").unlink()  # While it is there, `stower down` has work to do.
+            # A pid file that is left tells `stower down` that it has work to do.
+            (folder / "up.pid").unlink()
         for problem in problems:
             complain(problem)
 
@@ -138,7 +139,7 @@ def _addresses(folder: Path) -> dict[str, str]:
 
 
 def _detach(cluster: layout.Layout, folder: Path, announce: Callable[[], None]) -> int:
-    """Run the cluster in a child, which tells us through a pipe how its start went."""
+    """Run the cluster in a child process, which reports the outcome of its start on a pipe."""
     outcome, report = os.pipe()
     if pid := os.fork():
         os.close(report)
@@ -175,7 +176,7 @@ def _run_command(supervisor: Supervisor, command: list[str]) -> int:
         return 128 + supervisor.stop_signal
     env = {name: value for name, value in os.environ.items() if name != "DOCKER_CONTEXT"} | {
         **_addresses(supervisor.folder),
-        # So that COMMAND finds this `stower`, whether or not its environment is activated.
+        # COMMAND must find this `stower`, whether or not its virtual environment is activated.
         "PATH": os.pathsep.join(
             [os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)]
         ),
@@ -183,7 +184,7 @@ def _run_command(supervisor: Supervisor, command: list[str]) -> int:
     try:
         process = subprocess.Popen(command, env=env)
     except OSError as error:
-        # The error may be that of a folder on the path which cannot be searched.
+        # The error may come from a folder on the PATH that cannot be searched.
         unlisted = "/" not in command[0] and not shutil.which(command[0], os.F_OK, env["PATH"])
         cause = errno.ENOENT if unlisted else error.errno or errno.ENOEXEC
         complain(f"cannot run {command[0]}: {os.strerror(cause)}")
@@ -191,7 +192,8 @@ def _run_command(supervisor: Supervisor, command: list[str]) -> int:
     supervisor.run(done=lambda: process.poll() is not None)
     if supervisor.stop_signal:
         if supervisor.stop_signal != signal.SIGINT or not _in_foreground():
-            process.send_signal(supervisor.stop_signal)  # A terminal has sent its Ctrl-C already.
+            # A terminal has already sent its Ctrl-C to the command.
+            process.send_signal(supervisor.stop_signal)
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(_COMMAND_GRACE_SECONDS)
         process.kill()
@@ -205,7 +207,7 @@ def _in_foreground() -> bool:
 
 
 def _remove_containers(api: Api) -> None:
-    """A temporary cluster leaves nothing on its engines. Queued ones go first, lest they start."""
+    """Remove all containers. Queued ones go first, so that freed room does not start them."""
     with contextlib.suppress(StowerError):
         listed = api.call("GET", "/containers/json", all=1)
         for container in sorted(listed, key=lambda each: bool(each["Node"])):
@@ -217,11 +219,11 @@ def down(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("--dir", type=Path, help="as given to `stower up`")
     args = parser.parse(argv)
     args.host = None
-    folder = chosen_api(args).folder  # As `stower ps` finds it.
+    folder = chosen_api(args).folder  # Find the cluster in the same way as `stower ps` does.
     if pid := pid_holder(folder / "up.pid"):
         with (folder / "up.pid").open("rb") as file:
             os.kill(pid, signal.SIGTERM)
-            fcntl.flock(file, fcntl.LOCK_SH)  # Granted when it has exited.
+            fcntl.flock(file, fcntl.LOCK_SH)  # The lock is granted once `stower up` has exited.
         if not (folder / "up.pid").exists():
             print(f"Stopped the cluster in {folder}.", file=sys.stderr)
             return 0

@@ -1,4 +1,4 @@
-"""The options with which a daemon is watched."""
+"""The options for a daemon's monitoring port and log format."""
 
 import argparse
 import os

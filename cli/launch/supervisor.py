@@ -30,7 +30,7 @@ class Child:
     process: subprocess.Popen[bytes] | None = None
     started_at: float = 0.0
     pause: float = 0.0
-    due: float = 0.0  # When to start it, if it is not running.
+    due: float = 0.0  # The time at which to start the process, if it is not running.
 
     @property
     def is_node(self) -> bool:
@@ -42,15 +42,16 @@ class Supervisor:
         self.folder = folder
         self._children = children
         self.stop_signal = 0
-        self.standby = ""  # Where the leader is, if it is elsewhere.
-        # The children hold the reading end, and exit if it closes because we were killed.
+        self.standby = ""  # If the framework is a standby, this says where the leader is.
+        # The children hold the pipe's reading end. They exit when it closes because we were killed.
         self._lifeline, self._lifeline_held = os.pipe()
         self._wakeup, waker = os.pipe()
         os.set_blocking(waker, False)
         signal.set_wakeup_fd(waker)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         for number in STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            # Under nohup, SIGHUP stays ignored.
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._on_stop_signal)
 
     def _on_stop_signal(self, number: int, _frame: object) -> None:
@@ -61,7 +62,8 @@ class Supervisor:
         try:
             self._start()
         except StowerError:
-            self._end(self._children, signal.SIGTERM)  # Containers of an earlier cluster stay.
+            # SIGTERM leaves the containers of an earlier cluster running.
+            self._end(self._children, signal.SIGTERM)
             raise
 
     def _start(self) -> None:
@@ -90,7 +92,7 @@ class Supervisor:
         return [each.name for each in self._children if each.is_node and each.name not in ready]
 
     def run(self, done: Callable[[], object]) -> None:
-        """Start again whatever dies, until `done` or a signal says to stop."""
+        """Restart any child that dies, until `done` or a signal says to stop."""
         while not self.stop_signal and not done():
             now = time.monotonic()
             for child in self._children:
@@ -115,15 +117,15 @@ class Supervisor:
         return problems
 
     def stop_pool(self) -> list[str]:
-        """The machines of the provider `local` stop with the cluster. Any other's run on."""
+        """Stop the machines of the provider `local`. Machines of other providers keep running."""
         if not (self.folder / "pool").exists():
             return []
-        from stower.framework.providers.local import halt  # Slow to import.
+        from stower.framework.providers.local import halt  # This module is slow to import.
 
         return [f"{name}: cannot stop its containers" for name in halt(self.folder)]
 
     def stop_tasks(self, nodes: list[Child]) -> list[str]:
-        """Stop what was left running by executors that are not there to do it."""
+        """Stop the tasks of executors that exited without stopping them."""
         nodes = [child for child in nodes if (self.folder / "nodes" / child.name).exists()]
         for child in nodes:
             self._spawn(child, "--stop-tasks")
@@ -145,7 +147,7 @@ class Supervisor:
     def _spawn(self, child: Child, *extra: str) -> None:
         path = self._log(child)
         path.parent.mkdir(exist_ok=True)
-        # Every setting is among the arguments by now.
+        # The settings from the environment are already among the child's arguments.
         env = {name: value for name, value in os.environ.items() if not name.startswith("STOWER_")}
         with path.open("ab") as log:
             child.process = subprocess.Popen(
@@ -157,7 +159,8 @@ class Supervisor:
                 | child.env
                 | {"STOWER_LIFELINE": str(self._lifeline), "STOWER_LOG": str(path)},
                 pass_fds=[self._lifeline],
-                start_new_session=True,  # Ctrl-C is for us: the order of stopping matters.
+                # Ctrl-C must reach only the supervisor, which stops the children in order.
+                start_new_session=True,
             )
         child.started_at = time.monotonic()
 
@@ -172,6 +175,6 @@ class Supervisor:
         return last.removeprefix("stower: ")
 
     def _sleep(self, seconds: float | None) -> None:
-        """Until any signal comes, a child's death among them."""
+        """Sleep until the time is up or any signal comes, such as that of a child's death."""
         if select.select([self._wakeup], [], [], seconds and max(seconds, 0))[0]:
             os.read(self._wakeup, 4096)

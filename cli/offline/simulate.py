@@ -72,7 +72,7 @@ def simulate(parser: Parser, argv: list[str]) -> None:
 
 
 def _check_outputs(inputs: list[Path], placements: Path | None, plot: Path | None) -> None:
-    """Before the run, which may be long."""
+    """Check the output paths before the simulation, which may take long."""
     if plot and plot.suffix.lower() not in _PICTURES:
         raise UsageError(f"--plot: the file's name must end in one of {', '.join(_PICTURES)}")
     if plot and not importlib.util.find_spec("matplotlib"):

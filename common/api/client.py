@@ -21,11 +21,12 @@ if TYPE_CHECKING:
     from stower.common.api.remote import Remote
 
 
-RENEW_HEADER = "stower-renew"  # On an answer: the caller's certificate is due for renewal.
+# A response has this header when the caller's certificate is due for renewal.
+RENEW_HEADER = "stower-renew"
 
 
 class ClientSocket(Protocol):
-    """A socket, or TLS on one."""
+    """What the client uses of a socket, with or without TLS."""
 
     def recv(self, size: int, /) -> bytes: ...
 
@@ -43,7 +44,7 @@ class ApiError(StowerError):
 
 
 class NoCluster(StowerError):
-    """Nothing listens on its Unix socket."""
+    """Nothing listens on the cluster's Unix socket."""
 
 
 def address_in(folder: Path, name: str = "docker.sock") -> str:
@@ -83,7 +84,9 @@ class Reply:
         self._pieces: list[bytes] = []
         self._ended = False
         while not self.status:
-            self._receive(1 if upgrading else 1 << 16)  # The raw stream is the caller's to read.
+            # An upgrade is read byte by byte, to leave the raw stream after the head for the
+            # caller.
+            self._receive(1 if upgrading else 1 << 16)
 
     def __iter__(self) -> Iterator[bytes]:
         with contextlib.closing(self.connection):
@@ -101,12 +104,13 @@ class Reply:
             with contextlib.suppress(httptools.HttpParserUpgrade):
                 self._parser.feed_data(data)
         except (OSError, httptools.HttpParserError) as error:
-            if "ALERT" in (alert := str(getattr(error, "reason", ""))):  # TLS 1.3 tells only now.
+            # TLS 1.3 reports a refused certificate only at the first read.
+            if "ALERT" in (alert := str(getattr(error, "reason", ""))):
                 cause = alert.rpartition("ALERT_")[2].replace("_", " ").lower()
                 raise StowerError(f"{self._address} refused the certificate: {cause}") from None
             raise StowerError(f"lost the connection to {self._address}") from None
 
-    # The rest is called by the parser.
+    # The methods below are called by the parser.
 
     def on_header(self, name: bytes, value: bytes) -> None:
         self.headers[name.lower()] = value
@@ -143,7 +147,7 @@ class Api:
             return cls(host or os.environ["STOWER_HOST"], certificates=certificates)
         if folder or "STOWER_DIR" in os.environ:
             return cls(address_in(chosen_dir(folder)))
-        # What `docker` points at may as well be a plain engine.
+        # The address that `docker` uses may be a plain engine's, so it is checked first.
         docker = docker_endpoint()
         if docker.address.startswith("tcp://") and docker.has_tls:
             certificates = certificates or docker.certificates
@@ -164,7 +168,8 @@ class Api:
 
     def _is_stower(self) -> bool:
         if not self._remote and Path(self._path).with_name("framework.db").exists():
-            return True  # Even if it is down now.
+            # The database shows that the folder is a cluster's, even if that cluster is down.
+            return True
         with contextlib.suppress(StowerError):
             return bool(b"".join(self.open("GET", "/_ping")))
         return False
@@ -183,7 +188,7 @@ class Api:
     ) -> Any:
         """Post a container's config, and pull its image: "always", "never", or if "missing".
 
-        Without credentials. After a `docker pull` with them, the cluster has the image.
+        The pull has no credentials. A private image must first be pulled with `docker pull`.
         """
         if pull != "always":
             try:
@@ -204,7 +209,7 @@ class Api:
         return self.open_target(method, _target(path, query), body)
 
     def open_target(self, method: str, target: str, body: object = None) -> Reply:
-        """With a query that is encoded already."""
+        """Like `open`, for a target whose query is already encoded."""
         return self._exchange(method, target, body, "Connection: close")
 
     def upgrade(self, path: str, body: object = None, **query: object) -> ClientSocket:
@@ -243,7 +248,8 @@ class Api:
         )
         with contextlib.ExitStack() as on_failure:
             connection = on_failure.enter_context(contextlib.closing(self._connect()))
-            with contextlib.suppress(OSError):  # A refusal may come before the end.
+            # The server may refuse the request and close before all of it has been sent.
+            with contextlib.suppress(OSError):
                 connection.sendall(head.encode() + data)
             reply = Reply(connection, self.address, upgrading="Upgrade" in headers)
             if not reply.headers.get(b"server", b"").startswith(b"Stower"):

@@ -28,7 +28,7 @@ class Remote:
         several, began = len(self._endpoints) > 1, time.monotonic()
         while True:
             causes, waited = [], time.monotonic() - began
-            # A paused leader accepts a connection and says nothing, so go on to the next soon.
+            # A paused leader accepts a connection and stays silent, so the first tries are short.
             connect_timeout = _FIRST_TRY_SECONDS + waited / 4 if several else _LAST_TRY_SECONDS
             for endpoint in list(self._endpoints):
                 try:
@@ -62,7 +62,8 @@ class Remote:
         return secured
 
     def renew(self, fetch: Callable[[], str]) -> None:
-        """If the folder cannot be written to, the old certificate serves until its end."""
+        """Renew the certificate. If the folder is read-only, the old one is used until it expires.
+        """
         if not self._renewing:
             self._renewing = True
             with contextlib.suppress(StowerError):

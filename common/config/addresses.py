@@ -1,4 +1,4 @@
-"""Addresses on TCP. Wherever one is taken, a list with commas is too."""
+"""TCP addresses. Wherever an address is accepted, so is a list with commas."""
 
 import re
 from typing import NamedTuple

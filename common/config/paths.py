@@ -13,7 +13,7 @@ from pathlib import Path
 from stower.common.errors import StowerError
 
 _LONGEST_FOLDER = 64  # A socket's path holds about 104 bytes; this leaves room for its name.
-AUTHORITY, CONFIG_FILE = "authority", "stower.toml"  # What `stower init` puts in a folder.
+AUTHORITY, CONFIG_FILE = "authority", "stower.toml"  # `stower init` puts these two in a folder.
 
 
 def default_dir() -> Path:
@@ -30,7 +30,7 @@ def login_name(uid: int) -> str:
 
 
 def usual_engines() -> Iterator[str]:
-    """Where a Docker engine may be found, likeliest first."""
+    """Yield the addresses at which a Docker engine may be found, likeliest first."""
     if (named := os.environ.get("DOCKER_HOST", "")).startswith("unix://"):
         yield named
     yield "unix:///var/run/docker.sock"
@@ -39,7 +39,7 @@ def usual_engines() -> Iterator[str]:
 
 
 def private_dir(path: Path) -> Path:
-    """Make a folder that only this user can enter, or make an existing one so."""
+    """Create a folder that only this user can enter, or restrict it if it exists."""
     try:
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         found = path.stat()
@@ -56,7 +56,7 @@ def private_dir(path: Path) -> Path:
 
 
 def write_private(path: Path, content: bytes) -> None:
-    """Whole or not at all, and for its owner's eyes only."""
+    """Write a file atomically, so that only its owner can read it."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
         with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -69,7 +69,7 @@ def write_private(path: Path, content: bytes) -> None:
 
 
 def publish(draft: Path, path: Path) -> None:
-    """Rename, durably."""
+    """Rename `draft` to `path`, and sync the folder so that the rename survives a crash."""
     draft.replace(path)
     folder = os.open(path.parent, os.O_RDONLY)
     try:
@@ -79,11 +79,11 @@ def publish(draft: Path, path: Path) -> None:
 
 
 def short_dir(folder: Path) -> Path:
-    """A path to `folder` under which sockets can be named: itself, or a link to it."""
+    """Return a path to `folder` that is short enough for sockets: the folder, or a link to it."""
     name = os.fsencode(folder)
     if len(name) <= _LONGEST_FOLDER and not any(char in name for char in b"%?# "):
         return folder
-    import hashlib  # Slow to import, and seldom needed.
+    import hashlib  # This module is slow to import, and is seldom needed.
 
     links = Path(f"/tmp/stower-{os.getuid()}")
     if links.is_symlink():
@@ -97,7 +97,7 @@ def short_dir(folder: Path) -> Path:
 
 
 def socket_path(address: str) -> str:
-    """The path to bind or dial for an address such as unix:///run/x.sock."""
+    """Return the path to bind or dial for an address such as unix:///run/x.sock."""
     path = address.removeprefix("unix://")
     if "://" in path or not path or (path == address and "/" not in path):
         raise StowerError(f"{address!r} is not a Unix socket such as unix:///path/to/name.sock")
@@ -118,7 +118,7 @@ def is_listening(path: str) -> bool:
 
 
 def vacant_socket(address: str) -> str:
-    """The path at which to listen, cleared of the socket that a dead process left there."""
+    """Return the path to listen at, after removing any socket that a dead process left there."""
     path = socket_path(address)
     if is_listening(path):
         raise StowerError(f"cannot listen on {address}: another process is listening there")
@@ -146,7 +146,7 @@ def hold_pid_file(path: Path, what: str) -> int:
 
 
 def pid_holder(path: Path) -> int | None:
-    """The process that holds a pid file. The lock tells: a number alone may have been reused."""
+    """Return the id of the process that has locked a pid file. An unlocked id may be reused."""
     try:
         with path.open("rb") as file:
             try:

@@ -11,7 +11,7 @@ from stower.common.errors import StowerError
 class DockerEndpoint(NamedTuple):
     address: str = ""
     has_tls: bool = False
-    certificates: Path | None = None  # If a context holds them.
+    certificates: Path | None = None  # This is set if a Docker context holds the certificates.
 
 
 def docker_endpoint() -> DockerEndpoint:
@@ -22,7 +22,7 @@ def docker_endpoint() -> DockerEndpoint:
     name = os.environ.get("DOCKER_CONTEXT") or _read(folder / "config.json").get("currentContext")
     if not name or name == "default":
         return DockerEndpoint()
-    import hashlib  # Slow to import, and seldom needed.
+    import hashlib  # This module is slow to import, and is seldom needed.
 
     key = hashlib.sha256(os.fsencode(str(name))).hexdigest()
     meta = _read(folder / "contexts/meta" / key / "meta.json")

@@ -9,5 +9,5 @@ def start_exit_code(message: str) -> int:
 
 
 def is_about_a_port(message: str) -> bool:
-    """A port that is not to be had on a node does not make the node a bad one."""
+    """Whether a start failed for lack of a port, which is no sign of a faulty node."""
     return "failed programming external connectivity" in message or "offer the port" in message

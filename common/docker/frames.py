@@ -6,10 +6,12 @@ from collections.abc import Iterable, Iterator
 from stower.common.errors import StowerError
 
 STDOUT, STDERR = 1, 2
-SYSTEM_ERROR = 3  # Docker's clients fail with the text of such a frame.
-END = 255  # Our own, sent only to a client that asks: a cut connection looks like any other end.
+SYSTEM_ERROR = 3  # Docker's clients fail with the text of a frame on this stream.
+# Stower's mark for the end of the output, since a cut connection looks like a normal end. It is
+# sent only to a client that asks for it.
+END = 255
 _HEADER = struct.Struct(">B3xI")
-_LARGEST_FRAME = 4 << 20  # No engine, shim or driver writes a larger one.
+_LARGEST_FRAME = 4 << 20  # No engine, shim or driver writes a larger frame.
 
 
 class IncompleteOutputError(StowerError):
@@ -17,7 +19,7 @@ class IncompleteOutputError(StowerError):
 
 
 class ConnectionCutError(IncompleteOutputError):
-    """The stream broke between the client and the framework, which so could not say why."""
+    """The connection to the framework broke, so the framework could not report a cause."""
 
 
 def frame(stream: int, data: bytes) -> bytes:
@@ -71,7 +73,7 @@ class FrameAligner:
 
 
 def read_marked(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
-    """Yield the output of a request with `mark_end=1`, by stream. Raise unless it is whole."""
+    """Yield the output of a request with `mark_end=1`, by stream. Raise if it is incomplete."""
     unframer, failure = Unframer(), b""
     try:
         for chunk in chunks:
@@ -83,7 +85,7 @@ def read_marked(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
                 else:
                     yield stream, data
     except (OSError, StowerError):
-        pass  # However the connection broke, the mark is missing.
+        pass  # A broken connection is reported below, as a missing end mark.
     if failure:
         raise IncompleteOutputError(failure.decode(errors="replace"))
     raise ConnectionCutError("the output is incomplete: the connection was cut")

@@ -1,4 +1,4 @@
-"""The ways in which a container's config asks for GPUs. Framework and executor read them alike."""
+"""How a container's config asks for GPUs. The framework and the executor both use this."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -22,7 +22,7 @@ Json = Mapping[str, Any]
 
 
 class GpuRequest(NamedTuple):
-    unnamed: int = 0  # How many it asks for by number.
+    unnamed: int = 0  # The number of GPUs that are asked for by count.
     names: tuple[str, ...] = ()  # Indexes, UUIDs or "all", as they were given.
 
     @property
@@ -35,7 +35,7 @@ class GpuRequest(NamedTuple):
 
 
 def requested_gpus(config: Json, host: Json) -> GpuRequest:
-    """A device request overrules NVIDIA's variable, as it does on an engine."""
+    """Return what a config asks for. A device request overrules NVIDIA's variable."""
     requests = [each for each in host.get("DeviceRequests") or () if is_for_gpus(each)]
     unnamed = sum(max(each.get("Count") or 0, 0) for each in requests)
     names = [name for each in requests for name in _names_in(each)]
@@ -84,7 +84,7 @@ def is_uuid(name: str) -> bool:
 
 
 def names_card(name: str, card_id: str) -> bool:
-    """As NVIDIA's own tools do, this takes the beginning of a UUID for the whole."""
+    """Whether `name` means this card. As in NVIDIA's tools, a prefix of a UUID is enough."""
     return card_id.lower().startswith(name.lower()) if is_uuid(name) else name == card_id
 
 

@@ -2,7 +2,7 @@
 
 
 def split_name(name: str) -> tuple[str, str]:
-    """The repository, and the tag or digest with its separator, if there is one."""
+    """Return the repository, and any tag or digest together with its separator."""
     name, at, digest = name.partition("@")
     repository, colon, tag = name.rpartition(":")
     if not colon or "/" in tag:
@@ -15,7 +15,7 @@ def split_name(name: str) -> tuple[str, str]:
 
 
 def full_name(name: str, tag: str = "") -> str:
-    """`tag` is as in the Engine API's queries, where it may also be a digest."""
+    """Return a name with a tag or digest. As in the Engine API, `tag` may be a digest."""
     repository, version = split_name(name)
     if tag:
         version = f"@{tag}" if ":" in tag else f":{tag}"

@@ -1,4 +1,4 @@
-"""The room that a container's HostConfig declares. Framework and executor read it alike."""
+"""The room that a container's HostConfig declares, for the framework and the executor."""
 
 import re
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ _DEFAULT_PERIOD = 100_000
 
 
 def declared_resources(host_config: Mapping[str, Any]) -> Resources:
-    """CPUs and memory; zero for what is not declared. A limit counts before a soft setting."""
+    """Return CPUs and memory, zero where undeclared. A hard limit overrules a soft setting."""
 
     def positive(name: str) -> int:
         return max(int(host_config.get(name) or 0), 0)

@@ -12,7 +12,7 @@ class Mount(NamedTuple):
     name: str
     target: str
     writes: bool
-    config: Json  # What to create it with, if it is not there.
+    config: Json  # The volume is created with this config if it does not exist.
 
 
 def named_volumes(host: Json) -> Iterator[Mount]:

@@ -20,14 +20,14 @@ def read_time(text: str) -> float:
 
 
 def read_timestamp(name: str, text: str) -> float:
-    """A query's `since` or `until`, in seconds since 1970; 0 if it is absent."""
+    """Read a query's `since` or `until` as seconds since 1970. Return 0 if it is absent."""
     if text and not re.fullmatch(r"-?[0-9]{1,12}(\.[0-9]{1,9})?", text):
         raise StowerError(f"{name}: {text[:40]!r} is not a number of seconds since 1970")
     return float(text or 0)
 
 
 def read_moment(text: str, now: float) -> float:
-    """A time as people give one: seconds since 1970, a date, or an age such as 10m."""
+    """Read a time as people write it: seconds since 1970, a date, or an age such as 10m."""
     if re.fullmatch(r"[0-9]{1,12}(\.[0-9]*)?", text):
         return float(text)
     try:

@@ -20,9 +20,9 @@ from zope.interface import implementer
 from stower.common.http.exchange import Peer
 from stower.common.runtime.waiting import Reactor, Signal, sleep
 
-CHUNK = 1 << 20  # Bulk data costs by the piece, so pieces may grow this large.
+CHUNK = 1 << 20  # Each piece of bulk data has a fixed cost, so pieces may grow this large.
 _READ_BYTES = CHUNK // 4
-_BULK = 16 << 10  # Nobody types this much at once.
+_BULK = 16 << 10  # This much at once is bulk data, and not someone typing.
 _GATHER_SECONDS = 0.005
 
 
@@ -40,7 +40,8 @@ class Connection(Protocol):
         self._gathering = False
         self.peer_done = False  # The peer has sent its last byte. It may still be reading.
         self.lost = False
-        self.on_hang_up: Callable[[], object] = lambda: None  # Called when either of those is set.
+        # This is called when `peer_done` or `lost` becomes true.
+        self.on_hang_up: Callable[[], object] = lambda: None
 
     @property
     def peer(self) -> Peer:
@@ -51,7 +52,7 @@ class Connection(Protocol):
         return int(credentials.unpack(found)[1])
 
     async def read(self) -> bytes:
-        """All that has arrived, or b"" at the end."""
+        """Return all bytes that have arrived, or b"" at the end of the stream."""
         while not self._received and not self.peer_done:
             await self._readable.wait()
         if _BULK <= self._buffered < CHUNK and not self.peer_done:
@@ -64,7 +65,7 @@ class Connection(Protocol):
         return data
 
     async def _gather(self) -> None:
-        """Bulk data is on its way: give it a moment to become a piece that is worth passing on."""
+        """Wait briefly for more bulk data, so that it is passed on in fewer, larger pieces."""
         timer = self.transport.reactor.callLater(_GATHER_SECONDS, self._readable.wake)
         self._gathering = True
         try:
@@ -95,7 +96,7 @@ class Connection(Protocol):
     async def until_read(self) -> None:
         """Return when the peer has read all that was written, or after about a second.
 
-        On TCP it is enough that it has arrived: TLS keeps what was written apart.
+        On TCP the bytes need only have arrived, since TLS keeps separate writes apart.
         """
         for _ in range(1000 if hasattr(self.transport, "socket") else 0):
             await sleep(self.transport.reactor, 0.001)
@@ -126,7 +127,7 @@ class Connection(Protocol):
         if not self.lost:
             self.transport.abortConnection()
 
-    # The rest is called by Twisted.
+    # The methods below are called by Twisted.
 
     def connectionMade(self) -> None:
         self.transport.bufferSize = _READ_BYTES

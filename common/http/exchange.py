@@ -36,21 +36,21 @@ class HttpError(StowerError):
 
 
 class OutputGapError(ConnectionError):
-    """Ends a body that holds all the output that the node has, which is less than was written."""
+    """Raised at the end of a body when the node has lost part of the container's output."""
 
 
 @dataclass(slots=True)
 class Request:
     method: str
-    path: str  # Decoded, without the version prefix.
+    path: str  # The path is decoded, and has no version prefix.
     query: dict[str, list[str]] = field(default_factory=dict)
-    headers: dict[str, str] = field(default_factory=dict)  # Names in lower case.
+    headers: dict[str, str] = field(default_factory=dict)  # Header names are in lower case.
     body: Body = b""
     version: Version | None = None  # The API version that the caller speaks.
     peer: Peer = None
     # What the caller sends after an upgrade. If this is set, the body is bytes.
     upgraded: AsyncIterator[bytes] | None = None
-    # Closed when the exchange is over, however it ends. Hand it whatever the response needs.
+    # The scope is closed when the exchange ends, however it ends. Register clean-ups with it.
     scope: ExitStack = field(default_factory=ExitStack)
 
     @classmethod
@@ -73,7 +73,7 @@ class Request:
         return replace(self, headers=headers, body=msgspec.json.encode(json))
 
     def again(self, json: object = None) -> "Request":
-        """The same question, without its body and with a scope of its own."""
+        """Return a copy of this request with no headers or body, and with a scope of its own."""
         request = Request(self.method, self.path, self.query, version=self.version)
         return request if json is None else request.with_json(json)
 
@@ -87,7 +87,7 @@ class Request:
         return self.query.get(name, [""])[0]
 
     def flag(self, name: str) -> bool:
-        """A boolean, as Docker reads one."""
+        """Read a query parameter as a boolean, the way that Docker does."""
         return self.text(name).strip().lower() not in ("", "0", "no", "false", "none")
 
     def integer(self, name: str) -> int | None:
@@ -98,7 +98,7 @@ class Request:
         return int(text)
 
     async def json(self) -> dict[str, Any]:
-        """The body as a JSON object; an empty one if there is no body."""
+        """Return the body as a JSON object, which is empty if there is no body."""
         self.body = await read_all(self.body, MAX_JSON)
         try:
             found = msgspec.json.decode(self.body or b"{}", type=dict[str, Any] | None)
@@ -122,7 +122,7 @@ class Response:
         return cls.of({"message": harmless(str(error))}, getattr(error, "status", 400))
 
     async def checked(self) -> "Response":
-        """Raise an error response as the HttpError that it stands for."""
+        """Return this response, or raise it as an HttpError if its status is an error."""
         if self.status < 400:
             return self
         data = await read_all(self.body, MAX_JSON)
@@ -137,7 +137,7 @@ Handler = Callable[[Request], Awaitable[Response]]
 
 
 async def respond(handler: Handler, request: Request) -> Response:
-    """The handler's response, or the error response for what it raised."""
+    """Return the handler's response, or an error response if the handler raises."""
     try:
         return await handler(request)
     except StowerError as error:
@@ -166,7 +166,7 @@ def json_line(value: object) -> bytes:
 
 
 async def json_list(pages: AsyncIterator[list[Any]]) -> AsyncIterator[bytes]:
-    """One list, as a stream."""
+    """Stream pages of values as a single JSON list."""
     opening = b"["
     async for page in pages:
         if page:
@@ -193,7 +193,7 @@ async def read_all(body: Body, limit: int = 256 << 20) -> bytes:
 
 
 async def json_lines(body: Body) -> AsyncIterator[Any]:
-    """The values of a stream with one JSON value on each line."""
+    """Yield the values of a stream that has one JSON value on each line."""
     rest = b""
     async for chunk in chunks(body):
         *lines, rest = (rest + chunk).split(b"\n")
@@ -204,7 +204,7 @@ async def json_lines(body: Body) -> AsyncIterator[Any]:
 
 
 async def fetch(handler: Handler, request: Request) -> Any:
-    """Make a request, and return its response's JSON, if any, or raise its error."""
+    """Make a request, and return the response's JSON, if any. Raise an error response."""
     with request.scope:
         response = await (await handler(request)).checked()
         data = await read_all(response.body)
@@ -217,5 +217,5 @@ _CONNECTION_HEADERS = frozenset(
 
 
 def end_to_end(headers: Mapping[str, str]) -> dict[str, str]:
-    """The headers that are about the message, not about the connection that it came on."""
+    """Return the headers without those that describe only the connection."""
     return {name: value for name, value in headers.items() if name not in _CONNECTION_HEADERS}

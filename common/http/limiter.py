@@ -1,4 +1,4 @@
-"""Shares a server among those who call it, so that no party can keep the others out."""
+"""Limits each caller's connections and requests, so that no caller can keep others out."""
 
 from collections import Counter, deque
 
@@ -9,22 +9,24 @@ from stower.common.runtime.waiting import Reactor
 
 MAX_CONNECTIONS = 4096
 MOST_HANDSHAKES, HANDSHAKE_SECONDS = 1024, 10
-REQUESTS_IN_A_TURN = 8  # Of the reactor, for each party.
+REQUESTS_IN_A_TURN = 8  # Each principal may begin this many requests in one turn of the reactor.
 
 
 class ConnectionLimiter:
-    """The party None is trusted, and has only the server's own limit."""
+    """Counts by principal. The principal None is trusted, and has only the server's limit."""
 
     def __init__(self, reactor: Reactor) -> None:
         self._reactor = reactor
         self.connections: dict[Connection, str | None] = {}
         self._counts: Counter[str | None] = Counter()
-        self._handshaking: dict[Connection, None] = {}  # In their TLS handshakes, oldest first.
-        self._begun: Counter[str] = Counter()  # Requests, in this turn.
+        # Connections that are in their TLS handshake, oldest first.
+        self._handshaking: dict[Connection, None] = {}
+        # The requests that each principal has begun in this turn.
+        self._begun: Counter[str] = Counter()
         self._waiting: dict[str, deque[Deferred[None]]] = {}
 
     def await_handshake(self, connection: Connection) -> None:
-        """A stranger has a short time to show who it is."""
+        """Abort a connection unless its TLS handshake completes soon."""
 
         def give_up() -> None:
             if timer.active():
@@ -40,7 +42,8 @@ class ConnectionLimiter:
             next(iter(self._handshaking)).on_hang_up()
 
     def admit(self, connection: Connection, principal: str | None) -> str:
-        """Return why not, if not. A party may have half of what the others leave."""
+        """Return the reason for a refusal, or "". A principal may have half of what others leave.
+        """
         self._handshaking.pop(connection, None)
         if (free := MAX_CONNECTIONS - len(self.connections)) <= 0:
             return f"busy: the limit of {MAX_CONNECTIONS} connections is reached"
@@ -56,7 +59,7 @@ class ConnectionLimiter:
             self._counts -= Counter([self.connections.pop(connection)])
 
     async def wait_for_turn(self, principal: str | None) -> None:
-        """Return when a request of this party's may begin."""
+        """Return when this principal may begin another request."""
         if principal is None:
             return
         if not self._begun:

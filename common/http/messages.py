@@ -17,13 +17,13 @@ _CONTROL = re.compile(r"[\0\r\n]")
 
 
 class MalformedError(HttpError, ConnectionError):
-    """The sender's fault to whoever answers it, and a broken stream to whoever passes it on."""
+    """A malformed message. A server answers it with a 4xx; a relay sees a broken stream."""
 
 
 class Head(NamedTuple):
-    method: str  # Of a request, as is the target.
+    method: str  # Only a request has a method and a target.
     target: str
-    status: int  # Of a response.
+    status: int  # Only a response has a status.
     headers: dict[str, str]
     keep_alive: bool
     upgrade: bool
@@ -38,7 +38,7 @@ def head_bytes(first_line: str, headers: Mapping[str, str]) -> bytes:
 
 
 async def write_body(connection: Connection, body: Body, headers: Mapping[str, str]) -> None:
-    """Frame it as the headers say. Nothing past a stated length is sent."""
+    """Write a body, framed as the headers say. Nothing beyond a stated length is sent."""
     chunked, length = "transfer-encoding" in headers, headers.get("content-length", "")
     left = int(length) if length.isdecimal() else math.inf
     async for data in chunks(body):
@@ -53,7 +53,7 @@ async def write_body(connection: Connection, body: Body, headers: Mapping[str, s
 
 
 class Reader:
-    """The messages that arrive on a connection: of each, the head and then the body."""
+    """Reads the messages that arrive on a connection: first each one's head, then its body."""
 
     def __init__(self, connection: Connection, *, requests: bool) -> None:
         self._connection = connection
@@ -63,13 +63,13 @@ class Reader:
         self._parts: deque[Head | bytes | MalformedError | None] = deque()  # None ends a body.
         self._target = b""
         self._headers: dict[str, str] = {}
-        self._undelivered = 0  # Bytes that the parser may be holding.
-        self._raw: bytes | None = None  # What followed the head of an upgrade.
+        self._undelivered = 0  # The number of bytes that the parser may still be holding.
+        self._raw: bytes | None = None  # The bytes that followed the head of an upgrade.
         self._ends_at_close = False
         self.in_body = False
 
     async def head(self) -> Head | None:
-        """None if the peer is done."""
+        """Return the next message's head, or None if the peer has no more to send."""
         while not self._parts:
             if not (data := await self._connection.read()):
                 if self._undelivered:
@@ -85,7 +85,7 @@ class Reader:
         return head
 
     async def body(self) -> AsyncIterator[bytes]:
-        """What has arrived together is yielded in one piece."""
+        """Yield the body. Bytes that arrived together are yielded in one piece."""
         while self.in_body:
             if data := self.arrived():
                 yield data
@@ -98,7 +98,7 @@ class Reader:
                     raise MalformedError(400, "the body is malformed or was cut short")
 
     def arrived(self) -> bytes:
-        """Take as much of the body as is here."""
+        """Take as much of the body as has arrived."""
         parts, pieces = self._parts, []
         while self.in_body and parts and not isinstance(parts[0], MalformedError):
             if isinstance(part := parts.popleft(), bytes):
@@ -108,8 +108,9 @@ class Reader:
         return b"".join(pieces)
 
     async def upgrade(self, head: Head, limit: int) -> tuple[bytes, AsyncIterator[bytes]]:
-        """The body of a message that upgrades, which llhttp skips, and the raw stream after it."""
-        if self._raw is None:  # An engine needs no "Connection: Upgrade". llhttp does.
+        """Return an upgrade's body, which llhttp skips, and the raw stream that follows it."""
+        # An engine upgrades without "Connection: Upgrade", but llhttp does not.
+        if self._raw is None:
             whole = await read_all(self.body(), limit)
             if self._parts or self._undelivered:
                 raise _malformed()
@@ -129,7 +130,7 @@ class Reader:
                 raise MalformedError(413, f"the body is larger than the limit of {limit} bytes")
             if reader._parts or not (data := data or await self._connection.read()):
                 raise _malformed()
-            # Never past the body's end.
+            # Feed no more than the body, since the raw stream follows it.
             size = left - taken if left else data.find(b"\n") + 1 or len(data)
             piece, data = data[:size], data[size:]
             taken += len(piece)
@@ -141,12 +142,13 @@ class Reader:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._raw = data[upgrade.args[0] :]
-        except httptools.HttpParserError:  # Its message may quote a header, and so credentials.
+        # The parser's message may quote a header, which may hold credentials.
+        except httptools.HttpParserError:
             self._parts.append(_malformed())
         if self._undelivered > MAX_HEAD:
             self._parts.append(_head_too_large())
 
-    # The rest is called by the parser.
+    # The methods below are called by the parser.
 
     def on_message_begin(self) -> None:
         self._target, self._headers = b"", {}

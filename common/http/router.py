@@ -23,7 +23,7 @@ class Router:
             self._routes.setdefault(method, []).append((pattern, route, serve))
 
     def find(self, request: Request) -> tuple[str, Route, tuple[str, ...]]:
-        """The route as it was written, its function, and the arguments."""
+        """Return the matching route as it was written, its function, and the arguments."""
         for pattern, route, serve in self._routes.get(request.method, ()):
             if match := pattern.fullmatch(request.path):
                 return route, serve, match.groups()

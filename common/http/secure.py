@@ -27,9 +27,10 @@ class SecureConnection(Connection):
         await super().write(self._session.outgoing())
 
     def abandoned(self, upgraded: bool) -> bool:
-        """On TCP a close looks like the end of input. Only a raw stream has a use for the latter.
+        """Whether the peer has gone. On TCP, a close looks the same as the end of input.
 
-        A client that means only that ends either TLS or TCP, not both.
+        Only a raw stream has a use for the end of input. A client that means only to end its input
+        closes either TLS or TCP, and not both.
         """
         both = self._session.ended and self._closed_by_peer and not self._received
         return super().abandoned(upgraded) or both or (self.peer_done and not upgraded)

@@ -46,7 +46,7 @@ class Server:
         headers: dict[str, str],
         principal: Callable[[Peer], str | None] = lambda _: None,
     ) -> None:
-        """`headers` go out with every response. Peers of one `party` share their limits."""
+        """`headers` are added to every response. Peers with one `principal` share their limits."""
         self.reactor = reactor
         self.handler = handler
         self.headers = headers
@@ -61,7 +61,8 @@ class Server:
             raise StowerError(f"cannot listen on {address}: {error.socketError}") from None
 
     def listen_securely(self, endpoint: Endpoint, credentials: Callable[[], Bundle]) -> Any:
-        from stower.common.http.secure import SecureConnection  # `ssl` takes memory.
+        # Importing `ssl` late saves memory in a cluster without TCP.
+        from stower.common.http.secure import SecureConnection
 
         def connection() -> Connection:
             made = SecureConnection(credentials(), self._serve_connection)
@@ -71,7 +72,7 @@ class Server:
         return self._listen_on(endpoint, connection)
 
     def listen_plainly(self, endpoint: Endpoint) -> Any:
-        """Its callers are unknown."""
+        """Listen on TCP without TLS, so callers are anonymous."""
         return self._listen_on(endpoint, self.connection)
 
     def _listen_on(self, endpoint: Endpoint, connection: Callable[[], Connection]) -> Any:
@@ -95,7 +96,7 @@ class Server:
 
 
 class _ConnectionHandler:
-    """The exchanges on one connection, one after the other."""
+    """Serves the requests on one connection, one after the other."""
 
     def __init__(self, server: Server, connection: Connection) -> None:
         self._server = server
@@ -113,7 +114,11 @@ class _ConnectionHandler:
         self._check_peer(patient=self._upgraded and not self._connection.lost)
 
     def _check_peer(self, patient: bool = False) -> None:
-        """Closing its sending half is how a client ends its input. No event tells of the other."""
+        """Cancel the request if the peer has gone, or else check again later.
+
+        A client ends its input by closing its sending half. No event reports that it has then
+        closed its receiving half too, so that is polled.
+        """
         if not patient and self._connection.abandoned(self._upgraded):
             self._work.cancel()
         elif not self._connection.lost and not self._work.called:
@@ -132,7 +137,8 @@ class _ConnectionHandler:
             self._connection.close()
 
     async def _linger(self) -> None:
-        """Closing with input unread would reset the connection and lose the end of our answer."""
+        """Discard input for a while. Closing with unread input would reset the connection, and the
+        client would lose the end of the response."""
 
         async def discard() -> None:
             while await self._connection.read():
@@ -157,7 +163,7 @@ class _ConnectionHandler:
             return False
         with request.scope:
             again = await self._respond(await respond(self._server.handler, request), head)
-        reader.arrived()  # Skip a body that is here.
+        reader.arrived()  # Skip any unread body that has already arrived.
         return again and not reader.in_body
 
     async def _request(self, head: Head) -> Request:
@@ -195,7 +201,8 @@ class _ConnectionHandler:
             return again
         if "content-length" not in headers and asked and asked.version == "1.1":
             headers["transfer-encoding"] = "chunked"
-        await connection.write(_head(status, headers))  # At once: `docker run` waits for these.
+        # The head goes out at once, because `docker run` waits for it.
+        await connection.write(_head(status, headers))
         await write_body(connection, body, headers)
         return again
 

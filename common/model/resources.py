@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from stower.common.model.values import Value
 from stower.common.text.units import show_bytes, show_milli
 
-WHOLE = 1000  # Thousandths in one CPU or GPU.
+WHOLE = 1000  # One CPU or GPU, in thousandths.
 
 
 class Resources(Value, frozen=True):
-    """An amount of room. A negative one is a bug, so making one raises."""
+    """An amount of room. A negative amount is a bug, and raises ValueError."""
 
     milli_cpus: int = 0
     memory: int = 0
@@ -58,7 +58,7 @@ class Resources(Value, frozen=True):
         )
 
     def beyond(self, other: Resources) -> Resources:
-        """By how much each amount exceeds the other's; zero where it does not."""
+        """Return the excess over `other` in each dimension, or zero where there is none."""
         return Resources(
             self.milli_cpus - other.milli_cpus if self.milli_cpus > other.milli_cpus else 0,
             self.memory - other.memory if self.memory > other.memory else 0,
@@ -69,7 +69,7 @@ class Resources(Value, frozen=True):
         return self + floor.beyond(self)
 
     def holds(self, need: Resources, at_most: int) -> int:
-        """How many of `need` fit in this room."""
+        """Return how many times `need` fits in this room, up to `at_most`."""
         pairs = zip(self.amounts(), need.amounts(), strict=True)
         return min([at_most, *(have // each for have, each in pairs if each)])
 
@@ -85,12 +85,12 @@ NOTHING = Resources()
 
 
 def split_gpus(milli_gpus: int) -> tuple[int, int]:
-    """How many devices an amount takes, and how much of each: part of one, or whole ones."""
+    """Return how many GPUs an amount takes, and how much of each: part of one, or whole ones."""
     return (1, milli_gpus) if 0 < milli_gpus < WHOLE else (milli_gpus // WHOLE, WHOLE)
 
 
 def gpus_fit(milli_gpus: int, gaps: Sequence[int]) -> bool:
-    """`gaps` says how much of each device is free."""
+    """Whether an amount of GPU fits, given the free thousandths of each device in `gaps`."""
     count, each = split_gpus(milli_gpus)
     return not count or sum(gap >= each for gap in gaps) >= count
 
@@ -107,7 +107,7 @@ class Port(Value, frozen=True):
     address: str = ""
 
     def conflicts_with(self, other: Port) -> bool:
-        """Whether the kernel would refuse to bind both. Docker binds "::" for IPv6 only."""
+        """Whether the kernel would refuse to bind both ports. Docker binds "::" for IPv6 only."""
         if (self.number, self.protocol) != (other.number, other.protocol):
             return False
         addresses = {self.address, other.address}
@@ -127,7 +127,7 @@ class Claim(Value, frozen=True):
 
     @property
     def per_device(self) -> int:
-        """Thousandths of each of its GPUs."""
+        """The thousandths that this claim takes of each of its GPUs."""
         return self.resources.milli_gpus // len(self.devices) if self.devices else 0
 
     def at_least(self, floor: Resources) -> Claim:

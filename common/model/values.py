@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, dataclass_transform
 
 import msgspec
 
-if TYPE_CHECKING:  # For this function mypy checks the names and types of the fields that are given.
+# mypy checks the names and types of the fields only for the function of `dataclasses`.
+if TYPE_CHECKING:
     from dataclasses import replace as replace
 else:
     from msgspec.structs import replace as replace
@@ -17,7 +18,7 @@ def snake_case(name: str) -> str:
 
 @dataclass_transform(frozen_default=True, field_specifiers=(msgspec.field,))
 class Value(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, gc=False):
-    """Immutable data, and so part of no cycle: the collector is spared it.
+    """Immutable data. It cannot be part of a cycle, so the garbage collector ignores it.
 
     Stored JSON leaves defaults out, so a default is part of the format.
     """

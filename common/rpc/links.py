@@ -19,8 +19,10 @@ from stower.common.runtime.waiting import Reactor, sleep
 
 log = logging.getLogger(__name__)
 
-Check = Callable[[Message], object]  # Raises if its batch is not to be taken.
-_MOST_UNSENT = 2_000_000  # Messages. A peer this far behind is cut off, and starts afresh.
+# A check raises to refuse the whole batch that holds the message.
+Check = Callable[[Message], object]
+# A peer that is this many messages behind is cut off, and must register again.
+_MOST_UNSENT = 2_000_000
 
 
 class _Outbox:
@@ -34,13 +36,14 @@ class _Outbox:
 class Links:
     """Control streams as a core sees them: numbered links that deliver and take messages.
 
-    Each direction is one asyncio task, since crossing for every batch would cost more than gRPC.
+    Each direction is one asyncio task. Switching from Twisted to asyncio for every batch would cost
+    more than gRPC does.
     """
 
     def __init__(
         self, reactor: Reactor, deliver: Callable[..., object], congestion: Congestion
     ) -> None:
-        """`congestion` gives what to wait for before more is delivered, if there is something."""
+        """`congestion` returns a Deferred to wait for before delivering more, or else None."""
         self._reactor = reactor
         self._deliver = deliver
         self._congestion = congestion
@@ -51,11 +54,13 @@ class Links:
     def send(self, send: Send) -> None:
         if (outbox := self._outboxes.get(send.link)) is not None:
             outbox.messages.append(send.message)
-            if len(outbox.messages) == 1:  # The rest of this step joins the batch.
+            # The writer wakes in the next turn, so the rest of this step's messages join the batch.
+            if len(outbox.messages) == 1:
                 outbox.filled.set()
             elif len(outbox.messages) > _MOST_UNSENT:
                 outbox.messages[:] = [Refused("too far behind in reading", retry=True)]
-                del self._outboxes[send.link]  # Nothing may follow the gap.
+                # Messages were dropped, so no later message may be sent.
+                del self._outboxes[send.link]
 
     async def run(
         self, stream: Stream, incoming: wire.Codec, outgoing: wire.Codec, check: Check | None = None
@@ -77,7 +82,8 @@ class Links:
 
     async def _read(self, link: int, call: Any, codec: wire.Codec, check: Check | None) -> None:
         while isinstance(data := await call.read(), bytes):
-            async with self._read_lock:  # So that only one link waits, and the others keep order.
+            # The lock makes one link wait for the congestion, while the others queue in order.
+            async with self._read_lock:
                 while (wait := self._congestion()) is not None:
                     await wait.asFuture(asyncio.get_running_loop())
             try:
@@ -130,7 +136,7 @@ async def _write(outbox: _Outbox, call: Any, codec: wire.Codec) -> None:
 
 
 async def _first(*works: Coroutine[Any, Any, None]) -> None:
-    """Return or raise as the first to finish does, and cancel the others."""
+    """Return or raise as the first of `works` to finish does, and cancel the others."""
     tasks = list(map(asyncio.ensure_future, works))
     try:
         await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -138,7 +144,7 @@ async def _first(*works: Coroutine[Any, Any, None]) -> None:
     finally:
         for task in tasks:
             if not task.cancel() and not task.cancelled():
-                task.exception()  # Or asyncio would log it.
+                task.exception()  # asyncio would log an exception that nobody has retrieved.
 
 
 class _RefusedError(Exception):

@@ -20,15 +20,15 @@ class Stream:
 
     def __init__(self, call: Any, certificate: bytes | None = None) -> None:
         self.call = call
-        self.certificate = certificate  # The caller's, for a server on TCP.
+        self.certificate = certificate  # On a server, this is the certificate of a caller on TCP.
 
     async def read(self) -> bytes | None:
-        """The next message, or None when the peer has sent its last."""
+        """Return the next message, or None when the peer has sent its last."""
         data = await self.guarded(self.call.read())
         return data if isinstance(data, bytes) else None
 
     async def write(self, data: bytes) -> None:
-        """Returns when the peer has room for it."""
+        """Send a message, and return when the peer has room for it."""
         await self.guarded(self.call.write(data))
 
     async def guarded(self, work: Awaitable[object]) -> object:
@@ -37,7 +37,7 @@ class Stream:
         except grpc.aio.AioRpcError as error:
             raise _broken(error.code(), error.details()) from None
         except _BROKEN:
-            # A write does not say why it failed.
+            # A failed write does not give its cause, so ask the call for its status.
             if isinstance(self.call, grpc.aio.Call) and self.call.done():
                 raise _broken(*await await_asyncio(_status(self.call))) from None
             raise ConnectionError("the stream ended") from None

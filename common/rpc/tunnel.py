@@ -19,7 +19,8 @@ from stower.common.rpc.uplink import Uplink
 from stower.common.runtime.waiting import Pipe, first_of, forever, spawn
 from stower.proto.stower_pb2 import Frame, RequestHead, ResponseHead
 
-_BULK_SIZES, _BULK_PREFIX = range(1 << 14, 1 << 21), 4  # Their varints have three bytes.
+# For these sizes, a data frame begins with a tag byte and a varint of three bytes.
+_BULK_SIZES, _BULK_PREFIX = range(1 << 14, 1 << 21), 4
 _END = Frame(end=True).SerializeToString()
 
 
@@ -61,7 +62,7 @@ async def serve(uplink: Uplink, token: str, handler: Handler) -> None:
 
 
 async def _listen(stream: Stream, upload: Pipe[bytes]) -> None:
-    """Pass on what the caller sends, and return when it has hung up."""
+    """Pass on what the caller sends, and return when the caller has hung up."""
     async for chunk in _read_body(stream):
         upload.put(chunk)
         await upload.drained()
@@ -93,7 +94,7 @@ def _parse(data: bytes | None, kinds: tuple[str, ...]) -> Frame:
 
 
 def data_prefix(size: int) -> bytes:
-    """What precedes the bytes in a serialized `Frame(data=...)`: the field's tag, and a varint.
+    """Return the bytes before the data in a serialized `Frame(data=...)`: a tag and a varint.
 
     Going through protobuf would copy all bulk data twice more in each process.
     """

@@ -1,4 +1,4 @@
-"""The side that dials."""
+"""The gRPC client with which a framework or an executor reaches the master."""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -15,7 +15,7 @@ from stower.common.trust.bundle import Bundle
 
 
 class Uplink:
-    """The way to whichever master leads. Standbys do not listen, so the first to answer does."""
+    """A connection to the leading master. Standbys do not listen, so the first to answer leads."""
 
     def __init__(
         self,
@@ -54,7 +54,7 @@ class Uplink:
             await await_asyncio(self._channels.pop(key)[1].close(None))
 
     def _channel(self, master: str | Endpoint, bulk: bool) -> grpc.aio.Channel:
-        """After a renewal it is a new one. The calls on the old one go on."""
+        """Return a channel. A renewed certificate gets a new one, while earlier calls go on."""
         bundle = self._credentials() if self._credentials and isinstance(master, Endpoint) else None
         made_for, channel = self._channels.get((master, bulk), (None, None))
         if channel is None or made_for != (bundle, self.silence_timeout):

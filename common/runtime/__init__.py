@@ -1,1 +1,1 @@
-"""What a daemon runs on: the core's loop, the reactor, logs and health."""
+"""What a core runs on: its steps, the loop that drives it, and the reactor."""

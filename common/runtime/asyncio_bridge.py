@@ -1,4 +1,4 @@
-"""The one crossing from Twisted's coroutines to asyncio's, which share an event loop."""
+"""The only bridge from Twisted's coroutines to asyncio's, which share an event loop."""
 
 import asyncio
 from collections.abc import Awaitable
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 async def await_asyncio(work: Awaitable[T]) -> T:
-    """Await asyncio's work from a Twisted coroutine. Cancelling the one cancels the other."""
+    """Await asyncio work from a Twisted coroutine. Cancelling the coroutine cancels the work."""
     future = asyncio.ensure_future(work)
 
     def cancel(_: object) -> None:

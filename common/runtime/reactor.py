@@ -1,6 +1,6 @@
 """Twisted's asyncio reactor on uvloop, with short cuts for what a daemon does most.
 
-A request is a chain of small steps, so its time goes mostly to getting from one to the next.
+A request is a chain of small callbacks, so most of its time goes to scheduling them.
 """
 
 import asyncio
@@ -25,7 +25,7 @@ def install() -> Reactor:
 
 
 class _Soon:
-    """A call in the next turn, with what we use of a DelayedCall."""
+    """A call in the next turn. It has the methods of a DelayedCall that Stower uses."""
 
     __slots__ = ("_call",)
 
@@ -52,7 +52,7 @@ class _Reactor(AsyncioSelectorReactor):
         super().__init__(loop)
 
     def seconds(self) -> float:
-        """The time of day at start, moved on by a clock that nobody can set: timers never jump."""
+        """Return the time of day at start plus a steady clock's progress, so timers never jump."""
         return self._offset + time.clock_gettime(_STEADY)
 
     def callLater(self, delay: float, callable: Any, *args: Any, **kwargs: Any) -> Any:
@@ -66,7 +66,8 @@ class _Reactor(AsyncioSelectorReactor):
         self._loop.call_soon_threadsafe(lambda: f(*args, **kwargs))
 
     def addWriter(self, writer: Any) -> None:
-        """A socket nearly always has room, so try it before asking the kernel to watch it."""
+        """Try a write before asking the kernel to watch the socket, which nearly always has room.
+        """
         if not getattr(writer, "connected", False):
             super().addWriter(writer)
         elif writer not in self._untried and writer not in self._writers:

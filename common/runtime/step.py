@@ -11,17 +11,19 @@ from stower.common.model.values import Message, Value
 
 Event = TypeVar("Event")
 Effect = TypeVar("Effect")
-Writes = dict[tuple[str, str], Value | None]  # By table and key; None deletes.
-# A time-out is waited in parts, one after the other, so a pause of any length uses up only one.
+# The keys are (table, key) pairs. A value of None deletes the record.
+Writes = dict[tuple[str, str], Value | None]
+# A time-out is waited in consecutive parts, so a pause of any length uses up only one part.
 # Otherwise a process that wakes would give up before it had read the answers that wait for it.
 TIME_OUT_PARTS = 10
 
 
 @dataclass(slots=True)
 class Step(Generic[Effect]):
-    writes: Writes = field(default_factory=dict)  # Durable, together, before any effect happens.
-    effects: list[Effect] = field(default_factory=list)  # To be carried out in order.
-    wake: float | None = None  # Call the core again by then, with or without events.
+    # These are committed together, before any effect happens.
+    writes: Writes = field(default_factory=dict)
+    effects: list[Effect] = field(default_factory=list)  # These are carried out in order.
+    wake: float | None = None  # The core must be called again by this time, with or without events.
 
 
 class Timers:
@@ -30,7 +32,8 @@ class Timers:
     def __init__(self) -> None:
         self._order: SortedList[tuple[float, int, Any]] = SortedList()
         self._entries: dict[Hashable, tuple[tuple[float, int, Any], Callable[[], object]]] = {}
-        self._count = 0  # Breaks ties in the order of setting, and so keeps keys from comparing.
+        # The count breaks ties in the order of setting, so that keys are never compared.
+        self._count = 0
 
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
@@ -73,7 +76,7 @@ class Context(Generic[Effect]):
         self.timers.set(key, self.now + seconds, call)
 
     def time_out(self, seconds: float, key: Hashable, call: Callable[[], object]) -> None:
-        """Like `after`, for giving up on another party: a pause of this process does not count."""
+        """Like `after`, but a pause of this process does not count. Use it to give up on a peer."""
 
         def wait(parts_left: int) -> None:
             if parts_left:
@@ -89,10 +92,10 @@ class Core(ABC, Generic[Event, Effect]):
         self.context: Context[Effect] = Context()
 
     def handle(self, now: float, *events: Event) -> Step[Effect]:
-        """Take in all that has happened, then decide once.
+        """Apply all events, then decide once.
 
-        Timers fire after the events: if this process was paused, the answer that a timer waits
-        for is likely among them.
+        Timers fire after the events: if this process was paused, the answer that a timer waits for
+        is probably among the events.
         """
         context = self.context
         context.now = now
@@ -105,7 +108,7 @@ class Core(ABC, Generic[Event, Effect]):
         return step
 
     def is_tentative(self, effect: Effect) -> bool:
-        """Whether it would do no harm if its step's writes were then lost."""
+        """Whether an effect is harmless even if the writes of its step are then lost."""
         return False
 
     @abstractmethod
@@ -131,7 +134,7 @@ class Disconnected(Value, frozen=True):
 
 
 class Send(Value, frozen=True):
-    """Send a message, unless its link has closed. A `Refused` closes the link behind it."""
+    """Send a message, unless the link has closed. Sending a `Refused` closes the link."""
 
     link: int
     message: Message
@@ -145,7 +148,7 @@ Record = TypeVar("Record", bound=Value)
 
 class Tables(Protocol):
     def load(self, table: str, kind: type[Record]) -> dict[str, Record]:
-        """Every record of a table, in the order in which they were first written."""
+        """Return every record of a table, in the order in which they were first written."""
 
 
 class EpochRecord(Value, frozen=True):
@@ -153,10 +156,10 @@ class EpochRecord(Value, frozen=True):
 
 
 def next_epoch(now: float, last: int) -> int:
-    """An epoch for a process that starts. The time keeps it growing even if the disk was lost."""
+    """Return a starting process's epoch. Using the time keeps it growing if the disk was lost."""
     return max(last + 1, int(now * 1000))
 
 
 def back_off(failures: int, first: float, longest: float) -> float:
-    """How long to wait after this many failures in a row."""
+    """Return how long to wait after this many failures in a row."""
     return min(first * 2.0 ** min(failures - 1, 30), longest)

@@ -37,14 +37,15 @@ async def sleep(reactor: Reactor, seconds: float) -> None:
 async def paced(
     reactor: Reactor, items: Iterable[T], make: Callable[[T], R | None]
 ) -> AsyncIterator[list[R]]:
-    """What is made of the items, a page to each turn of the reactor. None is left out."""
+    """Yield `make(item)` for all items, one page in each turn of the reactor. None is skipped."""
     page, began = list[R](), reactor.seconds()
     for item in items:
         if (made := make(item)) is not None:
             page.append(made)
         if (spent := reactor.seconds() - began) > _PAGE_SECONDS:
             yield page
-            # A request takes several turns. After a slow item, it must not wait out one on each.
+            # Another request takes several turns. After a slow item, pause long enough for all of
+            # them, or that request would wait for one slow item in each turn.
             await sleep(reactor, _PAGE_SECONDS / 2 if spent > 2 * _PAGE_SECONDS else 0)
             page, began = [], reactor.seconds()
     yield page
@@ -56,7 +57,7 @@ async def in_thread(reactor: Reactor, work: Callable[..., T], *arguments: object
 
 
 class Worker:
-    """A thread for calls that are many and short. It costs a fraction of what the pool does."""
+    """A thread for many short calls. A call costs much less than one in the thread pool."""
 
     def __init__(self, reactor: Reactor) -> None:
         self._calls: SimpleQueue[tuple[Callable[[], Any], Deferred[Any]] | None] = SimpleQueue()
@@ -83,7 +84,7 @@ async def forever() -> None:
 
 
 async def within(reactor: Reactor, seconds: float, work: Coroutine[Any, Any, T] | Deferred[T]) -> T:
-    """Cancel `work` and raise TimeoutError if it takes too long. Our own pauses do not count."""
+    """Cancel `work` and raise TimeoutError if it takes too long, not counting process pauses."""
     running, parts_left = ensureDeferred(work), TIME_OUT_PARTS
     timer: DelayedCall
 
@@ -118,7 +119,7 @@ def spawn(work: Coroutine[Any, Any, object]) -> Deferred[Any]:
 
 
 async def all_of(running: Iterable[Deferred[Any]]) -> None:
-    """Wait for all, or raise as the first to fail does. The others then go on."""
+    """Wait for all Deferreds. Raise the first failure at once, and let the others go on."""
     try:
         await gatherResults(running, consumeErrors=True)
     except FirstError as error:
@@ -128,7 +129,7 @@ async def all_of(running: Iterable[Deferred[Any]]) -> None:
 async def each_of(
     work: Callable[[T], Coroutine[Any, Any, object]], items: Iterable[T], width: int
 ) -> None:
-    """Do `work` for each item, so many at a time. The first failure ends the rest."""
+    """Do `work` for each item, `width` at a time. The first failure cancels the rest."""
     remaining = iter(items)
 
     async def worker() -> None:
@@ -144,7 +145,7 @@ async def each_of(
 
 
 async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
-    """Await `work`, and let it go on if we are cancelled."""
+    """Await `work`, which goes on even if the caller is cancelled."""
     outcome: Deferred[T] = Deferred()
     _settle_with(outcome, work)
     return await outcome
@@ -170,7 +171,7 @@ async def first_of(*works: Coroutine[Any, Any, T]) -> T:
 
 
 class Signal:
-    """Wakes those who wait for something to change. They then look again."""
+    """Wakes the coroutines that wait for a change. Each then checks its own condition again."""
 
     def __init__(self) -> None:
         self._waiters: list[Deferred[None]] = []
@@ -212,7 +213,7 @@ class Pipe(Generic[T]):
             self._changed.wake()
 
     async def drained(self) -> None:
-        """Wait for the reader to catch up: a writer that calls this has flow control."""
+        """Wait for the reader to catch up. A writer that calls this has flow control."""
         while self._items and not self.ended:
             await self._changed.wait()
 

@@ -1,4 +1,4 @@
-"""The record of who did what: a line of JSON for each act, in a file of the folder."""
+"""The audit log: one line of JSON for each action, in a file in the cluster's folder."""
 
 import itertools
 import logging
@@ -17,12 +17,12 @@ LARGEST, KEPT = 64 << 20, 8
 
 
 class Audit:
-    """Several processes may append. If the disk is full the cluster goes on, and logs the gap."""
+    """Several processes may append. If the disk is full, an error is logged and work goes on."""
 
     def __init__(
         self, folder: Path, soon: Callable[[Callable[[], None]], object] = lambda write: write()
     ) -> None:
-        """`soon` may put the writing off until the end of a turn, so that lines share it."""
+        """`soon` may defer a write to the end of the reactor's turn, so that lines are batched."""
         self._soon = soon
         self._lines: list[bytes] = []
         self._path = str(folder / "audit.log")

@@ -1,4 +1,4 @@
-"""What the three daemons do alike: the reactor, signals, being watched and a clean exit."""
+"""What the three daemons do alike: the reactor, signals, monitoring and a clean exit."""
 
 import asyncio
 import contextlib
@@ -28,22 +28,24 @@ from stower.common.text.units import printable
 
 log = logging.getLogger(__name__)
 
-EXIT_MISCONFIGURED = 2  # Starting again cannot help. Any other failure exits with 1.
-# Nearly all that a daemon keeps is long-lived, and a search for cycles in all of it stops the loop.
+# This status says that a restart cannot help. Any other failure exits with 1.
+EXIT_MISCONFIGURED = 2
+# The garbage collector runs seldom: nearly all of a daemon's objects are long-lived, and a full
+# collection stalls the loop.
 _COLLECT_AFTER = (5000, 3, 1000)
 
 
 class StartAfresh(Exception):
-    """This process must forget all that it knows, and begin again."""
+    """The process must drop all of its state, and execute itself again."""
 
 
 class StoppedEarly(Exception):
-    """It was told to stop before it had begun to serve."""
+    """The process was told to stop before it had begun to serve."""
 
 
 class MonitoringOptions(NamedTuple):
     json_logs: bool = False
-    monitor: Endpoint | None = None  # For metrics, health and readiness, open to anyone.
+    monitor: Endpoint | None = None  # Metrics, health and readiness are served here, to anyone.
 
 
 class Daemon:
@@ -92,7 +94,7 @@ def run(
         daemon.on_signal(signal.SIGTERM, daemon.end)
         daemon.on_signal(signal.SIGINT, daemon.end)
         if lifeline := os.environ.get("STOWER_LIFELINE"):
-            # It closes when `stower up` is gone.
+            # The lifeline is a pipe that closes when `stower up` is gone.
             asyncio.get_running_loop().add_reader(int(lifeline), daemon.end)
         try:
             if monitoring.monitor:

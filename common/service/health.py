@@ -1,22 +1,23 @@
-"""What a daemon tells those who watch it: that it lives, whether it is ready, and its metrics."""
+"""What a daemon reports to monitoring: its liveness, its readiness and its metrics."""
 
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from stower.common.http.exchange import HttpError, Request, Response
 
-STORE_WARNING = "WARNING: store: "  # Begins the warning of `docker info` about the database.
+# This prefix marks the warning in `docker info` that is about the database.
+STORE_WARNING = "WARNING: store: "
 _TEXT = {"content-type": "text/plain; charset=utf-8"}
 
 
 class Metric(NamedTuple):
-    """A label's values must come from a fixed set: never from what users or nodes are called."""
+    """One metric. A label's values must be a fixed set, and never names of users or nodes."""
 
-    name: str  # One that ends in `_total` is a counter.
+    name: str  # A name that ends in `_total` is a counter's.
     meaning: str
     value: float | Mapping[str, float]
-    label: str = ""  # With a mapping. For a histogram it is `le`, and the counts are cumulative.
-    total: float = 0.0  # Of what a histogram has observed.
+    label: str = ""  # The label for a mapping's keys. A histogram has `le`, and cumulative counts.
+    total: float = 0.0  # The sum of a histogram's observations.
 
 
 async def _no_metrics() -> Iterable[Metric]:
@@ -25,7 +26,7 @@ async def _no_metrics() -> Iterable[Metric]:
 
 class Health:
     def __init__(self) -> None:
-        self.why_not_ready: Callable[[], str] = lambda: "it is starting"  # Why it is not ready.
+        self.why_not_ready: Callable[[], str] = lambda: "it is starting"
         self.measure: Callable[[], Awaitable[Iterable[Metric]]] = _no_metrics
 
     async def serve(self, request: Request) -> Response:
@@ -42,7 +43,8 @@ class Health:
 
 
 def _exposition(metrics: list[Metric]) -> Response:
-    import prometheus_client as client  # A daemon that nobody scrapes is spared its memory.
+    # Importing this late saves memory in a daemon that nobody scrapes.
+    import prometheus_client as client
     from prometheus_client import core
 
     def family(metric: Metric) -> Any:

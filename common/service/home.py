@@ -1,4 +1,4 @@
-"""A folder in which a master or framework runs, with what follows from its settings."""
+"""The folder in which a master or framework runs, and what follows from its settings."""
 
 import functools
 import ipaddress
@@ -15,7 +15,7 @@ from stower.common.rpc.wire import PATIENCE_SECONDS
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import Identity, Role
 
-if TYPE_CHECKING:  # A cluster without TCP is spared the memory of `cryptography`.
+if TYPE_CHECKING:  # A cluster without TCP saves memory by not importing `cryptography`.
     from stower.common.trust.authority import Authority
 
 
@@ -27,7 +27,7 @@ class Home:
         self.secured = bool(settings.addresses)
         self.has_standbys = settings.store != SQLITE
         self.masters = [Endpoint(host, settings.master_port) for host in settings.addresses]
-        # A leader that is paused closes no connection, so only its silence tells.
+        # A paused leader closes no connection, so only its silence shows that it is gone.
         self.silence_timeout = (
             min(settings.lease, PATIENCE_SECONDS) if self.has_standbys else PATIENCE_SECONDS
         )
@@ -55,14 +55,14 @@ class Home:
         return self.authority.own(role, name, self.settings.certificate_life, hosts)
 
     def framework_credentials(self, name: str) -> Callable[[], Bundle] | None:
-        """One and the same for its door and for its calls to the master."""
+        """Return the one certificate that a framework uses for its API and to call the master."""
         if self.secured and name not in self._framework_credentials:
             hosts = dict.fromkeys((*self.settings.addresses, "localhost", "127.0.0.1"))
             self._framework_credentials[name] = self.credentials(Role.FRAMEWORK, name, *hosts)
         return self._framework_credentials.get(name)
 
     def interfaces(self) -> list[str]:
-        """The IP addresses to listen on. A cluster that is only for this machine stays there."""
+        """Return the IP addresses to listen on: only loopback, if all addresses are loopback."""
         if not self.secured:
             return []
         if self.settings.bind:

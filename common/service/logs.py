@@ -47,7 +47,7 @@ def begin(as_json: bool) -> None:
 
 
 def _rotate(path: Path) -> bool:
-    """Under `stower up`, standard error is this file. It and one before it are kept."""
+    """Rotate the file that `stower up` has made standard error. One older file is kept."""
     with contextlib.suppress(OSError):
         if os.fstat(2).st_size > LARGEST_LOG:
             path.replace(path.with_suffix(".log.1"))

@@ -14,7 +14,7 @@ encode = msgspec.json.Encoder(enc_hook=payload_to_json).encode
 
 
 class Trouble(NamedTuple):
-    status: int  # For HTTP.
+    status: int  # The HTTP status with which new work is refused.
     message: str
 
 
@@ -24,14 +24,14 @@ def no_room(cause: str) -> Trouble:
 
 class Store(Tables, Protocol):
     async def write(self, writes: Writes) -> None:
-        """Make all of them durable or none, one call at a time.
+        """Make all of the writes durable, or none of them. Calls must not overlap.
 
-        After a WriteError the next call must be for the same records, perhaps with later values
-        and further records. If the error is `in_doubt`, it must be for exactly the same writes.
+        After a WriteError the next call must be for the same records, perhaps with later values and
+        further records. If the error is `in_doubt`, it must be for exactly the same writes.
         """
 
     def trouble(self) -> Trouble | None:
-        """Why no new work should be taken now, if there is a reason."""
+        """Return the reason why no new work should be taken now, if there is one."""
 
     def fence(self) -> None:
         """Raise if another process may have taken this one's place."""
@@ -40,21 +40,21 @@ class Store(Tables, Protocol):
 
 
 class OfflineStore(Protocol):
-    """One daemon's records as a whole, for copying them. Methods raise StowerError."""
+    """One daemon's records as a whole, for backup and migration. Methods raise StowerError."""
 
     def rows(self) -> list[Row]:
-        """As of one moment, and in the order in which they were first written."""
+        """Return a consistent snapshot, in the order in which the rows were first written."""
 
     def fill(self, rows: list[Row]) -> None: ...
 
     def identity(self) -> str:
-        """The same however the store is named."""
+        """Return a string that identifies the database, whatever URL or path names it."""
 
     def locked(self) -> AbstractContextManager[object]:
-        """Keep daemons from starting on them meanwhile. Refused if one has them now."""
+        """Keep daemons from starting on these records meanwhile. Raise if a daemon has them now."""
 
     def retire(self) -> None:
-        """Keep them, but let no daemon start on them."""
+        """Keep the records, but never let a daemon start on them again."""
 
 
 def decode_all(kind: type[Record], rows: Iterable[tuple[str, bytes]]) -> dict[str, Record]:

@@ -23,8 +23,8 @@ CREATE TABLE records (
 );
 """
 _ALL_ROWS = "SELECT kind, key, value FROM records WHERE kind != 'store' ORDER BY rowid"
-# A log is cut back to this size once a large commit has been copied out of it. SQLite copies at
-# 1,000 pages, so the log of ordinary commits stays just below this and is simply written over.
+# The write-ahead log is cut back to this size after a checkpoint of a large commit. SQLite
+# checkpoints at 1,000 pages, so ordinary commits stay just below this size and reuse the file.
 _LOG_BYTES = 5 << 20
 
 
@@ -33,7 +33,7 @@ def unusable(path: Path, cause: object) -> StowerError:
 
 
 def open_database(path: Path) -> sqlite3.Connection:
-    """Create, or check and bring up to date. A file that fails the check is not written to."""
+    """Create a database, or check and migrate it. A file that fails the check is not changed."""
     file_system = file_system_of(path)
     if hazard := file_system.hazard():
         raise StowerError(f"cannot use {path}: {hazard}. Give --dir a folder on a local disk")
@@ -54,7 +54,7 @@ def open_database(path: Path) -> sqlite3.Connection:
 
 
 def _migrate(database: sqlite3.Connection, version: int) -> None:
-    with database:  # It is done whole or not at all.
+    with database:  # One transaction makes the migration atomic.
         database.execute("BEGIN")
         rows = database.execute(_ALL_ROWS).fetchall()
         if (migrated := formats.migrated(rows, version)) != rows:
@@ -64,7 +64,7 @@ def _migrate(database: sqlite3.Connection, version: int) -> None:
 
 
 def _enable_shrinking(path: Path, database: sqlite3.Connection) -> None:
-    """Have each commit give free pages back. A file that was made without that is rebuilt once."""
+    """Make each commit return free pages. A file without that setting is rebuilt once."""
     if database.execute("PRAGMA auto_vacuum").fetchone()[0]:
         return
     try:
@@ -76,7 +76,7 @@ def _enable_shrinking(path: Path, database: sqlite3.Connection) -> None:
 
 
 def _create(path: Path, rows: Iterable[Row] = ()) -> None:
-    """It gets its name only when it is whole, so an empty file under that name is damage."""
+    """Build the file under another name, so that an empty file at `path` always means damage."""
     for suffix in ("-wal", "-journal"):
         if _has_content(journal := Path(f"{path}{suffix}")):
             raise unusable(journal, f"{path.name} is missing beside it")
@@ -97,7 +97,7 @@ def _checked_version(path: Path) -> int:
     counted, newest = (
         _read_counter(path),
         formats.newest(),
-    )  # The tally first, since it may be growing.
+    )  # The counter is read before the database, since a running daemon may be raising both.
     with contextlib.closing(_open_to_read(path)) as database:
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise unusable(path, "it is empty, or is not a Stower database")
@@ -132,7 +132,7 @@ class CommitCounter:
             raise unusable(self._path, error.strerror) from None
 
     def count(self) -> None:
-        """Call within a transaction."""
+        """Count a commit in the database. Call this within the transaction."""
         self._database.execute(
             "INSERT INTO records VALUES ('store', 'commits', ?)"
             " ON CONFLICT (kind, key) DO UPDATE SET value = excluded.value",
@@ -165,7 +165,7 @@ def _commits(database: sqlite3.Connection) -> int:
 
 
 def read_rows(path: Path) -> list[Row]:
-    """As of one moment and in the newest format, while another process may be writing."""
+    """Return a consistent snapshot in the newest format. Another process may be writing."""
     try:
         version = _checked_version(path)
         with contextlib.closing(_open_to_read(path)) as database:
@@ -182,7 +182,7 @@ def write_rows(path: Path, rows: Iterable[Row]) -> None:
 
 
 def _open_to_read(path: Path) -> sqlite3.Connection:
-    """With a rollback journal, a reader must first undo the commit that a crash has cut short."""
+    """Open read-only, unless a crash left a rollback journal that must first be played back."""
     mode = "rw" if _has_content(Path(f"{path}-journal")) else "ro"
     return sqlite3.connect(f"{path.absolute().as_uri()}?mode={mode}", uri=True)
 

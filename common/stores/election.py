@@ -1,4 +1,4 @@
-"""A daemon's life on PostgreSQL: a standby until it has the lease, and the leader while it does."""
+"""Leader election on PostgreSQL: a daemon stands by until it has the lease, and then leads."""
 
 import contextlib
 import logging
@@ -18,7 +18,8 @@ from stower.common.stores.postgres import PostgresStore
 
 log = logging.getLogger(__name__)
 
-# A thread renews the lease, so that one long step does not lose it. A loop that hangs does.
+# A thread renews the lease, so that one long step does not lose it. The thread stops renewing if
+# the reactor hangs for this long.
 LONGEST_STALL_SECONDS = 60
 
 
@@ -49,12 +50,13 @@ async def elected(
     try:
         yield store
     except StowerError:
-        lease.fence()  # To be refused as stale is then no reason to give up for good.
+        # If the lease was lost, start afresh as a standby instead of exiting with the error.
+        lease.fence()
         raise
     finally:
         watching.cancel()
         store.close()
-        keeper.join(lease.seconds / 20)  # It gives the lease back, if the database answers.
+        keeper.join(lease.seconds / 20)  # The thread gives the lease back, if the database answers.
 
 
 async def _stand_by(daemon: Daemon, lease: Lease, waiting: Callable[[str], object]) -> None:

@@ -1,4 +1,4 @@
-"""The right to lead, for a time. The database's clock ends it; ours only makes us stop sooner."""
+"""The right to lead for a time. The database's clock ends it; the holder stops sooner."""
 
 import contextlib
 import logging
@@ -15,7 +15,8 @@ from stower.common.stores import missing, schema
 
 log = logging.getLogger(__name__)
 
-_TRUSTED_PART = 0.9  # The rest allows for clocks that run at different rates.
+# The holder uses only this part of a lease, since the two clocks may run at different rates.
+_TRUSTED_PART = 0.9
 _TAKE = f"""
 UPDATE stower_leases
 SET epoch = epoch + 1, host = %(host)s, holder = %(holder)s,
@@ -30,7 +31,7 @@ WHERE name = %s AND epoch = %s RETURNING true, {schema.DURABLY}
 
 
 class Lease:
-    """All but `fence` wait for the database, and may raise psycopg's errors."""
+    """Every method except `fence` and `release` blocks, and may raise psycopg's errors."""
 
     def __init__(
         self, url: str, name: str, seconds: float, folder: Path, clock: Callable[[], float]
@@ -42,12 +43,12 @@ class Lease:
         self._id_file = folder / f"{name.partition('/')[0]}.database-id"
         self._connection: schema.Connection | None = None
         self._released = threading.Event()
-        # A folder has one such process at a time, so an earlier holder of this name is dead.
+        # Only one process of a role runs in a folder, so an earlier holder with this id is dead.
         boot, found = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), folder.stat()
         self._holder = f"{boot}/{found.st_dev}/{found.st_ino}"
 
     def take(self) -> str | None:
-        """Return the host of the leader, if that is another."""
+        """Try to take the lease. Return None on success, or else the leader's host."""
         connection = self._connect()
         self._check_database(connection)
         connection.execute(
@@ -77,7 +78,7 @@ class Lease:
         )
 
     def keep(self, alive: Callable[[], bool]) -> None:
-        """Renew it until it is released or lost. This is for a thread of its own."""
+        """Renew the lease until it is released or lost. Run this in a thread of its own."""
         failing = False
         while not self._released.wait(self.seconds / 10) and alive():
             began = self._clock()
@@ -94,7 +95,7 @@ class Lease:
             self._give_back()
 
     def release(self) -> None:
-        """Have `keep` give it back, so that a standby need not wait."""
+        """Make `keep` give the lease back, so that a standby need not wait for it to expire."""
         self.good_until = 0.0
         self._released.set()
 

@@ -8,7 +8,8 @@ from pathlib import Path
 from stower.common.config.paths import write_private
 from stower.common.errors import StowerError
 
-SIDE_FILES = ("-wal", "-shm", "-journal", "-tally")  # Each is added to a SQLite file's name.
+# SQLite and the commit counter add these suffixes to a database's name.
+SIDE_FILES = ("-wal", "-shm", "-journal", "-tally")
 _LOSSES = {
     "framework": "its containers, volumes and revocations",
     "master": "its record of drained, forgotten and joined nodes",
@@ -37,7 +38,7 @@ def check_sqlite(database: Path) -> None:
 
 
 def check_postgres(id_file: Path, identity: str, has_records: bool, place: str) -> None:
-    """Raise if an empty database has taken the place of the one that the file `note` names."""
+    """Raise if an empty database has replaced the one whose identity is in `id_file`."""
     known = id_file.read_text(errors="replace").strip() if id_file.exists() else ""
     if known == identity:
         return

@@ -14,7 +14,7 @@ from stower.common.stores.sqlite import OfflineSqliteStore, SqliteStore
 
 
 def file_of(folder: Path, name: str) -> Path:
-    """`name` is "master", or "framework/" and the framework's."""
+    """Return the SQLite file for `name`, which is "master" or "framework/NAME"."""
     return folder / f"{name.partition('/')[0]}.db"
 
 
@@ -22,7 +22,7 @@ def file_of(folder: Path, name: str) -> Path:
 async def leading(
     daemon: Daemon, home: Home, name: str, waiting: Callable[[str], object] = lambda _: None
 ) -> AsyncIterator[Store]:
-    """Enter once the state is this process's. Until then, `waiting` is told why it is not."""
+    """Enter once this process owns the store. Until then, `waiting` is called with the reason."""
     local = OfflineSqliteStore(file_of(home.folder, name))
     if not home.has_standbys:
         missing.check_sqlite(local.path)

@@ -15,16 +15,16 @@ from stower.common.stores import Row, formats
 
 Connection = psycopg.Connection[tuple[Any, ...]]
 FENCED = "ST001"  # The SQLSTATE of a write by a process that no longer leads.
-# An expression that has its transaction wait for the disk, even where the server's default is not
-# to. Nothing is ever set or prepared for a session: behind a pooler such as PgBouncer, the next
-# transaction may run in another.
+# This expression makes its transaction wait for the disk, even if the server's default is not to.
+# Nothing is ever set or prepared for a session: behind a pooler such as PgBouncer, the next
+# transaction may run in another session.
 DURABLY = """
 CASE current_setting('synchronous_commit')
 WHEN 'off' THEN set_config('synchronous_commit', 'on', true) END
 """
 
-# A write is one statement, so that a leader that is paused holds no lock. Writes are numbered, so
-# that one whose answer was lost can be made again, and one that was held up overtakes no later one.
+# A write is one statement, so that a paused leader holds no lock. Writes are numbered, so that a
+# write whose answer was lost can be repeated, and a delayed write cannot overtake a later one.
 _SCHEMA = f"""
 CREATE TABLE stower_format (version integer NOT NULL, id uuid NOT NULL DEFAULT gen_random_uuid());
 INSERT INTO stower_format VALUES ({formats.newest()});
@@ -71,19 +71,19 @@ _HOPELESS = re.compile(
 
 
 def describe(url: str) -> str:
-    """For messages, and so without the password."""
+    """Name the database for a message, without the password."""
     given = _parameters(url)
     return f"PostgreSQL's {given.get('dbname', 'database')} at {given.get('host', 'localhost')}"
 
 
 def cause(error: Exception) -> str:
-    """One line. The others may quote values."""
+    """Return the first line of an error. The other lines may quote stored values."""
     line = str(error).partition("\n")[0]
     return " ".join(line.rpartition(" failed: ")[2].removeprefix("FATAL:").split())
 
 
 def is_refusal(error: psycopg.Error) -> bool:
-    """Whether the server itself has undone the statement. After any other error it may have run.
+    """Whether the server has undone the statement. After any other error it may have run.
 
     Class 08 is for connections, and 57 for a server that is shutting down or was interrupted.
     """
@@ -91,7 +91,7 @@ def is_refusal(error: psycopg.Error) -> bool:
 
 
 def is_out_of_room(error: psycopg.Error) -> bool:
-    """A quota or a limit on file size has no code of its own."""
+    """Whether the server is out of room. A quota or a file size limit shows only in the text."""
     return isinstance(error, errors.DiskFull) or "could not extend file" in cause(error)
 
 
@@ -100,7 +100,7 @@ def is_hopeless(error: psycopg.Error) -> bool:
 
 
 def connect(url: str, timeout: float) -> Connection:
-    """Make the tables if they are missing. A server silent for `patience` seconds is given up."""
+    """Connect, and create any missing tables. Give up after `timeout` seconds of silence."""
     seconds = math.ceil(timeout)
     defaults: dict[str, Any] = {
         "application_name": "stower",
@@ -123,7 +123,8 @@ def connect(url: str, timeout: float) -> Connection:
 
 def _prepare(connection: Connection, url: str) -> None:
     if scalar(connection, "SELECT to_regclass('stower_format')") is None:
-        # Another process may be making them too. Statements sent together are one transaction.
+        # Another process may be creating the tables too. Statements sent together are one
+        # transaction.
         with contextlib.suppress(
             errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject
         ):
@@ -175,12 +176,12 @@ def migrate(connection: Connection, own_name: str) -> None:
 
 
 def scalar(connection: Connection, query: str, *values: object) -> Any:
-    """The first column of the first row, if there is one."""
+    """Return the first column of the first row, or None if there is no row."""
     return (connection.execute(query, values or None).fetchone() or (None,))[0]
 
 
 def _parameters(url: str) -> dict[str, Any]:
     try:
         return conninfo_to_dict(url)
-    except (psycopg.Error, ValueError):  # Its message would quote the password.
+    except (psycopg.Error, ValueError):  # The error's message would quote the password.
         raise StowerError("store: it is not a valid postgresql:// URL") from None

@@ -59,8 +59,9 @@ class SqliteStore:
             self._db.rollback()
             self._failure = f"cannot write {self.path}: {error}"
             self._give_up_reserve()
-            # A write too large for the disk has filled it with a log that is now of no use. After
-            # an ordinary write the log keeps its length, so that it can be written over.
+            # A write that was too large for the disk has filled it with a useless log, so truncate
+            # the log. After an ordinary write the log keeps its length, so that its room can be
+            # reused.
             mode = "TRUNCATE" if len(writes) > _MANY_WRITES else "RESTART"
             with contextlib.suppress(sqlite3.Error):
                 self._db.execute(f"PRAGMA wal_checkpoint({mode})")
@@ -88,10 +89,10 @@ class SqliteStore:
         return "" if self._reserved else f"the disk of {self.path} is full"
 
     def fence(self) -> None:
-        """The lock on its pid file keeps others out."""
+        """Do nothing: the lock on the pid file keeps other processes out."""
 
     def close(self) -> None:
-        """Leave all in the one file, unless a commit is under way."""
+        """Checkpoint and close the database, unless a commit is under way."""
         if not self._db.in_transaction:
             self._counter.close()
             self._db.close()
@@ -116,7 +117,7 @@ class SqliteStore:
             await self._worker.run(self._shrink)
 
     def _unused_bytes(self) -> int:
-        """A commit frees pages at once, but the file is cut back only when the log is copied."""
+        """Return the size of the free pages, which stay in the file until the next checkpoint."""
         try:
             query = "SELECT page_count * page_size FROM pragma_page_count, pragma_page_size"
             return int(self.path.stat().st_size - self._db.execute(query).fetchone()[0])
@@ -124,11 +125,13 @@ class SqliteStore:
             return 0
 
     def _shrink(self) -> None:
-        with contextlib.suppress(sqlite3.Error):  # The commit stands, and a later one tries again.
+        # The commit stands, and a later commit tries the checkpoint again.
+        with contextlib.suppress(sqlite3.Error):
             self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _take_reserve(self) -> None:
-        """Only if as much again stays free, or the next write would fail and give it up."""
+        """Reserve the space only if as much again stays free, or the next write would give it up.
+        """
         try:
             with self._reserve.open("ab") as file:
                 disk, held = os.fstatvfs(file.fileno()), file.tell()
@@ -139,7 +142,7 @@ class SqliteStore:
             self._give_up_reserve()
 
     def _give_up_reserve(self) -> None:
-        """The empty file stays, as the trace by which a lost database is noticed."""
+        """Free the reserved space. The empty file stays, as a sign that a database was here."""
         self._reserved = False
         with contextlib.suppress(OSError):
             os.truncate(self._reserve, 0)

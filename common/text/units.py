@@ -7,7 +7,7 @@ from decimal import Decimal
 from stower.common.errors import StowerError
 
 KIB, MIB, GIB, TIB = 1 << 10, 1 << 20, 1 << 30, 1 << 40
-# What can move a terminal's cursor or reorder its text. Tabs and line ends cannot.
+# Characters that can move a terminal's cursor or reorder its text, except tabs and line ends.
 STEERING = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]|\r(?!\n)")
 _NUMBER = r"([0-9]{1,18}(?:\.[0-9]{0,18})?|\.[0-9]{1,18})"
 _BYTES = {"": 1, "k": KIB, "m": MIB, "g": GIB, "t": TIB}
@@ -91,7 +91,7 @@ def show_age(seconds: float) -> str:
 
 
 def show_seconds(seconds: float) -> str:
-    """The reverse of `parse_seconds`. From a minute on, to the nearest second."""
+    """Show a duration as `parse_seconds` reads it. From a minute on, round to whole seconds."""
     if seconds < 60:
         return f"{seconds:.3g}s"
     minutes, rest = divmod(round(seconds), 60)

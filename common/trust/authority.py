@@ -1,4 +1,4 @@
-"""The cluster's certificate authority. It lies in the folder of each master and framework."""
+"""The cluster's certificate authority. Each master and framework has a copy in its folder."""
 
 import secrets
 import time
@@ -44,7 +44,8 @@ class Authority:
         return certificates.sign(self.certificate, self._key, identity, public_key, hosts)
 
     def renew(self, certificate: bytes, now: float, life: float | None = None) -> bytes:
-        """The same, by default for as long again. The key stays, and so never travels."""
+        """Reissue a certificate, by default for as long again. The key stays, so it is never sent.
+        """
         old = certificates.identity_in(certificate)
         if not old.renewable:
             raise StowerError(f"the certificate of {old} was given a fixed end")
@@ -63,7 +64,7 @@ class Authority:
     def own(
         self, role: Role, name: str, life: float, hosts: Sequence[str] = ()
     ) -> Callable[[], Bundle]:
-        """For a process that has the authority at hand: always a fresh one, kept only in memory."""
+        """Return a function that gives this process a current certificate, kept only in memory."""
         latest = self.grant(role, name, life, hosts=hosts)
 
         def current() -> Bundle:

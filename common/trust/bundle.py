@@ -11,13 +11,14 @@ from stower.common.config.paths import write_private
 from stower.common.errors import StowerError
 
 _TOKEN_PREFIX = "stower-1-"
-FILES = ("ca.pem", "key.pem", "cert.pem")  # In the order of writing: the last makes it whole.
+# The files are written in this order, so a folder that has the last one is complete.
+FILES = ("ca.pem", "key.pem", "cert.pem")
 _KINDS = ("CERTIFICATE", "PRIVATE KEY", "CERTIFICATE")
 _PEM = re.compile(rb"-----BEGIN [A-Z ]+-----([\s\w+/=]+)-----END [A-Z ]+-----")
 
 
 class Bundle(NamedTuple):
-    """Each part is PEM."""
+    """The three parts, each in PEM."""
 
     authority: bytes
     key: bytes

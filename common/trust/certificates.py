@@ -15,7 +15,8 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from stower.common.errors import StowerError
 from stower.common.trust.identity import Identity, Role
 
-SKEW_SECONDS = 300  # A certificate is good from this long before it was made, for slow clocks.
+# A certificate is valid from this long before it was issued, to allow for slow clocks.
+SKEW_SECONDS = 300
 _FORMAT = "Stower 1"
 _FIXED = "not renewable"
 
@@ -43,7 +44,7 @@ def sign_authority(key: bytes, name: str, now: float, expires: float) -> bytes:
 def sign(
     authority: bytes, key: bytes, identity: Identity, public_key: bytes, hosts: Sequence[str]
 ) -> bytes:
-    """With `hosts`, it is good for serving under those names too."""
+    """Issue a certificate. With `hosts`, it is also a server's certificate for those names."""
     try:
         public = forms.load_der_public_key(public_key)
     except (ValueError, UnsupportedAlgorithm):
@@ -74,7 +75,7 @@ def sign(
 
 @functools.lru_cache(1024)
 def identity_in(certificate: bytes) -> Identity:
-    """This checks no signature: TLS has."""
+    """Read a certificate's identity. The signature is not checked, since TLS has done that."""
     found = _certificate(certificate)
     facts = {each.oid: str(each.value) for each in found.subject}
     try:

@@ -1,4 +1,4 @@
-"""Whose certificates are no longer good. Master and framework each store their own list."""
+"""The list of revoked certificates. The master and the framework each store their own."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,7 +23,7 @@ class Revocations:
         return identity.since <= self.time_of(*identity.revocable_as)
 
     def add(self, revoke: Revoke) -> bool:
-        """Return whether it is news."""
+        """Record a revocation, and return whether it is later than any known for that name."""
         if news := revoke.at > self.time_of(revoke.kind, revoke.name):
             self._latest[revoke.kind, revoke.name] = revoke
             self._context.write("revocations", f"{revoke.kind}/{revoke.name}", revoke)

@@ -20,7 +20,7 @@ _PIECE = 1 << 18
 
 
 def keep_alive(plain: socket.socket) -> None:
-    """Send at once, and notice within a minute that the peer has vanished."""
+    """Turn off Nagle's delay, and notice within a minute that the peer has vanished."""
     plain.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     for option, value in (
         (socket.TCP_NODELAY, 1),
@@ -50,21 +50,22 @@ def _context(bundle: Bundle, serving: bool) -> ssl.SSLContext:
 
 
 def _nameless_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # Builds for old systems, such as conda's, lack it.
+    # Builds of Python for old systems, such as conda's, lack this function.
+    if hasattr(os, "memfd_create"):
         return open(os.memfd_create("bundle"), "wb", buffering=0)
     return tempfile.TemporaryFile("wb", buffering=0)
 
 
 class Session:
-    """Methods raise ssl.SSLError. After each, `outgoing` may have something to send."""
+    """A TLS session. Methods raise ssl.SSLError. After each call, send what `outgoing` returns."""
 
     def __init__(self, bundle: Bundle, server: str | None = None) -> None:
-        """A client names the server that it means to reach."""
+        """A client gives the name of the `server` that it expects. A server gives None."""
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         self._tls = _context(bundle, serving := server is None).wrap_bio(
             self._incoming, self._outgoing, serving, server
         )
-        self.peer: bytes | None = None  # Its certificate, once the handshake is done.
+        self.peer: bytes | None = None  # The peer's certificate, once the handshake is done.
         self.ended = False  # The peer has said that it sends no more.
 
     def receive(self, data: bytes) -> bytes:
@@ -84,7 +85,8 @@ class Session:
         self._tls.write(data)
 
     def end(self) -> None:
-        with contextlib.suppress(ssl.SSLError):  # It would go on to wait for the peer's end.
+        # `unwrap` raises because it would go on to wait for the peer's own close.
+        with contextlib.suppress(ssl.SSLError):
             self._tls.unwrap()
 
     def outgoing(self) -> bytes:
@@ -92,7 +94,7 @@ class Session:
 
 
 class TlsSocket:
-    """What a blocking client uses of a socket. One thread may send while another receives."""
+    """A blocking TLS socket on which one thread may send while another receives."""
 
     def __init__(self, plain: socket.socket, bundle: Bundle, server: str) -> None:
         self._plain = plain

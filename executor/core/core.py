@@ -50,7 +50,7 @@ SHUTDOWN_GRACE_SECONDS = 2.0
 
 class ExecutorCore(Core[Event, Effect]):
     def __init__(self, now: float, node: Node, saved: Saved, settings: ExecutorSettings) -> None:
-        """The instance in `node` is taken only if nothing was saved."""
+        """`node.instance` is used only if no identity was saved."""
         super().__init__()
         last = saved.identity or Identity(node.instance, 0)
         self.node = node
@@ -67,7 +67,7 @@ class ExecutorCore(Core[Event, Effect]):
         self._link: int | None = None
         self._awaited_runtimes = set(
             node.runtimes
-        )  # We register once each was surveyed or is down.
+        )  # The node registers only when each runtime has been relisted or is down.
         self._relisted_at: dict[str, float] = {}
         self._admitted = False
         self._shutting_down = False
@@ -108,7 +108,7 @@ class ExecutorCore(Core[Event, Effect]):
         state = self.state
         if (
             self._to_remove and not self._awaited_runtimes
-        ):  # A runtime finds them only after its survey.
+        ):  # A runtime knows its containers only after it has been relisted.
             self._to_remove, self._removing = False, True
             self._tasks.remove_all()
         if self._resetting and not state.containers:
@@ -158,7 +158,8 @@ class ExecutorCore(Core[Event, Effect]):
                 self._removals.acknowledge(order)
             case Refresh():
                 record = self.state.containers.get(order.container)
-                name = record.runtime if record else self.node.runtimes[0]  # The engine, if any.
+                # The first runtime is the engine, if the node has one.
+                name = record.runtime if record else self.node.runtimes[0]
                 self.context.emit(runtime.RunRefresh(name, order))
             case Resync():
                 for name, last in self._relisted_at.items():
@@ -191,7 +192,8 @@ class ExecutorCore(Core[Event, Effect]):
             case runtime.RefreshDone():
                 state.tell(event.refresh)
             case runtime.RuntimeUp():
-                if event.api_version:  # The master is told when the survey has brought it up.
+                # The master learns this when the relist marks the runtime as up.
+                if event.api_version:
                     self.node = replace(self.node, api_version=event.api_version)
                 self._relist(event.runtime)
             case runtime.EngineDescribed():

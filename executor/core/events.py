@@ -6,27 +6,29 @@ from stower.common.model.values import EMPTY, Payload, Value
 
 
 class ContainerObserved(Value, frozen=True):
-    """One of our containers as it is now. Sightings of one container arrive in order."""
+    """The present state of one of our containers. Each one's observations arrive in order."""
 
     runtime: str
     container: str
     framework: str
-    started_at: float = 0.0  # Of its latest run, and so that run's identity. 0 if it never ran.
+    # The start of the latest run, which identifies that run. It is 0 if there was none.
+    started_at: float = 0.0
     running: bool = False
     finished_at: float = 0.0
-    exit_code: int = 0  # If it is running: that of the run before, as far as is known.
+    # While the container runs, this is the previous run's code, if that is known.
+    exit_code: int = 0
     oom_killed: bool = False
     pid: int = 0
     paused: bool = False
     health: str = ""
-    limits: Resources = NOTHING  # Zero for what it does not declare.
+    limits: Resources = NOTHING  # A limit that the container does not declare is zero.
     ports: tuple[Port, ...] = ()
     details: Payload = EMPTY
 
 
 class ContainerVanished(Value, frozen=True):
     container: str
-    exit_code: int | None = None  # If an event told of it.
+    exit_code: int | None = None  # The code is known only if an event reported it.
 
 
 class OutsideClaimObserved(Value, frozen=True):
@@ -67,7 +69,7 @@ class RuntimeDown(Value, frozen=True):
 
 
 class Relisted(Value, frozen=True):
-    """Every container of the runtime has been seen, or has vanished, since the Survey."""
+    """Every container of the runtime has been observed, or has vanished, since the Relist."""
 
     runtime: str
 
@@ -86,13 +88,13 @@ class Attached(Value, frozen=True):
 
 
 class Started(Value, frozen=True):
-    """The runtime has started the task. A sighting follows."""
+    """The runtime has started the task. An observation of its container follows."""
 
     task: str
 
 
 class LaunchFailed(Value, frozen=True):
-    """The task certainly did not start. With a fault, it is worth trying elsewhere."""
+    """The task certainly did not start. If there is a fault, another node may do better."""
 
     task: str
     message: str
@@ -102,7 +104,7 @@ class LaunchFailed(Value, frozen=True):
 class ShuttingDown(Value, frozen=True):
     """Stop every task and take no more."""
 
-    remove: bool = False  # Every container too.
+    remove: bool = False  # Remove every container too.
 
 
 RuntimeEvent = (
@@ -124,28 +126,28 @@ RuntimeEvent = (
 
 
 class Relist(Value, frozen=True):
-    """Look at every container, and at these even if they are not listed."""
+    """Inspect every container that the runtime lists, and also the named `containers`."""
 
     runtime: str
     containers: tuple[str, ...]
 
 
 class RunRefresh(Value, frozen=True):
-    """Look at the container that the refresh names, or else take stock."""
+    """Inspect the container that the refresh names, or else report the inventory."""
 
     runtime: str
     refresh: Refresh
 
 
 class Inspect(Value, frozen=True):
-    """Report the container as seen or vanished, if the runtime answers."""
+    """Report the container as observed or vanished, if the runtime answers."""
 
     runtime: str
     container: str
 
 
 class Prepare(Value, frozen=True):
-    """Create the container, in place of any that was left under its name and never ran."""
+    """Create the container, replacing any leftover of that name that never ran."""
 
     runtime: str
     container: str
@@ -168,11 +170,11 @@ class Abort(Value, frozen=True):
 class SendSignal(Value, frozen=True):
     runtime: str
     container: str
-    signal: int  # 0 for the container's own stop signal.
+    signal: int  # 0 means the container's own stop signal.
 
 
 class Delete(Value, frozen=True):
-    """Kill and remove the container. It vanishes if that works."""
+    """Kill and remove the container. Success is reported as ContainerVanished."""
 
     runtime: str
     container: str

@@ -1,7 +1,7 @@
-"""What the runtimes see of containers, and what that means for their tasks.
+"""What the runtimes observe of containers, and what that means for their tasks.
 
-Only a sighting says that a task runs or has ended, so a run that we started and one that somebody
-started on the engine are followed in the same way.
+Only an observation says that a task runs or has ended. So a run that the executor started and a run
+that somebody started directly on the engine are followed in the same way.
 """
 
 from msgspec.structs import replace
@@ -23,7 +23,8 @@ class Observations:
 
     def observed(self, observed: ContainerObserved) -> None:
         state, name = self._state, observed.container
-        if name not in state.containers:  # Made by an executor that crashed before storing it.
+        # An earlier executor created this container, and crashed before storing its record.
+        if name not in state.containers:
             claim = Claim(observed.limits)
             state.containers[name] = ContainerRecord(
                 name, observed.framework, observed.runtime, claim
@@ -44,7 +45,8 @@ class Observations:
     def _new_run(self, observed: ContainerObserved) -> None:
         state, name = self._state, observed.container
         before = state.containers[name]
-        disowned = before.barred and not before.kept  # Its framework was told that it is not here.
+        # The framework was told that this container's start had failed.
+        disowned = before.barred and not before.kept
         record = state.change(name, started_at=observed.started_at, kept=not disowned)
         attempt = state.attempts.get(name)
         if attempt is not None:
@@ -96,7 +98,7 @@ class Observations:
                 self._context.emit(Abort(attempt.id))
                 state.end(attempt, ended(update, TaskState.FAILED, message))
             else:
-                return  # It is still to be created, or its start is about to fail.
+                return  # The container is still to be created, or its start is about to fail.
         del state.containers[name]
         self._context.write("containers", name, None)
         self._context.timers.cancel(("delete", name))
@@ -105,7 +107,7 @@ class Observations:
 
 
 def _as_observed(update: Update, observed: ContainerObserved, launched: Claim) -> Update:
-    """The limits that a container has now count before those that it was launched with."""
+    """Apply an observation. The container's present limits overrule those of its launch."""
     resources = Resources(
         observed.limits.milli_cpus or launched.resources.milli_cpus,
         observed.limits.memory or launched.resources.memory,

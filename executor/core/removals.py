@@ -1,4 +1,4 @@
-"""Deletes containers until they are seen to be gone, and forgets what has been acknowledged."""
+"""Repeats each deletion until the container is gone, and drops acknowledged records."""
 
 from stower.common.model.protocol import Acknowledge, Removed
 from stower.executor.core.events import Delete
@@ -12,7 +12,7 @@ class Removals:
         self.asked: set[str] = set()  # Containers whose frameworks wait to hear that they are gone.
 
     def resume(self, runtime: str) -> None:
-        """After a survey: take up those that the last executor left undone."""
+        """After a relist, resume the deletions that the previous executor left undone."""
         unacknowledged = {update.container for update in self._state.updates.values()}
         for name, record in list(self._state.containers.items()):
             unwanted = not record.kept or (record.ephemeral and name not in unacknowledged)
@@ -20,7 +20,7 @@ class Removals:
                 self.delete(name, volumes=True)
 
     def forget_all(self) -> None:
-        """Drop what is unacknowledged: it is about an instance that the cluster has forgotten."""
+        """Drop all unacknowledged reports, which are about an instance that was forgotten."""
         for task in list(self._state.updates):
             self.acknowledge(Acknowledge(self._state.node, task=task))
         for container in list(self._state.removals):

@@ -13,7 +13,7 @@ def renumber_gpus(state: State, before: Sequence[str], now: Sequence[str]) -> No
     """A claim names its GPUs by position, so excluding one card shifts all that follow it."""
     positions = {old: now.index(card) for old, card in enumerate(before) if card in now}
     for at, (was, card) in enumerate(zip(before, now, strict=False)):
-        # If the driver would not tell a UUID at one of the two starts, the card goes by its place.
+        # If the driver gave no UUID at one of the two starts, match the card by its position.
         if was not in now and card not in before and is_uuid(was) != is_uuid(card):
             positions[at] = at
 

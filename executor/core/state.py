@@ -1,4 +1,4 @@
-"""What an executor keeps, and how it tells the master."""
+"""What an executor stores, and how it reports to the master."""
 
 import math
 from collections.abc import Mapping
@@ -26,9 +26,9 @@ REPEAT_SECONDS = 3.0  # SIGKILL and removal are repeated until they are seen to 
 
 
 class Identity(Value, frozen=True):
-    """Stored in the table "executor"."""
+    """The executor's identity, stored in the table "executor"."""
 
-    disk: str  # Random. Containers are labelled with it.
+    disk: str  # A random id of this state folder. Containers are labelled with it.
     epoch: int
     resets: int = 0  # How often the cluster has declared this node gone.
     gpu_ids: tuple[str, ...] = ()  # The cards that the devices in stored claims stand for.
@@ -39,17 +39,17 @@ class Identity(Value, frozen=True):
 
 
 class ContainerRecord(Value, frozen=True):
-    """Stored in "containers", from just before its first start until it has vanished."""
+    """Stored in "containers", from just before a container's first start until it has vanished."""
 
     name: str
     framework: str
     runtime: str
-    claim: Claim  # Of its latest launch.
-    ephemeral: bool = False  # It goes when its task's end is acknowledged.
-    # Its framework counts on its being here. Until then a failed launch takes it away again.
+    claim: Claim  # The claim of its latest launch.
+    ephemeral: bool = False  # The container is deleted when its task's end is acknowledged.
+    # The framework relies on the container being here. If not, a failed launch deletes it.
     kept: bool = False
-    started_at: float = 0.0  # Of the latest run that has been accounted for.
-    barred: bool = False  # A start was given up. Should it happen after all, it is killed.
+    started_at: float = 0.0  # The start of the latest run that has been accounted for.
+    barred: bool = False  # A start was given up. If it happens after all, the container is killed.
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,8 +57,10 @@ class Saved:
     """The tables that an executor writes, as they were found at start."""
 
     containers: Mapping[str, ContainerRecord] = field(default_factory=dict)
-    tasks: Mapping[str, Update] = field(default_factory=dict)  # From its start until acknowledged.
-    removals: Mapping[str, Removed] = field(default_factory=dict)  # Until acknowledged.
+    # A task is stored from its start until its end is acknowledged.
+    tasks: Mapping[str, Update] = field(default_factory=dict)
+    # A removal is stored until it is acknowledged.
+    removals: Mapping[str, Removed] = field(default_factory=dict)
     identity: Identity | None = None
 
     @classmethod
@@ -73,7 +75,7 @@ class Saved:
 
 @dataclass(slots=True, eq=False)
 class Attempt:
-    """A task that has not ended. It may start once nothing in the middle group is missing."""
+    """A task that has not ended. It starts once it is prepared, confirmed and attached to."""
 
     id: str
     container: str
@@ -82,29 +84,32 @@ class Attempt:
     confirmed: bool = True
     attachments_missing: int = 0
 
-    deferred_prepare: Prepare | None = None  # Until it is confirmed.
+    # This order is held back until the master confirms the launch.
+    deferred_prepare: Prepare | None = None
     pulling: bool = False
     create_only: bool = False
     gated: bool = False
     start_ordered: bool = True
     start_done: bool = False
-    kills: list[Kill] = field(default_factory=list)  # Asked for while the start was under way.
-    deadline: float = math.inf  # For SIGKILL.
+    # Kills that were asked for while the start was under way.
+    kills: list[Kill] = field(default_factory=list)
+    deadline: float = math.inf  # The time at which SIGKILL is sent.
 
 
 class State:
     def __init__(self, context: Context[Send | Order], node: str, saved: Saved) -> None:
         self.context = context
         self.node = node
-        self.link: int | None = None  # Set once the master has been sent all of the below.
+        self.link: int | None = None  # The link is set only once the node has registered on it.
         self.containers = dict(saved.containers)
         self.updates = dict(saved.tasks)
         self.removals = dict(saved.removals)
-        self.relisted: dict[str, None] = {}  # Runtimes, since they last came up.
+        # The runtimes that have been relisted since they last came up.
+        self.relisted: dict[str, None] = {}
         self.outside: dict[str, Claim] = {}
         self.inventory: dict[
             tuple[str, str], dict[str, Holding]
-        ] = {}  # By runtime and kind, and id.
+        ] = {}  # The holdings by runtime and kind, and then by id.
         self.attempts: dict[str, Attempt] = {  # By container.
             update.container: Attempt(update.task, update.container)
             for update in saved.tasks.values()
@@ -119,7 +124,7 @@ class State:
         return self.attempts[update.container] if update and not update.state.final else None
 
     def tell(self, report: ExecutorReport) -> None:
-        """Without a link nothing is lost: registering states everything again."""
+        """Send a report if there is a link. Otherwise the next registration carries it."""
         if self.link is not None:
             self.context.emit(Send(self.link, report))
 

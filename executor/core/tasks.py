@@ -1,9 +1,8 @@
 """A task's life on its node.
 
-    Launch -> prepare -> (Proceed, attachments) -> store -> start -> seen running -> seen ended
-
-A task is stored before it is started, so one that a restarted executor does not know has never run.
-From the start on, `sightings.py` follows it.
+The steps are: Launch, prepare, wait for Proceed and for attachments, store, start, observe it
+running, observe its end. A task is stored before it is started, so a task that a restarted executor
+does not know has never run. From the start on, `observations.py` follows the task.
 """
 
 from msgspec.structs import replace
@@ -31,8 +30,8 @@ from stower.executor.core.events import (
 from stower.executor.core.removals import Removals
 from stower.executor.core.state import REPEAT_SECONDS, Attempt, ContainerRecord, State, ended
 
-ATTACH_SECONDS = 10.0  # The client may have gone, so a start does not wait for it for ever.
-INSPECT_SECONDS = 5.0  # How long a start that has timed out is looked for before it is given up.
+ATTACH_SECONDS = 10.0  # A start waits only this long for its clients, since they may have gone.
+INSPECT_SECONDS = 5.0  # After a start has timed out, its container is inspected for this long.
 
 
 class Tasks:
@@ -41,9 +40,10 @@ class Tasks:
         self._removals = removals
         self._context = state.context
         self._launch_timeout = launch_timeout
-        self.to_resume = dict(state.attempts)  # Perhaps stored and then never started.
+        # These attempts may have been stored and then never started.
+        self.to_resume = dict(state.attempts)
 
-    # The way to a start.
+    # From a launch to a start.
 
     def launch(self, order: Launch, obstacle: str | None) -> None:
         """`obstacle` is why this node cannot run the task now, if there is a reason."""
@@ -96,7 +96,8 @@ class Tasks:
             name, order.framework, runtime, task.claim, ephemeral=not task.container
         )
         prepare = Prepare(runtime, name, order.framework, task)
-        # The master may give up an unconfirmed launch unheard, and it must leave no volume here.
+        # The master may silently give up an unconfirmed launch, which must then leave no volume
+        # here.
         if not task.gated and any(each.kind == VOLUME for each in task.shared):
             attempt.deferred_prepare = prepare
         else:
@@ -147,7 +148,7 @@ class Tasks:
         self.progressed(attempt)
 
     def resume_starts(self, runtime: str) -> None:
-        """Only once we are let in: a node that was declared gone meanwhile must start nothing."""
+        """Call this only once registered: a node that was declared gone must start nothing."""
         for name, attempt in list(self.to_resume.items()):
             if self._state.attempts.get(name) is not attempt:
                 del self.to_resume[name]
@@ -156,7 +157,7 @@ class Tasks:
                 if self._state.updates[attempt.id].state is TaskState.STARTING:
                     self._order_start(attempt)
 
-    # The ways not to start.
+    # Launches that end without a start.
 
     def failed(self, attempt: Attempt, event: LaunchFailed) -> None:
         if self._state.updates[attempt.id].state is TaskState.STARTING:
@@ -165,7 +166,8 @@ class Tasks:
 
     def _time_out(self, attempt: Attempt) -> None:
         message = f"no progress on {self._state.node} for {self._launch_timeout:g} s"
-        if attempt.start_ordered:  # It may have run unseen. A sighting ends the time-out.
+        # The task may have run unobserved. An observation cancels this time-out.
+        if attempt.start_ordered:
             self._context.emit(Inspect(self._runtime_of(attempt), attempt.container))
             self._context.time_out(
                 INSPECT_SECONDS, attempt, lambda: self._give_up_start(attempt, message)
@@ -177,9 +179,9 @@ class Tasks:
 
     def _give_up_start(self, attempt: Attempt, message: str) -> None:
         if attempt.start_done or self._runtime_of(attempt) not in self._state.relisted:
-            self.progressed(attempt)  # It has run, or only its runtime's return can tell.
+            self.progressed(attempt)  # The task has run, or only the runtime's return can tell.
             return
-        # It may yet happen, so it must not be tried elsewhere.
+        # The start may still happen, so the task must not be tried on another node.
         self._state.change(attempt.container, barred=True)
         self.give_up(attempt, TaskState.FAILED, f"the start made {message}")
 
@@ -191,7 +193,7 @@ class Tasks:
             self.give_up(attempt, TaskState.DROPPED, f"{self._state.node} lost the master")
 
     def drop_unstarted(self, runtime: str, message: str) -> None:
-        """The runtime is down. What has not been told to start yet can run elsewhere."""
+        """Drop the unstarted tasks of a runtime that is down, so that they can run elsewhere."""
         for attempt in [each for each in self._state.attempts.values() if not each.start_ordered]:
             if self._state.containers[attempt.container].runtime == runtime:
                 self.give_up(attempt, TaskState.DROPPED, message, Fault.NODE)
@@ -204,7 +206,7 @@ class Tasks:
         if not self._state.containers[attempt.container].kept:
             self._removals.delete(attempt.container, volumes=True)
 
-    # What frameworks ask.
+    # Calls from frameworks.
 
     def kill(self, attempt: Attempt, kill: Kill) -> None:
         if not attempt.start_ordered:
@@ -217,7 +219,8 @@ class Tasks:
         self._context.emit(SendSignal(record.runtime, record.name, kill.signal))
         wait = REPEAT_SECONDS if kill.signal == SIGKILL else kill.grace_seconds
         now = self._context.now
-        if wait is not None and not now < attempt.deadline < now + wait:  # An earlier one stands.
+        # An earlier deadline stays in force.
+        if wait is not None and not now < attempt.deadline < now + wait:
             attempt.deadline = now + wait
             self._context.after(
                 wait, attempt, lambda: self.kill(attempt, Kill(kill.node, kill.task))

@@ -24,7 +24,7 @@ class LaunchError(StowerError):
 
 
 def missing_volume(name: str) -> LaunchError:
-    """Report Stocked first, so that the framework knows it for lost."""
+    """Build the error for a lost volume. Report the inventory first, so the framework sees it."""
     return LaunchError(f"its volume {name} is no longer on this node", Fault.NODE)
 
 
@@ -52,7 +52,7 @@ class _HostConfig(msgspec.Struct):
 
 
 def read_config(task: Task) -> dict[str, Any]:
-    """Any framework may have written it, so it is checked."""
+    """Decode and check a task's config, which any framework may have written."""
     try:
         config = msgspec.json.decode(task.config.data or b"{}", type=dict[str, Any])
         msgspec.convert(config, _Config)
@@ -69,7 +69,7 @@ def read_config(task: Task) -> dict[str, Any]:
 
 
 def with_env(config: dict[str, Any], *entries: str) -> dict[str, Any]:
-    """These take the place of any that the user gave under the same names."""
+    """Add variables to a config, replacing any of the same names that the user gave."""
     if not entries:
         return config
     names = {entry.partition("=")[0] for entry in entries}
@@ -78,16 +78,16 @@ def with_env(config: dict[str, Any], *entries: str) -> dict[str, Any]:
 
 
 def device_ids(task: Task, node: Node) -> list[str]:
-    """By UUID where that is known, since CUDA and the driver may number the devices differently."""
+    """Return a task's GPUs, by UUID if known: CUDA and the driver may number them differently."""
     ids = node.gpu_ids
     return [ids[each] if each < len(ids) else str(each) for each in task.claim.devices]
 
 
 class Runtime(Protocol):
-    """Does as it is told and reports what it sees; all judgement is the core's.
+    """Carries out orders and reports what it observes. All decisions are the core's.
 
-    The calls for one container are made one at a time. Any of them may be cancelled, and may
-    raise ConnectionError if the runtime does not answer.
+    The calls for one container are made one at a time. Any call may be cancelled, and may raise
+    ConnectionError if the runtime does not answer.
     """
 
     async def watch(self) -> None:
@@ -96,23 +96,23 @@ class Runtime(Protocol):
     async def relist(self, containers: tuple[str, ...]) -> None: ...
 
     async def report_inventory(self) -> None:
-        """Report Stocked for each kind of thing that it holds."""
+        """Report InventoryListed for each of the runtime's images, networks and volumes."""
 
     async def inspect(self, container: str) -> None:
-        """Report Seen or Vanished."""
+        """Report ContainerObserved or ContainerVanished."""
 
     async def prepare(self, order: Prepare, made: Callable[[str], None]) -> None:
-        """Report Progressed during anything slow, and tell `made` of each volume that is new."""
+        """Report Progressed during anything slow, and call `made` with each new volume."""
 
     async def remove_volume(self, name: str) -> None:
-        """Report Stocked afterwards."""
+        """Remove a volume, and then report InventoryListed."""
 
     async def start(self, container: str) -> None: ...
 
     async def signal(self, container: str, signal: int) -> None: ...
 
     async def delete(self, container: str, volumes: bool) -> None:
-        """It is no error if there is no such container."""
+        """Delete a container. It is no error if there is no such container."""
 
     async def serve(self, request: Request) -> Response:
         """Answer an Engine API request that came on a data stream."""

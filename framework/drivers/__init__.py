@@ -17,11 +17,11 @@ class Driver(Protocol):
     async def run(self) -> None:
         """Stay connected, and deliver DriverEvents.
 
-        Ends only by raising: a StowerError if the cluster refuses us for good.
+        This ends only by raising. A StowerError means that the cluster has refused us for good.
         """
 
     def send(self, call: DriverCall) -> None:
-        """May lose the call if the connection breaks: the core repeats whatever matters."""
+        """Send a call. It may be lost if the connection breaks: the core repeats what matters."""
 
     async def request(self, node: str, request: Request) -> Response:
         """Make an Engine API request to a node. Raises ConnectionError if it cannot be reached."""
@@ -35,12 +35,13 @@ class DriverContext(NamedTuple):
     epoch: int
     deliver: Callable[..., object]
     congestion: Congestion
-    notes: Mapping[str, str]  # What it has asked to have remembered.
-    containers: Iterable[Container]  # To be read at once.
+    notes: Mapping[str, str]  # The values that the driver has stored with `Remember`.
+    # The framework's containers. The driver must read them before it returns.
+    containers: Iterable[Container]
 
 
 class DriverFactory(NamedTuple):
-    """A driver whose settings have been checked."""
+    """A driver whose settings have been checked, and which is ready to be started."""
 
     abilities: Abilities
     start: Callable[[DriverContext], Driver]

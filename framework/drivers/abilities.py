@@ -10,7 +10,7 @@ from stower.framework.core.model.spec import Spec
 
 
 class Feature(Enum):
-    """By the words in which it is refused."""
+    """Each value names the feature as a refusal words it."""
 
     HOST = "the image 'host'"
     EXEC = "exec"
@@ -34,7 +34,8 @@ class Feature(Enum):
 class Abilities:
     driver: str
     features: frozenset[Feature]
-    # Given a create request and the names of its options, raises if one cannot be passed on.
+    # This takes the names of a create request's options, its body and its spec. It raises if the
+    # cluster cannot be given one of the options.
     check_options: Callable[[list[str], Mapping[str, Any], Spec], None] = lambda *_: None
 
     def has(self, feature: Feature) -> bool:

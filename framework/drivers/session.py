@@ -16,10 +16,11 @@ class Session:
         self._send = send
         self._deliver = deliver
         self._master_epoch = 0
-        self._link: int | None = None  # Set while we are registered.
+        self._link: int | None = None  # The link is set while the framework is registered.
 
     def send(self, call: DriverCall) -> None:
-        assert not isinstance(call, Confirm)  # We ask for none: the core acknowledges.
+        # This driver asks for no confirmation: the core itself acknowledges.
+        assert not isinstance(call, Confirm)
         if self._link is not None:
             self._send(Send(self._link, call))
 

@@ -23,20 +23,22 @@ class Setup:
     cluster: str  # Tag each machine with this, and touch none that lacks the tag.
     options: Mapping[str, str]
     types: Mapping[str, MachineType]
-    runtimes: tuple[str, ...]  # Those that its executors are told to have.
-    folder: Path  # The framework's.
+    runtimes: tuple[str, ...]  # The runtimes that the machines' executors are told to have.
+    folder: Path  # The framework's folder.
     socket: str  # The master's Unix socket, or "" if it is reached only on TCP.
     masters: str  # For `--join`, or "" if the cluster is not on TCP.
 
 
 @dataclass(frozen=True, slots=True)
 class Order:
-    name: str  # Of its node. It is never used for another machine.
+    name: str  # The name of the machine's node. It is never used for another machine.
     type: str
     zone: str
     again: bool  # An earlier call with this name may have worked.
-    arguments: Sequence[str]  # For `stower executor`: its name, size, labels and settings.
-    token: str = field(repr=False)  # Good for one node of this name. "" without TCP.
+    # The arguments for `stower executor`: the node's name, size, labels and settings.
+    arguments: Sequence[str]
+    # A join token for a node of this name, or "" if the cluster is not on TCP.
+    token: str = field(repr=False)
 
 
 class ProviderError(StowerError):
@@ -48,19 +50,20 @@ class ProviderError(StowerError):
 
 
 class Provider(Protocol):
-    """Made from a Setup. Its calls are made in a thread, may block, and do not retry."""
+    """A provider is built from a Setup. Its methods run in a thread, may block, and do not retry.
+    """
 
     def check(self) -> Checked:
-        """Called first, until it works."""
+        """Check the setup. This is called before any other method, until it succeeds."""
 
     def create(self, order: Order) -> str:
         """Return the machine's id. A second call with the same name must not make another."""
 
     def list(self) -> Sequence[Instance]:
-        """Every machine with the cluster's tag that is not being destroyed. It may be late."""
+        """Return the cluster's machines that are not being destroyed. The list may lag behind."""
 
     def destroy(self, id: str) -> None:
-        """It is no error if there is no such machine."""
+        """Destroy a machine. It is no error if there is no such machine."""
 
 
 def load(name: str, setup: Setup) -> Provider:

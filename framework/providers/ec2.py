@@ -25,12 +25,12 @@ CLUSTER_TAG, NAME_TAG, TYPE_TAG = "stower:cluster", "stower:machine", "stower:ty
 PAGE = 1000
 _OPTIONS = "region image subnets security_groups key_name instance_profile setup endpoint".split()
 _LONGEST_SETUP = 12_000  # User data may have 16 KiB.
-# What a machine's kernel and daemons take: this part of its memory, and so much more.
+# A machine's kernel takes this fraction of its memory, and its daemons this many bytes.
 _KERNEL_PART, _DAEMON_BYTES = 0.05, 550 * MIB
-# Types whose CPUs count against one quota. Any other is a standard one, or has a quota of its own.
+# The families that share a quota of CPUs. Any other family has a quota of its own.
 _QUOTA_GROUPS = {"vt": "g", **dict.fromkeys("a c d h i im is m r t z".split(), "standard")}
 _ALIVE = {"Name": "instance-state-name", "Values": ["pending", "running", "stopping", "stopped"]}
-# A request says so two minutes before its instance goes.
+# A spot request gets one of these codes two minutes before its instance is taken away.
 _NOTICES = ("marked-for-", "instance-terminated-", "instance-stopped-")
 
 
@@ -48,7 +48,7 @@ class Ec2Provider:
             raise StowerError("pool: machines of ec2 join on TCP, so run `stower init` first")
         self._instance_types = {name: t.instance_type or name for name, t in setup.types.items()}
         self._client: Any = None
-        self._root_disk = ("", 0)  # The image's device, and its GiB.
+        self._root_disk = ("", 0)  # The image's root device, and its size in GiB.
 
     def check(self) -> Checked:
         options = self._options
@@ -103,7 +103,8 @@ class Ec2Provider:
                     self._client.run_instances(**self._request(order))["Instances"][0]["InstanceId"]
                 )
         except ProviderError as error:
-            # The name is the client token. A repeat has another join token, so it differs.
+            # The name is the client token. A repeated request has a new join token, so EC2 sees a
+            # mismatch.
             if str(error).startswith("IdempotentParameterMismatch"):
                 raise ProviderError(
                     Failure.UNKNOWN, "it was created, and is not listed yet"
@@ -153,7 +154,9 @@ class Ec2Provider:
         ]
         doomed = set()
         with self._translated():
-            for start in range(0, len(requests), 200):  # A filter's limit. Ids would fail if late.
+            # A filter takes at most 200 values. Asking by id would fail for a request that is not
+            # listed yet.
+            for start in range(0, len(requests), 200):
                 named = {
                     "Name": "spot-instance-request-id",
                     "Values": requests[start : start + 200],
@@ -226,7 +229,7 @@ class Ec2Provider:
 
 
 def user_data(order: Order, masters: str, setup: str) -> str:
-    """The token is spent on the first line that runs Stower, and is in no command line."""
+    """Build the boot script. The token is used for the join only, and is in no command line."""
     executor = f'stower executor --dir "$STOWER_DIR" {shlex.join(order.arguments)}'
     keep_running = f"until {executor}; do [ $? = 2 ] && exit; sleep 1; done"
     lines = [

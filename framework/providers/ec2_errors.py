@@ -10,7 +10,7 @@ class Scope(Enum):
     """Which machine types a lack of capacity is about."""
 
     TYPE = "type"
-    QUOTA_GROUP = "quota group"  # Those whose CPUs count against one quota, spot or on demand.
+    QUOTA_GROUP = "quota group"  # The types whose CPUs count against one quota, spot or on demand.
     ALL = "all"
 
 
@@ -28,11 +28,11 @@ _CODES = {
         InsufficientReservedInstancesCapacity ReservationCapacityExceeded SpotMaxPriceTooLow
         UnfulfillableCapacity
     """,
-    # The zone lacks something that every type needs. That passes, so no quota is learned from it.
+    # The zone lacks something that every type needs. The lack is temporary, so it sets no quota.
     Meaning(Failure.CAPACITY, zonal=True, scope=Scope.ALL): """
         InsufficientAddressCapacity InsufficientVolumeCapacity
     """,
-    # The account's quotas of CPUs are by family, and apart for spot and on-demand instances.
+    # The account has a quota of CPUs for each family, and separate ones for spot and on demand.
     Meaning(Failure.CAPACITY, scope=Scope.QUOTA_GROUP): """
         MaxSpotInstanceCountExceeded VcpuLimitExceeded
     """,
@@ -52,13 +52,14 @@ _CODES = {
         InvalidAvailabilityZone InvalidSubnet InvalidSubnetID.NotFound Unsupported
         VolumeTypeNotAvailableInZone
     """,
-    Meaning(Failure.UNKNOWN): "RetryableError",  # It has status 400, but may yet be carried out.
+    # This error has status 400, but the call may still be carried out.
+    Meaning(Failure.UNKNOWN): "RetryableError",
 }
 _MEANINGS = {code: meaning for meaning, codes in _CODES.items() for code in codes.split()}
 
 
 def meaning_of(status: int, code: str, message: str) -> Meaning:
-    """Any other code is a refusal of a credential or an option, or a failure of EC2's own."""
+    """Classify an error. An unlisted code is a refused credential or option, or EC2's failure."""
     code = code.removeprefix("Client.").removeprefix("Server.")
     names_a_type = "instance type" in message.lower()
     if code == "Unsupported" and names_a_type:  # This zone does not have the type.

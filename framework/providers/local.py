@@ -1,4 +1,4 @@
-"""A provider whose machines are executors on this one, each in a folder of DIR/pool."""
+"""A provider whose machines are local executors, each in a folder of DIR/pool."""
 
 import contextlib
 import json
@@ -39,7 +39,7 @@ class LocalProvider:
         self._children: dict[str, subprocess.Popen[bytes]] = {}
 
     def check(self) -> Checked:
-        """Machines that were stopped with the cluster boot again."""
+        """Boot again the machines that were stopped with the cluster."""
         for folder in _folders(self._root):
             if not _pid(folder):
                 self._boot(folder)
@@ -57,7 +57,7 @@ class LocalProvider:
         return order.name
 
     def list(self) -> Sequence[Instance]:
-        """A file named `notice` in a machine's folder is a spot notice."""
+        """List the machines. A file named `notice` in a machine's folder is a spot notice."""
         self._children = {
             name: each for name, each in self._children.items() if each.poll() is None
         }
@@ -72,14 +72,15 @@ class LocalProvider:
         if child := self._children.pop(id, None):
             child.kill()
             child.wait()
-        _end([folder], signal.SIGKILL)  # Or it would report that its containers were removed.
+        # Kill the executor first, or it would report that its containers were removed.
+        _end([folder], signal.SIGKILL)
         if _run_to_end(folder, "--remove-tasks"):
             raise ProviderError(Failure.UNKNOWN, f"cannot remove the containers of {id}")
         (folder / FILE).unlink()
         shutil.rmtree(folder, ignore_errors=True)
 
     def _boot(self, folder: Path, token: str = "") -> None:
-        """The executor inherits a locked pid file, so it can be found before it has written one."""
+        """Start an executor. It inherits a locked pid file, so that it can be found at once."""
         lock = hold_pid_file(folder / _BOOT_FILE, "an executor")
         try:
             os.ftruncate(lock, 0)  # The file must never name this process as the executor.
@@ -90,7 +91,7 @@ class LocalProvider:
 
 
 def halt(cluster: Path) -> list[str]:
-    """Stop a local cluster's machines and their containers. Return those for which that failed."""
+    """Stop a local cluster's machines and their containers. Return the names of any that failed."""
     folders = _folders(cluster / FOLDER)
     _end(folders, signal.SIGTERM)
     return [each.name for each in folders if _run_to_end(each, "--stop-tasks")]
@@ -124,7 +125,8 @@ def _spawn(
     kept = {} if extra else {n: v for n, v in os.environ.items() if n == "STOWER_LIFELINE"}
     command = [sys.executable, "-P", "-m", "stower.cli", "executor", f"--dir={folder}"]
     (logs := folder.parent.parent / "logs").mkdir(exist_ok=True)
-    inherited = list(map(int, kept.values()))  # So that it ends if `stower up` is killed.
+    # The executor inherits the lifeline, so that it ends if `stower up` is killed.
+    inherited = list(map(int, kept.values()))
     if lock is not None:
         inherited.append(lock)
     with (logs / "pool.log").open("ab") as log:
@@ -153,5 +155,6 @@ def _end(folders: list[Path], number: int) -> None:
         with contextlib.suppress(ProcessLookupError):
             os.kill(pid, number)
     deadline = time.monotonic() + _STOP_SECONDS
-    while any(map(_pid, folders)) and time.monotonic() < deadline:  # They need not be our children.
+    # The executors may not be this process's children, so they are polled.
+    while any(map(_pid, folders)) and time.monotonic() < deadline:
         time.sleep(0.02)

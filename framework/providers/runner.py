@@ -39,12 +39,13 @@ class ProviderRunner:
         executor_flags: Sequence[str],
         runtimes: tuple[str, ...],
     ) -> None:
-        """Raises for a provider, or an option, that is wrong."""
+        """Raise StowerError if the provider or one of its options is wrong."""
         self._reactor = reactor
         self._home = home
         self._settings = settings
         self._flags = executor_flags
-        # It must outlast the database, and differ from that of any other cluster in the account.
+        # The cluster's tag must outlast the database, and differ from any other cluster's in the
+        # account.
         origin = home.authority.certificate if home.secured else bytes(home.folder)
         setup = providers.Setup(
             cluster=f"{framework}-{hashlib.sha256(origin).hexdigest()[:16]}",
@@ -69,7 +70,8 @@ class ProviderRunner:
 
     def _answer(self, call: ProviderCall) -> ProviderAnswer:
         try:
-            answer = self._call(call)  # What is stored must be readable again.
+            # The conversion checks the answer's types, so that what is stored can be read again.
+            answer = self._call(call)
             return msgspec.convert(msgspec.to_builtins(answer), type(answer))
         except providers.ProviderError as error:
             failed = CallFailed(error.failure, str(error)[:300], error.zonal, error.also)

@@ -1,4 +1,4 @@
-"""Which key holds each node's name, and who has been shut out."""
+"""Which public key owns each node's name, and which certificates are revoked."""
 
 from collections.abc import Mapping
 
@@ -9,7 +9,7 @@ from stower.master.core.cluster import Cluster
 
 
 class Enroll(Value, frozen=True):
-    """A token's holder asks for a name. Stored in "enrolled", if it is granted."""
+    """A token's holder asks for a node name. A granted request is stored in "enrolled"."""
 
     node: str
     key: str  # A digest of the public key.
@@ -25,7 +25,7 @@ class Admission:
         self.revocations = Revocations(self._context, revoked)
 
     def enroll(self, request: Enroll) -> None:
-        """A token must not be a way to become a node that exists."""
+        """Grant a name only if it is free, so that a token cannot take over an existing node."""
         node = self._cluster.nodes.get(request.node)
         given_up = node is None or (
             node.link is None and self.revocations.time_of("node", request.node)

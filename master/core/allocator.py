@@ -1,4 +1,4 @@
-"""Lends free room to frameworks, on demand, by weighted dominant resource fairness."""
+"""Offers free room to frameworks, on demand, by weighted dominant resource fairness."""
 
 import heapq
 from collections import deque
@@ -19,7 +19,8 @@ from stower.master.core.room_index import RoomIndex
 
 @dataclass(slots=True)
 class _NodeSearch:
-    """Where one shape may still fit. Room only shrinks in a round, so no node is seen twice."""
+    """The nodes on which a request may still fit. Room only shrinks in a round, so a node that was
+    passed over is never tried again."""
 
     request: ResourceRequest
     candidates: Iterator[str]
@@ -36,8 +37,9 @@ class Allocator:
         self._index = RoomIndex()
         self._gained_room: dict[
             str, None
-        ] = {}  # Nodes that may have gained room since the last round.
-        self._filtered: dict[str, dict[ResourceRequest, None]] = {}  # By node.
+        ] = {}  # The nodes that may have gained room since the last round.
+        # The requests that have declined each node.
+        self._filtered: dict[str, dict[ResourceRequest, None]] = {}
         self._round_due = False
 
     def set_demand(self, framework: FrameworkEntry, demand: Demand) -> None:
@@ -57,7 +59,7 @@ class Allocator:
         self._round_due = True
 
     def room_changed(self, node: NodeEntry, *, freed: bool) -> None:
-        """Call after any change to a node's claims, capacity or readiness."""
+        """Call this after any change to a node's claims, capacity or readiness."""
         while node.offers and (
             not node.schedulable or not node.resources.free.covers(node.offered)
         ):
@@ -70,7 +72,7 @@ class Allocator:
             self._mark_gained_room(node.name)
 
     def end(self, offer: OfferEntry, refuse_seconds: float = 0.0) -> None:
-        """An offer was accepted, declined or taken back: its room is spare again."""
+        """End an offer that was accepted, declined or rescinded. Its room is available again."""
         framework, node = offer.framework, offer.node
         del framework.offers[offer.id], node.offers[offer.id]
         self._context.timers.cancel(offer)
@@ -91,12 +93,14 @@ class Allocator:
         """Run a round, if anything has changed.
 
         The framework with the smallest share is granted one of its shapes, again and again, until
-        nothing that is wanted fits. So while others wait, nobody gets more than its share.
+        no requested shape fits. So while others wait, no framework gets more than its share.
         """
         if not self._round_due:
             return
         gained_room, self._gained_room, self._round_due = self._gained_room, {}, False
-        if len(self._cluster.frameworks) > 1:  # A hold gives way when the shares have turned.
+        # A hold gives way when its owner's share has become the larger, so held nodes are tried
+        # again.
+        if len(self._cluster.frameworks) > 1:
             gained_room |= {
                 node_name: None
                 for each in self._cluster.frameworks.values()
@@ -135,7 +139,7 @@ class Allocator:
     def _offerable(
         self, framework: FrameworkEntry, node: NodeEntry, request: ResourceRequest | None
     ) -> Resources:
-        """What may be lent: the spare room, less what is held against this framework."""
+        """Return the node's available room, less the holds that apply to this framework."""
         room = node.available
         for holder in self._cluster.frameworks.values():
             for hold in holder.holds.get(node.name, ()):
@@ -148,7 +152,8 @@ class Allocator:
         return room
 
     def _rank(self, framework: FrameworkEntry) -> tuple[bool, float, str]:
-        """A framework that let an offer expire goes last, until it answers one."""
+        """Order frameworks by share. One that let an offer expire goes last until it answers one.
+        """
         share = framework.allocated.dominant_share(self._cluster.capacity) / framework.weight
         return (framework.unresponsive, share, framework.name)
 
@@ -158,7 +163,9 @@ class Allocator:
         searches: deque[_NodeSearch] = deque()
         for request in framework.requests.values():
             if request.granted >= request.count:
-                request.exhausted = False  # It misses this round's openings.
+                # This request skips the round's `gained_room`, so its next search must cover all
+                # nodes.
+                request.exhausted = False
                 continue
             candidates: Iterable[str]
             if not request.exhausted:
@@ -205,7 +212,8 @@ class Allocator:
 
     def _send(self, offer: OfferEntry) -> None:
         node = offer.node
-        # What is left fits nobody's demand. It goes along, for work that arrives meanwhile.
+        # The room that is left fits no request. It is added to the offer, for work that arrives
+        # meanwhile.
         if not offer.framework.unresponsive:
             self._add_to_offer(offer, self._offerable(offer.framework, node, None))
         self._reindex(node)

@@ -16,7 +16,7 @@ class Rejection(NamedTuple):
 def check_accept(
     accept: Accept, node: NodeEntry | None, offers: list[OfferEntry]
 ) -> Rejection | None:
-    """`loans` are those of the accept's offers that the framework still holds."""
+    """Return why an accept is rejected, or None. `offers` are its offers that are still open."""
     if len(offers) < len(accept.offers):
         return Rejection(TaskState.DROPPED, "the offer has ended")
     if any(offer.node.name != accept.node for offer in offers):

@@ -22,7 +22,7 @@ from stower.common.runtime.step import Context, Send
 
 
 class NodeRecord(Value, frozen=True):
-    """Stored in "nodes", or "forgotten". Tasks are not stored: executors tell of them again."""
+    """A record in "nodes" or "forgotten". Tasks are not stored: executors report them again."""
 
     node: Node
     epoch: int
@@ -32,7 +32,7 @@ class NodeRecord(Value, frozen=True):
 
 @dataclass(slots=True, eq=False)
 class NodeEntry:
-    """A node. It is ready while it has a link."""
+    """A node as the master knows it. The node is ready while it has a link."""
 
     info: Node
     epoch: int
@@ -42,8 +42,10 @@ class NodeEntry:
     offers: dict[str, OfferEntry] = field(default_factory=dict)
     offered: Resources = NOTHING
     tasks: dict[str, TaskEntry] = field(default_factory=dict)
-    outside: dict[str, None] = field(default_factory=dict)  # The keys of claims that are no task's.
-    removals: dict[str, Removed] = field(default_factory=dict)  # Unacknowledged, by container.
+    # The ids of the claims that belong to no task.
+    outside: dict[str, None] = field(default_factory=dict)
+    # The removals that are not yet acknowledged, by container.
+    removals: dict[str, Removed] = field(default_factory=dict)
     holdings: dict[tuple[str, str], HoldingChanged] = field(default_factory=dict)
 
     @property
@@ -71,14 +73,16 @@ class ResourceRequest:
     resources: Resources
     nodes: tuple[str, ...]
     count: int = 0
-    granted: int = 0  # How many of them the open offers were made for.
-    exhausted: bool = False  # It fitted nowhere, so only a node that gains room can help.
-    filtered_nodes: set[str] = field(default_factory=set)  # Nodes under a filter.
+    granted: int = 0  # How many of `count` the open offers were made for.
+    exhausted: bool = False  # The shape fitted nowhere, so only a node that gains room can help.
+    # The nodes that were declined for this shape, until their filters expire.
+    filtered_nodes: set[str] = field(default_factory=set)
 
 
 @dataclass(slots=True, eq=False)
 class FrameworkEntry:
-    """A framework. Its tasks count toward its share whether or not it is connected."""
+    """A framework as the master knows it. Its tasks count toward its share even while it is away.
+    """
 
     name: str
     weight: float
@@ -87,14 +91,14 @@ class FrameworkEntry:
     follows_claims: bool = False
     requests: dict[tuple[Resources, tuple[str, ...]], ResourceRequest] = field(default_factory=dict)
     offers: dict[str, OfferEntry] = field(default_factory=dict)
-    allocated: Resources = NOTHING  # By its tasks and its open offers.
-    holds: dict[str, list[Hold]] = field(default_factory=dict)  # By node.
-    unresponsive: bool = False  # It let its last offer expire.
+    allocated: Resources = NOTHING  # The room of its tasks and its open offers.
+    holds: dict[str, list[Hold]] = field(default_factory=dict)  # Its holds, by node.
+    unresponsive: bool = False  # The framework let its last offer expire.
 
 
 @dataclass(slots=True, eq=False)
 class OfferEntry:
-    """An open offer."""
+    """An open offer. `grants` counts the tasks of each request that it was made for."""
 
     id: str
     framework: FrameworkEntry
@@ -108,10 +112,12 @@ class TaskEntry:
     """A task, from its launch until its end is acknowledged."""
 
     update: Update
-    may_start: bool = True  # False until the executor has been sent Proceed.
-    gated: bool = False  # Proceed is its framework's to say.
-    awaited: bool = True  # Its framework has something to do once it is STARTING.
-    reserved: Resources = NOTHING  # It counts as at least this, while its limits are being raised.
+    may_start: bool = True  # This is False until the executor has been sent Proceed.
+    gated: bool = False  # The master sends Proceed only when the framework says so.
+    # The framework must be told of the state STARTING, because it has to act then.
+    awaited: bool = True
+    # While the task's limits are being raised, its claim counts as at least this.
+    reserved: Resources = NOTHING
 
 
 class Cluster:
@@ -120,8 +126,10 @@ class Cluster:
         self.nodes: dict[str, NodeEntry] = {}
         self.frameworks: dict[str, FrameworkEntry] = {}
         self.tasks: dict[str, TaskEntry] = {}
-        self.forgotten: dict[tuple[str, str], Node] = {}  # By name and instance.
-        self.destroyed: deque[Node] = deque()  # Those of them that cannot return, oldest first.
+        # The nodes that were declared gone, by name and instance.
+        self.forgotten: dict[tuple[str, str], Node] = {}
+        # The forgotten nodes that cannot return, oldest first.
+        self.destroyed: deque[Node] = deque()
         self.capacity = NOTHING
         self._weights = weights
 
@@ -131,7 +139,7 @@ class Cluster:
         return self.frameworks[name]
 
     def describe(self, info: Node, epoch: int) -> NodeEntry:
-        """Add a node, or change what is known of it."""
+        """Add a node, or update its description."""
         if info.name not in self.nodes:
             self.nodes[info.name] = NodeEntry(info, epoch, NodeResources())
         node = self.nodes[info.name]

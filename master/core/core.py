@@ -69,7 +69,7 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
         self._frameworks = Frameworks(
             cluster, self._allocator, tasks, self._nodes, self.admission, self.epoch
         )
-        self._unregistered: set[int] = set()  # Links that have not said who they are.
+        self._unregistered: set[int] = set()  # The links that have not registered yet.
 
     def _apply(self, event: LinkEvent | Enroll) -> None:
         match event:
@@ -93,7 +93,7 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
         if self._frameworks.owns(link):
             return self._frameworks.receive(link, message)
         if link not in self._unregistered:
-            return None  # Refused or superseded: nothing that it says counts.
+            return None  # The link was refused or superseded, so its messages are ignored.
         self._unregistered.remove(link)
         if not isinstance(message, RegisterNode | RegisterFramework):
             return Refused("a stream must begin by registering")

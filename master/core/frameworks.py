@@ -1,4 +1,4 @@
-"""The frameworks' side of the master: who is let in, and what their calls do."""
+"""The frameworks' side of the master: their registration, and what their calls do."""
 
 from msgspec.structs import replace
 
@@ -35,7 +35,7 @@ from stower.master.core.tasks import Tasks
 
 DEFAULT_REFUSE_SECONDS = 5.0
 LONGEST_REFUSE_SECONDS = 86400.0
-MOST_IN_DEMAND = 10_000_000  # A round may grant shapes one by one, so their number is bounded.
+MOST_IN_DEMAND = 10_000_000  # A round may grant tasks one by one, so their number is bounded.
 
 
 class Frameworks:
@@ -141,7 +141,7 @@ class Frameworks:
         return None
 
     def _violation(self, message: Message) -> str | None:
-        """What makes a call so wrong that it cannot be answered task by task."""
+        """Return why a call is so wrong that the framework is refused, or None."""
         match message:
             case Demand(shapes=shapes):
                 if not all(shape.resources for shape in shapes):
@@ -153,7 +153,7 @@ class Frameworks:
             ):
                 return f"refuse_seconds must be from 0 to {LONGEST_REFUSE_SECONDS:g}"
             case Accept(tasks=tasks):
-                # An update under such an id would seem to be about the first task.
+                # An update for a reused id would seem to be about the first task with that id.
                 ids = {task.id for task in tasks}
                 if len(ids) < len(tasks) or any(task in self._cluster.tasks for task in ids):
                     return "an accept uses a task id that is already in use"

@@ -1,4 +1,4 @@
-"""The executors' side of the master: who is let in, and what their reports change."""
+"""The executors' side of the master: their registration, and what their reports change."""
 
 from msgspec.structs import replace
 
@@ -112,7 +112,8 @@ class Nodes:
         if existing.info.instance == info.instance and request.epoch < existing.epoch:
             return Refused(f"a later executor for {info.name} has registered")
         if existing.info.instance != info.instance and existing.link is not None:
-            # Retry, since the other may be this machine's former self on a half-open stream.
+            # The other link may be a half-open one from this machine's last start, so allow a
+            # retry.
             return Refused(f"another node named {info.name} is connected", retry=True)
         return None
 
@@ -125,7 +126,7 @@ class Nodes:
         node = self._cluster.describe(request.node, request.epoch)
         self._store(node)
 
-        # Holdings go first: a launch that failed may have made a volume.
+        # Holdings are reported before tasks, since a launch that failed may have made a volume.
         reported = {
             (each.kind, each.id): each for each in snapshot if isinstance(each, HoldingChanged)
         }

@@ -8,7 +8,7 @@ from stower.common.model.resources import Resources
 
 
 class RoomIndex:
-    """Names of nodes in order of their free room, so that a search skips those short of CPU."""
+    """Node names sorted by free room, so that a search skips the nodes that lack CPU."""
 
     def __init__(self) -> None:
         self._order: SortedList[tuple[int, int, int, str]] = SortedList()
@@ -23,7 +23,8 @@ class RoomIndex:
             self._order.add(key)
 
     def fitting(self, need: Resources) -> Iterator[str]:
-        """The nodes with room for `need`, fullest first. Do not change the index meanwhile."""
+        """Yield the nodes with room for `need`, fullest first. Do not change the index meanwhile.
+        """
         for _, memory, milli_gpus, node in self._order.irange((need.milli_cpus, 0, 0, "")):
             if memory >= need.memory and milli_gpus >= need.milli_gpus:
                 yield node

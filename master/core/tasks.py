@@ -34,7 +34,7 @@ class Tasks:
         self._context = cluster.context
         self._allocator = allocator
 
-    # What frameworks ask.
+    # Calls from frameworks.
 
     def accept(self, framework: FrameworkEntry, accept: Accept) -> None:
         offers = self.end_answered_offers(framework, accept.offers, accept.refuse_seconds)
@@ -53,7 +53,7 @@ class Tasks:
     def end_answered_offers(
         self, framework: FrameworkEntry, offer_ids: Iterable[str], refuse_seconds: float
     ) -> list[OfferEntry]:
-        """End and return those of these offers that the framework still holds."""
+        """End the named offers that are still open, and return them."""
         offers = []
         for offer_id in offer_ids:
             if (offer := framework.offers.get(offer_id)) is not None:
@@ -89,7 +89,8 @@ class Tasks:
         if entry is not None and entry.update.state is TaskState.RUNNING:
             node = self._cluster.nodes[entry.update.node]
             growth = request.resources.beyond(node.resources.claims[request.task].resources)
-            if granted := node.resources.free.covers(growth):  # Offers of that room are rescinded.
+            # Any open offers of that room are rescinded when the claim grows.
+            if granted := node.resources.free.covers(growth):
                 entry.reserved = request.resources
                 self._record(node, entry.update)
         if request.resources:
@@ -126,12 +127,12 @@ class Tasks:
         entry = self._cluster.tasks.get(task)
         return entry if entry and entry.update.framework == framework.name else None
 
-    # What executors report.
+    # Reports from executors.
 
     def report(self, node: NodeEntry, update: Update) -> None:
         entry = node.tasks.get(update.task)
         if update.state is TaskState.STARTING and node.link is not None:
-            if entry is None or entry.update.state.final:  # We have given up on this launch.
+            if entry is None or entry.update.state.final:  # The master has given up on this launch.
                 self._cluster.send(node, Kill(node.name, update.task))
                 return
             if not entry.may_start and not entry.gated:
@@ -152,16 +153,17 @@ class Tasks:
         node.outside[name] = None
         if claim is None:
             del node.outside[name]
-        self._set_claim(node, f"outside:{name}", claim, owner=None)  # No task id has a colon.
+        # No task id has a colon, so this key cannot clash with one.
+        self._set_claim(node, f"outside:{name}", claim, owner=None)
 
     def drop_unconfirmed(self, node: NodeEntry) -> None:
-        """The node's link is gone, and with it any Proceed that could start these."""
+        """Drop the tasks that still need a Proceed, which the node's lost link cannot carry."""
         for entry in node.tasks.values():
             if not entry.may_start and not entry.update.state.final:
                 self._end(node, entry, TaskState.DROPPED, f"{node.name} became unreachable")
 
     def end_forgotten(self, node: NodeEntry, instance: str, reported: set[str]) -> None:
-        """End the tasks, launched on `instance`, that a returning node does not know."""
+        """End the tasks, launched on `instance`, that a returning node has not reported."""
         for task, entry in node.tasks.items():
             if task not in reported and not entry.update.state.final:
                 state, message = _fate_of_unknown_task(node, instance)
@@ -170,7 +172,8 @@ class Tasks:
                 self._end(node, entry, state, message)
 
     def end_all(self, node: NodeEntry, message: str) -> None:
-        """The node is leaving our books. Its tasks' ends are told once, and are not kept."""
+        """End all tasks of a node that is being forgotten. Each end is sent once, and is not kept.
+        """
         for task, entry in node.tasks.items():
             if not entry.update.state.final:
                 self._end(node, entry, TaskState.LOST, message)
@@ -213,7 +216,7 @@ class Tasks:
 
 
 def _fate_of_unknown_task(node: NodeEntry, instance: str) -> tuple[TaskState, str]:
-    """What became of a task that a node does not know. It stores each one before starting it."""
+    """Judge a task that its node does not know. A node stores each task before starting it."""
     if instance == node.info.instance:
         return TaskState.DROPPED, f"the launch never reached {node.name}"
     return TaskState.LOST, f"{node.name} came back without its data"

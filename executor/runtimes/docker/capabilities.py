@@ -28,7 +28,7 @@ class Capabilities:
     is_podman: bool = False
     # Only Docker's classic image store lists a digest for no other reason than a pull or a push.
     has_classic_store: bool = False
-    has_cdi: bool = False  # It has found a CDI description of NVIDIA's cards.
+    has_cdi: bool = False  # The engine has found a CDI description of NVIDIA's cards.
     has_nvidia_runtime: bool = False
     lacks: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)

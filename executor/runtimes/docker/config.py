@@ -1,4 +1,4 @@
-"""What we change in a task's config before the engine gets it. All else passes untouched."""
+"""The changes to a task's config before the engine gets it. All else is passed unchanged."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ def engine_config(
         labels.IMAGE: order.task.image,
         labels.CONTAINER: order.container,
     }
-    # The engine would restart it without room, and remove it before its exit is read.
+    # The engine would restart the container without room, and remove it before its exit is read.
     host = config.get("HostConfig") or {}
     config["HostConfig"] = {**host, "RestartPolicy": {}, "AutoRemove": False}
     return with_gpus(config, device_ids(order.task, node), gpus, engine)

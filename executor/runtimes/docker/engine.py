@@ -9,7 +9,7 @@ from stower.common.runtime.waiting import Reactor
 from stower.executor.runtimes.docker import http_client
 from stower.executor.runtimes.docker.capabilities import Capabilities
 
-OWN_VERSION = (1, 41)  # What the executor's own calls are written against.
+OWN_VERSION = (1, 41)  # The executor's own calls are written against this version of the API.
 
 
 class Engine:
@@ -22,7 +22,7 @@ class Engine:
         self.capabilities = Capabilities()
 
     async def negotiate(self) -> None:
-        """Learn which API versions it speaks: recent engines have dropped the old ones."""
+        """Learn which API versions the engine speaks. Recent engines have dropped the old ones."""
         found = await fetch(self._send, Request.of("GET", "/version"))
         if not isinstance(found, dict) or "ApiVersion" not in found:
             raise StowerError(f"{self.address} is not a Docker engine")
@@ -46,7 +46,7 @@ class Engine:
         return await fetch(self.request, Request.of(method, path, json, **query))
 
     async def call_unless(self, status: int, method: str, path: str, **query: object) -> Any:
-        """Like `call`, but None for an error with this status."""
+        """Like `call`, but return None for an error with this status."""
         try:
             return await self.call(method, path, **query)
         except HttpError as error:

@@ -1,4 +1,4 @@
-"""Gives a container its claimed GPUs, and tells which GPUs another's container has taken."""
+"""Gives a container its claimed GPUs, and finds the GPUs that an outside container has taken."""
 
 from collections.abc import Mapping
 from typing import Any

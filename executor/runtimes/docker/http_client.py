@@ -10,11 +10,11 @@ from stower.common.runtime.waiting import Reactor, spawn
 
 
 async def send(reactor: Reactor, path: str, request: Request) -> Response:
-    """Return when the response's head has arrived. Raises ConnectionError if it does not."""
+    """Return once the response's head has arrived, or raise ConnectionError."""
     connection = await connect(reactor, path)
     request.scope.callback(connection.abort)
     reader = Reader(connection, requests=False)
-    # In the background, because the answer may begin before the body has been sent.
+    # The request is written in the background, because the response may begin before it ends.
     request.scope.callback(spawn(_write_request(connection, request)).cancel)
     try:
         head = await reader.head()
@@ -33,7 +33,7 @@ async def _body(reader: Reader) -> AsyncIterator[bytes]:
     try:
         async for chunk in reader.body():
             yield chunk
-    except MalformedError:  # Not our caller's fault.
+    except MalformedError:  # The server sent this body, so it must not become a 400 for our caller.
         raise ConnectionError("the stream was cut short") from None
 
 
@@ -49,7 +49,7 @@ async def _write_request(connection: Connection, request: Request) -> None:
         await connection.write(head_bytes(f"{request.method} {request.target} HTTP/1.1", headers))
         await write_body(connection, request.body, headers)
     except ConnectionError:
-        connection.abort()  # Half a body must not pass for a whole one.
+        connection.abort()  # Aborting keeps the server from taking half a body for a whole one.
 
 
 async def _write_raw(connection: Connection, source: AsyncIterator[bytes]) -> None:

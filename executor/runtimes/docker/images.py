@@ -15,15 +15,17 @@ from stower.common.model.protocol import Holding
 from stower.executor.runtimes.docker.engine import Engine
 
 # The parts of an image's configuration that shape a container. Engines differ in what else they
-# list, and in whether they list what is empty.
+# list, and in whether they list empty fields.
 _CONFIG_FIELDS = "User ExposedPorts Env Entrypoint Cmd Volumes WorkingDir Labels StopSignal".split()
-_HEALTH_FIELDS = "Test Interval Timeout StartPeriod Retries".split()  # Those that all engines know.
+# All engines know these fields of a health check.
+_HEALTH_FIELDS = "Test Interval Timeout StartPeriod Retries".split()
 
 
 class ImageInventory:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._contents: dict[str, Holding] = {}  # By id. An image never changes, only its names.
+        # A cache by image id. An image's names may change, but its content cannot.
+        self._contents: dict[str, Holding] = {}
 
     async def holdings(self) -> dict[str, Holding]:
         listed = await self._engine.call("GET", "/images/json", all=1)
@@ -31,7 +33,8 @@ class ImageInventory:
         contents, holdings = {}, {}
         for image in listed:
             image_id, names = image["Id"], self._names(image)
-            if image_id in parents and not names:  # The steps of builds are many, and never run.
+            # Intermediate images of builds are many and never run, so they are not inspected.
+            if image_id in parents and not names:
                 holdings[image_id] = Holding()
                 continue
             content = self._contents.get(image_id) or await self._inspect(image_id)
@@ -59,7 +62,8 @@ class ImageInventory:
         return tuple(sorted({self._spelled(name) for name in names if "<none>" not in name}))
 
     def _spelled(self, name: str) -> str:
-        """Podman spells out docker.io, and files what it builds or loads under localhost."""
+        """Return Docker's spelling of a name. Podman adds docker.io, or localhost for its builds.
+        """
         is_podman = self._engine.capabilities.is_podman
         return full_name(name.removeprefix("localhost/")) if is_podman else name
 
@@ -76,7 +80,7 @@ class ImageInventory:
 def fingerprint(inspection: Mapping[str, Any]) -> str:
     """Identify an image by its content, since each kind of image store gives it another id.
 
-    Return "" if the engine has not got the layers, as for another platform's image.
+    Return "" if the engine lacks the layers, as it does for another platform's image.
     """
     layers = (inspection.get("RootFS") or {}).get("Layers")
     if not layers:

@@ -1,4 +1,4 @@
-"""What an engine's description of a container means to us."""
+"""Reads an engine's inspection of a container into events and claims."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -23,14 +23,15 @@ def labels(found: Inspection) -> Mapping[str, str]:
 
 
 def made_by_stower(found: Inspection) -> bool:
-    """The image must match: one that is committed from our container inherits its labels."""
+    """Check the image too: an image that is committed from our container inherits its labels."""
     return bool(
         labels(found).get(CONTAINER) and labels(found).get(IMAGE) == found["Config"]["Image"]
     )
 
 
 def is_running(found: Inspection) -> bool:
-    return bool(found["State"]["Running"])  # Paused and restarting ones hold their room too.
+    # Paused and restarting containers count too, since they hold their room.
+    return bool(found["State"]["Running"])
 
 
 def observation(
@@ -46,7 +47,7 @@ def observation(
         running=running,
         finished_at=read_time(state["FinishedAt"]),
         exit_code=(last_exit_code or 0) if running else state["ExitCode"],
-        # Engine 20.10 sets its flag only at the exit, and only if it has heard of the kill by then.
+        # Engine 20.10 sets its flag only at the exit, and only if it knows of the kill by then.
         oom_killed=state["OOMKilled"] or last_oom_at > started_at,
         pid=state["Pid"],
         paused=state["Paused"],
@@ -58,7 +59,7 @@ def observation(
 
 
 def outside_claim(found: Inspection, gpus: NodeGpus) -> Claim:
-    """What a container that is not ours takes: its declared limits, ports and GPUs."""
+    """Return the claim of a container that is not ours: its declared limits, ports and GPUs."""
     declared = declared_resources(found["HostConfig"])
     devices = taken_gpus(found, gpus)
     resources = declared + Resources(milli_gpus=WHOLE * len(devices))

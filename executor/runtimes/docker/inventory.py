@@ -26,13 +26,14 @@ class Inventory:
         self._engine = engine
         self._report = report
         self.images = ImageInventory(engine)
-        # Listings of a kind take turns, so that an old one never follows a newer one.
+        # Each kind is listed under a lock, so that an old listing never follows a newer one.
         self._listing = {kind: DeferredLock() for kind in (IMAGE, NETWORK, VOLUME)}
         self._creating = DeferredLock()
 
     def on_event(self, kind: str, action: str) -> None:
         async def report_quietly() -> None:
-            with contextlib.suppress(ConnectionError, StowerError):  # The next survey makes up.
+            # If this fails, the next relist reports the change.
+            with contextlib.suppress(ConnectionError, StowerError):
                 await self._report_kind(kind)
 
         if kind in self._listing and action not in _NO_CHANGE and not self._listing[kind].waiting:
@@ -59,7 +60,7 @@ class Inventory:
             self._report(InventoryListed(DOCKER, kind, holdings))
 
     async def provide(self, shared: Shared) -> bool:
-        """Create a network or volume, unless it is there. Return whether it is new."""
+        """Create a network or volume, unless it exists. Return whether it was created."""
         kind, name, config = shared.kind, shared.name, shared.config.data
         try:
             body = msgspec.json.decode(config, type=dict[str, Any]) | {"Name": name}
@@ -69,14 +70,16 @@ class Inventory:
             raise LaunchError(f"{kind!r} is neither a network nor a volume")
         async with self._creating:  # Older engines would make two networks of one name.
             found = await self._engine.call_unless(404, "GET", f"/{kind}s/{name}")
-            if found and found["Name"] != name:  # It took the name for the start of an id.
+            # The engine took the name for a prefix of another object's id.
+            if found and found["Name"] != name:
                 found = None
             if (
                 found
                 and kind == NETWORK
                 and _label(found, NETWORK_ID) not in (None, _label(body, NETWORK_ID))
             ):
-                await self._engine.call("DELETE", f"/networks/{found['Id']}")  # A former one.
+                # This is an earlier network of the same name.
+                await self._engine.call("DELETE", f"/networks/{found['Id']}")
                 found = None
             if found and _label(body, OWNER) not in (None, _label(found, OWNER)):
                 raise LaunchError(f"the {kind} name {name} is in use by another user")
@@ -94,7 +97,7 @@ class Inventory:
         await self._report_kind(VOLUME)
 
     async def _create_volume(self, body: dict[str, Any]) -> None:
-        """An engine enforces a size only on a file system with quotas, and else refuses it."""
+        """Create a volume, without its size if the engine's file system has no quotas."""
         body = body | {"Labels": (body.get("Labels") or {}) | {NODE: self._node}}
         try:
             await self._engine.call("POST", "/volumes/create", body)
@@ -103,7 +106,8 @@ class Inventory:
                 raise
             options = {key: value for key, value in body["DriverOpts"].items() if key != "size"}
             await self._engine.call("POST", "/volumes/create", body | {"DriverOpts": options})
-        await self._report_kind(VOLUME)  # Its framework must know, whatever becomes of the launch.
+        # The framework must learn of the volume, even if the launch fails.
+        await self._report_kind(VOLUME)
 
 
 def _label(described: dict[str, Any], name: str) -> str | None:

@@ -1,4 +1,4 @@
-"""Pulls on one engine. Those who ask for the same one while it is under way share it."""
+"""Pulls on one engine. Callers that ask for the same image at the same time share one pull."""
 
 import itertools
 from collections.abc import AsyncIterator
@@ -46,9 +46,11 @@ class Pulls:
         self._running: dict[tuple[str, ...], tuple[_Pull, Any]] = {}
 
     async def join(self, request: Request) -> AsyncIterator[Message]:
-        """The pull's progress. It is cancelled when the scopes of all who joined have closed."""
+        """Return a pull's progress. The pull is cancelled once all its callers' scopes have closed.
+        """
         name, tag = request.text("fromImage"), request.text("tag")
-        image = full_name(name, tag) if tag or split_name(name)[1] else name  # Else: all its tags.
+        # Without a tag, the engine pulls all tags of the image.
+        image = full_name(name, tag) if tag or split_name(name)[1] else name
         key = (image, request.text("platform"), request.headers.get("x-registry-auth", ""))
         if key not in self._running or self._running[key][0].done:
             own = Request(
@@ -80,7 +82,8 @@ class Pulls:
 
         async def advance(messages: AsyncIterator[Message]) -> Message | None:
             async for message in messages:
-                if not message.get("status", "").startswith("Retrying"):  # That is no progress.
+                # A retry does not count as progress.
+                if not message.get("status", "").startswith("Retrying"):
                     return message
             return None
 

@@ -31,7 +31,8 @@ from stower.executor.runtimes.docker.engine import Engine
 from stower.executor.runtimes.docker.pulls import Pulls
 from stower.executor.runtimes.docker.watcher import Watcher
 
-_NO_IMAGE = re.compile(r"no such image|image not known", re.IGNORECASE)  # Docker's; Podman's.
+# Docker and Podman word this error differently.
+_NO_IMAGE = re.compile(r"no such image|image not known", re.IGNORECASE)
 
 
 class DockerRuntime:
@@ -90,7 +91,7 @@ class DockerRuntime:
             raise LaunchError(f"the engine of {self._node.name} cannot give a container GPUs")
         config = engine_config(order, self._node, self._gpus, capabilities)
         later = split_endpoints(config, task.alias)
-        # An image that cannot be had must leave no volume here.
+        # Pull first, so that a pull that fails leaves no volume on this node.
         if any(each.kind == VOLUME for each in task.shared) and not await self._has_image(task):
             await self._pull(task)
         for shared in task.shared:
@@ -174,12 +175,14 @@ class DockerRuntime:
     async def signal(self, container: str, signal: int) -> None:
         path = f"/containers/{self._id(container)}/kill"
         name = signal or self._watcher.stop_signal(container)
-        await self._engine.call_unless(409, "POST", path, signal=name)  # 409: it has ended.
+        # Status 409 means that the container has already ended.
+        await self._engine.call_unless(409, "POST", path, signal=name)
 
     async def delete(self, container: str, volumes: bool) -> None:
         engine_id = self._watcher.id_of(container)
         if engine_id is None and await self._is_leftover(container):
-            engine_id = container  # Its create was cancelled before the answer came.
+            # The create was cancelled before its answer came, so the id is not known.
+            engine_id = container
         if engine_id is not None:
             path = f"/containers/{engine_id}"
             await self._engine.call_unless(404, "DELETE", path, force=1, v=int(volumes))
@@ -211,7 +214,8 @@ class DockerRuntime:
     async def _with_warnings(self, container: str, output: Body) -> Body:
         """Put the engine's warnings before the output of a container's first run.
 
-        On one engine the client prints them at `create`. Here it was answered long before.
+        With a plain engine the client prints them at `create`. Stower answers a create long before
+        any engine sees the container.
         """
         if not (warnings := self._watcher.warnings_of(container)):
             return output
@@ -229,13 +233,13 @@ class DockerRuntime:
         return joined()
 
     async def _unless_engine_died(self, output: Body) -> AsyncIterator[bytes]:
-        """A raw stream ends by closing, as it does when the engine dies. A ping tells which."""
+        """Pass on a raw stream, and then ping: an engine's death looks like the stream's end."""
         async for chunk in chunks(output):
             yield chunk
         await self._engine.call("HEAD", "/_ping")
 
     async def _commit(self, request: Request) -> Response:
-        # An image inherits its container's labels. Ours cannot be taken off, only emptied.
+        # An image inherits its container's labels. Stower's cannot be removed, only emptied.
         blank = [f'LABEL {label}=""' for label in labels.ON_CONTAINERS]
         request.query["changes"] = [*request.query.get("changes", ()), *blank]
         request.query["container"] = [self._id(request.text("container"))]

@@ -1,7 +1,7 @@
 """Follows every container on an engine, ours or not.
 
-An event is a hint to look: what is reported comes from inspecting the container. Only an exit code
-and the time of an OOM kill are kept from events, since an inspection may lack them.
+An event only triggers an inspection, and what is reported comes from the inspection. Only an exit
+code and the time of an OOM kill are kept from events, since an inspection may lack them.
 """
 
 import contextlib
@@ -37,21 +37,24 @@ _CHANGES = frozenset(
     ("start", "die", "destroy", "update", "pause", "unpause", "health_status", "oom", "rename")
 )
 _ANSWER_SECONDS = 10
-_INFO_SECONDS = 60  # An engine counts its images and containers for that answer.
+# An engine counts its images and containers to answer `/info`, which can be slow.
+_INFO_SECONDS = 60
 _PING_SECONDS = 5
-_RELIST_WIDTH = 4  # Inspections at a time, so that a survey does not crowd out launches.
+# A relist makes this many inspections at a time, so that it does not crowd out launches.
+_RELIST_WIDTH = 4
 
 
 @dataclass(slots=True)
 class _ContainerEntry:
-    """A container on the engine that is ours, takes room, or is being looked at."""
+    """A container on the engine that is ours, takes room, or is being inspected."""
 
-    name: str = ""  # Set if it is ours.
+    name: str = ""  # The name is set only if the container is ours.
     stop_signal: str = ""
-    exit_code: int | None = None  # From its last `die` event, in case it is gone before we look.
-    oom_at: float = 0.0  # From its last `oom` event, by the engine's clock.
+    # From the last `die` event, in case the container is gone before it is inspected.
+    exit_code: int | None = None
+    oom_at: float = 0.0  # The time of the last `oom` event, by the engine's clock.
     warnings: tuple[str, ...] = ()  # What the engine said when it created the container.
-    inspections_begun: int = 0  # Numbers the looks at it.
+    inspections_begun: int = 0  # Inspections are numbered, so that one can stand in for another.
     last_answered: int = 0
     lock: DeferredLock = field(default_factory=DeferredLock)
 
@@ -74,8 +77,8 @@ class Watcher:
         self._report = report
         self._entries: dict[str, _ContainerEntry] = {}  # By the engine's id.
         self.inventory = Inventory(engine, node.name, report)
-        self._ids: dict[str, str] = {}  # Of our containers, by name.
-        self.creating: set[str] = set()  # Names whose create is awaited.
+        self._ids: dict[str, str] = {}  # The engine's ids of our containers, by name.
+        self.creating: set[str] = set()  # The names of the containers that are being created.
 
     def id_of(self, name: str) -> str | None:
         return self._ids.get(name)
@@ -108,7 +111,8 @@ class Watcher:
                 with request.scope:
                     response = await (await self._engine.request(request)).checked()
                     failures = 0
-                    # Only now, so that there is no gap between the survey and the events.
+                    # Subscribe before reporting, so that there is no gap between the relist and the
+                    # events.
                     self._report(RuntimeUp(DOCKER, show_version(self._engine.newest)))
                     await first_of(self._follow(response), self._keep_pinging())
                 cause = "it ended its event stream"
@@ -125,7 +129,7 @@ class Watcher:
             self._on_event(event)
 
     async def _keep_pinging(self) -> None:
-        """An engine that hangs keeps its event stream open, and sends nothing."""
+        """Ping the engine, since one that hangs keeps its event stream open and sends nothing."""
         while True:
             await sleep(self._reactor, _PING_SECONDS)
             ping = self._engine.call("HEAD", "/_ping")
@@ -134,7 +138,7 @@ class Watcher:
     def _on_event(self, event: dict[str, Any]) -> None:
         action, actor = str(event.get("Action")).partition(":")[0], event.get("Actor") or {}
         attributes = actor.get("Attributes") or {}
-        if action == "remove":  # Podman's word.
+        if action == "remove":  # This is Podman's name for the event.
             action = "destroy"
         if event.get("Type") == "network" and action in ("connect", "disconnect"):
             if (engine_id := attributes.get("container", "")) in self._entries:
@@ -145,7 +149,8 @@ class Watcher:
             self.inventory.on_event("image", action)
         elif action == "create" and attributes.get(labels.INSTANCE) == self._node.instance:
             name = attributes.get(labels.CONTAINER)
-            if name not in self.creating and name not in self._ids:  # We had given up on it.
+            # The executor gave up on this create, but the engine carried it out.
+            if name not in self.creating and name not in self._ids:
                 spawn(self._inspect_after_event(str(actor["ID"])))
         elif action in _CHANGES and (action != "destroy" or actor["ID"] in self._entries):
             engine_id = str(actor["ID"])
@@ -173,7 +178,7 @@ class Watcher:
                 self._report(ContainerVanished(name))
 
     async def _inspect_with_timeout(self, engine_id: str) -> None:
-        """One container that the engine is stuck on must not hold up the survey of the rest."""
+        """Limit the wait, so that one stuck container does not hold up the rest of a relist."""
         try:
             await within(self._reactor, _ANSWER_SECONDS, self.inspect(engine_id))
         except (TimeoutError, StowerError) as error:
@@ -181,16 +186,19 @@ class Watcher:
 
     async def _inspect_after_event(self, engine_id: str) -> None:
         entry = self._entries.get(engine_id)
-        if entry is None or not entry.lock.waiting:  # A look that is yet to begin will do.
-            with contextlib.suppress(ConnectionError):  # A survey follows the engine's return.
+        # An inspection that is already queued will see this change too.
+        if entry is None or not entry.lock.waiting:
+            # If the engine is down, a relist follows its return.
+            with contextlib.suppress(ConnectionError):
                 await self._inspect_with_timeout(engine_id)
 
     async def inspect(self, engine_id: str) -> None:
-        """Looks at one container take turns, so that an old state never follows a newer one."""
+        """Inspect a container under its lock, so that an old state never follows a newer one."""
         entry = self._entries.setdefault(engine_id, _ContainerEntry())
         begun_before = entry.inspections_begun
         async with entry.lock:
-            if entry.last_answered > begun_before:  # One that began since we were asked will do.
+            # An inspection that began after this call has already reported.
+            if entry.last_answered > begun_before:
                 return
             entry.inspections_begun += 1
             found = await self._engine.call_unless(404, "GET", f"/containers/{engine_id}/json")
@@ -207,7 +215,8 @@ class Watcher:
                 self._report(OutsideClaimObserved(engine_id[:12], claim))
             else:
                 self._report(OutsideClaimObserved(engine_id[:12], None))
-                entry.last_answered = 0  # The last of those who wait forgets it.
+                # Queued inspections must run too, so that the last of them drops the entry.
+                entry.last_answered = 0
                 if not entry.lock.waiting:
                     self._entries.pop(engine_id, None)
 
@@ -230,8 +239,9 @@ class Watcher:
     def _outside_claim(self, found: inspection.Inspection) -> Claim | None:
         """Return what a running container that is not ours takes of this node, if anything.
 
-        Of the nodes that share an engine, each counts what an earlier instance of it has left,
-        and one counts all that Stower did not make. The others count only their own cards.
+        Several nodes may share an engine. Each counts the containers that its own earlier instances
+        left. One node counts all containers that Stower did not make, and the other nodes count
+        only the GPUs that those containers take from them.
         """
         claim = inspection.outside_claim(found, self._gpus)
         if inspection.made_by_stower(found):

@@ -16,7 +16,7 @@ from stower.executor.runtimes import LaunchError
 from stower.executor.runtimes.host import streams
 from stower.executor.runtimes.host.process import HostProcess, Run
 
-ENDED_KEPT = 64  # For their exit statuses to be read.
+ENDED_KEPT = 64  # This many ended execs are kept, so that their exit statuses can be read.
 
 
 class _Options(msgspec.Struct):
@@ -89,7 +89,7 @@ class Execs:
 
     async def resize(self, request: Request, container: str, exec_id: str) -> Response:
         process = self._exec(container, exec_id)
-        if process.run() == Run():  # It is just starting.
+        if process.run() == Run():  # The exec has not started yet, so store the size for its start.
             process.spec.size = [request.integer("h") or 0, request.integer("w") or 0]
             process.save()
         return await streams.resize(request, process)
@@ -114,7 +114,7 @@ class Execs:
         )
 
     async def end_all(self, parent: HostProcess) -> None:
-        """As in a container, they do not outlive the first process."""
+        """Kill a process's execs. As in a container, they do not outlive the first process."""
         for process in self._all(parent):
             await process.tell(f"signal {signal.SIGKILL:d}")
             await process.ended()

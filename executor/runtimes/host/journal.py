@@ -19,7 +19,7 @@ _LOOK_BACK_BYTES = 64 << 10  # How far the beginning of a tail's first line is s
 class Record(NamedTuple):
     stream: int
     time: float
-    data: bytes  # For the stream GAP, this is why output is missing.
+    data: bytes  # For the stream GAP, the data says why output is missing.
 
 
 class Position(NamedTuple):
@@ -64,13 +64,13 @@ class Reader:
         self._tail: _Tail | None = None
         scope.callback(self._close)
         if lossless and not process.segments():
-            # The first run could outrun us before we have opened its first segment.
-            with contextlib.suppress(OSError):  # Then a loss still shows as a gap.
+            # Lock the first segment now, or the first run could discard it before it is opened.
+            with contextlib.suppress(OSError):  # If this fails, a loss still shows as a gap.
                 (process.folder / "log.0").touch(0o600)
                 self._open(0)
 
     async def skip_to_last_lines(self, count: int) -> None:
-        """Read backwards from the end, no further than it takes to find that many lines."""
+        """Read backwards from the end, only as far as is needed to find `count` lines."""
         tail, start = _Tail(count), Position(0, 0)
         for segment in reversed(self._process.segments()):
             self._open(segment)
@@ -89,7 +89,8 @@ class Reader:
                 self._offset, self._tail = start.offset, tail
                 return
         self._close()
-        self._segment, self._tail = 0, tail  # From the very start, which may have been discarded.
+        # Read from the very start, which may have been discarded.
+        self._segment, self._tail = 0, tail
 
     async def _find_batches(self) -> list[int]:
         """Return the offset of each batch in the open segment, and then that of its end."""
@@ -102,9 +103,9 @@ class Reader:
         return offsets
 
     def read(self) -> list[Record]:
-        """Return the next records; none at the end of what has been written so far."""
+        """Return the next records, or an empty list at the end of what has been written so far."""
         while True:
-            # The next segment is looked for first: if there is one, ours is complete.
+            # Look for the next segment first: if it exists, the open segment is complete.
             later = self._next_segment()
             if batch := ([] if self._file is None else _read_batch(self._file, self._offset)):
                 self._offset = batch[-1][0]
@@ -121,8 +122,8 @@ class Reader:
                 return []
 
     def _next_segment(self) -> int | None:
-        """Each run adds a segment, so the folder is listed only if the numbers may have a hole."""
-        # Segments are discarded oldest first: while ours is there, none after it is missing.
+        """Return the next segment's number. Listing the folder is slow, so it comes last."""
+        # Segments are discarded oldest first, so while the open one exists no later one is missing.
         if (self._process.folder / f"log.{self._segment + 1}").exists():
             return self._segment + 1
         if self._segment and (self._process.folder / f"log.{self._segment}").exists():
@@ -156,14 +157,16 @@ class Reader:
         return [part for part in parts if part.data]
 
     def _open(self, segment: int) -> bool:
-        """Return False if the segment has just been discarded."""
+        """Open a segment. Return False if it has just been discarded."""
         file = None
         with contextlib.suppress(FileNotFoundError):
             file = os.open(self._process.folder / f"log.{segment}", os.O_RDONLY)
             if self._lossless:
-                with contextlib.suppress(BlockingIOError):  # The shim is just discarding it.
+                # The shim has locked the segment to discard it.
+                with contextlib.suppress(BlockingIOError):
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        self._close()  # Only now, so that a lossless reader always holds a lock.
+        # The old segment is closed last, so that a lossless reader always holds a lock.
+        self._close()
         self._file, self._segment, self._offset = file, segment, 0
         return file is not None
 
@@ -176,15 +179,17 @@ class Reader:
 class _Tail:
     """Finds where the last lines begin, from records that it is shown newest first.
 
-    The streams are interleaved, so each has a beginning of its own.
+    The streams are interleaved, so each stream has its own beginning.
     """
 
     def __init__(self, count: int) -> None:
         self._lines_left = count
         self._bytes_left = count * _LONGEST_LINE
         self._newest = Position(0, 0)
-        self._starts: dict[int, tuple[Position, int]] = {}  # By stream: a record, and an index.
-        self._mid_line: set[int] = set()  # The streams whose oldest line may begin earlier yet.
+        # Each stream's beginning: a record's position, and an index into its data.
+        self._starts: dict[int, tuple[Position, int]] = {}
+        # The streams whose oldest line may begin in an earlier record.
+        self._mid_line: set[int] = set()
 
     @property
     def is_found(self) -> bool:
@@ -218,7 +223,7 @@ class _Tail:
             self._bytes_left = min(self._bytes_left, _LOOK_BACK_BYTES)
 
     def part_of(self, position: Position, record: Record) -> Record:
-        """Return the part of a record that is in the tail or follows it. That may be empty."""
+        """Return the part of a record that is in the tail or after it. The part may be empty."""
         start, index = self._starts.get(record.stream, (self._newest, len(record.data)))
         if position > start:
             return record
@@ -233,7 +238,7 @@ class Lines:
 
     def feed(self, records: Iterable[Record]) -> Iterator[Record]:
         for stream, time, data in records:
-            if stream == GAP:  # No line goes on across a gap.
+            if stream == GAP:  # A line never continues across a gap.
                 yield from self.flush()
                 yield Record(stream, time, data)
                 continue

@@ -20,7 +20,7 @@ from stower.executor.runtimes.host import shim
 
 
 class Spec(msgspec.Struct):
-    """spec.json: what the shim runs, and what the executor needs to know about it."""
+    """The content of spec.json: what the shim runs, and what the executor needs to know of it."""
 
     container: str
     framework: str
@@ -31,15 +31,17 @@ class Spec(msgspec.Struct):
     stdin: bool = False
     stdin_once: bool = False
     stop_signal: int = signal.SIGTERM
-    size: list[int] = msgspec.field(default_factory=lambda: [0, 0])  # The terminal's.
-    streams: list[int] = msgspec.field(default_factory=list)  # Those that an exec passes on.
-    milli_cpus: int = 0  # These two are set by `docker update`.
+    # The terminal's lines and columns.
+    size: list[int] = msgspec.field(default_factory=lambda: [0, 0])
+    # The streams that an exec passes on to its client.
+    streams: list[int] = msgspec.field(default_factory=list)
+    milli_cpus: int = 0  # `docker update` sets the CPUs and the memory.
     memory: int = 0
     format: int = 1
 
 
 class Run(msgspec.Struct):
-    """state.json: the latest run."""
+    """The content of state.json, which describes the latest run."""
 
     started_at: float = 0.0
     pid: int = 0
@@ -57,7 +59,8 @@ class HostProcess:
         self.reactor = reactor
         self.folder = folder
         self.spec = spec
-        self.last_segment = 0  # Set at its removal, so that readers know what they miss.
+        # This is set at removal, so that readers can tell that they have missed output.
+        self.last_segment = 0
 
     @classmethod
     def create(cls, reactor: Reactor, folder: Path, spec: Spec) -> "HostProcess":
@@ -95,9 +98,9 @@ class HostProcess:
             )
 
     async def dial(self, command: str) -> Connection | None:
-        """Give the shim a command. None if there is no shim."""
+        """Send the shim a command and return the connection, or None if there is no shim."""
         try:
-            # Through a descriptor, since the folder's path may be too long for a socket's.
+            # Connect through a descriptor, since the folder's path may be too long for a socket.
             folder = os.open(self.folder, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 connection = await connect(self.reactor, f"/proc/self/fd/{folder}/sock")
@@ -125,9 +128,11 @@ class HostProcess:
             await self._bury(run)
 
     async def _bury(self, run: Run) -> None:
-        """The shim was killed, or the node rebooted. Nothing may go on running unwatched."""
+        """End a run whose shim was killed or whose node rebooted, so that nothing runs unwatched.
+        """
         with contextlib.suppress(psutil.Error, OSError):
-            if abs(psutil.Process(run.pid).create_time() - run.started_at) < 2:  # Not a reused id.
+            # The start time shows that the process id has not been reused.
+            if abs(psutil.Process(run.pid).create_time() - run.started_at) < 2:
                 os.killpg(run.pid, signal.SIGKILL)
         run.exit_code, run.finished_at = 128 + signal.SIGKILL, self.reactor.seconds()
         while True:
@@ -136,14 +141,14 @@ class HostProcess:
             await sleep(self.reactor, 1)
 
     def segments(self) -> list[int]:
-        """Return the numbers of its log's segments, oldest first."""
+        """Return the numbers of the log's segments, oldest first."""
         try:
             return shim.segments(str(self.folder))
         except FileNotFoundError:
             return []
 
     def record(self, run: Run) -> None:
-        with contextlib.suppress(FileNotFoundError):  # It has been removed.
+        with contextlib.suppress(FileNotFoundError):  # The process's folder may have been removed.
             _write(self.folder / "state.json", run)
 
 
@@ -154,7 +159,7 @@ def _write(path: Path, value: Spec | Run) -> None:
 
 
 class _ShimOutput(ProcessProtocol):
-    """Collects what the shim prints before it lets go of its output."""
+    """Collects the error that the shim prints before it closes its output."""
 
     def __init__(self) -> None:
         self.complaint: Deferred[str] = Deferred()

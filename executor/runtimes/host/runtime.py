@@ -27,7 +27,7 @@ from stower.executor.runtimes.host.process import HostProcess, Spec
 from stower.executor.runtimes.host.stats import stats
 from stower.executor.runtimes.host.volumes import Volumes
 
-# All that a process inherits of the executor's environment, which may hold secrets.
+# A process inherits only these variables, since the executor's environment may hold secrets.
 _INHERITED = ("PATH", "HOME", "USER", "LOGNAME", "LANG", "TZ", "TMPDIR")
 
 
@@ -47,7 +47,8 @@ class HostRuntime:
             for each in list(self._root.iterdir())
             if each.is_dir() and not os.path.lexists(each / "spec.json")
         ]
-        self._followed: set[tuple[str, float]] = set()  # Runs, by container and start.
+        # The runs that are being followed, by container and start time.
+        self._followed: set[tuple[str, float]] = set()
         self._starts: defaultdict[str, Signal] = defaultdict(Signal)
         self._execs = Execs(reactor, self._process)
         self._routes = Router(
@@ -71,7 +72,8 @@ class HostRuntime:
         await self._volumes.sweep()
         while self._leftovers:
             await in_thread(self._reactor, _remove_folder, self._leftovers.pop())
-        await forever()  # Each run is followed from when it is first seen.
+        # There is no event stream: `inspect` begins to follow each run that it finds.
+        await forever()
 
     async def relist(self, containers: tuple[str, ...]) -> None:
         await self.report_inventory()
@@ -179,7 +181,7 @@ class HostRuntime:
         return stats(self._reactor, request, self._process(container))
 
     async def _update(self, request: Request, container: str) -> Response:
-        """Nothing is enforced. The new size is kept only so that it is reported."""
+        """Store a new size, so that it is reported. The size is not enforced."""
         process, declared = self._process(container), declared_resources(await request.json())
         process.spec.milli_cpus = declared.milli_cpus or process.spec.milli_cpus
         process.spec.memory = declared.memory or process.spec.memory
@@ -245,5 +247,5 @@ def _spec(order: Prepare, config: dict[str, Any], node: Node, scratch: str) -> S
 
 
 def _words(value: Words) -> list[str]:
-    """One empty word is how a client says that there is no entry point."""
+    """Read a list of words. A client sends one empty word to say that there is no entry point."""
     return [] if words(value) == [""] else words(value)

@@ -55,7 +55,8 @@ class Log:
         self._number = max(self._sizes, default=0)
         self._in_gap = False  # Output has been lost since the last record was written.
         self._gap_marked = False
-        self._open_next()  # A run has segments of its own, in case the last one ended mid-record.
+        # Each run begins a new segment, in case the previous run ended in the middle of a record.
+        self._open_next()
         self.first = self._number
 
     def _open_next(self) -> None:
@@ -70,13 +71,13 @@ class Log:
 
     def _make_room(self) -> None:
         while sum(self._sizes.values()) > KEPT_BYTES:
-            # An attached client is behind, so the process waits, as it would in a container. Its
-            # exit must not wait, and by then no more than a pipe's worth of output is left.
+            # An attached client is behind, so the process waits, as it would in a container. Once
+            # the process has exited, stop waiting: no more than a pipe's worth of output is left.
             if not self._discard_oldest() and self._ended.wait(_READER_POLL_SECONDS):
                 return
 
     def _discard_oldest(self) -> bool:
-        """Return False if a reader has locked the oldest segment."""
+        """Delete the oldest segment. Return False if a reader has locked it."""
         oldest = min(self._sizes)
         with contextlib.suppress(FileNotFoundError), open(f"log.{oldest}", "rb") as segment:
             try:
@@ -88,7 +89,7 @@ class Log:
         return True
 
     def append(self, stream: int, data: bytes) -> None:
-        """A full disk costs output, not the process."""
+        """Record output. On a full disk the output is lost, and the process goes on."""
         try:
             self._write(RECORD.pack(stream, time.time(), len(data)) + data)
             self._in_gap = self._gap_marked = False
@@ -121,7 +122,7 @@ class Log:
             return
         try:
             os.ftruncate(self._file, self._sizes[self._number] + RECORD.size)
-        except OSError:  # The file is as large as a limit allows.
+        except OSError:  # The file has reached the limit on file size.
             self._rotate()
             self._make_room()
             os.ftruncate(self._file, RECORD.size)
@@ -190,10 +191,10 @@ class Child:
 
 
 def _explain(error: Exception, program: str, env: dict[str, str], cwd: str) -> str:
-    """In an engine's words, from which Docker's clients derive their exit status."""
+    """Word an error as an engine does, since Docker's clients derive their exit status from it."""
     if isinstance(error, OSError) and error.filename == cwd:
         return f"cannot enter the working directory {cwd!r}: {error.strerror}"
-    # The error may be that of a folder on the path which cannot be searched.
+    # The error may come from a folder on the PATH that cannot be searched.
     found = any(os.path.exists(os.path.join(each, program)) for each in os.get_exec_path(env))
     if "/" not in program and (isinstance(error, FileNotFoundError) or not found):
         return f'exec: "{program}": executable file not found in $PATH'
@@ -208,12 +209,13 @@ def _record_output(child: Child, log: Log, ended: threading.Event) -> None:
             deadline = time.monotonic() + _LINGER_SECONDS
         timeout = 1.0 if deadline is None else max(deadline - time.monotonic(), 0)
         ready = select.select(outputs, [], [], timeout)[0]
-        if deadline is not None and not ready:  # What is there is read, however late we are.
+        # Stop only when no output is ready, even if the deadline has passed.
+        if deadline is not None and not ready:
             break
         for descriptor in ready:
             try:
                 data = os.read(descriptor, LARGEST_RECORD)
-            except OSError:  # That is how a terminal ends.
+            except OSError:  # A terminal reports its end with an error.
                 data = b""
             if data:
                 log.append(outputs[descriptor], data)
@@ -254,7 +256,7 @@ def _accept(listener: socket.socket, child: Child, log: Log) -> None:
 
 
 def _draft(state: dict[str, float]) -> None:
-    """Written over in place, so that one which is there already needs no more of the disk."""
+    """Overwrite state.new in place, so that an existing draft needs no more disk space."""
     with open(os.open("state.new", os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
         file.write(json.dumps(state).ljust(_STATE_BYTES))
         file.flush()
@@ -268,7 +270,7 @@ def _save(state: dict[str, float]) -> None:
 
 
 def _save_with_retries(state: dict[str, float]) -> None:
-    """An exit status is kept until it can be written, or the folder has been removed."""
+    """Save the exit status, retrying until that works or the folder has been removed."""
     while os.path.exists("lock"):
         with contextlib.suppress(OSError):
             return _save(state)
@@ -283,7 +285,7 @@ def main(folder: str) -> None:
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
-        return  # It is running, which is what was asked for.
+        return  # Another shim is already running this process.
     with open("spec.json", encoding="utf-8") as file:
         spec = json.load(file)
     with contextlib.suppress(FileNotFoundError):

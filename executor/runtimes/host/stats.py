@@ -19,7 +19,8 @@ def stats(reactor: Reactor, request: Request, process: HostProcess) -> Response:
 
     async def samples() -> AsyncIterator[bytes]:
         last: dict[str, Any] = {"read": NEVER, "cpu_stats": {}}
-        if not streaming and not request.flag("one-shot"):  # A share of CPU takes two samples.
+        # A share of CPU is computed from two samples.
+        if not streaming and not request.flag("one-shot"):
             last = _sample(process)
             await sleep(reactor, 1)
         while True:
@@ -41,7 +42,8 @@ def _sample(process: HostProcess) -> dict[str, Any]:
     seconds, memory, threads = 0.0, 0, 0
     for member in members:
         with contextlib.suppress(psutil.Error), member.oneshot():
-            seconds += sum(member.cpu_times()[:4])  # With that of the children it has waited for.
+            # This includes the time of the children that it has waited for.
+            seconds += sum(member.cpu_times()[:4])
             memory += member.memory_info().rss
             threads += member.num_threads()
     cpus = os.cpu_count() or 1

@@ -39,7 +39,7 @@ class _Renderer:
         return self._last_time > self._until
 
     def render(self, record: Record) -> bytes:
-        # A gap has no time of its own, so the records around it decide whether it was asked for.
+        # A gap has no time of its own, so the records around it decide whether it is in range.
         if record.stream == GAP:
             if not self.is_past_until:
                 self._gap = record.data
@@ -58,7 +58,7 @@ class _Renderer:
         return self.render(line)
 
     async def finish(self) -> AsyncIterator[bytes]:
-        """Yield the last mark, and fail the stream if there has been any."""
+        """Yield the last mark, and then fail the stream if any gap was marked."""
         yield self._mark()
         if self._first_marked:
             raise OutputGapError(self._first_marked.decode())
@@ -84,7 +84,7 @@ def logs(request: Request, process: HostProcess) -> Response:
 
     async def body() -> AsyncIterator[bytes]:
         if request.text("tail").isdecimal():
-            # More digits than these ask for more lines than a log can hold.
+            # Twelve digits already ask for more lines than a log can hold.
             await reader.skip_to_last_lines(int(request.text("tail").lstrip("0")[:12] or 0))
         async for records in reader.follow() if request.flag("follow") else reader.so_far():
             if request.flag("timestamps"):
@@ -109,7 +109,7 @@ async def attach(
     with_stdin: bool,
     started: Callable[[], Awaitable[object]],
 ) -> Response:
-    """Output from this moment on (with `logs`: from the beginning), until the run ends."""
+    """Stream the output from now (with `logs`, from the beginning) until the run ends."""
     renderer = _Renderer(process.spec.tty, streams)
     reader = journal.Reader(process, request.scope, lossless=True)
     if not request.flag("logs"):

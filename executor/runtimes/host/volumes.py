@@ -39,7 +39,7 @@ class Volumes:
         self._report(InventoryListed(HOST, VOLUME, holdings))
 
     def _view(self, folder: Path) -> dict[str, Any]:
-        """As an engine would list it. The data counts even if its description is damaged."""
+        """Describe a volume as an engine would. It is listed even if volume.json is damaged."""
         try:
             saved = msgspec.json.decode((folder / "volume.json").read_bytes(), type=dict[str, Any])
         except (OSError, ValueError):
@@ -55,7 +55,7 @@ class Volumes:
         }
 
     def provide(self, volume: Shared) -> bool:
-        """Return whether it is new."""
+        """Create a volume unless it exists. Return whether it was created."""
         if volume.kind != VOLUME or not re.fullmatch(r"\w[\w.-]{0,254}", volume.name, re.ASCII):
             raise LaunchError(f"the image 'host' cannot have the {volume.kind} {volume.name!r}")
         try:
@@ -86,7 +86,7 @@ class Volumes:
         }
 
     def link(self, mounts: Iterable[Mount], volumes: Iterable[Shared], scratch: Path) -> None:
-        """Each at its path, taken from the scratch folder instead of from the root."""
+        """Link each volume at its mount path, taken from the scratch folder instead of the root."""
         provided = {each.name for each in volumes}
         places = [(scratch / posixpath.normpath(f"/{m.target}").lstrip("/"), m) for m in mounts]
         for place, mount in places:
@@ -102,7 +102,7 @@ class Volumes:
             place.symlink_to(self._root / mount.name / "data")
 
     async def remove(self, name: str) -> None:
-        """It is gone at once, however long its files take."""
+        """Remove a volume. A rename frees its name at once, however long its files take."""
         doomed = self._root / f".removed-{secrets.token_hex(8)}"
         try:
             (self._root / name).rename(doomed)

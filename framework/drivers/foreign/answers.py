@@ -11,5 +11,5 @@ def raw_stream(request: Request, body: AsyncIterator[bytes]) -> Response:
 
 
 async def not_known(request: Request) -> Response:
-    """So the framework describes a container from its own records."""
+    """Answer 404, so that the framework describes the container from its own records."""
     raise HttpError(404, f"the cluster has no answer to {request.method} {request.path}")

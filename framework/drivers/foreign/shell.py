@@ -1,4 +1,4 @@
-"""The loop around a driver's own core, and staying connected."""
+"""The base of a foreign driver: it runs the driver's core in a loop, and reconnects."""
 
 import logging
 from abc import ABC, abstractmethod
@@ -25,7 +25,7 @@ _STABLE_SECONDS = 30.0
 
 
 class RefusedForGood(StowerError):
-    """Connecting again cannot help."""
+    """The cluster has refused us in a way that reconnecting cannot mend."""
 
 
 class _NoStore:
@@ -34,7 +34,7 @@ class _NoStore:
 
 
 class ForeignDriver(ABC):
-    """Of its core's effects, a Message is for the framework, and any other is an order."""
+    """A core's effect that is a Message goes to the framework. Others go to `_carry_out`."""
 
     def __init__(self, context: DriverContext, core: Core[Any, Value]) -> None:
         self._reactor = context.reactor
@@ -47,7 +47,7 @@ class ForeignDriver(ABC):
     @property
     @abstractmethod
     def peer(self) -> str:
-        """Whom we are trying to reach, for messages."""
+        """The server that the driver connects to, for use in messages."""
 
     @abstractmethod
     async def _follow(self) -> None:
@@ -66,7 +66,7 @@ class ForeignDriver(ABC):
         await first_of(failure(), self._stay_connected())
 
     async def wait_until_ready(self) -> None:
-        """Wait until both cores can take more."""
+        """Wait until neither the driver's core nor the framework's is congested."""
         waiter: Deferred[None] | None
         while waiter := self._loop.congestion() or self._congestion():
             await waiter

@@ -14,7 +14,7 @@ from stower.common.runtime.asyncio_bridge import await_asyncio
 
 T = TypeVar("T")
 
-CONNECT_SECONDS, ANSWER_SECONDS = 10, 70  # An API server gives up on a call after 60.
+CONNECT_SECONDS, ANSWER_SECONDS = 10, 70  # An API server gives up on a call after 60 seconds.
 LARGEST_REPLY = 512 << 20
 
 
@@ -49,7 +49,7 @@ async def open_stream(
     silence: float | None,
     **options: Any,
 ) -> Response:
-    """The body is read as it comes, until the scope ends or the server is silent for so long."""
+    """Stream a response until `scope` closes, or the server is silent for `silence` seconds."""
     timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=silence)
 
     async def begin() -> aiohttp.ClientResponse:
@@ -68,7 +68,7 @@ async def open_stream(
 async def call(
     session: aiohttp.ClientSession, method: str, url: str, **options: Any
 ) -> tuple[int, bytes]:
-    """A status, and the whole of its body."""
+    """Return the response's status and its whole body."""
     timeout = aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=ANSWER_SECONDS)
 
     async def whole() -> tuple[int, bytes]:
@@ -87,7 +87,7 @@ def decode(data: bytes | msgspec.Raw, kind: type[T]) -> T:
 
 
 async def lines(body: Body, longest: int) -> AsyncIterator[list[bytes]]:
-    """Those that have arrived together."""
+    """Yield a body's lines, in batches of those that arrived together."""
     rest = b""
     async for chunk in chunks(body):
         *whole, rest = (rest + chunk).split(b"\n")

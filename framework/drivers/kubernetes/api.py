@@ -30,7 +30,8 @@ RENEW_SECONDS = 60.0  # Credentials are read again this often, and after a 401.
 PLUGIN_SECONDS = 60.0
 _PROTOCOLS = ("v5.channel.k8s.io", "v4.channel.k8s.io")
 
-logging.getLogger("kubernetes_asyncio").setLevel(logging.CRITICAL)  # It raises what it logs.
+# The library also raises every error that it logs.
+logging.getLogger("kubernetes_asyncio").setLevel(logging.CRITICAL)
 
 
 def check_source(settings: KubernetesSettings) -> None:
@@ -51,10 +52,10 @@ class Api:
         self._sessions: dict[tuple[object, ...], aiohttp.ClientSession] = {}
         self._session: aiohttp.ClientSession | None = None
         self.server = ""
-        self.namespace = settings.namespace  # Once it is known, it stays.
+        self.namespace = settings.namespace  # The namespace never changes once it is known.
 
     async def call(self, method: str, path: str, json: object = None, **query: object) -> bytes:
-        """A refusal is an HttpError."""
+        """Return the response's body. Raise HttpError if the server refuses the call."""
         session, options = await self._prepare(query)
         if json is not None:
             kind = "merge-patch+json" if method == "PATCH" else "json"
@@ -101,7 +102,8 @@ class Api:
                     await await_asyncio(self._load())
                 except (StowerError, CancelledError):
                     raise
-                except Exception as error:  # The library raises whatever a strange file leads to.
+                # A malformed file can make the library raise any exception.
+                except Exception as error:
                     raise StowerError(self._complaint(error)) from None
                 self._good_until = self._reactor.seconds() + RENEW_SECONDS
 
@@ -136,7 +138,8 @@ class Api:
             namespace = Path(SERVICE_TOKEN_FILENAME).with_name("namespace").read_text().strip()
         files = (found.ssl_ca_cert, found.cert_file, found.key_file)
         tls = (found.verify_ssl, *(each and Path(each).read_bytes() for each in files))
-        if tls not in self._sessions:  # An older one may still carry streams.
+        # Sessions for older certificates are kept, since they may still carry streams.
+        if tls not in self._sessions:
             self._sessions[tls] = RESTClientObject(found, maxsize=0).pool_manager
         self._session, self._configuration, self.server = (
             self._sessions[tls],
@@ -147,7 +150,8 @@ class Api:
 
     def _complaint(self, error: Exception) -> str:
         source = self._settings.kubeconfig or "this pod's service account"
-        if isinstance(error, yaml.YAMLError):  # Its message quotes the file, and so credentials.
+        # The error's message quotes the file, which holds credentials.
+        if isinstance(error, yaml.YAMLError):
             mark = getattr(error, "problem_mark", None)
             return f"{source} is not YAML" + (f" at line {mark.line + 1}" if mark else "")
         if isinstance(error, TimeoutError):

@@ -41,7 +41,8 @@ class Channels:
             with contextlib.suppress(ConnectionError):
                 async for chunk in source:
                     await self._send(_STDIN, chunk)
-                if self._socket.protocol == "v5.channel.k8s.io":  # Before it, input cannot end.
+                # Earlier versions of the protocol cannot signal the end of input.
+                if self._socket.protocol == "v5.channel.k8s.io":
                     await self._send(_CLOSE, bytes([_STDIN]))
 
         scope.callback(spawn(pass_on()).cancel)

@@ -13,7 +13,7 @@ from stower.framework.drivers.kubernetes.api import Api
 from stower.framework.drivers.kubernetes.channels import Channels
 from stower.framework.drivers.kubernetes.core.objects import MAIN
 
-MOST_KEPT = 10_000  # For their exit statuses to be read.
+MOST_KEPT = 10_000  # This many execs are kept, so that their exit statuses can be read.
 
 
 class _Options(msgspec.Struct):
@@ -86,7 +86,8 @@ class Execs:
             async for chunk in channels.output():
                 yield chunk
             found.running = False
-            if channels.exit_code is None:  # It was cut off, and must not pass for a success.
+            # The stream was cut off, which must not look like a success.
+            if channels.exit_code is None:
                 channels.exit_code = 255
 
         return raw_stream(request, output())

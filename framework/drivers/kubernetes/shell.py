@@ -41,7 +41,7 @@ class KubernetesDriver(ForeignDriver):
         self._core = core = KubernetesCore(context.reactor.seconds(), context.containers)
         super().__init__(context, core)
         self._settings = settings
-        # Not our name: another framework of that name would take our pods for strangers.
+        # The owner is random, since two frameworks of one name would delete each other's pods.
         self._owner = context.notes.get("kubernetes owner") or secrets.token_hex(8)
         self._namespace = (
             context.notes.get("kubernetes namespace", "") if core.runs.places() else ""

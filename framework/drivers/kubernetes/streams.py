@@ -63,7 +63,8 @@ class Streams:
         return raw_stream(request, await self._log(request, pod, own, **query))
 
     async def attach(self, request: Request, container: str) -> Response:
-        """A pod cannot be held back until we are attached, so early output comes from its log."""
+        """Attach to a pod. Its start cannot wait for a client, so early output comes from its log.
+        """
         if request.flag("stderr") and not request.flag("stdout"):
             raise Unsupported(_ONE_LOG)
         runs = self._core.runs
@@ -136,7 +137,7 @@ class Streams:
             del self._terminals[container]
 
     async def resize(self, request: Request, container: str) -> Response:
-        """Its size may come before the terminal is attached."""
+        """Resize a terminal. The size is kept, since it may arrive before the attach."""
         live = self._core.runs.current
         self._sizes = {key: size for key, size in self._sizes.items() if key in live}
         size = self._sizes[container] = (request.integer("h") or 0, request.integer("w") or 0)

@@ -17,7 +17,8 @@ Found = TypeVar("Found")
 Kept = TypeVar("Kept")
 
 PAGE = 500
-WATCH_SECONDS = 120  # Then the server ends it, so a longer silence means that it is gone.
+# The server ends a watch after this long, so a longer silence means that it is gone.
+WATCH_SECONDS = 120
 _LONGEST_EVENT = 16 << 20
 
 
@@ -78,7 +79,7 @@ class Watcher(Generic[Found, Kept]):
         on_change: Callable[[Kept, bool], None],
         wait_until_ready: Callable[[], Awaitable[None]],
     ) -> None:
-        """Tells of each object, and whether it was deleted. Ends only by raising."""
+        """Call `on_change` with each object and whether it was deleted. Ends only by raising."""
         while True:
             began, version = self._reactor.seconds(), self._version
             with contextlib.ExitStack() as scope, _translated_errors():
@@ -92,7 +93,8 @@ class Watcher(Generic[Found, Kept]):
                     timeoutSeconds=WATCH_SECONDS,
                     fieldSelector=self._selector,
                 )
-                with contextlib.suppress(ConnectionError):  # Only failing to resume is a loss.
+                # A broken watch is resumed. The connection counts as lost only if that fails.
+                with contextlib.suppress(ConnectionError):
                     async for batch in lines(response.body, _LONGEST_EVENT):
                         for line in batch:
                             self._take(msgspec.json.decode(line, type=_Event), on_change)

@@ -35,7 +35,7 @@ class Subscription(NamedTuple):
 
 def master_urls(text: str) -> list[str]:
     urls = [_origin(each.strip(), "http") for each in text.replace(";", ",").split(",")]
-    if not all(urls):  # The text is not shown, for it may hold a password.
+    if not all(urls):  # The error does not quote the text, which may hold a password.
         raise StowerError(
             "--master: give Mesos's masters as http[s]://HOST[:PORT],... with no path, "
             "user or ZooKeeper; see --principal"
@@ -85,14 +85,14 @@ class Api:
         self._session = await await_asyncio(make())
 
     def next_master(self) -> None:
-        """And read the secret again, since it may have been changed."""
+        """Move on to the next master, and read the secret again in case it has changed."""
         self.master, self._turns = self._urls[self._turns % len(self._urls)], self._turns + 1
         if self._settings.secret_file:
             pair = f"{self._settings.principal}:{read_secret(self._settings)}"
             self._headers["authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
 
     async def subscribe(self, scope: ExitStack, path: str, call: messages.Json) -> Subscription:
-        """At the leader, which becomes `master`."""
+        """Subscribe at the leader, following redirects. The leader becomes `master`."""
         options: dict[str, Any] = {"headers": self._headers, "data": msgspec.json.encode(call)}
         for _ in range(_MOST_REDIRECTS + 1):
             response = await web.open_stream(
@@ -102,7 +102,8 @@ class Api:
                 break
             scheme = urlsplit(self.master).scheme
             leader = _origin(response.headers.get("location", ""), scheme, any_path=True)
-            if not leader.startswith(scheme):  # Credentials must not go in the clear unasked.
+            # A redirect from HTTPS to HTTP would send the credentials in the clear.
+            if not leader.startswith(scheme):
                 raise ConnectionError("its reply is malformed: a redirect names no master")
             self.master = leader
         if response.status != 200:

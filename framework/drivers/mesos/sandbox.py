@@ -15,7 +15,7 @@ from stower.framework.drivers.foreign.core.runs import Run
 from stower.framework.drivers.mesos.api import OPERATOR, Api
 from stower.framework.drivers.mesos.core.core import MesosCore
 
-PIECE = 64 << 10  # An agent gives no more at once.
+PIECE = 64 << 10  # An agent returns no more than this at once.
 FIRST_POLL_SECONDS, LONGEST_POLL_SECONDS = 0.05, 0.5
 _FILES = {STDOUT: "stdout", STDERR: "stderr"}
 
@@ -70,7 +70,7 @@ class Sandbox:
         return raw_stream(request, output())
 
     async def _start(self, run: Run, stream: int, lines: int | None) -> int:
-        """Where its last so many lines begin."""
+        """Return the offset at which a stream's last `lines` lines begin."""
         size = (await self._read(run, stream, 0, 0)).size
         if not lines:
             return 0 if lines is None else size
@@ -88,14 +88,15 @@ class Sandbox:
     ) -> AsyncIterator[bytes]:
         pause = FIRST_POLL_SECONDS
         while True:
-            is_last, behind = run.ended or not follow, False  # Looked at before the files are.
+            # The run's end is checked before the files are read, so that no output is missed.
+            is_last, behind = run.ended or not follow, False
             for stream, offset in offsets.items():
                 try:
                     piece = await self._read(run, stream, offset, PIECE)
                 except ConnectionError:
                     if is_last:
                         raise
-                    break  # Its agent may be back soon.
+                    break  # The agent may be back soon.
                 if piece.data:
                     offsets[stream] += len(piece.data)
                     behind, pause = behind or offsets[stream] < piece.size, FIRST_POLL_SECONDS
@@ -110,7 +111,8 @@ class Sandbox:
         if (agent := self._core.agents.registered.get(run.instance)) is None:
             raise ConnectionError(f"node {run.node} is unreachable")
         info, secure = agent.agent_info, self._api.master.startswith("https")
-        named = f"{info.hostname}:{info.port}"  # A certificate is for the name.
+        # An agent's certificate is for its host name, not its IP address.
+        named = f"{info.hostname}:{info.port}"
         url = f"https://{named}" if secure else f"http://{agent.pid.partition('@')[2] or named}"
         path = f"/frameworks/{self.framework}/executors/{run.task}/runs/latest/{_FILES[stream]}"
         call = {

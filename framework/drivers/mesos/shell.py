@@ -25,7 +25,7 @@ from stower.framework.drivers.mesos.sandbox import Sandbox
 log = logging.getLogger(__name__)
 
 ABILITIES = Abilities("mesos", frozenset({Feature.HOST, Feature.FORGET}), launches.check_options)
-OFFER_SECONDS = 4.0  # A short filter, an allocation or two, and some slack.
+OFFER_SECONDS = 4.0  # This allows for a short filter, an allocation round or two, and some slack.
 _CAPABILITIES = (
     "MULTI_ROLE PARTITION_AWARE GPU_RESOURCES RESERVATION_REFINEMENT TASK_KILLING_STATE".split()
 )
@@ -56,7 +56,7 @@ class MesosDriver(ForeignDriver):
         self._settings = settings
         self._api = api.Api(context.reactor, urls, settings)
         self._id = context.notes.get(_ID_NOTE, "")
-        self._calls: Pipe[events.Call] = Pipe()  # Of the present connection, as is the next.
+        self._calls: Pipe[events.Call] = Pipe()  # Both queues are replaced at each new connection.
         self._listings: Pipe[events.ListAgents] = Pipe()
         self._sandbox = sandbox = Sandbox(context.reactor, self._api, core, self.until_started)
         routes = {
@@ -134,7 +134,7 @@ class MesosDriver(ForeignDriver):
         return {"type": "SUBSCRIBE", "subscribe": body} | ({"framework_id": known} if known else {})
 
     def _set_id(self, framework: str) -> None:
-        """It is stored before any launch, since launches come of events that follow this one."""
+        """Remember the framework id. It is stored before any launch, since offers come later."""
         self._id = self._sandbox.framework = framework
         self._deliver(Remember(_ID_NOTE, framework))
 
@@ -158,7 +158,8 @@ class MesosDriver(ForeignDriver):
             await self.wait_until_ready()
 
     async def _send(self, stream_id: str) -> None:
-        """After a failure we subscribe again, so a call that is in doubt can no longer arrive."""
+        """Send the calls in order. A failure ends the subscription, so the call cannot arrive late.
+        """
         async for call in self._calls:
             body = {
                 "type": call.type,

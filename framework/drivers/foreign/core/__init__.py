@@ -1,1 +1,1 @@
-"""The pure part: what the framework has been told, and what it has asked for."""
+"""The logic without I/O: what the framework has been told, and what it has asked for."""

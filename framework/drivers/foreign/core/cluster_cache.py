@@ -1,4 +1,4 @@
-"""The cluster as the framework has been told it, so that only changes are passed on."""
+"""The cluster as it was last reported to the framework, so that only changes are passed on."""
 
 from collections import defaultdict
 
@@ -17,8 +17,9 @@ class ClusterCache:
         self.nodes: dict[str, NodeChanged] = {}
         self.resources: defaultdict[str, NodeResources] = defaultdict(
             NodeResources
-        )  # With the claims of our tasks too.
-        self.changed: set[str] = set()  # Nodes, for the caller to take.
+        )  # These include the claims of our own tasks.
+        # The nodes that have changed. The caller reads and clears this set.
+        self.changed: set[str] = set()
         self._closed: dict[str, str] = {}
         self._others: dict[str, ClaimChanged] = {}
 
@@ -50,7 +51,7 @@ class ClusterCache:
         self.changed.add(node)
 
     def set_other(self, node: str, key: str, claim: Claim | None) -> None:
-        """A key is on one node only."""
+        """Set a claim that is not the framework's. If its key was on another node, it moves."""
         if (old := self._others.get(key)) and old.node != node:
             self.set_other(old.node, key, None)
         event = ClaimChanged(

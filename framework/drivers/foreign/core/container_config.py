@@ -12,13 +12,13 @@ from stower.common.errors import StowerError, Unsupported
 from stower.common.model.protocol import Task
 from stower.common.model.values import Payload
 
-# The framework itself sees to these, or they concern only the client.
+# The framework handles these options itself, or they concern only the client.
 FRAMEWORK_OPTIONS = frozenset(
     "Image Labels HostConfig AttachStdin AttachStdout AttachStderr StopTimeout ArgsEscaped "
     "NanoCpus CpuShares CpuQuota CpuPeriod Memory MemoryReservation RestartPolicy AutoRemove "
     "DeviceRequests ConsoleSize ContainerIDFile ExposedPorts".split()
 )
-FOREVER = 365 * 86400  # As a grace period, for clusters that need a number.
+FOREVER = 365 * 86400  # An endless grace period, for clusters that need a number.
 
 
 class PublishedPort(NamedTuple):
@@ -77,7 +77,7 @@ class ContainerConfig(msgspec.Struct):
             raise StowerError(str(error).replace("`", "")) from None
 
     def check(self) -> None:
-        """Raise now what a launch would."""
+        """Raise now for anything that would make a launch fail."""
         ports, _, network = list(self.ports()), list(self.binds()), self.HostConfig.NetworkMode
         if ports and network in ("host", "none"):
             raise Unsupported(f"a published port with --network {network}")
@@ -89,7 +89,7 @@ class ContainerConfig(msgspec.Struct):
         return 10 if self.StopTimeout is None else whole_grace(self.StopTimeout)
 
     def command(self) -> tuple[list[str], list[str]]:
-        """What stands in for the image's entry point, if anything does, and the arguments."""
+        """Return the entry point that replaces the image's, if there is one, and the arguments."""
         entry, arguments = words(self.Entrypoint), words(self.Cmd)
         return (arguments[:1], arguments[1:]) if entry == [""] else (entry, arguments)
 
@@ -104,7 +104,7 @@ class ContainerConfig(msgspec.Struct):
         return variables
 
     def limits(self, task: Task) -> tuple[bool, bool]:
-        """Whether the CPUs that it claims are a limit too, and whether the memory is."""
+        """Return whether the claimed CPUs are also a limit, and whether the claimed memory is."""
         host = self.HostConfig
         cpus = bool(host.NanoCpus or (host.CpuQuota or 0) > 0)
         return task.limited or cpus, task.limited or bool(host.Memory)
@@ -129,7 +129,7 @@ class ContainerConfig(msgspec.Struct):
             yield Bind(source, target, mode == "ro")
 
     def details(self) -> Payload:
-        """As an Update carries them."""
+        """Return the published ports, in the form of `Update.details`."""
         ports = [
             {"IP": address or "0.0.0.0", "PublicPort": host, "PrivatePort": inside, "Type": kind}
             for address, host, inside, kind in self.ports()

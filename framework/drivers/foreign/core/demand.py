@@ -4,7 +4,7 @@ from stower.common.model.protocol import Demand, Shape
 
 
 def by_node(demand: Demand) -> dict[str, set[Shape]]:
-    """The framework plans before it asks, so the shapes that could start now name one node."""
+    """Group shapes by node. The framework plans first, so a shape that can start names one node."""
     wanted: dict[str, set[Shape]] = {}
     for shape in demand.shapes:
         if len(shape.nodes) == 1:

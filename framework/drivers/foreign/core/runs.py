@@ -1,7 +1,7 @@
-"""The framework's tasks, from its side: which are under way, and which it wants stopped.
+"""The framework's tasks: which are under way, and which it wants stopped.
 
-A driver lives and dies with its framework, so nothing between the two is lost, and this begins
-from the framework's own records. Whatever of ours the cluster has beyond them is a stranger.
+A driver runs in its framework's process, so no message between the two is lost, and the driver
+starts from the framework's own records. Any other task of ours on the cluster is an orphan.
 """
 
 from collections.abc import Callable, Iterable
@@ -26,7 +26,7 @@ from stower.framework.core.container import Container, Phase, Removal
 from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.container_config import ContainerConfig, whole_grace
 
-LAUNCH_SECONDS = 900.0  # Long, since nothing tells how a pull is getting on.
+LAUNCH_SECONDS = 900.0  # The limit is long, since these clusters do not report a pull's progress.
 
 
 @dataclass(slots=True, eq=False)
@@ -39,9 +39,10 @@ class Run:
     own_grace: int = 0
     has_memory_limit: bool = False
     details: Payload = EMPTY
-    attachments: int = 0  # Clients that are yet to come for its output from the beginning.
+    # The number of clients that will attach and want the output from its beginning.
+    attachments: int = 0
     started_at: float = 0.0
-    grace: int | None = None  # Set once it is to be stopped.
+    grace: int | None = None  # The grace period, which is set once the run is to be stopped.
     ended: bool = False
 
 
@@ -57,9 +58,10 @@ class Runs:
         self._context = context
         self._cache = cache
         self._review = review
-        self.live: dict[str, Run] = {}  # By task.
-        self.current: dict[str, Run] = {}  # The same, by container.
-        self.last: dict[str, Run] = {}  # By container: the latest to have run, which has its logs.
+        self.live: dict[str, Run] = {}  # The runs under way, by task.
+        self.current: dict[str, Run] = {}  # The runs under way, by container.
+        # Each container's latest run that started, which has the container's logs.
+        self.last: dict[str, Run] = {}
         self._removals: dict[str, Remove] = {}
         for container in containers:
             self._restore(container)
@@ -102,7 +104,7 @@ class Runs:
             if self._cache.is_reachable(run.node):
                 message = f"{run.node} did not start it in {show_seconds(LAUNCH_SECONDS)}"
                 self.end(run, TaskState.DROPPED, message, Fault.NODE)
-            else:  # It may be running.
+            else:  # The node is unreachable, so the task may be running.
                 self._start_launch_timer(run)
 
         self._context.time_out(LAUNCH_SECONDS, run, give_up)
@@ -126,7 +128,7 @@ class Runs:
         self._finish(run, TaskState.EXITED, **facts)
 
     def vanished(self, run: Run, message: str) -> None:
-        """It is certainly not running, and that is all that is known."""
+        """End a run that is certainly not running, and of which nothing more is known."""
         if run.started_at and run.grace is not None:
             self.exited(run, 128 + SIGKILL, 0)
         else:
@@ -166,11 +168,11 @@ class Runs:
             self._review(last)
 
     def places(self) -> set[tuple[str, str]]:
-        """The nodes that we have anything on, each with its instance."""
+        """Return the name and instance of each node that has a run of ours."""
         return {(run.node, run.instance) for run in (*self.live.values(), *self.last.values())}
 
     def lose_node(self, name: str, instance: str) -> None:
-        """It will not return. The framework draws the same conclusions by itself."""
+        """Drop a node that will not return. The framework ends the node's tasks by itself."""
         for run in dict.fromkeys((*self.live.values(), *self.last.values())):
             if (run.node, run.instance) == (name, instance):
                 if self.last.get(run.container) is run:
@@ -190,6 +192,7 @@ class Runs:
 def _grace(run: Run, kill: Kill) -> int:
     if kill.signal == SIGKILL:
         return 0
-    if kill.signal and kill.grace_seconds is None:  # A bare TERM cannot be sent.
+    # These clusters cannot send TERM without a later KILL.
+    if kill.signal and kill.grace_seconds is None:
         return run.own_grace
     return whole_grace(kill.grace_seconds)

@@ -1,1 +1,1 @@
-"""The pure part of the driver for Kubernetes."""
+"""The logic of the driver for Kubernetes, free of I/O."""

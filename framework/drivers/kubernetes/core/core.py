@@ -57,7 +57,8 @@ class KubernetesCore(Core[events.Event, Value]):
                 self._cache.lose(event.reason)
             case Revoke():
                 self.context.emit(event)
-            case _:  # Listing is our reconciling, and the front door refuses what is left.
+            # A listing takes the place of reconciling, and the API refuses all other calls.
+            case _:
                 pass
 
     def _decide(self) -> None:

@@ -1,4 +1,4 @@
-"""What the shell tells the core, and the orders that it gets."""
+"""The events that the driver gives its core, and the orders that the core returns."""
 
 from stower.common.model.protocol import Task
 from stower.common.model.values import Value
@@ -28,7 +28,7 @@ class Create(Value, frozen=True):
 
 
 class Expire(Value, frozen=True):
-    """Give it a deadline that has passed. Its kubelet stops it, and its logs stay."""
+    """Give a pod a deadline that has passed. Its kubelet then stops it, and its logs stay."""
 
     pod: str
 
@@ -43,7 +43,7 @@ Order = Create | Expire | Delete
 
 class Answered(Value, frozen=True):
     order: Order
-    status: int  # 0 if there was no answer.
+    status: int  # The status is 0 if there was no answer.
     message: str = ""
 
 

@@ -1,4 +1,4 @@
-"""The pod for a task."""
+"""Builds the manifest of a task's pod."""
 
 import re
 from collections.abc import Mapping
@@ -19,7 +19,8 @@ OPTIONS = (
     "Cmd Entrypoint Env WorkingDir Hostname User Tty OpenStdin StdinOnce NetworkMode PortBindings "
     "Binds Privileged ReadonlyRootfs CapAdd CapDrop"
 ).split()
-# Unreachable is not dead. Left to itself, the cluster would evict after five minutes.
+# Pods tolerate these taints. Otherwise the cluster would evict them from an unreachable node after
+# five minutes, though they may still be running.
 _AWAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
@@ -78,7 +79,8 @@ def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) ->
         | {
             "nodeName": node,
             "restartPolicy": "Never",
-            "terminationGracePeriodSeconds": max(config.grace, 1),  # With 0, nothing waits for it.
+            # With 0, Kubernetes would not wait for the pod's process to end.
+            "terminationGracePeriodSeconds": max(config.grace, 1),
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "tolerations": [{"key": k, "operator": "Exists"} for k in sorted(settings.tolerate)]
@@ -94,7 +96,7 @@ def _runtime_class(task: Task, settings: KubernetesSettings) -> str:
 
 
 def _literal(text: str) -> str:
-    """A kubelet expands $(NAME), and reads $$ as $."""
+    """Escape a text for a kubelet, which expands $(NAME) and reads $$ as $."""
     return text.replace("$", "$$")
 
 

@@ -8,7 +8,7 @@ from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.runs import Runs
 from stower.framework.drivers.kubernetes.core.objects import KubernetesNode
 
-ALL = ""  # As a node's name.
+ALL = ""  # This name stands for every node.
 FIRST_PAUSE_SECONDS, LONGEST_PAUSE_SECONDS = 1.0, 30.0
 
 
@@ -17,7 +17,8 @@ class Nodes:
         self._context = context
         self._cache = cache
         self.kube_nodes: dict[str, KubernetesNode] = {}
-        self._pods: defaultdict[str, set[str]] = defaultdict(set)  # That count against its limit.
+        # The pods that count against each node's limit.
+        self._pods: defaultdict[str, set[str]] = defaultdict(set)
         self._pauses: dict[str, str] = {}
         self._refusals: Counter[str] = Counter()
 
@@ -43,7 +44,7 @@ class Nodes:
         return max(most - len(self._pods[node]), 0)
 
     def pause(self, node: str, reason: str) -> None:
-        """After a refusal that our books do not explain. Those of one moment count as one."""
+        """Close a node for a while after an unexplained refusal. Refusals meanwhile are ignored."""
         if node not in self._pauses:
             self._refusals[node] += 1
             self._pauses[node] = reason

@@ -1,4 +1,4 @@
-"""The fields of the API server's objects that we read, and the little that we keep of them."""
+"""The fields that we read of the API server's objects, and the summaries that we keep."""
 
 import functools
 import math
@@ -15,7 +15,8 @@ from stower.common.model.resources import NOTHING, WHOLE, Claim, Port, Resources
 from stower.common.model.values import Value
 
 OWNER, TASK, CONTAINER = "stower/owner", "stower/task", "stower/container"
-MAIN = "main"  # The container of our pods. Admission may add others.
+# The name of the container in our pods. Admission controllers may add other containers.
+MAIN = "main"
 
 _QUANTITY = re.compile(
     r"\+?([0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE]([+-]?[0-9]{1,18})|([KMGTPE]i|[numkMGTPE]))?"
@@ -107,7 +108,7 @@ class _PodSpec(_ApiObject, frozen=True):
 
 
 class Moment(float):
-    """Seconds since 1970. Whoever decodes reads it from its text."""
+    """Seconds since 1970. The decoder's hook converts the API's text to this type."""
 
 
 def seconds(moment: Moment | None) -> float:
@@ -131,8 +132,9 @@ class State(_ApiObject, frozen=True):
 class _ContainerStatus(_ApiObject, frozen=True):
     name: str
     state: State = State()
-    allocated_resources: Amounts = field(default_factory=dict)  # What its kubelet has admitted.
-    resources: _Requirements = _Requirements()  # What its runtime has applied.
+    # The resources that the kubelet has admitted.
+    allocated_resources: Amounts = field(default_factory=dict)
+    resources: _Requirements = _Requirements()  # The resources that the runtime has applied.
 
 
 class _PodStatus(_ApiObject, frozen=True):
@@ -159,14 +161,14 @@ class KubernetesNode(Value, frozen=True):
 
 
 class OwnPodStatus(Value, frozen=True):
-    """More of a pod that is ours."""
+    """The details that are kept only for a pod of ours."""
 
     task: str
     container: str
     state: State
-    reason: str = ""  # The kubelet's, for refusing or ending the whole pod.
+    reason: str = ""  # The kubelet's reason for refusing or ending the whole pod.
     message: str = ""
-    disruption: str = ""  # What is being done to it by others.
+    disruption: str = ""  # Why someone else is evicting or preempting the pod.
     deleting: bool = False
     has_deadline: bool = False
     tty: bool = False
@@ -174,15 +176,15 @@ class OwnPodStatus(Value, frozen=True):
 
 
 class Pod(Value, frozen=True):
-    key: str  # Its namespace and name.
+    key: str  # The pod's namespace and name.
     node: str
-    claim: Claim | None  # None once it has ended.
+    claim: Claim | None  # The claim is None once the pod has ended.
     own: OwnPodStatus | None = None
 
 
 @functools.lru_cache(4096)
 def quantity(text: str, scale: int = 1) -> int:
-    """Rounded up, as the API server does."""
+    """Parse a quantity, rounding up as the API server does."""
     if not (match := _QUANTITY.fullmatch(text)):
         raise ValueError(f"{text[:40]!r} is not a quantity")
     number, exponent, unit = match.groups()
@@ -225,7 +227,7 @@ def pod(found: PodObject, gpu: str, owner: str, namespace: str) -> Pod:
     ended = status.phase in ("Succeeded", "Failed")
     claim = None if ended else Claim(_requests(found, gpu), _ports(spec))
     ours = meta.namespace == namespace and meta.labels.get(OWNER) == owner
-    # A copy, as `kubectl debug` makes, is not ours.
+    # The name must match too, since a copy such as `kubectl debug` makes is not ours.
     ours = ours and meta.name == pod_name(
         meta.annotations.get(CONTAINER, ""), meta.annotations.get(TASK, "")
     )
@@ -262,7 +264,7 @@ def _own(found: PodObject) -> OwnPodStatus:
 
 
 def _requests(found: PodObject, gpu: str) -> Resources:
-    """As kube-scheduler counts: the most that it needs at any time, and its overhead."""
+    """Count a pod's requests as kube-scheduler does: its peak need, plus its overhead."""
     spec, status = found.spec, found.status
     statuses = (*status.container_statuses, *status.init_container_statuses)
     held = {
@@ -276,7 +278,8 @@ def _requests(found: PodObject, gpu: str) -> Resources:
 
     def asked(each: _Container) -> Resources:
         """A container that is being resized counts as the larger of its old and its new size."""
-        if is_infeasible and each.name in held:  # It will never get the size that its spec gives.
+        # The container will never get the size in its spec.
+        if is_infeasible and each.name in held:
             return held[each.name]
         return _room(each.resources.requests, gpu).at_least(held.get(each.name, NOTHING))
 

@@ -14,10 +14,12 @@ class Offers:
     def __init__(self, context: Context[Value], cache: ClusterCache) -> None:
         self._context = context
         self._cache = cache
-        self._wanted: dict[str, set[Shape]] = {}  # By node.
-        self._open: dict[str, tuple[Offer, set[Shape]]] = {}  # By node, with what it was made for.
-        self._nodes: dict[str, str] = {}  # By offer.
-        self._declined: dict[str, set[Shape]] = {}  # Until the node changes, or for a while.
+        self._wanted: dict[str, set[Shape]] = {}  # The demanded shapes, by node.
+        # Each node's open offer, with the shapes that it was made for.
+        self._open: dict[str, tuple[Offer, set[Shape]]] = {}
+        self._nodes: dict[str, str] = {}  # The node of each open offer.
+        # The declined shapes by node, until the node changes or the filter expires.
+        self._declined: dict[str, set[Shape]] = {}
         self._due: set[str] = set()
         self._made = 0
 
@@ -26,7 +28,7 @@ class Offers:
         self._due |= {node for node, shapes in self._wanted.items() if shapes != before.get(node)}
 
     def answered(self, answer: Accept | Decline) -> bool:
-        """Whether all of its offers were still open."""
+        """Close the answered offers, and return whether all of them were still open."""
         nodes = [self._nodes.pop(each) for each in answer.offers if each in self._nodes]
         for node in nodes:
             _, shapes = self._open.pop(node)

@@ -9,8 +9,9 @@ from stower.framework.drivers.kubernetes.core.objects import OwnPodStatus, Proce
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
 _NO_START = ("StartError", "ContainerCannotRun")
-_NOT_SEEN = "ContainerStatusUnknown"  # A kubelet makes this end up, if it has found no container.
-# A kubelet tries again after any error. Only its words tell whether that may help.
+# A kubelet gives this reason when it has found no container for a pod.
+_NOT_SEEN = "ContainerStatusUnknown"
+# A kubelet retries after any error. Only the error's text tells whether that may help.
 _WILL_NOT_PULL = re.compile(
     "not found|not present|does not exist|denied|unauthorized|forbidden|"
     "manifest unknown|no match for|invalid",
@@ -24,7 +25,7 @@ def lacked_room(own: OwnPodStatus) -> bool:
 
 
 def was_refused(run: Run, own: OwnPodStatus) -> bool:
-    """Of a run that has ended. A node that is under pressure gives "Evicted" as its reason."""
+    """Whether a node refused an ended run's pod. A node under pressure says "Evicted"."""
     turned_away = own.reason or own.deleting
     return bool(turned_away) and not run.started_at and run.grace is None
 
@@ -66,7 +67,8 @@ def interference(own: OwnPodStatus) -> str:
 
 def _exited(runs: Runs, run: Run, own: OwnPodStatus, ended: Process) -> None:
     runs.started(run, seconds(ended.started_at))
-    if run.grace is None and interference(own):  # Its exit status says nothing of its work.
+    # The pod was evicted or deleted, so its exit status says nothing of its work.
+    if run.grace is None and interference(own):
         runs.vanished(run, interference(own))
     else:
         at = seconds(ended.finished_at)

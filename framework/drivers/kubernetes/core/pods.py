@@ -1,4 +1,4 @@
-"""Brings the cluster's pods in line with the framework's tasks, and tells it of all the others."""
+"""Brings our pods in line with the framework's tasks, and reports other pods as claims."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ from stower.framework.drivers.kubernetes.core.nodes import ALL, Nodes
 from stower.framework.drivers.kubernetes.core.objects import Pod, pod_name
 
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 0.25, 30.0
-# These refuse every pod for now, rather than this one for good.
+# An error with one of these texts refuses every pod for now, and not just one pod for good.
 _NAMESPACE_REFUSALS = (
     "exceeded quota",
     "status unknown for quota",
@@ -43,8 +43,9 @@ class Pods:
         self._runs = runs
         self.namespace = ""
         self.known: dict[str, Pod] = {}
-        self._creations: dict[str, _PendingCall] = {}  # By task, until one is answered.
-        self._stops: dict[str, _PendingCall] = {}  # By pod, until it is gone.
+        self._creations: dict[str, _PendingCall] = {}  # The creates that await an answer, by task.
+        # The latest stop of each pod, until the pod is gone.
+        self._stops: dict[str, _PendingCall] = {}
         self._expected: list[Run] = []
 
     def key(self, run: Run) -> str:
@@ -72,7 +73,8 @@ class Pods:
                 self._runs.vanished(run, "its pod is gone")
 
     def seen(self, pod: Pod) -> None:
-        if (old := self.known.get(pod.key)) and old.node != pod.node:  # Another of the same name.
+        # This is a new pod with the old one's name.
+        if (old := self.known.get(pod.key)) and old.node != pod.node:
             self.deleted(old)
         self.known[pod.key] = pod
         self._follow(pod)
@@ -91,7 +93,7 @@ class Pods:
             self._review(pod)
         elif run.ended:
             self._nodes.count(run.node, key, False)
-        if run.ended and run.started_at:  # That may have made room in a quota.
+        if run.ended and run.started_at:  # The run's end may have made room in a quota.
             self._nodes.resume(ALL)
 
     def _follow(self, pod: Pod, deleted: bool = False) -> None:
@@ -109,7 +111,7 @@ class Pods:
     def _review(self, pod: Pod) -> None:
         own = pod.own
         run = self._runs.live.get(own.task) if own else None
-        if run and pod.claim:  # Admission may have made it larger than its task.
+        if run and pod.claim:  # An admission controller may have made the pod larger than its task.
             self._record_claim(pod, Claim(pod.claim.resources.beyond(run.claim.resources)))
         else:
             self._record_claim(pod, pod.claim)
@@ -119,11 +121,13 @@ class Pods:
         if run is None:
             if not (last and last.task == own.task):
                 self._stop(pod, Delete(pod.key, 1))
-            elif pod.claim and not (own.has_deadline or own.deleting):  # Others run on in it.
+            # The task has ended, but other containers in its pod still run.
+            elif pod.claim and not (own.has_deadline or own.deleting):
                 self._stop(pod, Expire(pod.key))
         elif run.grace == run.own_grace and run.started_at:
             self._stop(pod, Expire(pod.key))
-        elif run.grace is not None:  # With 0, the pod would be gone before its process is.
+        # With a grace of 0, the pod would be gone before its process is.
+        elif run.grace is not None:
             self._stop(pod, Delete(pod.key, max(run.grace, 1) if run.started_at else 1))
 
     def _record_claim(self, pod: Pod, claim: Claim | None) -> None:
@@ -156,11 +160,15 @@ class Pods:
             self._refused(run, answer)
 
     def _in_doubt(self, pending: _PendingCall, run: Run, answer: Answered) -> None:
-        """Its name makes it safe to ask again. If we give up and it appears, it is a stranger."""
+        """Retry a create that may have worked, which the pod's fixed name makes safe.
+
+        If the create is given up and the pod appears after all, it is deleted as an orphan.
+        """
         if run.grace is not None:
             self._runs.vanished(run, "it was stopped before its pod was made")
         elif answer.status in (400, 403, 404, 413, 422) and pending.failures > 2:
-            self._refused(run, answer)  # By now we would have seen a pod that was made before.
+            # If an earlier attempt had created the pod, the watch would have shown it by now.
+            self._refused(run, answer)
         else:
             self._nodes.pause(ALL, f"pods cannot be created: {answer.message}")
             self._creations[run.task] = pending

@@ -1,1 +1,1 @@
-"""The pure part of the driver for Mesos."""
+"""The logic of the driver for Mesos, free of I/O."""

@@ -19,7 +19,8 @@ class Agents:
         self.registered: dict[str, messages.Agent] = {}  # By id.
         self.names: dict[str, str] = {}
         self._ids: dict[str, str] = {}
-        for name, agent in sorted(runs.places()):  # They are away until we hear of them.
+        # The agents of earlier runs count as unreachable until Mesos reports them.
+        for name, agent in sorted(runs.places()):
             self.names[agent], self._ids[name] = name, agent
             cache.describe(Node(name, NOTHING, agent, self._runtimes), reachable=False)
 
@@ -31,7 +32,7 @@ class Agents:
         self.refresh(agents)
 
     def refresh(self, agents: tuple[messages.Agent, ...]) -> None:
-        """The events say who is registered: a list may be older than they are."""
+        """Update only agents that are registered, since the list may be older than the events."""
         for each in agents:
             if each.agent_info.id.value in self.registered:
                 self.add(each)
@@ -58,7 +59,7 @@ class Agents:
         self._cache.describe(node, agent.active, "Mesos has deactivated it" * drained)
 
     def remove(self, agent: str) -> None:
-        """It may return, with its tasks still running."""
+        """Mark an agent as unreachable. It may return, with its tasks still running."""
         self.registered.pop(agent, None)
         if agent in self.names:
             self._cache.describe(self._cache.nodes[self.names[agent]].node, reachable=False)
@@ -72,6 +73,6 @@ class Agents:
         name = info.hostname if info.port == USUAL_PORT else f"{info.hostname}-{info.port}"
         if (other := self._ids.get(name)) in self.registered and self.registered[other].active:
             name += f"-{info.id.value[-6:]}"
-        elif other:  # The same machine, which has started afresh.
+        elif other:  # This is the same machine, with a new agent id.
             self.forget(other)
         self.names[info.id.value], self._ids[name] = name, info.id.value

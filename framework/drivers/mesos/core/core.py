@@ -81,7 +81,8 @@ class MesosCore(Core[events.Event, Value]):
                 self._list()
             case Revoke():
                 self.context.emit(event)
-            case _:  # We acknowledge and reconcile unasked, and the front door refuses the rest.
+            # The driver acknowledges and reconciles by itself, and the API refuses all other calls.
+            case _:
                 pass
 
     def _from_mesos(self, event: messages.MesosMessage) -> None:
@@ -111,7 +112,8 @@ class MesosCore(Core[events.Event, Value]):
 
     def _decide(self) -> None:
         declines, self._declines = self._declines, []
-        for each in declines:  # After the demand that came with them, which sets their filters.
+        # Declines wait for the end of the step, because the step's demand decides their filters.
+        for each in declines:
             self._offers.decline(each.offers)
         self._offers.settle()
 

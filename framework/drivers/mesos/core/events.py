@@ -1,4 +1,4 @@
-"""What the shell tells the core, and the orders that it gets."""
+"""The events that the driver gives its core, and the orders that the core returns."""
 
 from stower.common.model.values import Value
 from stower.framework.core.model.events import ClusterLost, DriverCall
@@ -13,24 +13,25 @@ class Connected(Value, frozen=True):
 
 
 class Call(Value, frozen=True):
-    """Of the scheduler API. Calls are made in order, and one that fails ends the connection."""
+    """A call of the scheduler API. Calls are made in order, and a failure ends the connection."""
 
     type: str
     body: messages.Json
 
     def __repr__(self) -> str:
-        return f"<{self.type}>"  # A launch holds an environment.
+        # The body is hidden, since a launch holds a container's environment.
+        return f"<{self.type}>"
 
 
 class Rejected(Value, frozen=True):
-    """The master found these tasks' call malformed."""
+    """The master rejected the call that launched these tasks as malformed."""
 
     tasks: tuple[str, ...]
     message: str
 
 
 class ListAgents(Value, frozen=True):
-    """No event tells of reservations, or of an agent that is drained or has lost its connection."""
+    """List the agents: no event reports reservations, a drain or a lost agent connection."""
 
 
 Order = Call | ListAgents

@@ -1,7 +1,7 @@
-"""The TaskInfo for a task.
+"""Builds the TaskInfo for a task.
 
 An agent gives a command's environment to its executor too, which runs on the host and often as
-root. So a user's variables for a container never go there.
+root. So a user's variables for a container are never put in the command's environment.
 """
 
 from collections.abc import Mapping
@@ -51,7 +51,7 @@ def task_info(task: Task, agent: str, resources: list[Json]) -> Json:
         "task_id": {"value": task.id},
         "agent_id": {"value": agent},
         "resources": resources,
-        # Left out, they would be what is reserved, which is little if nothing was asked for.
+        # Without limits, Mesos would enforce the reservation, which is small by default.
         "limits": {
             name: {"value": amounts[name] / 1000 if is_limit else "Infinity"}
             for name, is_limit in zip(("cpus", "mem"), config.limits(task), strict=True)

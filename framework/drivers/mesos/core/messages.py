@@ -35,7 +35,7 @@ class Resource(MesosMessage, frozen=True):
     scalar: Scalar = Scalar()
     ranges: Ranges = Ranges()
     role: str = "*"
-    reservations: tuple[Json, ...] = ()  # A task must repeat them exactly.
+    reservations: tuple[Json, ...] = ()  # A task must repeat the reservations exactly.
     revocable: Json | None = None
 
 
@@ -105,8 +105,8 @@ class State(MesosMessage, frozen=True):
 
 
 class Subscribed(MesosMessage, frozen=True):
-    framework_id: Id | None = None  # From the scheduler API.
-    get_state: State | None = None  # From the operator API.
+    framework_id: Id | None = None  # The scheduler API sets this.
+    get_state: State | None = None  # The operator API sets this.
     heartbeat_interval_seconds: Annotated[float, Meta(gt=0, le=86400)] = 15
 
 
@@ -133,7 +133,7 @@ class TaskAdded(MesosMessage, frozen=True):
 class TaskUpdated(MesosMessage, frozen=True):
     framework_id: Id
     status: Status
-    state: str  # The latest. The status may be behind it.
+    state: str  # The task's latest state. `status` may be behind it.
 
 
 class AgentAdded(MesosMessage, frozen=True):
@@ -158,7 +158,7 @@ Body = (
 
 
 class Event(MesosMessage, frozen=True):
-    """Of either API. Its body is under the name of its type."""
+    """An event of either API. Its body is in the field that is named after its type."""
 
     type: str
     subscribed: Subscribed | None = None
@@ -173,6 +173,6 @@ class Event(MesosMessage, frozen=True):
 
     @property
     def body(self) -> Body | None:
-        """None for the types that say nothing to us."""
+        """The event's body, or None for a type that the driver ignores."""
         name = self.type.lower()
         return getattr(self, name) if name in self.__struct_fields__[1:] else None

@@ -1,7 +1,8 @@
-"""Mesos's offers, passed on as they come, and the filters, suppressing and reviving around them.
+"""Passes on Mesos's offers, and sets filters, suppresses and revives.
 
-Reviving clears every filter, so it is done at most once in a while. Until it may be done again,
-nothing is set that only reviving would undo: filters are short, and offers are not suppressed.
+Reviving clears every filter, so it is done at most every REVIVE_SECONDS. Until it may be done
+again, nothing is set that only reviving would undo: filters are short, and offers are not
+suppressed.
 """
 
 import math
@@ -29,10 +30,14 @@ class Offers:
         self.end_all()
 
     def end_all(self) -> None:
-        self._open: dict[str, tuple[str, messages.Offer]] = {}  # By id, with its node.
-        self._declined: dict[float, list[str]] = {}  # By filter, to go in one call.
-        self._filtered: dict[str, Resources] = {}  # What was free when a long filter was set.
-        self._wanted: dict[str, set[Shape]] = {}  # By the one node that they name.
+        # The open offers by id, each with its node.
+        self._open: dict[str, tuple[str, messages.Offer]] = {}
+        # The offers to decline, by filter length, so that each length takes one call.
+        self._declined: dict[float, list[str]] = {}
+        # What was free on each node when a long filter was set.
+        self._filtered: dict[str, Resources] = {}
+        # The demanded shapes, by the one node that they name.
+        self._wanted: dict[str, set[Shape]] = {}
         self._new: set[str] = set()
         self._idle = self._suppressed = True
 
@@ -50,7 +55,7 @@ class Offers:
             self._context.emit(Rescind(offer, "Mesos has taken it back"))
 
     def take(self, ids: tuple[str, ...]) -> list[messages.Offer] | None:
-        """For an accept. One that has ended would void the whole call, so then none is used."""
+        """Return the offers for an accept. If one has ended, decline them all and return None."""
         if all(each in self._open for each in ids):
             found = [self._open[each][1] for each in ids]
             if len({each.agent_id.value for each in found}) == 1:
@@ -99,7 +104,8 @@ class Offers:
         return any(free.covers(each.resources) for each in self._wanted.get(node, ()))
 
     def _is_hidden(self, node: str) -> bool:
-        """A filter ends by itself once more is free than was refused."""
+        """Whether a filter hides a wanted node. Mesos lifts it once more is free than was refused.
+        """
         refused = self._filtered.get(node)
         free = self._cache.resources[node].free
         return refused is not None and refused.covers(free) and self._is_wanted(node)

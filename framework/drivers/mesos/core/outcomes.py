@@ -8,7 +8,7 @@ from stower.framework.drivers.foreign.core.runs import Run, Runs
 from stower.framework.drivers.mesos.core.messages import Status
 
 UNDER_WAY = ("TASK_STAGING", "TASK_STARTING", "TASK_RUNNING", "TASK_KILLING")
-# The last three are not certain. If such a task turns up after all, it is a stranger.
+# The last three states are not certain. If such a task turns up, it is killed as an orphan.
 _GONE = ("TASK_DROPPED", "TASK_GONE", "TASK_GONE_BY_OPERATOR", "TASK_UNKNOWN", "TASK_LOST")
 _ENDING = re.compile(
     r"(?:Command|Container) (?:exited with status ([0-9]{1,3})|terminated with signal ([^(]+))"
@@ -17,7 +17,7 @@ _SIGNALS = {signal.strsignal(number): number for number in range(1, 32)}
 
 
 def exit_code(status: Status) -> int | None:
-    """An executor gives it only in words."""
+    """Return the exit code, which a Mesos executor gives only in the status's message."""
     if status.state == "TASK_FINISHED":
         return 0
     if not (match := _ENDING.match(status.message)):
@@ -51,7 +51,7 @@ def follow(runs: Runs, run: Run, status: Status) -> None:
         runs.exited(run, 128 + SIGKILL, status.timestamp, oom_killed=True)
     elif code is not None:
         runs.exited(run, code, status.timestamp, oom_killed=_looks_like_oom(run, status, code))
-    elif run.started_at or status.reason == "REASON_RECONCILIATION":  # It may have run.
+    elif run.started_at or status.reason == "REASON_RECONCILIATION":  # The task may have run.
         runs.end(run, TaskState.LOST, f"it failed, with no exit status: {message}")
     else:
         no_image = re.search(r"\bpull\b|manifest|[Ff]ailed to (fetch|provision)", message)

@@ -1,4 +1,4 @@
-"""Mesos's resources as our room. Its scalars have three decimals, so we count in thousandths."""
+"""Converts Mesos's resources. Its scalars have three decimals, so we count in thousandths."""
 
 from collections.abc import Iterable
 
@@ -6,11 +6,11 @@ from stower.common.model.resources import Claim, Port, Resources
 from stower.common.text.units import MIB
 from stower.framework.drivers.mesos.core.messages import Json, Resource
 
-_PROTOCOLS = ("tcp", "udp", "sctp")  # Mesos gives out a number for all at once.
+_PROTOCOLS = ("tcp", "udp", "sctp")  # Mesos allocates a port number for all protocols at once.
 
 
 def usable(resources: Iterable[Resource], role: str) -> list[Resource]:
-    """What is open to all, or reserved for the role or for one above it."""
+    """Return the resources that are unreserved, or reserved for the role or one of its parents."""
 
     def is_usable(each: Resource) -> bool:
         holder = each.reservations[-1].get("role") if each.reservations else each.role
@@ -49,7 +49,8 @@ def in_thousandths(resources: Resources) -> dict[str, int]:
 
 
 class OfferedResources:
-    """What is left of some offers. What is reserved is spent first, since only we can use it."""
+    """What is left of some offers. Reserved resources are spent first, since only we can use them.
+    """
 
     def __init__(self, resources: Iterable[Resource]) -> None:
         self._resources = sorted(resources, key=lambda each: -len(each.reservations))
@@ -57,7 +58,7 @@ class OfferedResources:
         self._ports: set[int] = set()
 
     def take(self, wanted: Claim) -> list[Json] | None:
-        """The resources of a task, or None, and nothing is spent."""
+        """Spend and return the resources for a claim. If they do not suffice, spend nothing."""
         left, taken = list(self._left), []
         for name, amount in in_thousandths(wanted.resources).items():
             missing = amount

@@ -1,4 +1,4 @@
-"""Every task on the cluster: ours are followed, killed and reconciled, and the others counted."""
+"""Every task on the cluster: ours are followed, killed and reconciled, and others counted."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,8 @@ from stower.framework.drivers.mesos.core.agents import Agents
 from stower.framework.drivers.mesos.core.events import Call
 from stower.framework.drivers.mesos.core.launches import kill_policy
 
-FIRST_REPEAT_SECONDS, LONGEST_REPEAT_SECONDS = 2.0, 60.0  # For kills and questions alike.
+# Kills and reconciliations are both repeated at these intervals.
+FIRST_REPEAT_SECONDS, LONGEST_REPEAT_SECONDS = 2.0, 60.0
 RECONCILE_SECONDS = 600.0
 
 
@@ -36,10 +37,12 @@ class Tasks:
         self.framework = ""
         self._active: dict[
             tuple[str, str], _ActiveTask
-        ] = {}  # Those under way, by framework and task.
-        self._unreconciled: dict[str, None] = {}  # Ours that the master has yet to speak of.
+        ] = {}  # The tasks that are under way, by framework and task.
+        # Our tasks for which the master has yet to send a status.
+        self._unreconciled: dict[str, None] = {}
         self._reconcile_attempts = 0
-        self._dying: dict[str, int] = {}  # Those that a kill has reached, with its grace.
+        # The tasks that a kill has reached, each with that kill's grace period.
+        self._dying: dict[str, int] = {}
         self._acknowledgements: dict[int, messages.Json] = {}
         self._confirmations = 0
 
@@ -53,7 +56,8 @@ class Tasks:
 
     def added(self, task: messages.Task) -> None:
         if task.framework_id.value == self.framework:
-            for status in task.statuses:  # Unlike a reconciliation, these have the exit status.
+            # Unlike the answer to a reconciliation, these statuses have the exit status.
+            for status in task.statuses:
                 self._follow(status)
         if task.state in outcomes.UNDER_WAY:
             active = _ActiveTask(
@@ -89,13 +93,13 @@ class Tasks:
         self._context.emit(Call("ACKNOWLEDGE", self._acknowledgements.pop(confirmation.number)))
 
     def agent_changed(self, agent: str) -> None:
-        """It has come or gone."""
+        """Update the tasks of an agent that was added or removed."""
         for key in [key for key, active in self._active.items() if active.agent == agent]:
             self._set(key, self._active[key] if agent in self._agents.registered else None)
         self.reconcile_soon(run for run in self._runs.live.values() if run.instance == agent)
 
     def reconcile_soon(self, runs: Iterable[Run]) -> None:
-        """Ask about them soon, unless the master speaks first."""
+        """Reconcile these runs soon, unless the master sends their status first."""
         self._unreconciled |= dict.fromkeys(run.task for run in runs)
         if self._unreconciled and "reconcile" not in self._context.timers:
             self._context.after(FIRST_REPEAT_SECONDS, "reconcile", self._ask)
@@ -123,7 +127,9 @@ class Tasks:
         if active:
             self._active[key] = active
         name = "/".join(key)
-        if run:  # The framework has its claim, but does not know that a port is for all protocols.
+        # The framework has the run's claim, but does not know that Mesos's ports cover all
+        # protocols.
+        if run:
             ports = room.whole_ports({port.number for port in run.claim.ports})
             self._cache.set_other(run.node, name, Claim(NOTHING, ports))
         elif active and active.agent in self._agents.names:
@@ -146,7 +152,7 @@ class Tasks:
         )
 
     def _await_kill(self, run: Run) -> None:
-        """At each further kill, a Docker executor would signal again and begin the grace anew."""
+        """Stop repeating a kill: each one makes a Docker executor signal and restart the grace."""
         if (grace := run.grace) is not None and run.task not in self._dying:
             self._dying[run.task], pause = grace, grace + LONGEST_REPEAT_SECONDS
             self._context.after(
@@ -158,11 +164,13 @@ class Tasks:
         for run in list(self._runs.live.values()):
             self.review(run)
         self._ask()
-        self._context.emit(Call("RECONCILE", {"tasks": []}))  # For strangers.
+        # An empty list asks about all tasks, which finds orphans.
+        self._context.emit(Call("RECONCILE", {"tasks": []}))
         self._context.after(RECONCILE_SECONDS, "reconcile all", self._reconcile_all)
 
     def _ask(self) -> None:
-        """A master that awaits its agents does not answer for them."""
+        """Reconcile until answered. A master does not answer for agents that have yet to register.
+        """
         runs = [self._runs.live[task] for task in self._unreconciled if task in self._runs.live]
         self._unreconciled = dict.fromkeys(run.task for run in runs)
         self._reconcile_attempts = self._reconcile_attempts + 1 if runs else 0
