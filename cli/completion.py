@@ -54,7 +54,8 @@ def complete() -> None:
     # Without a limit, a list of addresses would make the shell wait for a new leader.
     signal.alarm(3 * TIMEOUT_SECONDS)
     top = argparse.ArgumentParser(prog="stower")
-    commands, words = top.add_subparsers(), os.environ.get("COMP_LINE", "").split()
+    commands = top.add_subparsers()
+    words = os.environ.get("COMP_LINE", "").split()
     for name, (_, purpose) in ALL_COMMANDS.items():
         parents = [parser_of(name)] if words[1:2] == [name] else []
         for action in commands.add_parser(

@@ -75,7 +75,8 @@ class Framework:
         address = master or os.environ.get("STOWER_MASTER") or f"{folder}/master.sock"
         self._masters = Masters(address, Path(certificates) if certificates else None)
         self._channel = self._masters.connect(_CONNECT_SECONDS)
-        self._epoch, self._master_epoch = time.time_ns() // 1_000_000, 0
+        self._epoch = time.time_ns() // 1_000_000
+        self._master_epoch = 0
         self._calls: list[Message] = []
         self._outbox: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
         self._shapes: dict[Resources, int] = {}
@@ -109,7 +110,8 @@ class Framework:
         if not tasks:
             self.decline(offer)
             return
-        devices, launches = list(offer.devices), []
+        devices = list(offer.devices)
+        launches = []
         for task in tasks:
             count = task.resources.milli_gpus // WHOLE
             claim, devices = Claim(task.resources, (), tuple(devices[:count])), devices[count:]

@@ -40,7 +40,8 @@ class Masters:
         raise StowerError(f"no master answers at {self._address}{why}")
 
     def _channel(self, master: str | Endpoint) -> grpc.Channel:
-        target, options = wire.target_of(master), wire.channel_options()
+        target = wire.target_of(master)
+        options = wire.channel_options()
         if self._folder is None:
             return grpc.insecure_channel(target, options)
         credentials = grpc.ssl_channel_credentials(*Bundle.read(self._folder))

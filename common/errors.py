@@ -17,6 +17,7 @@ def unknown(what: str, word: str, known: Iterable[str], listed: bool = False) ->
 
     choices = sorted(known)
     nearest = difflib.get_close_matches(word.lower(), choices, n=1)
-    hints = [f"known: {', '.join(choices) or 'none'}"] * (listed or not nearest)
-    hints += (f"did you mean {each!r}?" for each in nearest)
+    hints = [f"did you mean {each!r}?" for each in nearest]
+    if listed or not nearest:
+        hints.insert(0, f"known: {', '.join(choices) or 'none'}")
     return StowerError(f"unknown {what} {word[:80]!r}; {'; '.join(hints)}")

@@ -44,7 +44,11 @@ def describe(
     gpus: NodeGpus,
 ) -> Node:
     name = settings.name
-    runtimes = (DOCKER,) * (engine is not None) + (HOST,) * allow_host
+    runtimes = []
+    if engine is not None:
+        runtimes.append(DOCKER)
+    if allow_host:
+        runtimes.append(HOST)
     if not runtimes:
         raise StowerError(
             f"node {name} could run nothing: give it an engine with --engine unix://PATH, "
@@ -55,7 +59,7 @@ def describe(
         name,
         Resources(settings.cpus or _cpus(), settings.memory or _memory(), milli_gpus),
         instance,
-        runtimes,
+        tuple(runtimes),
         address=settings.address or _address(),
         site=settings.site,
         labels=gpus.labels() | settings.labels,
@@ -70,7 +74,8 @@ async def find_engine(reactor: Reactor, wanted: str, needed: bool) -> str | None
     """Return the engine's address. A named or `needed` engine is returned even if it is down."""
     if wanted == "none":
         return None
-    for address in usual_engines() if wanted == "auto" else [wanted]:
+    candidates = usual_engines() if wanted == "auto" else [wanted]
+    for address in candidates:
         try:
             await within(reactor, _PROBE_SECONDS, Engine(reactor, address).negotiate())
         except OSError:

@@ -119,15 +119,13 @@ class Membership:
         self._record = _JoinRecord(
             FORMAT, self._given, tuple(answer.masters), answer.patience_seconds
         )
-        self.uplink.masters, self.uplink.silence_timeout = (
-            list(self._masters()),
-            answer.patience_seconds,
-        )
+        self.uplink.masters = list(self._masters())
+        self.uplink.silence_timeout = answer.patience_seconds
         try:
             write_private(self._folder / FILE, msgspec.json.encode(self._record))
             bundle.write(self._folder)
-        # A full disk is no reason to stop. The next renewal writes the files again.
         except StowerError as error:
+            # A full disk is no reason to stop. The next renewal writes the files again.
             log.error("%s", error)
 
     def _current(self) -> Bundle:

@@ -131,10 +131,14 @@ class OrderRunner:
             self._report(events.Relisted(order.runtime))
 
     async def _refresh(self, order: events.RunRefresh) -> None:
-        runtime, container = self._runtimes[order.runtime], order.refresh.container
+        runtime = self._runtimes[order.runtime]
+        container = order.refresh.container
         # If this fails, a later event or relist reports the change.
         with contextlib.suppress(ConnectionError, StowerError):
-            await (runtime.inspect(container) if container else runtime.report_inventory())
+            if container:
+                await runtime.inspect(container)
+            else:
+                await runtime.report_inventory()
         self._report(events.RefreshDone(order.refresh))
 
     async def _inspect(self, order: events.Inspect) -> None:
@@ -176,9 +180,8 @@ class OrderRunner:
         if isinstance(order, events.SendSignal):
             work = runtime.signal(order.container, order.signal)
         else:
-            self._unused_volumes.mark_used(
-                order.container
-            )  # The container's start may have been given up midway, so it may have run.
+            # The container's start may have been given up midway, so it may have run.
+            self._unused_volumes.mark_used(order.container)
             work = runtime.delete(order.container, order.volumes)
         try:
             await within(self._reactor, _CALL_SECONDS, work)

@@ -129,7 +129,8 @@ class _Executor:
 
     async def run(self) -> None:
         daemon = self._daemon
-        daemon.health.why_not_ready, daemon.health.measure = self._why_not_ready, self._measure
+        daemon.health.why_not_ready = self._why_not_ready
+        daemon.health.measure = self._measure
         daemon.end_with(self.loop.failed)
         for runtime in self._runtimes.values():
             daemon.end_with(runtime.watch())

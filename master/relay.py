@@ -22,7 +22,8 @@ class Relay:
 
     async def open(self, caller: Stream, _: Identity | None) -> None:
         first = await read_frame(caller, "request")
-        token, name = secrets.token_hex(16), first.request.node
+        token = secrets.token_hex(16)
+        name = first.request.node
         arrived: Deferred[Stream] = Deferred()
         done = Signal()
         self._expected[token] = (name, arrived, done)

@@ -92,7 +92,8 @@ async def _lead(
 
 
 def _metrics(core: MasterCore) -> list[Metric]:
-    nodes, frameworks = core.cluster.nodes.values(), core.cluster.frameworks.values()
+    nodes = core.cluster.nodes.values()
+    frameworks = core.cluster.frameworks.values()
     away = sum(each.link is None for each in nodes)
     counts = {"connected": len(nodes) - away, "unreachable": away}
     return [

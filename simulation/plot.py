@@ -26,7 +26,8 @@ def draw(trace: Trace, samples: list[Sample], summary: Summary, path: Path) -> N
         middle[0].step(along, [each.waiting for each in samples], where="post", color="dimgray")
         middle[0].set(xlabel=unit, ylabel="tasks waiting")
     else:
-        along, unit = list(range(1, len(samples) + 1)), "tasks arrived"
+        along = list(range(1, len(samples) + 1))
+        unit = "tasks arrived"
     for dimension, whole in enumerate(capacity(trace).amounts()):
         if whole:
             parts = [100 * each.used.amounts()[dimension] / whole for each in samples]
@@ -40,9 +41,11 @@ def draw(trace: Trace, samples: list[Sample], summary: Summary, path: Path) -> N
     if trace.timed:
         waits = [each["waits"].get("mean", 0) for each in groups]
         length, unit = _unit(max(waits))
-        heights, title = [wait / length for wait in waits], f"mean wait, {unit}"
+        heights = [wait / length for wait in waits]
+        title = f"mean wait, {unit}"
     else:
-        heights, title = [100 * each["placed"] / each["tasks"] for each in groups], "placed, %"
+        heights = [100 * each["placed"] / each["tasks"] for each in groups]
+        title = "placed, %"
     sizes.barh([each["name"] for each in groups], heights, color="steelblue")
     sizes.set(xlabel=title)
     figure.savefig(path)

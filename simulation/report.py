@@ -22,16 +22,19 @@ def capacity(trace: Trace) -> Resources:
     """Return the nodes' total capacity, with zero for a resource that their table left out."""
     if not trace.nodes:
         return NOTHING
-    total, first = sum((node.capacity for node in trace.nodes), NOTHING), trace.nodes[0].capacity
+    total = sum((node.capacity for node in trace.nodes), NOTHING)
+    first = trace.nodes[0].capacity
     return Resources(
-        total.milli_cpus * (first.milli_cpus != AMPLE.milli_cpus),
-        total.memory * (first.memory != AMPLE.memory),
+        0 if first.milli_cpus == AMPLE.milli_cpus else total.milli_cpus,
+        0 if first.memory == AMPLE.memory else total.memory,
         total.milli_gpus,
     )
 
 
 def summarize(trace: Trace, simulation: Simulation) -> Summary:
-    tasks, samples, total = trace.tasks, simulation.samples, capacity(trace)
+    tasks = trace.tasks
+    samples = simulation.samples
+    total = capacity(trace)
     refused = [task for task in tasks if task.refusal]
     placed = sum(task.started is not None for task in tasks)
     use = {
@@ -63,7 +66,9 @@ def _pool(trace: Trace, simulation: Simulation) -> Summary | None:
     """Return the pool's cost, beside that of buying the cheapest machine for each task alone."""
     if simulation.cloud is None:
         return None
-    fixed, pool, alone = {node.name for node in trace.nodes}, simulation.pool, []
+    fixed = {node.name for node in trace.nodes}
+    pool = simulation.pool
+    alone = []
     for task in trace.tasks:
         if task.started is not None and task.node not in fixed:
             need = Need.of(Container(Definition("", "", "", 0, task.spec), Status()))
@@ -102,13 +107,10 @@ def _use(samples: list[Sample], dimension: int, whole: int, timed: bool) -> dict
 def _size_class(task: Task) -> tuple[int, int, str]:
     """Classify a task by its GPUs, or else by its CPUs rounded up to a power of two."""
     size = task.spec.resources
+    if size.milli_gpus >= WHOLE:
+        return (1, size.milli_gpus, f"{show_milli(size.milli_gpus)} GPU")
     if size.milli_gpus:
-        whole = size.milli_gpus >= WHOLE
-        return (
-            1,
-            size.milli_gpus * whole,
-            f"{show_milli(size.milli_gpus)} GPU" if whole else "part of a GPU",
-        )
+        return (1, 0, "part of a GPU")
     cpus = 1 << max(math.ceil(size.milli_cpus / WHOLE) - 1, 0).bit_length()
     return (0, cpus, f"up to {cpus} CPU")
 
@@ -122,14 +124,15 @@ def _groups(tasks: list[Task], key: Callable[[Task], tuple[int, int, str]]) -> l
 
 def _group(name: str, tasks: list[Task]) -> Summary:
     waits = sorted(task.started - task.submit for task in tasks if task.started is not None)
-    figures = waits and (
-        statistics.fmean(waits),
-        statistics.median(waits),
-        waits[math.ceil(0.95 * len(waits)) - 1],
-        waits[-1],
-    )
-    named = dict(zip(("mean", "median", "p95", "longest"), figures, strict=False))
-    return {"name": name, "tasks": len(tasks), "placed": len(waits), "waits": named}
+    figures = {}
+    if waits:
+        figures = {
+            "mean": statistics.fmean(waits),
+            "median": statistics.median(waits),
+            "p95": waits[math.ceil(0.95 * len(waits)) - 1],
+            "longest": waits[-1],
+        }
+    return {"name": name, "tasks": len(tasks), "placed": len(waits), "waits": figures}
 
 
 def write_placements(tasks: Iterable[Task], file: TextIO) -> None:

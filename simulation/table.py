@@ -88,7 +88,8 @@ class Table:
         while (line := file.readline(LONGEST_LINE)) and not line.strip():
             self._start.append(line)
         if hint := re.fullmatch(r'"?sep=(.)"?\s*', line, re.IGNORECASE):
-            self.delimiter, line = hint[1], "\n"
+            self.delimiter = hint[1]
+            line = "\n"
         else:
             self.delimiter = max(",;\t", key=line.count)
         self._start.append(line)

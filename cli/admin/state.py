@@ -18,8 +18,7 @@ from stower.common.stores.opening import file_of, offline_store
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, str, list[str]]:
-    """Return the arguments, the folder, its `store` setting, and the daemons' names in the store.
-    """
+    """Return the arguments, the folder, its `store` setting, and the daemons' names in the store."""
     parser.add_argument("--dir", type=Path, help="the folder of the master or framework")
     config.add_options(parser)
     parser.set_defaults(host=None)
@@ -46,7 +45,8 @@ def backup(parser: Parser, argv: list[str]) -> None:
     others = [name for name in (AUTHORITY, CONFIG_FILE, "nodes.json") if (source / name).exists()]
     try:
         for name in others:
-            (shutil.copytree if name == AUTHORITY else shutil.copy)(source / name, target / name)
+            copy = shutil.copytree if name == AUTHORITY else shutil.copy
+            copy(source / name, target / name)
     except OSError as error:
         raise StowerError(f"cannot copy to {target}: {error}") from None
     if store != SQLITE:

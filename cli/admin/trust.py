@@ -36,7 +36,8 @@ def init(parser: Parser, argv: list[str]) -> None:
     )
     config.add_options(parser, ClusterSettings, without="addresses")
     args = parser.parse(argv)
-    folder, settings = chosen_dir(args.dir), config.Config(args)
+    folder = chosen_dir(args.dir)
+    settings = config.Config(args)
     if args.config:
         raise UsageError(f"init writes {CONFIG_FILE}; add your settings to that afterwards")
     given = settings.given("cluster")
@@ -65,7 +66,8 @@ def token(parser: Parser, argv: list[str]) -> None:
     parser.add_argument("--expires", type=checked(parse_life), metavar="TIME", help="default: 1h")
     parser.add_argument("--node", type=checked(parse_name), metavar="NAME", help="for it alone")
     args, folder, cluster = _parse(parser, argv)
-    name, life = args.node or ANY_NODE, args.expires or TOKEN_SECONDS
+    name = args.node or ANY_NODE
+    life = args.expires or TOKEN_SECONDS
     print(_grant(folder, Role.TOKEN, name, life, renewable=False).as_token())
     ports = [Endpoint(host, cluster.master_port) for host in cluster.addresses]
     masters = ",".join(str(each).removesuffix(f":{MASTER_PORT}") for each in ports)
@@ -130,8 +132,10 @@ def revoke(parser: Parser, argv: list[str]) -> None:
     answer = chosen_api(args).call("POST", "/stower/v1/revocations", kind=args.kind, name=args.name)
     if answer["warning"]:
         complain(f"warning: {answer['warning']}")
-    has = f", with {plural(answer['containers'], 'container')}" * (args.kind in ("user", "node"))
-    print(f"Revoked {f'{args.kind} {args.name}' if args.name else 'all tokens'}{has}.")
+    revoked = f"{args.kind} {args.name}" if args.name else "all tokens"
+    if args.kind in ("user", "node"):
+        revoked += f", with {plural(answer['containers'], 'container')}"
+    print(f"Revoked {revoked}.")
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, ClusterSettings]:

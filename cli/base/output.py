@@ -47,7 +47,9 @@ def print_table(rows: Iterable[Iterable[object]], heading: bool = False) -> None
     for number, row in enumerate(cells):
         line = ""
         for cell, width, is_state in zip(row, widths, states, strict=True):
-            style = _BOLD if heading and not number else _STYLES.get(cell) if is_state else None
+            style = _STYLES.get(cell) if is_state else None
+            if heading and number == 0:
+                style = _BOLD
             line += f"\x1b[{style}m{cell}\x1b[0m" if coloured and style else cell
             line += " " * (width - _width(cell) + 3)
         print(line.rstrip())
@@ -70,7 +72,8 @@ def _width(text: str) -> int:
 
 def show_room(room: Row) -> str:
     parts = [f"{room['cpus']:g} CPU"] if "cpus" in room else []
-    parts += [show_bytes(room["memory"])] if "memory" in room else []
+    if "memory" in room:
+        parts.append(show_bytes(room["memory"]))
     if room.get("gpus") or list(room) == ["gpus"]:
         parts.append(f"{room['gpus']:g} GPU")
     return ", ".join(parts)

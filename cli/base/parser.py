@@ -26,9 +26,8 @@ class Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
     def parse(self, argv: list[str], intermixed: bool = False) -> argparse.Namespace:
-        args, rest = (self.parse_known_intermixed_args if intermixed else self.parse_known_args)(
-            argv
-        )
+        parse = self.parse_known_intermixed_args if intermixed else self.parse_known_args
+        args, rest = parse(argv)
         if rest and rest[0].startswith("--"):
             raise UsageError(
                 str(unknown("option", rest[0].partition("=")[0], self._option_string_actions))

@@ -90,7 +90,8 @@ class _Handler(http.server.BaseHTTPRequestHandler):
     timeout = 30
 
     def do_GET(self) -> None:
-        server, self.close_connection = self.server, True
+        server = self.server
+        self.close_connection = True
         given, slash, rest = self.path.removeprefix("/").partition("/")
         if _is(given, server.token) and _READS.fullmatch(slash + rest):
             self._relay(slash + rest)

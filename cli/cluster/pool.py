@@ -35,7 +35,7 @@ def pool(parser: Parser, argv: list[str]) -> None:
         {
             "TYPE": lambda kind: kind["name"],
             "SIZE": lambda kind: show_room(kind["size"]),
-            "PRICE": lambda kind: show_money(kind["price"]) + " spot" * kind["spot"],
+            "PRICE": lambda kind: show_money(kind["price"]) + (" spot" if kind["spot"] else ""),
             "TROUBLE": lambda kind: kind["trouble"],
         },
     )

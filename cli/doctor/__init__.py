@@ -28,7 +28,9 @@ def doctor(parser: Parser, argv: list[str]) -> int:
     else:
         rows = [("STATE", "CHECK", "FOUND")]
         for state, check, found, remedy in findings:
-            rows += [(state, check, found), *[("", "", f"-> {remedy}")] * bool(remedy)]
+            rows.append((state, check, found))
+            if remedy:
+                rows.append(("", "", f"-> {remedy}"))
         print_table(rows, heading=True)
     return int(any(each.state == PROBLEM for each in findings))
 
@@ -42,8 +44,10 @@ def _examine(args: argparse.Namespace) -> Iterator[Finding]:
         return
     if is_tcp(api.address):
         yield from machine.folder(chosen_dir(None))
-        yield (own := machine.certificate(chosen_bundle_dir()))
-        yield from cluster.examine(api, None) if own.state != PROBLEM else ()
+        certificate = machine.certificate(chosen_bundle_dir())
+        yield certificate
+        if certificate.state != PROBLEM:
+            yield from cluster.examine(api, None)
     elif (args.dir or args.host) and not os.path.isdir(api.folder):
         yield Finding(PROBLEM, "folder", f"there is no {api.folder}", "give that of `stower up`")
     else:

@@ -85,7 +85,8 @@ def _nodes(nodes: list[dict[str, Any]]) -> Iterator[Finding]:
     )
     for state, remedy in _NODE_REMEDIES.items():
         if troubled := by_state[state]:
-            names, note = [each["name"] for each in troubled], troubled[0]["note"]
+            names = [each["name"] for each in troubled]
+            note = troubled[0]["note"]
             found = f"{state}: {some(names)}{f' ({note})' if note else ''}"
             yield Finding(PROBLEM, "nodes", found, remedy.format(node=names[0]))
     warned = defaultdict(list)

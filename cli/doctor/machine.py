@@ -101,11 +101,13 @@ def _authority(path: Path) -> Finding:
 
 def certificate(folder: Path) -> Finding:
     try:
-        Session(bundle := Bundle.read(folder))
+        bundle = Bundle.read(folder)
+        Session(bundle)  # This raises if the key and the certificates do not match.
         identity = identity_in(bundle.certificate)
     except StowerError as error:
         return Finding(PROBLEM, "certificate", str(error), "get a new one from an operator")
-    now, whose = time.time(), f"that of {identity}"
+    now = time.time()
+    whose = f"that of {identity}"
     anew = (
         "join again with a new `stower token`"
         if identity.role is Role.NODE

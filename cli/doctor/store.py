@@ -13,7 +13,8 @@ from stower.common.stores.filesystems import file_system_of
 
 
 def examine(folder: Path) -> Iterator[Finding]:
-    file_system, remedy = file_system_of(folder), "give --dir a folder on a local disk"
+    file_system = file_system_of(folder)
+    remedy = "give --dir a folder on a local disk"
     if hazard := file_system.hazard():
         yield Finding(PROBLEM, "store", f"no database is safe in {folder}: {hazard}", remedy)
     elif file_system.is_shared:

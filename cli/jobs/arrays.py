@@ -17,7 +17,8 @@ def arrays(parser: Parser, argv: list[str]) -> None:
     if args.name is None:
         path, fields = "/stower/v1/arrays", "name user count waiting running succeeded failed"
     else:
-        path, fields = array_path(args.name), "index name state node exit_code error"
+        path = array_path(args.name)
+        fields = "index name state node exit_code error"
     columns = {field.replace("_", " ").upper(): _cell(field) for field in fields.split()}
     print_rows(args, chosen_api(args).call("GET", path), columns)
 
@@ -31,7 +32,8 @@ def wait_for_array(api: Api, name: str, on_end: Callable[[Row], object] | None =
     from tqdm import tqdm
 
     lines = api.lines(api.open("POST", array_path(name, "wait")))
-    statuses, failed = {}, 0
+    statuses = {}
+    failed = 0
     with tqdm(total=next(lines)["count"], desc=name, unit="", disable=None) as bar:
         for member in lines:
             statuses[member["index"]] = member["exit_code"]
@@ -39,6 +41,7 @@ def wait_for_array(api: Api, name: str, on_end: Callable[[Row], object] | None =
                 with bar.external_write_mode():
                     on_end(member)
             if member["exit_code"]:
-                bar.set_postfix(failed=(failed := failed + 1), refresh=False)
+                failed += 1
+                bar.set_postfix(failed=failed, refresh=False)
             bar.update()
     return [statuses[index] for index in sorted(statuses)]

@@ -70,7 +70,9 @@ def _run_array(api: Api, args: argparse.Namespace) -> int:
         print(created["name"])
         return 0
 
-    name, delivered, undelivered = created["name"], list[str](), list[str]()
+    name = created["name"]
+    delivered = list[str]()
+    undelivered = list[str]()
 
     def show(member: Row) -> None:
         try:
@@ -150,7 +152,8 @@ def exec(parser: Parser, argv: list[str]) -> int:
     parser.add_argument("command", nargs=argparse.REMAINDER, metavar="COMMAND")
     args = parser.parse(argv)
     _check_terminal(args)
-    api, attached = chosen_api(args), not args.detach
+    api = chosen_api(args)
+    attached = not args.detach
     config = process_config(args) | {"AttachStdout": attached, "AttachStderr": attached}
     config["AttachStdin"] = attached and args.interactive
     path = "/exec/" + api.call("POST", container_path(args.container, "exec"), config)["Id"]
@@ -203,7 +206,8 @@ def _forward_signals(api: Api, path: str) -> None:
 
     def forward(number: int, _frame: object) -> None:
         nonlocal interrupts
-        interrupts += number == signal.SIGINT
+        if number == signal.SIGINT:
+            interrupts += 1
         if interrupts >= 3:
             raise KeyboardInterrupt
         with contextlib.suppress(StowerError):

@@ -50,21 +50,19 @@ def _parse(parser: Parser, argv: list[str], section: str) -> _Parsed:
             "--master",
             metavar="ADDRESS",
             help="a socket, or HOST[:PORT],... (default: that of DIR, or $STOWER_MASTER)"
-            + "; for Mesos, URL,..." * (section == "framework"),
+            + ("; for Mesos, URL,..." if section == "framework" else ""),
         )
     monitoring.add_options(parser)
-    kinds = config.SECTIONS[section] + (() if section == "executor" else (ClusterSettings,))
-    config.add_options(
-        parser,
-        *kinds,
-        *(PoolSettings, MesosSettings, KubernetesSettings) * (section == "framework"),
-    )
+    kinds = list(config.SECTIONS[section])
+    if section != "executor":
+        kinds.append(ClusterSettings)
+    if section == "framework":
+        kinds += [PoolSettings, MesosSettings, KubernetesSettings]
+    config.add_options(parser, *kinds)
     args = parser.parse(argv)
     settings = config.Config(args, chosen_dir(args.dir))
-    given, cluster = (
-        settings.given(section),
-        config.build(ClusterSettings, settings.given("cluster")),
-    )
+    given = settings.given(section)
+    cluster = config.build(ClusterSettings, settings.given("cluster"))
     return _Parsed(args, given, Home(private_dir(chosen_dir(args.dir)), cluster), settings)
 
 
@@ -74,7 +72,8 @@ def _monitoring(args: argparse.Namespace) -> daemon.MonitoringOptions:
 
 def _masters(args: argparse.Namespace, home: Home) -> list[str | Endpoint]:
     if not (named := args.master or (not args.dir and os.environ.get("STOWER_MASTER"))):
-        return [address_in(home.folder, "master.sock"), *home.masters * home.has_standbys]
+        local = address_in(home.folder, "master.sock")
+        return [local, *home.masters] if home.has_standbys else [local]
     masters = wire.masters_at(named, home.settings.master_port)
     if isinstance(masters[0], Endpoint) and not home.secured:
         raise StowerError(
@@ -129,12 +128,15 @@ def framework(parser: Parser, argv: list[str]) -> NoReturn:
         settings=config.build(FrameworkSettings, given),
         pool=pool,
         executor_flags=config.as_flags("executor", for_pool),
-        runtimes=(DOCKER,) * has_engine
-        + (HOST,) * config.build(ExecutorSettings, for_pool).allow_host,
+        runtimes=_runtimes(has_engine, config.build(ExecutorSettings, for_pool).allow_host),
     )
     daemon.run(
         home.folder / "framework.pid", "a framework", lambda d: serve(d, options), _monitoring(args)
     )
+
+
+def _runtimes(has_engine: bool, allow_host: bool) -> tuple[str, ...]:
+    return tuple(name for name, is_on in ((DOCKER, has_engine), (HOST, allow_host)) if is_on)
 
 
 def _driver(args: argparse.Namespace, home: Home, settings: config.Config) -> "DriverFactory":
@@ -187,23 +189,23 @@ def executor(parser: Parser, argv: list[str]) -> NoReturn:
     token = _token(args.token or os.environ.pop("STOWER_TOKEN", ""))
     joined = [path.parent.name for path in home.folder.glob("nodes/*/cluster.json")]
     name = joined[0] if len(joined) == 1 and not (args.master or home.secured) else host_name()
-    if token and (meant := home.identify(token.certificate).name) != ANY_NODE:
-        name = meant
+    if token and (token_name := home.identify(token.certificate).name) != ANY_NODE:
+        name = token_name
     node = config.build(NodeSettings, {"name": name} | given)
     folder = private_dir(private_dir(home.folder / "nodes") / node.name)
     if args.join and args.master:
         raise UsageError("give either --join or --master")
     if args.join or (node.name in joined and not args.master):
         masters = endpoints(args.join, MASTER_PORT) if args.join else []
-        way: Join | Uplink = Join(masters, token, args.join_only)
+        uplink_or_join: Join | Uplink = Join(masters, token, args.join_only)
     elif token or args.join_only:
         raise UsageError("--token and --join-only go with --join ADDRESS")
     else:
         credentials = home.credentials(Role.NODE, node.name) if home.secured else None
-        way = Uplink(_masters(args, home), credentials, home.silence_timeout)
+        uplink_or_join = Uplink(_masters(args, home), credentials, home.silence_timeout)
     options = Options(
         folder,
-        master=way,
+        master=uplink_or_join,
         node=node,
         settings=config.build(ExecutorSettings, given),
         shares_engine=args.shares_engine,

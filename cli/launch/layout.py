@@ -31,7 +31,8 @@ class Layout:
         config.build(FrameworkSettings, self._given["framework"])
         self._pool = config.build_pool(self._given["pool"])
         self._record = [f"--record={args.record.absolute()}"] if args.record else []
-        self._monitor, self._log_format = monitoring.monitor_flags(args), args.log_format
+        self._monitor = monitoring.monitor_flags(args)
+        self._log_format = args.log_format
         specs = [node for spec in args.node for node in config.parse_spec(spec)]
         self._nodes = _named(specs or settings.nodes)
 
@@ -117,7 +118,9 @@ def saved_nodes(folder: Path) -> list[config.Given]:
 
 
 def executors(folder: Path, nodes: list[config.Given]) -> list[Child]:
-    children, engines, gpus_given = [], set[str](), 0
+    children = []
+    engines = set[str]()
+    gpus_given = 0
     for node in nodes:
         engine = _engine_identity(node.get("engine", "auto"))
         shared = ["--shares-engine"] if engine in engines else []

@@ -62,7 +62,8 @@ def up(parser: Parser, argv: list[str]) -> int:
         without="name",
     )
     split = argv.index("--") if "--" in argv else len(argv)
-    args, command = parser.parse(argv[:split]), argv[split + 1 :]
+    args = parser.parse(argv[:split])
+    command = argv[split + 1 :]
     if args.detach and command:
         raise UsageError("give either -d or a COMMAND")
     temporary = command and not args.dir and not os.environ.get("STOWER_DIR")
@@ -98,9 +99,10 @@ def _running(cluster: layout.Layout, folder: Path, temporary: bool = False) -> I
     supervisor = Supervisor(folder, cluster.children(folder))
     supervisor.start()
     try:
-        for name in () if supervisor.stop_signal else cluster.dropped(folder):
-            with contextlib.suppress(ApiError):
-                Api(address_in(folder)).call("DELETE", f"/stower/v1/nodes/{name}")
+        if not supervisor.stop_signal:
+            for name in cluster.dropped(folder):
+                with contextlib.suppress(ApiError):
+                    Api(address_in(folder)).call("DELETE", f"/stower/v1/nodes/{name}")
         cluster.save(folder)
         yield supervisor
     finally:
@@ -125,7 +127,8 @@ def _announce(folder: Path, given_dir: Path | None, detached: bool) -> None:
     print(f"Stower is up with {plural(len(nodes), 'node')}; {how}.", file=sys.stderr)
     for node in nodes:
         if node["state"] != "ready":
-            complain(f"{node['name']} is {node['state']}{node['note'] and ': '}{node['note']}")
+            note = f": {node['note']}" if node["note"] else ""
+            complain(f"{node['name']} is {node['state']}{note}")
     print(
         "export",
         *(f"{name}={shlex.quote(value)}" for name, value in _addresses(folder).items()),
@@ -134,7 +137,8 @@ def _announce(folder: Path, given_dir: Path | None, detached: bool) -> None:
 
 
 def _addresses(folder: Path) -> dict[str, str]:
-    address, master = address_in(folder), address_in(folder, "master.sock")
+    address = address_in(folder)
+    master = address_in(folder, "master.sock")
     return {"DOCKER_HOST": address, "STOWER_HOST": address, "STOWER_MASTER": master}
 
 

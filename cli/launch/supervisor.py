@@ -99,7 +99,8 @@ class Supervisor:
                 if child.process is not None and child.process.poll() is not None:
                     quick = now - child.started_at < _STABLE_SECONDS
                     child.pause = min(child.pause * 2 or 0.05, 2) if quick else 0
-                    child.process, child.due = None, now + child.pause
+                    child.process = None
+                    child.due = now + child.pause
                 if child.process is None and child.due <= now:
                     self._spawn(child)
             waits = [child.due - now for child in self._children if child.process is None]
@@ -135,8 +136,9 @@ class Supervisor:
 
     def _end(self, children: Iterable[Child], number: int | None) -> None:
         processes = [child.process for child in children if child.process is not None]
-        for process in processes if number else ():
-            process.send_signal(number or 0)
+        if number is not None:
+            for process in processes:
+                process.send_signal(number)
         deadline = time.monotonic() + STOP_SECONDS
         for process in processes:
             with contextlib.suppress(subprocess.TimeoutExpired):

@@ -68,7 +68,10 @@ def simulate(parser: Parser, argv: list[str]) -> None:
 
         with _writing(args.plot):
             draw(trace, simulation.samples, summary, args.plot)
-    (print_json if args.format == "json" else print_summary)(summary)
+    if args.format == "json":
+        print_json(summary)
+    else:
+        print_summary(summary)
 
 
 def _check_outputs(inputs: list[Path], placements: Path | None, plot: Path | None) -> None:

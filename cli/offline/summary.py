@@ -15,27 +15,27 @@ def print_summary(summary: Summary) -> None:
     ]
     counts += [f"{summary[word]} {word}" for word in ("refused", "preemptions") if summary[word]]
     took = f", in {show_seconds(summary['seconds'])}" if timed else ""
-    nodes = f"{summary['nodes']} nodes" + " and a pool" * bool(summary["pool"])
+    nodes = f"{summary['nodes']} nodes" + (" and a pool" if summary["pool"] else "")
     print(f"{summary['tasks']} tasks on {nodes}{took}: {', '.join(counts)}.")
     if summary["first_refusal"]:
         print(printable(f"The first to be refused was {summary['first_refusal']}"))
     print()
-    heads = ("mean", "peak") if timed else ("asked", "allocated")
+    titles = ("mean", "peak") if timed else ("asked", "allocated")
     uses = (
-        [_TITLES[name], *(f"{use[head]:.2%}" for head in heads)]
+        [_TITLES[name], *(f"{use[title]:.2%}" for title in titles)]
         for name, use in summary["use"].items()
     )
-    print_table(_costs(summary) if summary["pool"] else [["USE", *map(str.upper, heads)], *uses])
+    print_table(_costs(summary) if summary["pool"] else [["USE", *map(str.upper, titles)], *uses])
     for title, groups in (
         ("SIZE", [*summary["by_size"], summary["all"]]),
         ("USER", summary["by_user"]),
     ):
         if len(groups) > 1:
             print()
-            heads_of_waits = ["MEAN WAIT", "MEDIAN", "95%", "LONGEST"] * timed
+            wait_titles = ["MEAN WAIT", "MEDIAN", "95%", "LONGEST"] if timed else []
             print_table(
                 [
-                    [title, "TASKS", "PLACED", *heads_of_waits],
+                    [title, "TASKS", "PLACED", *wait_titles],
                     *(_cells(each, timed) for each in groups),
                 ]
             )
@@ -65,4 +65,5 @@ def _costs(summary: Summary) -> list[list[object]]:
 
 def _cells(group: Summary, timed: bool) -> list[object]:
     waits = [show_seconds(round(each, 1)) for each in group["waits"].values()] or [""] * 4
-    return [group["name"], group["tasks"], group["placed"], *waits * timed]
+    counts = [group["name"], group["tasks"], group["placed"]]
+    return counts + waits if timed else counts

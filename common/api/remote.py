@@ -25,9 +25,11 @@ class Remote:
         self._renewing = False
 
     def connect(self, timeout: float | None) -> TlsSocket:
-        several, began = len(self._endpoints) > 1, time.monotonic()
+        several = len(self._endpoints) > 1
+        began = time.monotonic()
         while True:
-            causes, waited = [], time.monotonic() - began
+            causes = []
+            waited = time.monotonic() - began
             # A paused leader accepts a connection and stays silent, so the first tries are short.
             connect_timeout = _FIRST_TRY_SECONDS + waited / 4 if several else _LAST_TRY_SECONDS
             for endpoint in list(self._endpoints):
@@ -62,8 +64,7 @@ class Remote:
         return secured
 
     def renew(self, fetch: Callable[[], str]) -> None:
-        """Renew the certificate. If the folder is read-only, the old one is used until it expires.
-        """
+        """Renew the certificate. If the folder is read-only, the old one is used until it expires."""
         if not self._renewing:
             self._renewing = True
             with contextlib.suppress(StowerError):

@@ -60,7 +60,8 @@ class FrameAligner:
         return bool(self._rest)
 
     def feed(self, data: bytes) -> bytes:
-        data, end = self._rest + data, 0
+        data = self._rest + data
+        end = 0
         while end + _HEADER.size <= len(data):
             _, length = _HEADER.unpack_from(data, end)
             if length > _LARGEST_FRAME:
@@ -74,7 +75,8 @@ class FrameAligner:
 
 def read_marked(chunks: Iterable[bytes]) -> Iterator[tuple[int, bytes]]:
     """Yield the output of a request with `mark_end=1`, by stream. Raise if it is incomplete."""
-    unframer, failure = Unframer(), b""
+    unframer = Unframer()
+    failure = b""
     try:
         for chunk in chunks:
             for stream, data in unframer.feed(chunk):

@@ -6,7 +6,9 @@ def split_name(name: str) -> tuple[str, str]:
     name, at, digest = name.partition("@")
     repository, colon, tag = name.rpartition(":")
     if not colon or "/" in tag:
-        repository, colon, tag = name, "", ""
+        repository = name
+        colon = ""
+        tag = ""
     for prefix in ("docker.io/", "index.docker.io/"):
         repository = repository.removeprefix(prefix)
     if repository.count("/") == 1:

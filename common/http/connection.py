@@ -98,7 +98,9 @@ class Connection(Protocol):
 
         On TCP the bytes need only have arrived, since TLS keeps separate writes apart.
         """
-        for _ in range(1000 if hasattr(self.transport, "socket") else 0):
+        if not hasattr(self.transport, "socket"):
+            return
+        for _ in range(1000):
             await sleep(self.transport.reactor, 0.001)
             if self.lost or not any(
                 fcntl.ioctl(self.transport.fileno(), termios.TIOCOUTQ, bytes(4))

@@ -58,7 +58,8 @@ class Request:
         path, _, query = target.partition("?")
         version = None
         if prefix := _VERSION_PREFIX.match(path):
-            version, path = (int(prefix[1]), int(prefix[2])), path[prefix.end() :]
+            version = (int(prefix[1]), int(prefix[2]))
+            path = path[prefix.end() :]
         arguments = parse_qs(query, keep_blank_values=True) if query else {}
         return cls(method, unquote(path), arguments, headers, version=version)
 

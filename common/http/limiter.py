@@ -42,8 +42,7 @@ class ConnectionLimiter:
             next(iter(self._handshaking)).on_hang_up()
 
     def admit(self, connection: Connection, principal: str | None) -> str:
-        """Return the reason for a refusal, or "". A principal may have half of what others leave.
-        """
+        """Return the reason for a refusal, or "". A principal may have half of what others leave."""
         self._handshaking.pop(connection, None)
         if (free := MAX_CONNECTIONS - len(self.connections)) <= 0:
             return f"busy: the limit of {MAX_CONNECTIONS} connections is reached"
@@ -71,7 +70,8 @@ class ConnectionLimiter:
             await waiter
 
     def _next_turn(self) -> None:
-        self._begun, woken = Counter(), []
+        self._begun = Counter()
+        woken = []
         for principal, waiters in list(self._waiting.items()):
             self._begun[principal] = min(len(waiters), REQUESTS_IN_A_TURN)
             woken += [waiters.popleft() for _ in range(self._begun[principal])]

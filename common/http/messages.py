@@ -39,13 +39,16 @@ def head_bytes(first_line: str, headers: Mapping[str, str]) -> bytes:
 
 async def write_body(connection: Connection, body: Body, headers: Mapping[str, str]) -> None:
     """Write a body, framed as the headers say. Nothing beyond a stated length is sent."""
-    chunked, length = "transfer-encoding" in headers, headers.get("content-length", "")
+    chunked = "transfer-encoding" in headers
+    length = headers.get("content-length", "")
     left = int(length) if length.isdecimal() else math.inf
     async for data in chunks(body):
         if (left := left - len(data)) < 0:
             raise ConnectionError("the body is longer than it was said to be")
-        if data:
-            await connection.write(*(b"%x\r\n" % len(data), data, b"\r\n") if chunked else (data,))
+        if data and chunked:
+            await connection.write(b"%x\r\n" % len(data), data, b"\r\n")
+        elif data:
+            await connection.write(data)
     if chunked:
         await connection.write(b"0\r\n\r\n")
     elif length and left:
@@ -81,7 +84,8 @@ class Reader:
             raise head
         assert isinstance(head, Head)
         framed = "content-length" in head.headers or "transfer-encoding" in head.headers
-        self.in_body, self._ends_at_close = True, not (self._requests or framed)
+        self.in_body = True
+        self._ends_at_close = not (self._requests or framed)
         return head
 
     async def body(self) -> AsyncIterator[bytes]:
@@ -99,7 +103,8 @@ class Reader:
 
     def arrived(self) -> bytes:
         """Take as much of the body as has arrived."""
-        parts, pieces = self._parts, []
+        parts = self._parts
+        pieces = []
         while self.in_body and parts and not isinstance(parts[0], MalformedError):
             if isinstance(part := parts.popleft(), bytes):
                 pieces.append(part)
@@ -116,12 +121,14 @@ class Reader:
                 raise _malformed()
             return whole, self._connection.rest()
         self.arrived()
-        data, body = self._raw, bytearray()
+        data = self._raw
+        body = bytearray()
         framing = {k: head.headers[k] for k in _FRAMING if k in head.headers and self._requests}
         reader = Reader(self._connection, requests=True)
         reader._feed(head_bytes("POST / HTTP/1.1", framing))
         await reader.head()
-        left, taken = int(framing.get("content-length", 0)), 0
+        left = int(framing.get("content-length", 0))
+        taken = 0
         while True:
             body += reader.arrived()
             if not reader.in_body:
@@ -142,8 +149,8 @@ class Reader:
             self._parser.feed_data(data)
         except httptools.HttpParserUpgrade as upgrade:
             self._raw = data[upgrade.args[0] :]
-        # The parser's message may quote a header, which may hold credentials.
         except httptools.HttpParserError:
+            # The parser's message may quote a header, which may hold credentials.
             self._parts.append(_malformed())
         if self._undelivered > MAX_HEAD:
             self._parts.append(_head_too_large())
@@ -151,7 +158,8 @@ class Reader:
     # The methods below are called by the parser.
 
     def on_message_begin(self) -> None:
-        self._target, self._headers = b"", {}
+        self._target = b""
+        self._headers = {}
         self._undelivered = self._undelivered or 1
 
     def on_url(self, piece: bytes) -> None:
@@ -161,7 +169,9 @@ class Reader:
         self._headers[name.decode().lower()] = value.decode("latin-1").strip()
 
     def on_headers_complete(self) -> None:
-        parser, headers, self._headers = self._parser, self._headers, {}  # Trailers are dropped.
+        parser = self._parser
+        headers = self._headers
+        self._headers = {}  # Trailers are dropped.
         size = len(self._target) + sum(map(len, (*headers, *headers.values())))
         head = Head(
             parser.get_method().decode() if self._requests else "",

@@ -7,8 +7,8 @@ so this drives the parser directly.
 import contextlib
 import http
 from collections.abc import AsyncIterator, Callable
-from typing import Any
 
+from twisted.internet.base import BasePort
 from twisted.internet.error import CannotListenError
 from twisted.internet.protocol import Factory
 
@@ -53,14 +53,14 @@ class Server:
         self.principal = principal
         self.limiter = ConnectionLimiter(reactor)
 
-    def listen(self, address: str, mode: int = 0o600) -> Any:
+    def listen(self, address: str, mode: int = 0o600) -> BasePort:
         factory = Factory.forProtocol(self.connection)
         try:
             return self.reactor.listenUNIX(vacant_socket(address), factory, MAX_CONNECTIONS, mode)
         except CannotListenError as error:
             raise StowerError(f"cannot listen on {address}: {error.socketError}") from None
 
-    def listen_securely(self, endpoint: Endpoint, credentials: Callable[[], Bundle]) -> Any:
+    def listen_securely(self, endpoint: Endpoint, credentials: Callable[[], Bundle]) -> BasePort:
         # Importing `ssl` late saves memory in a cluster without TCP.
         from stower.common.http.secure import SecureConnection
 
@@ -71,11 +71,11 @@ class Server:
 
         return self._listen_on(endpoint, connection)
 
-    def listen_plainly(self, endpoint: Endpoint) -> Any:
+    def listen_plainly(self, endpoint: Endpoint) -> BasePort:
         """Listen on TCP without TLS, so callers are anonymous."""
         return self._listen_on(endpoint, self.connection)
 
-    def _listen_on(self, endpoint: Endpoint, connection: Callable[[], Connection]) -> Any:
+    def _listen_on(self, endpoint: Endpoint, connection: Callable[[], Connection]) -> BasePort:
         factory = Factory.forProtocol(connection)
         try:
             return self.reactor.listenTCP(endpoint.port, factory, MAX_CONNECTIONS, endpoint.host)

@@ -33,7 +33,9 @@ async def call(uplink: Uplink, node: str, request: Request) -> Response:
     upload = request.body
     if request.upgraded is not None:
         assert isinstance(upload, bytes)
-        head.headers["upgrade"], head.body, upload = "tcp", upload, request.upgraded
+        head.headers["upgrade"] = "tcp"
+        head.body = upload
+        upload = request.upgraded
     await stream.write(Frame(request=head).SerializeToString())
 
     async def send_upload() -> None:
@@ -55,7 +57,8 @@ async def serve(uplink: Uplink, token: str, handler: Handler) -> None:
         scope.push(request.scope)
         upload: Pipe[bytes] = Pipe()
         if request.headers.pop("upgrade", None):
-            request.body, request.upgraded = head.body, upload
+            request.body = head.body
+            request.upgraded = upload
         else:
             request.body = upload
         await first_of(_listen(stream, upload), _answer(stream, handler, request, upload))

@@ -58,7 +58,8 @@ class Uplink:
         bundle = self._credentials() if self._credentials and isinstance(master, Endpoint) else None
         made_for, channel = self._channels.get((master, bulk), (None, None))
         if channel is None or made_for != (bundle, self.silence_timeout):
-            target, options = wire.target_of(master), wire.channel_options(self.silence_timeout)
+            target = wire.target_of(master)
+            options = wire.channel_options(self.silence_timeout)
             channel = (
                 grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*bundle), options)
                 if bundle

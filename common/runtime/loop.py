@@ -5,11 +5,10 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any, Generic, Protocol
 
-from twisted.internet.base import DelayedCall
 from twisted.internet.defer import Deferred
 
 from stower.common.runtime.step import Core, Effect, Event, Step, Writes, back_off
-from stower.common.runtime.waiting import Reactor, Signal, sleep
+from stower.common.runtime.waiting import Reactor, Signal, Timer, sleep
 
 log = logging.getLogger(__name__)
 _FIRST_RETRY_SECONDS, _LONGEST_RETRY_SECONDS = 0.05, 1.0
@@ -56,8 +55,8 @@ class Loop(Generic[Event, Effect]):
         self._pending: Step[Effect] = Step()
         self._absorbed = 0  # Writes and effects of later steps that a failing commit has taken in.
         self._committing = False
-        self._turn: DelayedCall | None = None
-        self._alarm: DelayedCall | None = None
+        self._turn: Timer | None = None
+        self._alarm: Timer | None = None
         self._alarm_at = 0.0
         self._settled = Signal()
         self._progressed = Signal()

@@ -3,12 +3,12 @@
 import logging
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, Generic, Protocol, TypeVar, cast
 
-from twisted.internet.base import DelayedCall
+from twisted.internet.base import BasePort
 from twisted.internet.defer import (
     CancelledError,
     Deferred,
@@ -16,9 +16,12 @@ from twisted.internet.defer import (
     ensureDeferred,
     gatherResults,
 )
+from twisted.internet.interfaces import IReactorFromThreads, IReactorTime
+from twisted.internet.protocol import Factory, ProcessProtocol
 from twisted.internet.task import deferLater
 from twisted.internet.threads import deferToThreadPool
 from twisted.python.failure import Failure
+from twisted.python.threadpool import ThreadPool
 
 from stower.common.runtime.step import TIME_OUT_PARTS
 
@@ -27,18 +30,59 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 R = TypeVar("R")
 _PAGE_SECONDS = 0.005
-Reactor: TypeAlias = Any  # A reactor is a dozen zope interfaces, which mypy cannot follow.
+
+
+class Timer(Protocol):
+    """A call that the reactor will make later."""
+
+    def active(self) -> bool: ...
+
+    def cancel(self) -> object: ...
+
+
+class Reactor(Protocol):
+    """What Stower uses of Twisted's reactor, whose zope interfaces mypy cannot follow."""
+
+    def seconds(self) -> float: ...
+
+    def callLater(self, delay: float, call: Callable[..., object], /, *args: object) -> Timer: ...
+
+    def callFromThread(self, call: Callable[..., object], /, *args: object) -> None: ...
+
+    def getThreadPool(self) -> ThreadPool: ...
+
+    def listenTCP(
+        self, port: int, factory: Factory[Any], backlog: int, interface: str, /
+    ) -> BasePort: ...
+
+    def listenUNIX(
+        self, path: str, factory: Factory[Any], backlog: int, mode: int, /
+    ) -> BasePort: ...
+
+    def spawnProcess(
+        self,
+        protocol: ProcessProtocol,
+        program: str,
+        argv: Sequence[str],
+        /,
+        *,
+        env: Mapping[str, str],
+        childFDs: Mapping[int, str],
+    ) -> object: ...
+
+    def run(self, *, installSignalHandlers: bool) -> None: ...
 
 
 async def sleep(reactor: Reactor, seconds: float) -> None:
-    await deferLater(reactor, seconds)
+    await deferLater(cast(IReactorTime, reactor), seconds)
 
 
 async def paced(
     reactor: Reactor, items: Iterable[T], make: Callable[[T], R | None]
 ) -> AsyncIterator[list[R]]:
     """Yield `make(item)` for all items, one page in each turn of the reactor. None is skipped."""
-    page, began = list[R](), reactor.seconds()
+    page = list[R]()
+    began = reactor.seconds()
     for item in items:
         if (made := make(item)) is not None:
             page.append(made)
@@ -47,12 +91,14 @@ async def paced(
             # Another request takes several turns. After a slow item, pause long enough for all of
             # them, or that request would wait for one slow item in each turn.
             await sleep(reactor, _PAGE_SECONDS / 2 if spent > 2 * _PAGE_SECONDS else 0)
-            page, began = [], reactor.seconds()
+            page = []
+            began = reactor.seconds()
     yield page
 
 
 async def in_thread(reactor: Reactor, work: Callable[..., T], *arguments: object) -> T:
-    result: T = await deferToThreadPool(reactor, reactor.getThreadPool(), work, *arguments)
+    threads = cast(IReactorFromThreads, reactor)
+    result: T = await deferToThreadPool(threads, reactor.getThreadPool(), work, *arguments)
     return result
 
 
@@ -85,8 +131,9 @@ async def forever() -> None:
 
 async def within(reactor: Reactor, seconds: float, work: Coroutine[Any, Any, T] | Deferred[T]) -> T:
     """Cancel `work` and raise TimeoutError if it takes too long, not counting process pauses."""
-    running, parts_left = ensureDeferred(work), TIME_OUT_PARTS
-    timer: DelayedCall
+    running = ensureDeferred(work)
+    parts_left = TIME_OUT_PARTS
+    timer: Timer
 
     def part_passed() -> None:
         nonlocal parts_left, timer
@@ -219,7 +266,8 @@ class Pipe(Generic[T]):
 
     def end(self, error: Exception | None = None) -> None:
         if not self.ended:
-            self.ended, self._error = True, error
+            self.ended = True
+            self._error = error
             self._changed.wake()
 
     def __aiter__(self) -> AsyncIterator[T]:

@@ -90,7 +90,8 @@ def run(
     reactor = install()
 
     async def main() -> None:
-        daemon, status = Daemon(reactor), 0
+        daemon = Daemon(reactor)
+        status = 0
         daemon.on_signal(signal.SIGTERM, daemon.end)
         daemon.on_signal(signal.SIGINT, daemon.end)
         if lifeline := os.environ.get("STOWER_LIFELINE"):
@@ -127,7 +128,8 @@ def run(
 
 def _keep_buffers() -> None:
     """Have glibc reuse the large buffers of bulk data, instead of mapping each one anew."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold = -1
+    mmap_threshold = -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(mmap_threshold, 4 << 20)
         mallopt(trim_threshold, 16 << 20)

@@ -36,9 +36,8 @@ class Home:
                 f"`addresses` needs a certificate authority in {folder}: run `stower init`, "
                 f"or copy the folder `{AUTHORITY}` from where that was run"
             )
-        for name in () if self.secured else ("bind", "port", "master_port", "certificate_life"):
-            if getattr(settings, name) != getattr(ClusterSettings(), name):
-                raise StowerError(f"`{name}` is for a cluster on TCP, which `stower init` makes")
+        if not self.secured:
+            _refuse_tcp_settings(settings)
 
     @functools.cached_property
     def authority(self) -> "Authority":
@@ -71,6 +70,12 @@ class Home:
         if all(map(_is_loopback, hosts)):
             return list(dict.fromkeys(hosts))
         return ["::" if socket.has_dualstack_ipv6() else "0.0.0.0"]
+
+
+def _refuse_tcp_settings(settings: ClusterSettings) -> None:
+    for name in ("bind", "port", "master_port", "certificate_life"):
+        if getattr(settings, name) != getattr(ClusterSettings(), name):
+            raise StowerError(f"`{name}` is for a cluster on TCP, which `stower init` makes")
 
 
 def _is_loopback(host: str) -> bool:

@@ -94,10 +94,9 @@ def _has_content(path: Path) -> bool:
 
 
 def _checked_version(path: Path) -> int:
-    counted, newest = (
-        _read_counter(path),
-        formats.newest(),
-    )  # The counter is read before the database, since a running daemon may be raising both.
+    counted = _read_counter(path)
+    # The counter is read before the database, since a running daemon may be raising both.
+    newest = formats.newest()
     with contextlib.closing(_open_to_read(path)) as database:
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
             raise unusable(path, "it is empty, or is not a Stower database")

@@ -41,7 +41,7 @@ async def elected(
             await sleep(reactor, min(lease.good_until - seen_at, lease.seconds / 4) + 0.001)
 
     def alive() -> bool:
-        return bool(reactor.seconds() < seen_at + lease.seconds + LONGEST_STALL_SECONDS)
+        return reactor.seconds() < seen_at + lease.seconds + LONGEST_STALL_SECONDS
 
     keeper = threading.Thread(target=lease.keep, args=(alive,), daemon=True)
     keeper.start()
@@ -60,7 +60,9 @@ async def elected(
 
 
 async def _stand_by(daemon: Daemon, lease: Lease, waiting: Callable[[str], object]) -> None:
-    worker, said, place = Worker(daemon.reactor), "", schema.describe(lease.url)
+    worker = Worker(daemon.reactor)
+    logged = ""
+    place = schema.describe(lease.url)
     while not daemon.ended.called:
         try:
             if (leader := await worker.run(lease.take)) is None:
@@ -70,8 +72,9 @@ async def _stand_by(daemon: Daemon, lease: Lease, waiting: Callable[[str], objec
             if schema.is_hopeless(error):
                 raise StowerError(f"cannot use {place}: {schema.cause(error)}") from None
             state = f"waiting for {place}: {schema.cause(error)}"
-        if state != said:
-            log.info("%s", said := state)
+        if state != logged:
+            logged = state
+            log.info("%s", state)
             waiting(state)
         await sleep(daemon.reactor, min(lease.seconds / 10, 0.5))
     raise StoppedEarly

@@ -42,7 +42,8 @@ class FileSystem(NamedTuple):
 
 def file_system_of(path: Path) -> FileSystem:
     real_path = path.resolve()
-    found, longest = FileSystem("", frozenset()), 0
+    found = FileSystem("", frozenset())
+    longest = 0
     for mount in psutil.disk_partitions(all=True):
         # Of two mounts at one place the later one is on top, as NFS is on top of its automounter.
         if real_path.is_relative_to(mount.mountpoint) and len(mount.mountpoint) >= longest:

@@ -36,7 +36,9 @@ class Lease:
     def __init__(
         self, url: str, name: str, seconds: float, folder: Path, clock: Callable[[], float]
     ) -> None:
-        self.url, self.name, self.seconds = url, name, seconds
+        self.url = url
+        self.name = name
+        self.seconds = seconds
         self.epoch = self.commits = 0
         self.good_until = 0.0
         self._clock = clock
@@ -44,7 +46,8 @@ class Lease:
         self._connection: schema.Connection | None = None
         self._released = threading.Event()
         # Only one process of a role runs in a folder, so an earlier holder with this id is dead.
-        boot, found = Path("/proc/sys/kernel/random/boot_id").read_text().strip(), folder.stat()
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        found = folder.stat()
         self._holder = f"{boot}/{found.st_dev}/{found.st_ino}"
 
     def take(self) -> str | None:
@@ -86,7 +89,8 @@ class Lease:
                 if not schema.scalar(self._connect(), _RENEW, self.seconds, self.name, self.epoch):
                     self.good_until = 0.0
                     return
-                self.good_until, failing = began + _TRUSTED_PART * self.seconds, False
+                self.good_until = began + _TRUSTED_PART * self.seconds
+                failing = False
             except (psycopg.Error, StowerError) as error:
                 if not failing:
                     log.warning("cannot renew the lease: %s", schema.cause(error))

@@ -77,7 +77,8 @@ class PostgresStore:
 
 class OfflinePostgresStore:
     def __init__(self, url: str, name: str) -> None:
-        self._url, self._name = url, name
+        self._url = url
+        self._name = name
 
     def rows(self) -> list[Row]:
         with self._connected() as connection, connection.transaction():

@@ -129,7 +129,8 @@ def _prepare(connection: Connection, url: str) -> None:
             errors.UniqueViolation, errors.DuplicateTable, errors.DuplicateObject
         ):
             connection.execute(_SCHEMA.encode())
-    version, newest = scalar(connection, "SELECT version FROM stower_format"), formats.newest()
+    version = scalar(connection, "SELECT version FROM stower_format")
+    newest = formats.newest()
     if version > newest:
         place = describe(url)
         raise StowerError(f"{place} has format {version} and this Stower reads up to {newest}")

@@ -130,11 +130,11 @@ class SqliteStore:
             self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _take_reserve(self) -> None:
-        """Reserve the space only if as much again stays free, or the next write would give it up.
-        """
+        """Reserve the space only if as much again stays free, or the next write would give it up."""
         try:
             with self._reserve.open("ab") as file:
-                disk, held = os.fstatvfs(file.fileno()), file.tell()
+                disk = os.fstatvfs(file.fileno())
+                held = file.tell()
                 if held + disk.f_bavail * disk.f_frsize >= 2 * RESERVE_BYTES:
                     os.posix_fallocate(file.fileno(), 0, RESERVE_BYTES)
                     self._reserved = True

@@ -74,7 +74,8 @@ def show_money(amount: float) -> str:
 
 def show_age(seconds: float) -> str:
     """Round a time span the way that `docker ps` does, since scripts match on it."""
-    whole, hours = int(seconds), int(seconds / 3600 + 0.5)
+    whole = int(seconds)
+    hours = int(seconds / 3600 + 0.5)
     if whole < 1:
         return "Less than a second"
     if whole < 60:

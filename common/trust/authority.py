@@ -44,8 +44,7 @@ class Authority:
         return certificates.sign(self.certificate, self._key, identity, public_key, hosts)
 
     def renew(self, certificate: bytes, now: float, life: float | None = None) -> bytes:
-        """Reissue a certificate, by default for as long again. The key stays, so it is never sent.
-        """
+        """Reissue a certificate, by default for as long again. The key stays, so it is never sent."""
         old = certificates.identity_in(certificate)
         if not old.renewable:
             raise StowerError(f"the certificate of {old} was given a fixed end")
@@ -55,7 +54,8 @@ class Authority:
     def grant(
         self, role: Role, name: str, life: float, renewable: bool = True, hosts: Sequence[str] = ()
     ) -> Bundle:
-        key, now = certificates.new_key(), time.time()
+        key = certificates.new_key()
+        now = time.time()
         identity = Identity(role, name, now, now, now + life, renewable)
         return Bundle(
             self.certificate, key, self.certify(identity, certificates.public_key_of(key), hosts)

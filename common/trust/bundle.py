@@ -41,7 +41,8 @@ class Bundle(NamedTuple):
         try:
             if not text.startswith(_TOKEN_PREFIX) or len(text) > 8192:
                 raise ValueError
-            data, parts = zlib.decompress(base64.urlsafe_b64decode(text[9:] + "==")), []
+            data = zlib.decompress(base64.urlsafe_b64decode(text[9:] + "=="))
+            parts = []
             for kind in _KINDS:
                 end = 2 + int.from_bytes(data[:2])
                 parts.append(_as_pem(kind, data[2:end]))

@@ -59,8 +59,11 @@ def sign(
         NameOID.TITLE: "" if identity.renewable else _FIXED,
     }
     subject = x509.Name([x509.NameAttribute(oid, text) for oid, text in facts.items() if text])
-    private, issuer = _private(key), _certificate(authority).subject
-    uses = [ExtendedKeyUsageOID.CLIENT_AUTH, *[ExtendedKeyUsageOID.SERVER_AUTH] * bool(hosts)]
+    private = _private(key)
+    issuer = _certificate(authority).subject
+    uses = [ExtendedKeyUsageOID.CLIENT_AUTH]
+    if hosts:
+        uses.append(ExtendedKeyUsageOID.SERVER_AUTH)
     builder = (
         _builder(subject, issuer, public, identity.issued, identity.expires, authority=False)
         .add_extension(x509.ExtendedKeyUsage(uses), critical=False)
@@ -122,9 +125,10 @@ def _host(name: str) -> x509.GeneralName:
 
 
 def _certificate(data: bytes) -> x509.Certificate:
-    pem = data.startswith(b"-----")
     try:
-        return (x509.load_pem_x509_certificate if pem else x509.load_der_x509_certificate)(data)
+        if data.startswith(b"-----"):
+            return x509.load_pem_x509_certificate(data)
+        return x509.load_der_x509_certificate(data)
     except ValueError:
         raise StowerError("a certificate is damaged") from None
 

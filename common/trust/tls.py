@@ -34,7 +34,8 @@ def keep_alive(plain: socket.socket) -> None:
 @functools.lru_cache(4)
 def _context(bundle: Bundle, serving: bool) -> ssl.SSLContext:
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if serving else ssl.PROTOCOL_TLS_CLIENT)
-    context.minimum_version, context.verify_mode = ssl.TLSVersion.TLSv1_2, ssl.CERT_REQUIRED
+    context.minimum_version = ssl.TLSVersion.TLSv1_2
+    context.verify_mode = ssl.CERT_REQUIRED
     context.hostname_checks_common_name = False
     context.options |= ssl.OP_NO_RENEGOTIATION | ssl.OP_NO_TICKET
     if serving:
@@ -61,8 +62,10 @@ class Session:
 
     def __init__(self, bundle: Bundle, server: str | None = None) -> None:
         """A client gives the name of the `server` that it expects. A server gives None."""
-        self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
-        self._tls = _context(bundle, serving := server is None).wrap_bio(
+        self._incoming = ssl.MemoryBIO()
+        self._outgoing = ssl.MemoryBIO()
+        serving = server is None
+        self._tls = _context(bundle, serving).wrap_bio(
             self._incoming, self._outgoing, serving, server
         )
         self.peer: bytes | None = None  # The peer's certificate, once the handshake is done.

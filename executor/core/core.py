@@ -65,9 +65,8 @@ class ExecutorCore(Core[Event, Effect]):
         self._resync_interval = node.report_seconds or settings.resync_interval
         self._master_epoch = 0
         self._link: int | None = None
-        self._awaited_runtimes = set(
-            node.runtimes
-        )  # The node registers only when each runtime has been relisted or is down.
+        # The node registers only when each runtime has been relisted or is down.
+        self._awaited_runtimes = set(node.runtimes)
         self._relisted_at: dict[str, float] = {}
         self._admitted = False
         self._shutting_down = False
@@ -96,7 +95,8 @@ class ExecutorCore(Core[Event, Effect]):
                 if link == state.link:
                     self._handle_order(message)
             case runtime.ShuttingDown():
-                self._shutting_down, self._to_remove = True, event.remove
+                self._shutting_down = True
+                self._to_remove = event.remove
                 for attempt in list(state.attempts.values()):
                     self._tasks.kill(
                         attempt, Kill(state.node, attempt.id, 0, SHUTDOWN_GRACE_SECONDS)
@@ -106,10 +106,10 @@ class ExecutorCore(Core[Event, Effect]):
 
     def _decide(self) -> None:
         state = self.state
-        if (
-            self._to_remove and not self._awaited_runtimes
-        ):  # A runtime knows its containers only after it has been relisted.
-            self._to_remove, self._removing = False, True
+        # A runtime knows its containers only after it has been relisted.
+        if self._to_remove and not self._awaited_runtimes:
+            self._to_remove = False
+            self._removing = True
             self._tasks.remove_all()
         if self._resetting and not state.containers:
             self._resetting = False

@@ -75,15 +75,17 @@ class Observations:
         if record.barred:
             state.change(name, barred=False)
             attempt.kills.append(Kill(state.node, attempt.id))
-        for kill in attempt.kills if observed.running else ():
-            self._tasks.kill(attempt, kill)
+        if observed.running:
+            for kill in attempt.kills:
+                self._tasks.kill(attempt, kill)
 
     def vanished(self, event: ContainerVanished) -> None:
         state, name = self._state, event.container
         if (record := state.containers.get(name)) is None:
             return
         if (attempt := state.attempts.get(name)) is not None:
-            update, message = state.updates[attempt.id], f"it was removed from {state.node}"
+            update = state.updates[attempt.id]
+            message = f"it was removed from {state.node}"
             if update.state is TaskState.RUNNING or attempt.start_done:
                 code = 128 + SIGKILL if event.exit_code is None else event.exit_code
                 now = self._context.now

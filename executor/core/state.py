@@ -107,9 +107,8 @@ class State:
         # The runtimes that have been relisted since they last came up.
         self.relisted: dict[str, None] = {}
         self.outside: dict[str, Claim] = {}
-        self.inventory: dict[
-            tuple[str, str], dict[str, Holding]
-        ] = {}  # The holdings by runtime and kind, and then by id.
+        # The holdings by runtime and kind, and then by id.
+        self.inventory: dict[tuple[str, str], dict[str, Holding]] = {}
         self.attempts: dict[str, Attempt] = {  # By container.
             update.container: Attempt(update.task, update.container)
             for update in saved.tasks.values()

@@ -33,7 +33,8 @@ class Session:
                     hello = RegisterFramework(self._name, self._epoch, self._master_epoch, True)
                     self._send(Send(link, hello))
                 case Received(link=link, message=Registered(master_epoch=epoch)):
-                    self._link, self._master_epoch = link, epoch
+                    self._link = link
+                    self._master_epoch = epoch
                     self._deliver(ClusterConnected())
                 case Disconnected() if self._link is not None:
                     self._link = None

@@ -46,12 +46,13 @@ class ProviderError(StowerError):
         self, failure: Failure, message: str, *, zonal: bool = False, also: Sequence[str] = ()
     ) -> None:
         super().__init__(message)
-        self.failure, self.zonal, self.also = failure, zonal, tuple(also)
+        self.failure = failure
+        self.zonal = zonal
+        self.also = tuple(also)
 
 
 class Provider(Protocol):
-    """A provider is built from a Setup. Its methods run in a thread, may block, and do not retry.
-    """
+    """A provider is built from a Setup. Its methods run in a thread, may block, and do not retry."""
 
     def check(self) -> Checked:
         """Check the setup. This is called before any other method, until it succeeds."""
@@ -73,7 +74,7 @@ def load(name: str, setup: Setup) -> Provider:
     try:
         factory = getattr(importlib.import_module(module), kind)
     except (ImportError, AttributeError, ValueError) as error:
-        extra = "; install Stower with its extra, as '.[ec2]'" * (name.lower() == "ec2")
+        extra = "; install Stower with its extra, as '.[ec2]'" if name.lower() == "ec2" else ""
         raise StowerError(f"pool: cannot load the provider {name}: {error}{extra}") from None
     provider: Provider = factory(setup)
     return provider

@@ -38,10 +38,10 @@ class Ec2Provider:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
         self._options = options = {k.lower().replace("-", "_"): v for k, v in setup.options.items()}
-        for name in sorted(options.keys() - set(_OPTIONS)):
-            raise StowerError(f"pool: {unknown('option of ec2', name, _OPTIONS)}")
-        for name in sorted({"region", "image"} - options.keys()):
-            raise StowerError(f"pool: ec2 needs {name} in [pool.provider_options]")
+        if unexpected := options.keys() - set(_OPTIONS):
+            raise StowerError(f"pool: {unknown('option of ec2', min(unexpected), _OPTIONS)}")
+        if missing := {"region", "image"} - options.keys():
+            raise StowerError(f"pool: ec2 needs {min(missing)} in [pool.provider_options]")
         if len(options.get("setup", "").encode()) > _LONGEST_SETUP:
             raise StowerError(f"pool: setup is longer than the limit of {_LONGEST_SETUP} bytes")
         if not setup.masters:
@@ -78,20 +78,22 @@ class Ec2Provider:
         return Checked(self._setup.runtimes, tuple(subnets), bad)
 
     def _fault_of(self, name: str) -> str:
-        kind, theirs = self._setup.types[name], self._instance_types[name]
+        kind, instance_type = self._setup.types[name], self._instance_types[name]
         try:
-            [real] = self._client.describe_instance_types(InstanceTypes=[theirs])["InstanceTypes"]
+            [real] = self._client.describe_instance_types(InstanceTypes=[instance_type])[
+                "InstanceTypes"
+            ]
         except ClientError as error:
             if not error.response["Error"]["Code"].startswith("InvalidInstanceType"):
                 raise
-            return f"EC2 has no instance type {theirs}"
+            return f"EC2 has no instance type {instance_type}"
         cpus = real["VCpuInfo"]["DefaultVCpus"]
         gpus = sum(each["Count"] for each in real.get("GpuInfo", {}).get("Gpus", ()))
         memory = int(real["MemoryInfo"]["SizeInMiB"] * MIB * (1 - _KERNEL_PART)) - _DAEMON_BYTES
         if kind.cpus > cpus * 1000 or kind.gpus > gpus * 1000:
-            return f"{theirs} has {cpus} CPUs and {gpus} GPUs"
+            return f"{instance_type} has {cpus} CPUs and {gpus} GPUs"
         if kind.memory > memory:
-            return f"{theirs} has at most {max(memory, 0) // MIB}m of memory for containers"
+            return f"{instance_type} has at most {max(memory, 0) // MIB}m of memory for containers"
         return ""
 
     def create(self, order: Order) -> str:
@@ -112,7 +114,8 @@ class Ec2Provider:
             raise
 
     def _request(self, order: Order) -> dict[str, Any]:
-        kind, options = self._setup.types[order.type], self._options
+        kind = self._setup.types[order.type]
+        options = self._options
         tags = {
             CLUSTER_TAG: self._setup.cluster,
             NAME_TAG: order.name,
@@ -152,7 +155,7 @@ class Ec2Provider:
         requests = [
             each["SpotInstanceRequestId"] for each in found if "SpotInstanceRequestId" in each
         ]
-        doomed = set()
+        interrupted = set()
         with self._translated():
             # A filter takes at most 200 values. Asking by id would fail for a request that is not
             # listed yet.
@@ -165,14 +168,14 @@ class Ec2Provider:
                     "SpotInstanceRequests"
                 ]:
                     if each["Status"]["Code"].startswith(_NOTICES):
-                        doomed.add(each["SpotInstanceRequestId"])
+                        interrupted.add(each["SpotInstanceRequestId"])
         tagged = ((each, {t["Key"]: t["Value"] for t in each["Tags"]}) for each in found)
         return [
             Instance(
                 each["InstanceId"],
                 tags[NAME_TAG],
                 tags.get(TYPE_TAG, ""),
-                each.get("SpotInstanceRequestId") in doomed,
+                each.get("SpotInstanceRequestId") in interrupted,
             )
             for each, tags in tagged
             if NAME_TAG in tags

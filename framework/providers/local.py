@@ -32,7 +32,8 @@ _STOP_SECONDS = 20
 
 class LocalProvider:
     def __init__(self, setup: Setup) -> None:
-        for option in setup.options:
+        if setup.options:
+            option = next(iter(setup.options))
             raise StowerError(f"pool: the provider local has no option {option[:80]!r}")
         self._setup = setup
         self._root = private_dir(setup.folder / FOLDER)
@@ -47,10 +48,11 @@ class LocalProvider:
         return Checked(tuple(each for each in runtimes if each != DOCKER or _has_engine()))
 
     def create(self, order: Order) -> str:
-        folder, setup = self._root / order.name, self._setup
+        folder = self._root / order.name
+        setup = self._setup
         if not (folder / FILE).exists():
-            way = f"--master={setup.socket}" if setup.socket else f"--join={setup.masters}"
-            arguments = [*order.arguments, way, "--shares-engine"]
+            master_flag = f"--master={setup.socket}" if setup.socket else f"--join={setup.masters}"
+            arguments = [*order.arguments, master_flag, "--shares-engine"]
             saved = {"format": FORMAT, "type": order.type, "arguments": arguments}
             write_private(private_dir(folder) / FILE, json.dumps(saved).encode())
             self._boot(folder, "" if setup.socket else order.token)

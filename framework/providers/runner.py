@@ -101,10 +101,13 @@ class ProviderRunner:
 
     def _order(self, call: provider_calls.Create) -> providers.Order:
         node = node_of(call.type, self._settings.types[call.type])
-        room, token = node.capacity, ""
+        room = node.capacity
+        token = ""
         arguments = [*self._flags, f"--name={call.name}", f"--cpus={show_milli(room.milli_cpus)}"]
         arguments += [f"--memory={room.memory}", f"--gpus={show_milli(room.milli_gpus)}"]
-        arguments += [f"--disk={node.disk}", *[f"--site={node.site}"] * bool(node.site)]
+        arguments.append(f"--disk={node.disk}")
+        if node.site:
+            arguments.append(f"--site={node.site}")
         arguments += (f"--label={key}={value}" for key, value in node.labels.items())
         if self._home.secured:
             life = self._settings.boot_timeout + CALL_SECONDS

@@ -35,9 +35,8 @@ class Allocator:
         self._offer_timeout = offer_timeout
         self._offers_made = 0
         self._index = RoomIndex()
-        self._gained_room: dict[
-            str, None
-        ] = {}  # The nodes that may have gained room since the last round.
+        # The nodes that may have gained room since the last round.
+        self._gained_room: dict[str, None] = {}
         # The requests that have declined each node.
         self._filtered: dict[str, dict[ResourceRequest, None]] = {}
         self._round_due = False
@@ -97,17 +96,16 @@ class Allocator:
         """
         if not self._round_due:
             return
-        gained_room, self._gained_room, self._round_due = self._gained_room, {}, False
+        self._round_due = False
+        gained_room, self._gained_room = self._gained_room, {}
         # A hold gives way when its owner's share has become the larger, so held nodes are tried
         # again.
         if len(self._cluster.frameworks) > 1:
-            gained_room |= {
-                node_name: None
-                for each in self._cluster.frameworks.values()
-                for node_name in each.holds
-            }
+            for framework in self._cluster.frameworks.values():
+                gained_room |= dict.fromkeys(framework.holds)
         searches = {
-            name: self._searches(t, gained_room) for name, t in self._cluster.frameworks.items()
+            name: self._searches(each, gained_room)
+            for name, each in self._cluster.frameworks.items()
         }
         ranked = [self._rank(self._cluster.frameworks[name]) for name in searches if searches[name]]
         heapq.heapify(ranked)
@@ -116,15 +114,13 @@ class Allocator:
             rank = heapq.heappop(ranked)
             framework = self._cluster.frameworks[rank[-1]]
             search = searches[framework.name][0]
-            request, node = search.request, self._next_fitting_node(framework, search)
+            request = search.request
+            node = self._next_fitting_node(framework, search)
             if node is not None:
-                count = (
-                    1
-                    if ranked
-                    else self._offerable(framework, node, request).holds(
-                        request.resources, request.count - request.granted
-                    )
-                )
+                count = 1
+                if not ranked:  # No other framework competes, so grant all that fits at once.
+                    room = self._offerable(framework, node, request)
+                    count = room.holds(request.resources, request.count - request.granted)
                 if (framework.name, node.name) not in offers:
                     offers[framework.name, node.name] = self._new_offer(framework, node)
                 self._grant(offers[framework.name, node.name], request, count)
@@ -152,8 +148,7 @@ class Allocator:
         return room
 
     def _rank(self, framework: FrameworkEntry) -> tuple[bool, float, str]:
-        """Order frameworks by share. One that let an offer expire goes last until it answers one.
-        """
+        """Order frameworks by share. One that let an offer expire goes last until it answers one."""
         share = framework.allocated.dominant_share(self._cluster.capacity) / framework.weight
         return (framework.unresponsive, share, framework.name)
 
@@ -173,7 +168,7 @@ class Allocator:
             elif not request.nodes:
                 candidates = gained_room
             else:
-                candidates = [*filter(gained_room.__contains__, request.nodes)]
+                candidates = [name for name in request.nodes if name in gained_room]
             if candidates:
                 searches.append(_NodeSearch(request, iter(candidates)))
         return searches

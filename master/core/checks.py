@@ -42,7 +42,8 @@ def check_accept(
 
 
 def _mistake(task: Task, node: NodeEntry, together: NodeResources) -> str | None:
-    claim, runtime = task.claim, runtime_for(task.image)
+    claim = task.claim
+    runtime = runtime_for(task.image)
     if not is_name(task.id) or (task.container and not is_name(task.container)):
         return "ids and container names are up to 200 letters, digits, '_', '.' and '-'"
     if task.create_only == bool(claim.resources):

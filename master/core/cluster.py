@@ -81,8 +81,7 @@ class ResourceRequest:
 
 @dataclass(slots=True, eq=False)
 class FrameworkEntry:
-    """A framework as the master knows it. Its tasks count toward its share even while it is away.
-    """
+    """A framework as the master knows it. Its tasks count toward its share even while it is away."""
 
     name: str
     weight: float
@@ -144,7 +143,9 @@ class Cluster:
             self.nodes[info.name] = NodeEntry(info, epoch, NodeResources())
         node = self.nodes[info.name]
         self.capacity = self.capacity - node.resources.capacity + info.capacity
-        node.info, node.epoch, node.resources.capacity = info, epoch, info.capacity
+        node.info = info
+        node.epoch = epoch
+        node.resources.capacity = info.capacity
         return node
 
     def send(self, peer: NodeEntry | FrameworkEntry, message: Message) -> None:

@@ -59,7 +59,8 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
             cluster.describe(record.node, record.epoch).draining = record.draining
         for record in saved.forgotten.values():
             cluster.forgotten[record.node.name, record.node.instance] = record.node
-            cluster.destroyed += [record.node] * record.destroyed
+            if record.destroyed:
+                cluster.destroyed.append(record.node)
         for name, stored in saved.frameworks.items():
             cluster.framework(name).epoch = stored.epoch
         self._allocator = Allocator(cluster, self.epoch, offer_timeout)

@@ -69,8 +69,10 @@ class Frameworks:
         if (old := framework.link) is not None:
             self._cluster.send(framework, superseded)
             self.disconnected(old)
-        framework.link, framework.epoch = link, request.epoch
-        framework.follows_claims, framework.unresponsive = request.follow_claims, False
+        framework.link = link
+        framework.epoch = request.epoch
+        framework.follows_claims = request.follow_claims
+        framework.unresponsive = False
         self._connected[link] = framework
         self._cluster.context.write("frameworks", framework.name, EpochRecord(framework.epoch))
         self._cluster.send(framework, Registered(self._epoch))
@@ -134,7 +136,8 @@ class Frameworks:
                 self._admission.revoke(message)
                 self._cluster.send(framework, message)
             case Resync():
-                for node_name in [message.node] if message.node else self._cluster.nodes:
+                names = [message.node] if message.node else list(self._cluster.nodes)
+                for node_name in names:
                     self._forward(node_name, Resync(node_name))
             case _:
                 return Refused(f"unexpected {type(message).__name__} from a registered framework")

@@ -92,7 +92,8 @@ class Nodes:
             NodeRecord(info, node.epoch, destroyed=order.destroyed),
         )
         cluster.announce(NodeChanged(info, unreachable=True, forgotten=True))
-        cluster.destroyed += [info] * order.destroyed
+        if order.destroyed:
+            cluster.destroyed.append(info)
         if len(cluster.destroyed) > MOST_DESTROYED:
             old = cluster.destroyed.popleft()
             cluster.forgotten.pop((old.name, old.instance), None)
@@ -100,12 +101,13 @@ class Nodes:
             self._admission.free(old.name)
 
     def _refusal(self, request: RegisterNode) -> Refused | None:
-        info, existing = request.node, self._cluster.nodes.get(request.node.name)
+        info = request.node
+        existing = self._cluster.nodes.get(request.node.name)
         if not is_name(info.name):
             return Refused(f"{info.name[:80]!r} is not a valid node name")
         if (info.name, info.instance) in self._cluster.forgotten:
             return Refused(
-                f"{info.name} was declared gone, and must start afresh", True, reset=True
+                f"{info.name} was declared gone, and must start afresh", retry=True, reset=True
             )
         if existing is None:
             return None

@@ -64,7 +64,8 @@ class Tasks:
 
     def _launch(self, node: NodeEntry, task: Task, update: Update) -> None:
         entry = self._record(node, update)
-        entry.may_start, entry.gated = False, task.gated
+        entry.may_start = False
+        entry.gated = task.gated
         entry.awaited = task.gated or task.attachments > 0
         self._cluster.send(node, Launch(update.framework, task))
         message = f"{node.name} did not answer the launch in {CONFIRM_SECONDS:g} s"
@@ -77,7 +78,8 @@ class Tasks:
     def proceed(self, framework: FrameworkEntry, order: Proceed) -> None:
         entry = self._owned(framework, order.task)
         if entry and entry.gated and not entry.update.state.final:
-            entry.may_start, entry.gated = True, False
+            entry.may_start = True
+            entry.gated = False
             self._cluster.send(self._cluster.nodes[entry.update.node], order)
 
     def kill(self, framework: FrameworkEntry, kill: Kill) -> None:
@@ -85,7 +87,8 @@ class Tasks:
             self._cluster.send(self._cluster.nodes[entry.update.node], kill)
 
     def reserve(self, framework: FrameworkEntry, request: Reserve) -> None:
-        entry, granted = self._owned(framework, request.task), False
+        entry = self._owned(framework, request.task)
+        granted = False
         if entry is not None and entry.update.state is TaskState.RUNNING:
             node = self._cluster.nodes[entry.update.node]
             growth = request.resources.beyond(node.resources.claims[request.task].resources)
@@ -150,9 +153,10 @@ class Tasks:
         self._cluster.send(self._cluster.framework(removed.framework), removed)
 
     def outside_claim(self, node: NodeEntry, name: str, claim: Claim | None) -> None:
-        node.outside[name] = None
         if claim is None:
-            del node.outside[name]
+            node.outside.pop(name, None)
+        else:
+            node.outside[name] = None
         # No task id has a colon, so this key cannot clash with one.
         self._set_claim(node, f"outside:{name}", claim, owner=None)
 
@@ -168,12 +172,12 @@ class Tasks:
             if task not in reported and not entry.update.state.final:
                 state, message = _fate_of_unknown_task(node, instance)
                 if state is TaskState.DROPPED and entry.update.state is TaskState.RUNNING:
-                    state, message = TaskState.LOST, f"{node.name} no longer knows it"
+                    state = TaskState.LOST
+                    message = f"{node.name} no longer knows it"
                 self._end(node, entry, state, message)
 
     def end_all(self, node: NodeEntry, message: str) -> None:
-        """End all tasks of a node that is being forgotten. Each end is sent once, and is not kept.
-        """
+        """End all tasks of a node that is being forgotten. Each end is sent once, and is not kept."""
         for task, entry in node.tasks.items():
             if not entry.update.state.final:
                 self._end(node, entry, TaskState.LOST, message)

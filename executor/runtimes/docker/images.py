@@ -32,7 +32,8 @@ class ImageInventory:
         parents = {image.get("ParentId") for image in listed}
         contents, holdings = {}, {}
         for image in listed:
-            image_id, names = image["Id"], self._names(image)
+            image_id = image["Id"]
+            names = self._names(image)
             # Intermediate images of builds are many and never run, so they are not inspected.
             if image_id in parents and not names:
                 holdings[image_id] = Holding()
@@ -62,8 +63,7 @@ class ImageInventory:
         return tuple(sorted({self._spelled(name) for name in names if "<none>" not in name}))
 
     def _spelled(self, name: str) -> str:
-        """Return Docker's spelling of a name. Podman adds docker.io, or localhost for its builds.
-        """
+        """Return Docker's spelling of a name. Podman adds docker.io, or localhost for its builds."""
         is_podman = self._engine.capabilities.is_podman
         return full_name(name.removeprefix("localhost/")) if is_podman else name
 

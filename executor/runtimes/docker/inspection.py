@@ -37,7 +37,8 @@ def is_running(found: Inspection) -> bool:
 def observation(
     found: Inspection, last_exit_code: int | None, last_oom_at: float, warnings: tuple[str, ...]
 ) -> ContainerObserved:
-    state, running = found["State"], is_running(found)
+    state = found["State"]
+    running = is_running(found)
     started_at = read_time(state["StartedAt"])
     return ContainerObserved(
         DOCKER,

@@ -34,7 +34,8 @@ class _Pull:
         while (unread := [m for m in self.messages.values() if m[0] > last]) or not self.done:
             if not unread:
                 await self.changed.wait()
-            for last, message in unread:  # noqa: B007
+            for number, message in unread:
+                last = number
                 yield message
 
 
@@ -46,9 +47,9 @@ class Pulls:
         self._running: dict[tuple[str, ...], tuple[_Pull, Any]] = {}
 
     async def join(self, request: Request) -> AsyncIterator[Message]:
-        """Return a pull's progress. The pull is cancelled once all its callers' scopes have closed.
-        """
-        name, tag = request.text("fromImage"), request.text("tag")
+        """Return a pull's progress. The pull is cancelled once all its callers' scopes have closed."""
+        name = request.text("fromImage")
+        tag = request.text("tag")
         # Without a tag, the engine pulls all tags of the image.
         image = full_name(name, tag) if tag or split_name(name)[1] else name
         key = (image, request.text("platform"), request.headers.get("x-registry-auth", ""))

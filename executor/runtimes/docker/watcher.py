@@ -136,7 +136,8 @@ class Watcher:
             await within(self._reactor, _ANSWER_SECONDS, ping)
 
     def _on_event(self, event: dict[str, Any]) -> None:
-        action, actor = str(event.get("Action")).partition(":")[0], event.get("Actor") or {}
+        action = str(event.get("Action")).partition(":")[0]
+        actor = event.get("Actor") or {}
         attributes = actor.get("Attributes") or {}
         if action == "remove":  # This is Podman's name for the event.
             action = "destroy"

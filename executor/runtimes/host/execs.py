@@ -48,6 +48,7 @@ class Execs:
             raise HttpError(501, "the image 'host' does not support exec --user or --privileged")
         parent = self._find(container)
         env = dict(entry.split("=", 1) for entry in options.Env or () if "=" in entry)
+        attached = {STDOUT: options.AttachStdout, STDERR: options.AttachStderr}
         spec = msgspec.structs.replace(
             parent.spec,
             argv=options.Cmd,
@@ -57,7 +58,7 @@ class Execs:
             stdin=bool(options.AttachStdin),
             stdin_once=True,
             size=list(options.ConsoleSize or (0, 0)),
-            streams=[STDOUT] * bool(options.AttachStdout) + [STDERR] * bool(options.AttachStderr),
+            streams=[stream for stream, is_attached in attached.items() if is_attached],
         )
         ended = [each for each in self._all(parent) if each.run().exit_code is not None]
         for old in sorted(ended, key=lambda each: each.run().finished_at)[:-ENDED_KEPT]:
@@ -67,7 +68,8 @@ class Execs:
         return Response.of({"Id": exec_id}, 201)
 
     async def start(self, request: Request, container: str, exec_id: str) -> Response:
-        process, detach = self._exec(container, exec_id), (await request.json()).get("Detach")
+        process = self._exec(container, exec_id)
+        detach = (await request.json()).get("Detach")
         if process.run() != Run() or not self._find(container).run().running:
             raise HttpError(409, "the exec has been started before, or its container has ended")
 
@@ -96,7 +98,8 @@ class Execs:
 
     async def inspect(self, request: Request, container: str, exec_id: str) -> Response:
         process = self._exec(container, exec_id)
-        run, spec = process.run(), process.spec
+        run = process.run()
+        spec = process.spec
         return Response.of(
             {
                 "Running": run.running,
@@ -116,7 +119,7 @@ class Execs:
     async def end_all(self, parent: HostProcess) -> None:
         """Kill a process's execs. As in a container, they do not outlive the first process."""
         for process in self._all(parent):
-            await process.tell(f"signal {signal.SIGKILL:d}")
+            await process.send_command(f"signal {signal.SIGKILL:d}")
             await process.ended()
 
     def forget_all(self, parent: HostProcess) -> None:

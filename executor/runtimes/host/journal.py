@@ -34,7 +34,9 @@ REMOVED = Record(GAP, 0.0, b"the container was removed before all of its output 
 
 def _read_batch(file: int, offset: int) -> list[tuple[int, Record]]:
     """Return the next records with the offset at which each ends. A partial one is left out."""
-    data, at, records = os.pread(file, _BATCH_BYTES, offset), 0, list[tuple[int, Record]]()
+    data = os.pread(file, _BATCH_BYTES, offset)
+    at = 0
+    records = list[tuple[int, Record]]()
     while at + RECORD.size <= len(data) and len(records) < _BATCH_RECORDS:
         stream, time, length = RECORD.unpack_from(data, at)
         start, at = at + RECORD.size, at + RECORD.size + length
@@ -71,7 +73,8 @@ class Reader:
 
     async def skip_to_last_lines(self, count: int) -> None:
         """Read backwards from the end, only as far as is needed to find `count` lines."""
-        tail, start = _Tail(count), Position(0, 0)
+        tail = _Tail(count)
+        start = Position(0, 0)
         for segment in reversed(self._process.segments()):
             self._open(segment)
             batches = await self._find_batches()
@@ -82,15 +85,17 @@ class Reader:
                 assert self._file is not None
                 for end, record in reversed(_read_batch(self._file, offset)):
                     if end <= start.offset:  # The last batch may have grown meanwhile.
-                        tail.look_at(Position(segment, end), record)
+                        tail.feed(Position(segment, end), record)
                 start = Position(segment, offset)
                 await sleep(self._process.reactor, 0)
             if tail.is_found:
-                self._offset, self._tail = start.offset, tail
+                self._offset = start.offset
+                self._tail = tail
                 return
         self._close()
         # Read from the very start, which may have been discarded.
-        self._segment, self._tail = 0, tail
+        self._segment = 0
+        self._tail = tail
 
     async def _find_batches(self) -> list[int]:
         """Return the offset of each batch in the open segment, and then that of its end."""
@@ -167,7 +172,9 @@ class Reader:
                     fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
         # The old segment is closed last, so that a lossless reader always holds a lock.
         self._close()
-        self._file, self._segment, self._offset = file, segment, 0
+        self._file = file
+        self._segment = segment
+        self._offset = 0
         return file is not None
 
     def _close(self) -> None:
@@ -195,7 +202,7 @@ class _Tail:
     def is_found(self) -> bool:
         return self._bytes_left <= 0 or not (self._lines_left or self._mid_line)
 
-    def look_at(self, position: Position, record: Record) -> None:
+    def feed(self, position: Position, record: Record) -> None:
         self._newest = max(self._newest, position)
         if self.is_found:
             return
@@ -243,7 +250,9 @@ class Lines:
                 yield Record(stream, time, data)
                 continue
             begun = self._partial.pop(stream, Record(stream, time, b""))
-            start, text, line_time = 0, begun.data + data, begun.time
+            start = 0
+            text = begun.data + data
+            line_time = begun.time
             while start < len(text):
                 end = text.find(b"\n", start, start + _LONGEST_LINE) + 1 or start + _LONGEST_LINE
                 line = Record(stream, line_time, text[start:end])

@@ -111,7 +111,7 @@ class HostProcess:
             return None
         return connection
 
-    async def tell(self, command: str) -> None:
+    async def send_command(self, command: str) -> None:
         """Give the shim a command, and wait until it has closed the connection."""
         if (connection := await self.dial(command)) is not None:
             try:
@@ -122,19 +122,19 @@ class HostProcess:
     async def ended(self) -> None:
         """Return when the run has ended and its end is on disk."""
         started_at = self.run().started_at
-        await self.tell("hold")
+        await self.send_command("hold")
         run = self.run()
         if run.running and run.started_at == started_at:
-            await self._bury(run)
+            await self._end_orphaned_run(run)
 
-    async def _bury(self, run: Run) -> None:
-        """End a run whose shim was killed or whose node rebooted, so that nothing runs unwatched.
-        """
+    async def _end_orphaned_run(self, run: Run) -> None:
+        """End a run whose shim was killed or whose node rebooted, so that nothing runs unwatched."""
         with contextlib.suppress(psutil.Error, OSError):
             # The start time shows that the process id has not been reused.
             if abs(psutil.Process(run.pid).create_time() - run.started_at) < 2:
                 os.killpg(run.pid, signal.SIGKILL)
-        run.exit_code, run.finished_at = 128 + signal.SIGKILL, self.reactor.seconds()
+        run.exit_code = 128 + signal.SIGKILL
+        run.finished_at = self.reactor.seconds()
         while True:
             with contextlib.suppress(OSError):  # The disk may be full.
                 return self.record(run)

@@ -118,7 +118,9 @@ class HostRuntime:
         await self._volumes.remove(name)
 
     async def prepare(self, order: Prepare, made: Callable[[str], None]) -> None:
-        name, config, volumes = order.container, read_config(order.task), order.task.shared
+        name = order.container
+        config = read_config(order.task)
+        volumes = order.task.shared
         scratch = self._root / name / "work"
         spec = _spec(order, config, self._node, str(scratch))
         spec.env |= self._volumes.variables(volumes)
@@ -141,11 +143,11 @@ class HostRuntime:
 
     async def signal(self, container: str, signal: int) -> None:
         process = self._process(container)
-        await process.tell(f"signal {signal or process.spec.stop_signal}")
+        await process.send_command(f"signal {signal or process.spec.stop_signal}")
 
     async def delete(self, container: str, volumes: bool) -> None:
         if (process := self._processes.get(container)) is not None:
-            await process.tell(f"signal {signal.SIGKILL:d}")
+            await process.send_command(f"signal {signal.SIGKILL:d}")
             await process.ended()
             await self._execs.end_all(process)
             await self.inspect(container)
@@ -182,7 +184,8 @@ class HostRuntime:
 
     async def _update(self, request: Request, container: str) -> Response:
         """Store a new size, so that it is reported. The size is not enforced."""
-        process, declared = self._process(container), declared_resources(await request.json())
+        process = self._process(container)
+        declared = declared_resources(await request.json())
         process.spec.milli_cpus = declared.milli_cpus or process.spec.milli_cpus
         process.spec.memory = declared.memory or process.spec.memory
         process.save()

@@ -138,11 +138,14 @@ class Child:
         self.stdin: int | None
         if tty:
             self.stdin, terminal = os.openpty()
-            self.outputs, theirs = {self.stdin: 1}, [terminal] * 3
+            self.outputs = {self.stdin: 1}
+            theirs = [terminal] * 3
         else:
             source, self.stdin = os.pipe() if stdin else (os.open(os.devnull, os.O_RDONLY), None)
-            (out, their_out), (err, their_err) = os.pipe(), os.pipe()
-            self.outputs, theirs = {out: 1, err: 2}, [source, their_out, their_err]
+            (out, their_out) = os.pipe()
+            (err, their_err) = os.pipe()
+            self.outputs = {out: 1, err: 2}
+            theirs = [source, their_out, their_err]
         complaints, complain = os.pipe()
         self.pid = os.fork()
         if not self.pid:
@@ -203,7 +206,9 @@ def _explain(error: Exception, program: str, env: dict[str, str], cwd: str) -> s
 
 
 def _record_output(child: Child, log: Log, ended: threading.Event) -> None:
-    outputs, deadline, bytes_left = dict(child.outputs), None, _LINGER_BYTES
+    outputs = dict(child.outputs)
+    deadline = None
+    bytes_left = _LINGER_BYTES
     while outputs and bytes_left > 0:
         if ended.is_set() and deadline is None:
             deadline = time.monotonic() + _LINGER_SECONDS

@@ -35,7 +35,8 @@ def stats(reactor: Reactor, request: Request, process: HostProcess) -> Response:
 
 
 def _sample(process: HostProcess) -> dict[str, Any]:
-    run, members = process.run(), []
+    run = process.run()
+    members = []
     with contextlib.suppress(psutil.Error):
         if run.running:
             members = [leader := psutil.Process(run.pid), *leader.children(recursive=True)]

@@ -80,13 +80,15 @@ def logs(request: Request, process: HostProcess) -> Response:
     since = read_timestamp("since", request.text("since"))
     until = read_timestamp("until", request.text("until")) or math.inf
     renderer = _Renderer(process.spec.tty, chosen_streams(request), since, until)
-    reader, lines = journal.Reader(process, request.scope), journal.Lines()
+    reader = journal.Reader(process, request.scope)
+    lines = journal.Lines()
 
     async def body() -> AsyncIterator[bytes]:
         if request.text("tail").isdecimal():
             # Twelve digits already ask for more lines than a log can hold.
             await reader.skip_to_last_lines(int(request.text("tail").lstrip("0")[:12] or 0))
-        async for records in reader.follow() if request.flag("follow") else reader.so_far():
+        batches = reader.follow() if request.flag("follow") else reader.so_far()
+        async for records in batches:
             if request.flag("timestamps"):
                 pages = paced(process.reactor, lines.feed(records), renderer.render_stamped)
                 async for page in pages:
@@ -129,7 +131,7 @@ async def attach(
 
 
 async def resize(request: Request, process: HostProcess) -> Response:
-    await process.tell(f"resize {request.integer('h') or 0} {request.integer('w') or 0}")
+    await process.send_command(f"resize {request.integer('h') or 0} {request.integer('w') or 0}")
     return Response(200)
 
 

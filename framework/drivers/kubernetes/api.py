@@ -102,15 +102,16 @@ class Api:
                     await await_asyncio(self._load())
                 except (StowerError, CancelledError):
                     raise
-                # A malformed file can make the library raise any exception.
                 except Exception as error:
+                    # A malformed file can make the library raise any exception.
                     raise StowerError(self._complaint(error)) from None
                 self._good_until = self._reactor.seconds() + RENEW_SECONDS
 
     async def _prepare(self, query: dict[str, Any]) -> tuple[aiohttp.ClientSession, dict[str, Any]]:
         await self.prepare()
         assert self._session is not None
-        found, headers = self._configuration, {"user-agent": f"stower/{VERSION}"}
+        found = self._configuration
+        headers = {"user-agent": f"stower/{VERSION}"}
         if token := found.api_key.get("BearerToken"):
             headers["authorization"] = token.strip()
         lists = ((k, v if isinstance(v, list) else [v]) for k, v in query.items() if v is not None)
@@ -122,7 +123,8 @@ class Api:
         }
 
     async def _load(self) -> None:
-        found, settings = Configuration(), self._settings
+        found = Configuration()
+        settings = self._settings
         if settings.kubeconfig:
             path = Path(settings.kubeconfig).expanduser()
             with open_text(path) as file:
@@ -141,11 +143,9 @@ class Api:
         # Sessions for older certificates are kept, since they may still carry streams.
         if tls not in self._sessions:
             self._sessions[tls] = RESTClientObject(found, maxsize=0).pool_manager
-        self._session, self._configuration, self.server = (
-            self._sessions[tls],
-            found,
-            str(found.host),
-        )
+        self._session = self._sessions[tls]
+        self._configuration = found
+        self.server = str(found.host)
         self.namespace = self.namespace or namespace or "default"
 
     def _complaint(self, error: Exception) -> str:

@@ -53,7 +53,8 @@ class Execs:
             raise StowerError("No exec command specified")
         if len(self._all) >= MOST_KEPT:
             del self._all[next(iter(self._all))]
-        self._all[container, (name := secrets.token_hex(32))] = _Exec(options, options.ConsoleSize)
+        name = secrets.token_hex(32)
+        self._all[container, name] = _Exec(options, options.ConsoleSize)
         return Response.of({"Id": name}, 201)
 
     async def start(self, request: Request, container: str, name: str) -> Response:
@@ -62,8 +63,10 @@ class Execs:
             raise Unsupported("exec with Detach")
         if found.started:
             raise HttpError(409, "the exec has been started before")
-        found.started, options = True, found.options
-        source, tty = request.upgraded if options.AttachStdin else None, bool(options.Tty)
+        found.started = True
+        options = found.options
+        source = request.upgraded if options.AttachStdin else None
+        tty = bool(options.Tty)
         socket = await self._api.socket(
             request.scope,
             f"{self._path_of(container)}/exec",
@@ -101,7 +104,8 @@ class Execs:
 
     async def inspect(self, request: Request, container: str, name: str) -> Response:
         found = self._find(container, name)
-        options, (program, *arguments) = found.options, found.options.Cmd or [""]
+        options = found.options
+        (program, *arguments) = found.options.Cmd or [""]
         process = {"tty": bool(options.Tty), "entrypoint": program, "arguments": arguments}
         return Response.of(
             {

@@ -50,8 +50,10 @@ class KubernetesDriver(ForeignDriver):
         self._api = api = Api(context.reactor, settings)
         self._creates: Pipe[events.Order] = Pipe()
         self._stops: Pipe[events.Order] = Pipe()
-        for orders in [self._creates] * CREATES_AT_A_TIME + [self._stops] * STOPS_AT_A_TIME:
-            spawn(self._work(orders))
+        for _ in range(CREATES_AT_A_TIME):
+            spawn(self._work(self._creates))
+        for _ in range(STOPS_AT_A_TIME):
+            spawn(self._work(self._stops))
         self._streams = streams = Streams(api, core, self.until_started)
         execs = Execs(api, streams.path_of)
         routes: dict[str, Route] = {

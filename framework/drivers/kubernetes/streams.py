@@ -63,8 +63,7 @@ class Streams:
         return raw_stream(request, await self._log(request, pod, own, **query))
 
     async def attach(self, request: Request, container: str) -> Response:
-        """Attach to a pod. Its start cannot wait for a client, so early output comes from its log.
-        """
+        """Attach to a pod. Its start cannot wait for a client, so early output comes from its log."""
         if request.flag("stderr") and not request.flag("stdout"):
             raise Unsupported(_ONE_LOG)
         runs = self._core.runs

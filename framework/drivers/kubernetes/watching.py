@@ -81,7 +81,8 @@ class Watcher(Generic[Found, Kept]):
     ) -> None:
         """Call `on_change` with each object and whether it was deleted. Ends only by raising."""
         while True:
-            began, version = self._reactor.seconds(), self._version
+            began = self._reactor.seconds()
+            version = self._version
             with contextlib.ExitStack() as scope, _translated_errors():
                 response = await self._api.stream(
                     scope,

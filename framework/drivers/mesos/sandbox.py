@@ -80,7 +80,8 @@ class Sandbox:
             data = (await self._read(run, stream, begin, end - begin)).data
             if (count := data.count(b"\n")) >= lines:
                 return begin + len(data.rsplit(b"\n", lines)[0]) + 1
-            lines, end = lines - count, begin
+            lines = lines - count
+            end = begin
         return 0
 
     async def _output(
@@ -89,7 +90,8 @@ class Sandbox:
         pause = FIRST_POLL_SECONDS
         while True:
             # The run's end is checked before the files are read, so that no output is missed.
-            is_last, behind = run.ended or not follow, False
+            is_last = run.ended or not follow
+            behind = False
             for stream, offset in offsets.items():
                 try:
                     piece = await self._read(run, stream, offset, PIECE)
@@ -99,7 +101,8 @@ class Sandbox:
                     break  # The agent may be back soon.
                 if piece.data:
                     offsets[stream] += len(piece.data)
-                    behind, pause = behind or offsets[stream] < piece.size, FIRST_POLL_SECONDS
+                    behind = behind or offsets[stream] < piece.size
+                    pause = FIRST_POLL_SECONDS
                     yield frame(stream, piece.data)
             if is_last and not behind:
                 return
@@ -110,7 +113,8 @@ class Sandbox:
     async def _read(self, run: Run, stream: int, offset: int, length: int) -> _Piece:
         if (agent := self._core.agents.registered.get(run.instance)) is None:
             raise ConnectionError(f"node {run.node} is unreachable")
-        info, secure = agent.agent_info, self._api.master.startswith("https")
+        info = agent.agent_info
+        secure = self._api.master.startswith("https")
         # An agent's certificate is for its host name, not its IP address.
         named = f"{info.hostname}:{info.port}"
         url = f"https://{named}" if secure else f"http://{agent.pid.partition('@')[2] or named}"

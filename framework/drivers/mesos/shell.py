@@ -99,7 +99,8 @@ class MesosDriver(ForeignDriver):
                 raise StowerError(f"its operator API: {error}") from None
             if not (isinstance(cluster.first, messages.Subscribed) and cluster.first.get_state):
                 raise self._ending(cluster.first)
-            self._calls, self._listings = Pipe(), Pipe()
+            self._calls = Pipe()
+            self._listings = Pipe()
             scope.callback(self._calls.end)
             self.submit(events.Connected(self._id, cluster.first.get_state))
             log.info("subscribed to %s as %s", self.peer, self._id)
@@ -158,8 +159,7 @@ class MesosDriver(ForeignDriver):
             await self.wait_until_ready()
 
     async def _send(self, stream_id: str) -> None:
-        """Send the calls in order. A failure ends the subscription, so the call cannot arrive late.
-        """
+        """Send the calls in order. A failure ends the subscription, so the call cannot arrive late."""
         async for call in self._calls:
             body = {
                 "type": call.type,

@@ -15,9 +15,8 @@ class ClusterCache:
         self._context = context
         self.connected = False
         self.nodes: dict[str, NodeChanged] = {}
-        self.resources: defaultdict[str, NodeResources] = defaultdict(
-            NodeResources
-        )  # These include the claims of our own tasks.
+        # These include the claims of our own tasks.
+        self.resources: defaultdict[str, NodeResources] = defaultdict(NodeResources)
         # The nodes that have changed. The caller reads and clears this set.
         self.changed: set[str] = set()
         self._closed: dict[str, str] = {}

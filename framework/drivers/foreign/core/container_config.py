@@ -78,7 +78,9 @@ class ContainerConfig(msgspec.Struct):
 
     def check(self) -> None:
         """Raise now for anything that would make a launch fail."""
-        ports, _, network = list(self.ports()), list(self.binds()), self.HostConfig.NetworkMode
+        ports = list(self.ports())
+        list(self.binds())  # This raises for a mount that is not supported.
+        network = self.HostConfig.NetworkMode
         if ports and network in ("host", "none"):
             raise Unsupported(f"a published port with --network {network}")
         if self.Hostname and network == "host":
@@ -90,7 +92,8 @@ class ContainerConfig(msgspec.Struct):
 
     def command(self) -> tuple[list[str], list[str]]:
         """Return the entry point that replaces the image's, if there is one, and the arguments."""
-        entry, arguments = words(self.Entrypoint), words(self.Cmd)
+        entry = words(self.Entrypoint)
+        arguments = words(self.Cmd)
         return (arguments[:1], arguments[1:]) if entry == [""] else (entry, arguments)
 
     def environment(self, task: Task) -> dict[str, str]:
@@ -138,8 +141,8 @@ class ContainerConfig(msgspec.Struct):
 
 
 def allow_only(given: Iterable[str], supported: Iterable[str], where: str = "") -> None:
-    for name in sorted(set(given) - FRAMEWORK_OPTIONS - set(supported)):
-        raise Unsupported(f"{name[:80]}{where}")
+    if unsupported := set(given) - FRAMEWORK_OPTIONS - set(supported):
+        raise Unsupported(f"{min(unsupported)[:80]}{where}")
 
 
 def whole_grace(seconds: float | None) -> int:

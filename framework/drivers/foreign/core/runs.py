@@ -90,7 +90,8 @@ class Runs:
     def _add(self, task: Task, node: str, instance: str) -> Run:
         config = ContainerConfig.of(task.config)
         run = Run(task.id, task.container, node, instance, task.claim, config.grace)
-        run.details, run.attachments = config.details(), task.attachments
+        run.details = config.details()
+        run.attachments = task.attachments
         run.has_memory_limit = config.limits(task)[1]
         self.live[run.task] = self.current[run.container] = run
         self._cache.set_own(node, run.task, run.claim)
@@ -117,7 +118,8 @@ class Runs:
             self._context.timers.cancel(run)
             run.started_at = at or self._context.now
             self._tell(run, TaskState.RUNNING)
-            before, self.last[run.container] = self.last.get(run.container), run
+            before = self.last.get(run.container)
+            self.last[run.container] = run
             if before:
                 self._review(before)
 

@@ -29,8 +29,10 @@ class KubernetesCore(Core[events.Event, Value]):
 
     def _apply(self, event: events.Event) -> None:
         match event:
+            case events.Watched(found=Pod() as pod, deleted=False):
+                self.pods.seen(pod)
             case events.Watched(found=Pod() as pod):
-                (self.pods.deleted if event.deleted else self.pods.seen)(pod)
+                self.pods.deleted(pod)
             case events.Watched(found=KubernetesNode() as kube_node, deleted=False):
                 self._nodes.describe(kube_node, self.runs)
             case events.Watched(found=KubernetesNode() as kube_node):
@@ -77,8 +79,10 @@ class KubernetesCore(Core[events.Event, Value]):
         self._cache.connect()
 
     def _accept(self, accept: Accept) -> None:
-        node, node_resources = accept.node, self._cache.resources[accept.node]
-        kube_node, is_open = self._nodes.kube_nodes.get(node), self._offers.answered(accept)
+        node = accept.node
+        node_resources = self._cache.resources[accept.node]
+        kube_node = self._nodes.kube_nodes.get(node)
+        is_open = self._offers.answered(accept)
         for task in accept.tasks:
             fits = node_resources.free.covers(
                 task.claim.resources

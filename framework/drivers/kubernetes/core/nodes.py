@@ -35,7 +35,10 @@ class Nodes:
 
     def count(self, node: str, pod: str, counts: bool) -> None:
         was_full = not self.slots(node)
-        (self._pods[node].add if counts else self._pods[node].discard)(pod)
+        if counts:
+            self._pods[node].add(pod)
+        else:
+            self._pods[node].discard(pod)
         if was_full != (not self.slots(node)):
             self._publish(node)
 
@@ -61,7 +64,8 @@ class Nodes:
         del self._refusals[node]
 
     def _publish(self, name: str) -> None:
-        for each in self.kube_nodes if name == ALL else {name} & self.kube_nodes.keys():
+        names = self.kube_nodes if name == ALL else {name} & self.kube_nodes.keys()
+        for each in names:
             kube_node = self.kube_nodes[each]
             full = "" if self.slots(each) else f"it has its limit of {kube_node.most_pods} pods"
             paused = self._pauses.get(each) or self._pauses.get(ALL, "")

@@ -194,7 +194,8 @@ def quantity(text: str, scale: int = 1) -> int:
 
 def _room(amounts: Mapping[str, str], gpu: str) -> Resources:
     get = amounts.get
-    cpus, memory = quantity(get("cpu", "0"), WHOLE), quantity(get("memory", "0"))
+    cpus = quantity(get("cpu", "0"), WHOLE)
+    memory = quantity(get("memory", "0"))
     return Resources(cpus, memory, quantity(get(gpu, "0")) * WHOLE)
 
 
@@ -209,7 +210,8 @@ def kube_node(found: NodeObject, settings: KubernetesSettings) -> KubernetesNode
         site=meta.labels.get("topology.kubernetes.io/zone", ""),
         labels=meta.labels,
     )
-    closed = ["it is cordoned"] * found.spec.unschedulable + [
+    closed = ["it is cordoned"] if found.spec.unschedulable else []
+    closed += [
         f"it has the taint {each.key}"
         for each in found.spec.taints
         if each.effect in _CLOSING_EFFECTS and each.key not in settings.tolerate
@@ -286,7 +288,8 @@ def _requests(found: PodObject, gpu: str) -> Resources:
     sidecars = at_start = NOTHING
     for each in spec.init_containers:
         at_start = at_start.at_least(sidecars + asked(each))
-        sidecars += asked(each) if each.restart_policy == "Always" else NOTHING
+        if each.restart_policy == "Always":
+            sidecars += asked(each)
     most = sum(map(asked, spec.containers), sidecars).at_least(at_start)
     if spec.resources.requests:
         most = most.at_least(_room(spec.resources.requests, gpu))

@@ -38,11 +38,14 @@ class Offers:
         return len(nodes) == len(answer.offers)
 
     def end_all(self) -> None:
-        self._wanted, self._open, self._nodes = {}, {}, {}
+        self._wanted = {}
+        self._open = {}
+        self._nodes = {}
 
     def make(self) -> None:
         cache = self._cache
-        changed, due, cache.changed, self._due = cache.changed, self._due, set(), set()
+        changed, cache.changed = cache.changed, set()
+        due, self._due = self._due, set()
         for node in sorted(changed | due):
             free = cache.resources[node].free
             if node in changed:
@@ -56,7 +59,8 @@ class Offers:
             if shapes and node not in self._open and cache.is_open(node):
                 self._made += 1
                 offer = Offer(str(self._made), node, free)
-                self._open[node], self._nodes[offer.id] = (offer, shapes), node
+                self._open[node] = (offer, shapes)
+                self._nodes[offer.id] = node
                 self._context.emit(offer)
 
     def _filter(self, node: str, shapes: set[Shape], seconds: float) -> None:

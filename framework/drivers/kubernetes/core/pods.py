@@ -121,13 +121,13 @@ class Pods:
         if run is None:
             if not (last and last.task == own.task):
                 self._stop(pod, Delete(pod.key, 1))
-            # The task has ended, but other containers in its pod still run.
             elif pod.claim and not (own.has_deadline or own.deleting):
+                # The task has ended, but other containers in its pod still run.
                 self._stop(pod, Expire(pod.key))
         elif run.grace == run.own_grace and run.started_at:
             self._stop(pod, Expire(pod.key))
-        # With a grace of 0, the pod would be gone before its process is.
         elif run.grace is not None:
+            # With a grace of 0, the pod would be gone before its process is.
             self._stop(pod, Delete(pod.key, max(run.grace, 1) if run.started_at else 1))
 
     def _record_claim(self, pod: Pod, claim: Claim | None) -> None:
@@ -149,7 +149,8 @@ class Pods:
 
     def _created(self, order: Create, answer: Answered) -> None:
         task, status, message = order.task.id, answer.status, answer.message
-        pending, run = self._creations.pop(task), self._runs.live.get(task)
+        pending = self._creations.pop(task)
+        run = self._runs.live.get(task)
         if 200 <= status < 300 or (status == 409 and "already exists" in message):
             self._nodes.reset_backoff(ALL)
         elif run is None or self.key(run) in self.known:

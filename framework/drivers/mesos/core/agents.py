@@ -21,7 +21,8 @@ class Agents:
         self._ids: dict[str, str] = {}
         # The agents of earlier runs count as unreachable until Mesos reports them.
         for name, agent in sorted(runs.places()):
-            self.names[agent], self._ids[name] = name, agent
+            self.names[agent] = name
+            self._ids[name] = agent
             cache.describe(Node(name, NOTHING, agent, self._runtimes), reachable=False)
 
     def replace_all(self, agents: tuple[messages.Agent, ...]) -> None:
@@ -56,7 +57,7 @@ class Agents:
             labels=labels,
         )
         drained = agent.deactivated or agent.drain_info is not None
-        self._cache.describe(node, agent.active, "Mesos has deactivated it" * drained)
+        self._cache.describe(node, agent.active, "Mesos has deactivated it" if drained else "")
 
     def remove(self, agent: str) -> None:
         """Mark an agent as unreachable. It may return, with its tasks still running."""
@@ -75,4 +76,5 @@ class Agents:
             name += f"-{info.id.value[-6:]}"
         elif other:  # This is the same machine, with a new agent id.
             self.forget(other)
-        self.names[info.id.value], self._ids[name] = name, info.id.value
+        self.names[info.id.value] = name
+        self._ids[name] = info.id.value

@@ -125,12 +125,15 @@ class MesosCore(Core[events.Event, Value]):
         self.context.after(LIST_SECONDS, "list", self._list)
 
     def _accept(self, accept: Accept) -> None:
-        offers, known = self._offers.take(accept.offers), self._cache.nodes.get(accept.node)
+        offers = self._offers.take(accept.offers)
+        known = self._cache.nodes.get(accept.node)
         agent = known.node.instance if known else ""
         offered = [
             r for each in offers or () if each.agent_id.value == agent for r in each.resources
         ]
-        unspent, infos, launched = room.OfferedResources(room.usable(offered, self._role)), [], []
+        unspent = room.OfferedResources(room.usable(offered, self._role))
+        infos = []
+        launched = []
         for task in accept.tasks:
             run = self.runs.launch(task, accept.node, agent)
             if resources := unspent.take(task.claim):
@@ -147,10 +150,12 @@ class MesosCore(Core[events.Event, Value]):
 
     def _drop(self, run: Run) -> None:
         agent = self.agents.registered.get(run.instance)
-        has = room.usable(agent.total_resources, self._role) if agent else []
-        for port in run.claim.ports if agent else ():
-            if not room.with_port(has, port.number):
-                spans = (span for each in has if each.name == "ports" for span in each.ranges.range)
+        usable = room.usable(agent.total_resources, self._role) if agent else []
+        for port in run.claim.ports:
+            if agent and not room.with_port(usable, port.number):
+                spans = (
+                    span for each in usable if each.name == "ports" for span in each.ranges.range
+                )
                 listed = ", ".join(f"{each.begin}-{each.end}" for each in spans) or "none"
                 message = f"{run.node} does not offer the port {port.number}; its ports: {listed}"
                 self.runs.end(run, TaskState.DROPPED, message, Fault.UNKNOWN)

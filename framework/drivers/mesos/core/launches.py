@@ -69,7 +69,8 @@ def task_info(task: Task, agent: str, resources: list[Json]) -> Json:
         command["arguments"] = [*entry[1:], *arguments]
         info["container"] = _docker(task, config, entry[:1]) | {"volumes": volumes}
         return info
-    whole, env = [*entry, *arguments], config.environment(task)
+    whole = [*entry, *arguments]
+    env = config.environment(task)
     if task.image != HOST and config.Env:
         whole, env = ["env", "--", *map("=".join, env.items()), *whole], {}
     command["environment"] = {"variables": [{"name": k, "value": v} for k, v in env.items()]}

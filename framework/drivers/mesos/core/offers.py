@@ -77,19 +77,24 @@ class Offers:
                 self._declined.setdefault(self._filter(found[0]), []).append(each)
 
     def demand(self, demand: Demand) -> None:
-        before, self._wanted, self._idle = self._wanted, by_node(demand), not demand.shapes
+        before = self._wanted
+        self._wanted = by_node(demand)
+        self._idle = not demand.shapes
         self._new |= {
             node for node, shapes in self._wanted.items() if shapes - before.get(node, set())
         }
 
     def settle(self) -> None:
-        declined, new, self._declined, self._new = self._declined, self._new, {}, set()
+        declined, self._declined = self._declined, {}
+        new, self._new = self._new, set()
         for seconds, ids in declined.items():
             self._context.emit(Call("DECLINE", _answer(ids, seconds)))
         if not self._cache.connected:
             return
         if (self._suppressed and not self._idle) or any(map(self._is_hidden, new)):
-            self._suppressed, self._filtered, self._revived_at = False, {}, self._context.now
+            self._suppressed = False
+            self._filtered = {}
+            self._revived_at = self._context.now
             self._context.emit(Call("REVIVE", {"roles": [self._role]}))
             self._context.after(REVIVE_SECONDS, "revive", lambda: None)
         elif self._idle and not self._suppressed and self._may_revive():
@@ -104,8 +109,7 @@ class Offers:
         return any(free.covers(each.resources) for each in self._wanted.get(node, ()))
 
     def _is_hidden(self, node: str) -> bool:
-        """Whether a filter hides a wanted node. Mesos lifts it once more is free than was refused.
-        """
+        """Whether a filter hides a wanted node. Mesos lifts it once more is free than was refused."""
         refused = self._filtered.get(node)
         free = self._cache.resources[node].free
         return refused is not None and refused.covers(free) and self._is_wanted(node)

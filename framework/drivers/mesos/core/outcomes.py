@@ -36,7 +36,9 @@ def _looks_like_oom(run: Run, status: Status, code: int) -> bool:
 
 
 def follow(runs: Runs, run: Run, status: Status) -> None:
-    state, message, code = status.state, status.message or status.state, exit_code(status)
+    state = status.state
+    message = status.message or status.state
+    code = exit_code(status)
     if state == "TASK_RUNNING":
         runs.started(run, status.timestamp)
     elif state == "TASK_ERROR":

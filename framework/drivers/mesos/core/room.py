@@ -49,8 +49,7 @@ def in_thousandths(resources: Resources) -> dict[str, int]:
 
 
 class OfferedResources:
-    """What is left of some offers. Reserved resources are spent first, since only we can use them.
-    """
+    """What is left of some offers. Reserved resources are spent first, since only we can use them."""
 
     def __init__(self, resources: Iterable[Resource]) -> None:
         self._resources = sorted(resources, key=lambda each: -len(each.reservations))
@@ -59,12 +58,14 @@ class OfferedResources:
 
     def take(self, wanted: Claim) -> list[Json] | None:
         """Spend and return the resources for a claim. If they do not suffice, spend nothing."""
-        left, taken = list(self._left), []
+        left = list(self._left)
+        taken = []
         for name, amount in in_thousandths(wanted.resources).items():
             missing = amount
             for at, each in enumerate(self._resources):
                 if each.name == name and (part := min(missing, left[at])):
-                    missing, left[at] = missing - part, left[at] - part
+                    missing = missing - part
+                    left[at] = left[at] - part
                     taken.append(_part_of(each, "scalar", {"value": part / 1000}))
             if missing:
                 return None
@@ -73,7 +74,8 @@ class OfferedResources:
             if number in self._ports or not (source := with_port(self._resources, number)):
                 return None
             taken.append(_part_of(source, "ranges", {"range": [{"begin": number, "end": number}]}))
-        self._left, self._ports = left, self._ports | numbers
+        self._left = left
+        self._ports = self._ports | numbers
         return taken
 
 

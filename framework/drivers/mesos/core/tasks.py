@@ -35,9 +35,8 @@ class Tasks:
         self._runs = runs
         self._role = role
         self.framework = ""
-        self._active: dict[
-            tuple[str, str], _ActiveTask
-        ] = {}  # The tasks that are under way, by framework and task.
+        # The tasks that are under way, by framework and task.
+        self._active: dict[tuple[str, str], _ActiveTask] = {}
         # Our tasks for which the master has yet to send a status.
         self._unreconciled: dict[str, None] = {}
         self._reconcile_attempts = 0
@@ -154,13 +153,15 @@ class Tasks:
     def _await_kill(self, run: Run) -> None:
         """Stop repeating a kill: each one makes a Docker executor signal and restart the grace."""
         if (grace := run.grace) is not None and run.task not in self._dying:
-            self._dying[run.task], pause = grace, grace + LONGEST_REPEAT_SECONDS
+            self._dying[run.task] = grace
+            pause = grace + LONGEST_REPEAT_SECONDS
             self._context.after(
                 pause, ("kill", run.task), lambda: self._kill(run.task, run.instance, 0)
             )
 
     def _reconcile_all(self) -> None:
-        self._unreconciled, self._reconcile_attempts = dict.fromkeys(self._runs.live), 0
+        self._unreconciled = dict.fromkeys(self._runs.live)
+        self._reconcile_attempts = 0
         for run in list(self._runs.live.values()):
             self.review(run)
         self._ask()
@@ -169,8 +170,7 @@ class Tasks:
         self._context.after(RECONCILE_SECONDS, "reconcile all", self._reconcile_all)
 
     def _ask(self) -> None:
-        """Reconcile until answered. A master does not answer for agents that have yet to register.
-        """
+        """Reconcile until answered. A master does not answer for agents that have yet to register."""
         runs = [self._runs.live[task] for task in self._unreconciled if task in self._runs.live]
         self._unreconciled = dict.fromkeys(run.task for run in runs)
         self._reconcile_attempts = self._reconcile_attempts + 1 if runs else 0
