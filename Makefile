@@ -21,7 +21,7 @@ lint: .venv/.dev ## Check style, types, import rules, and that the stubs are cur
 	rm -rf build/stubs && mkdir build/stubs && $(call protoc,build/stubs)
 	for stub in build/stubs/stower/proto/*; do cmp $$stub proto/$${stub##*/} || exit 1; done
 
-packages: | $(BIN)/pip ## Install a wheel and a git URL elsewhere, and try them (needs micromamba)
+packages: .venv/.dev ## Install a wheel, an sdist and a git URL elsewhere, and try them (needs micromamba)
 	.ci/packages
 
 proto: .venv/.dev ## Generate the stubs from proto/*.proto

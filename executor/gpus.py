@@ -31,7 +31,7 @@ class NodeGpus:
         return {at for at, card in enumerate(self.offered) if _is_named(card, names)}
 
     def labels(self) -> dict[str, str]:
-        """Return labels that are true of all offered GPUs, since a container may get any of them."""
+        """Return labels that are true of all offered GPUs, since a container may get any one."""
         labels = {}
         models = {card.model for card in self.offered}
         if models and None not in models:

@@ -23,7 +23,7 @@ class Card(NamedTuple):
 
     @property
     def id(self) -> str:
-        """The name for CUDA and for engines. They may number cards differently, so a UUID is best."""
+        """The name for CUDA and engines. They may number cards differently, so a UUID is best."""
         return self.uuid or str(self.number)
 
 

@@ -43,7 +43,7 @@ class OrderRunner:
         # The lock keeps a volume from being removed while the next launch begins to use it.
         self._volumes_lock = DeferredLock()
         self._container_locks: dict[str, DeferredLock] = {}
-        self._launches: dict[str, Deferred[Any]] = {}  # By task.
+        self._launches: dict[str, Deferred[Any]] = {}  # The launches under way, by task.
         # An order that is already queued is not queued again.
         self._queued_stops: set[events.Order] = set()
 

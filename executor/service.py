@@ -59,7 +59,7 @@ class Options:
     shares_engine: bool  # Another node counts the containers started directly on the engine.
     skip_gpus: int  # Other nodes on this machine offer this many of its first GPUs.
     stop_tasks: bool  # Only stop the tasks, and then exit.
-    remove_tasks: bool  # With `stop_tasks`: remove their containers too.
+    remove_tasks: bool  # Together with `stop_tasks`, this removes the containers too.
 
 
 async def serve(daemon: Daemon, options: Options) -> None:

@@ -18,7 +18,7 @@ from stower.common.stores.opening import file_of, offline_store
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, str, list[str]]:
-    """Return the arguments, the folder, its `store` setting, and the daemons' names in the store."""
+    """Return the arguments, the folder, its `store` setting, and the daemons' names in it."""
     parser.add_argument("--dir", type=Path, help="the folder of the master or framework")
     config.add_options(parser)
     parser.set_defaults(host=None)

@@ -64,7 +64,7 @@ class Remote:
         return secured
 
     def renew(self, fetch: Callable[[], str]) -> None:
-        """Renew the certificate. If the folder is read-only, the old one is used until it expires."""
+        """Renew the certificate. In a read-only folder, the old one is used until it expires."""
         if not self._renewing:
             self._renewing = True
             with contextlib.suppress(StowerError):

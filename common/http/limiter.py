@@ -42,7 +42,7 @@ class ConnectionLimiter:
             next(iter(self._handshaking)).on_hang_up()
 
     def admit(self, connection: Connection, principal: str | None) -> str:
-        """Return the reason for a refusal, or "". A principal may have half of what others leave."""
+        """Return why it is refused, or "". A principal may have half of what others leave."""
         self._handshaking.pop(connection, None)
         if (free := MAX_CONNECTIONS - len(self.connections)) <= 0:
             return f"busy: the limit of {MAX_CONNECTIONS} connections is reached"

@@ -66,7 +66,7 @@ class _Reactor(AsyncioSelectorReactor):
         self._loop.call_soon_threadsafe(lambda: f(*args, **kwargs))
 
     def addWriter(self, writer: Any) -> None:
-        """Try a write before asking the kernel to watch the socket, which nearly always has room."""
+        """Try a write before having the kernel watch the socket, which nearly always has room."""
         if not getattr(writer, "connected", False):
             super().addWriter(writer)
         elif writer not in self._untried and writer not in self._writers:

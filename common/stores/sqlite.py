@@ -130,7 +130,7 @@ class SqliteStore:
             self._db.execute("PRAGMA wal_checkpoint(PASSIVE)")
 
     def _take_reserve(self) -> None:
-        """Reserve the space only if as much again stays free, or the next write would give it up."""
+        """Reserve the space only if as much again stays free, or a write would soon free it."""
         try:
             with self._reserve.open("ab") as file:
                 disk = os.fstatvfs(file.fileno())

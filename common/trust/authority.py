@@ -44,7 +44,7 @@ class Authority:
         return certificates.sign(self.certificate, self._key, identity, public_key, hosts)
 
     def renew(self, certificate: bytes, now: float, life: float | None = None) -> bytes:
-        """Reissue a certificate, by default for as long again. The key stays, so it is never sent."""
+        """Reissue a certificate, by default for as long again. Its key is never sent."""
         old = certificates.identity_in(certificate)
         if not old.renewable:
             raise StowerError(f"the certificate of {old} was given a fixed end")

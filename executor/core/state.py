@@ -109,7 +109,7 @@ class State:
         self.outside: dict[str, Claim] = {}
         # The holdings by runtime and kind, and then by id.
         self.inventory: dict[tuple[str, str], dict[str, Holding]] = {}
-        self.attempts: dict[str, Attempt] = {  # By container.
+        self.attempts: dict[str, Attempt] = {  # The attempts are keyed by container.
             update.container: Attempt(update.task, update.container)
             for update in saved.tasks.values()
             if not update.state.final

@@ -26,7 +26,7 @@ class Setup:
     runtimes: tuple[str, ...]  # The runtimes that the machines' executors are told to have.
     folder: Path  # The framework's folder.
     socket: str  # The master's Unix socket, or "" if it is reached only on TCP.
-    masters: str  # For `--join`, or "" if the cluster is not on TCP.
+    masters: str  # The addresses for `--join`, or "" if the cluster is not on TCP.
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +52,7 @@ class ProviderError(StowerError):
 
 
 class Provider(Protocol):
-    """A provider is built from a Setup. Its methods run in a thread, may block, and do not retry."""
+    """Built from a Setup. Its methods run in a thread, may block, and do not retry."""
 
     def check(self) -> Checked:
         """Check the setup. This is called before any other method, until it succeeds."""

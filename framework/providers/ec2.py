@@ -139,7 +139,8 @@ class Ec2Provider:
                 }
             ],
             "InstanceInitiatedShutdownBehavior": "terminate",
-            # One hop keeps containers from the user data, and from the instance's credentials.
+            # A limit of one hop keeps containers from reading the user data and the instance's
+            # credentials.
             "MetadataOptions": {"HttpTokens": "required", "HttpPutResponseHopLimit": 1},
             "SubnetId": order.zone,
             "SecurityGroupIds": self._words("security_groups"),

@@ -148,7 +148,7 @@ class Allocator:
         return room
 
     def _rank(self, framework: FrameworkEntry) -> tuple[bool, float, str]:
-        """Order frameworks by share. One that let an offer expire goes last until it answers one."""
+        """Rank by share. A framework that let an offer expire goes last until it answers one."""
         share = framework.allocated.dominant_share(self._cluster.capacity) / framework.weight
         return (framework.unresponsive, share, framework.name)
 

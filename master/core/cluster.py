@@ -81,7 +81,7 @@ class ResourceRequest:
 
 @dataclass(slots=True, eq=False)
 class FrameworkEntry:
-    """A framework as the master knows it. Its tasks count toward its share even while it is away."""
+    """A framework. Its tasks count toward its share even while it is disconnected."""
 
     name: str
     weight: float

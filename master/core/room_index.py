@@ -23,7 +23,7 @@ class RoomIndex:
             self._order.add(key)
 
     def fitting(self, need: Resources) -> Iterator[str]:
-        """Yield the nodes with room for `need`, fullest first. Do not change the index meanwhile."""
+        """Yield nodes with room for `need`, fullest first. Do not change the index meanwhile."""
         for _, memory, milli_gpus, node in self._order.irange((need.milli_cpus, 0, 0, "")):
             if memory >= need.memory and milli_gpus >= need.milli_gpus:
                 yield node

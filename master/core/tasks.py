@@ -177,7 +177,7 @@ class Tasks:
                 self._end(node, entry, state, message)
 
     def end_all(self, node: NodeEntry, message: str) -> None:
-        """End all tasks of a node that is being forgotten. Each end is sent once, and is not kept."""
+        """End all tasks of a node that is being forgotten. Each end is sent once, and dropped."""
         for task, entry in node.tasks.items():
             if not entry.update.state.final:
                 self._end(node, entry, TaskState.LOST, message)

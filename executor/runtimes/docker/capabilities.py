@@ -26,7 +26,7 @@ _EXPLANATIONS = {
 class Capabilities:
     architecture: str = ""
     is_podman: bool = False
-    # Only Docker's classic image store lists a digest for no other reason than a pull or a push.
+    # Only in Docker's classic image store does a digest prove that the image was pulled or pushed.
     has_classic_store: bool = False
     has_cdi: bool = False  # The engine has found a CDI description of NVIDIA's cards.
     has_nvidia_runtime: bool = False

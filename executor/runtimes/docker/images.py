@@ -63,7 +63,7 @@ class ImageInventory:
         return tuple(sorted({self._spelled(name) for name in names if "<none>" not in name}))
 
     def _spelled(self, name: str) -> str:
-        """Return Docker's spelling of a name. Podman adds docker.io, or localhost for its builds."""
+        """Return Docker's spelling of a name. Podman adds docker.io or localhost."""
         is_podman = self._engine.capabilities.is_podman
         return full_name(name.removeprefix("localhost/")) if is_podman else name
 

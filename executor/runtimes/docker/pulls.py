@@ -47,7 +47,7 @@ class Pulls:
         self._running: dict[tuple[str, ...], tuple[_Pull, Any]] = {}
 
     async def join(self, request: Request) -> AsyncIterator[Message]:
-        """Return a pull's progress. The pull is cancelled once all its callers' scopes have closed."""
+        """Return a pull's progress. It is cancelled once all its callers' scopes have closed."""
         name = request.text("fromImage")
         tag = request.text("tag")
         # Without a tag, the engine pulls all tags of the image.

@@ -75,7 +75,7 @@ class Watcher:
         self._gpus = gpus
         self._count_outside = count_outside
         self._report = report
-        self._entries: dict[str, _ContainerEntry] = {}  # By the engine's id.
+        self._entries: dict[str, _ContainerEntry] = {}  # The entries are keyed by the engine's id.
         self.inventory = Inventory(engine, node.name, report)
         self._ids: dict[str, str] = {}  # The engine's ids of our containers, by name.
         self.creating: set[str] = set()  # The names of the containers that are being created.

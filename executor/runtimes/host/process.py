@@ -45,7 +45,6 @@ class Run(msgspec.Struct):
 
     started_at: float = 0.0
     pid: int = 0
-    first_segment: int = 0
     exit_code: int | None = None
     finished_at: float = 0.0
 
@@ -128,7 +127,7 @@ class HostProcess:
             await self._end_orphaned_run(run)
 
     async def _end_orphaned_run(self, run: Run) -> None:
-        """End a run whose shim was killed or whose node rebooted, so that nothing runs unwatched."""
+        """End a run whose shim was killed or whose node rebooted. Nothing may run unwatched."""
         with contextlib.suppress(psutil.Error, OSError):
             # The start time shows that the process id has not been reused.
             if abs(psutil.Process(run.pid).create_time() - run.started_at) < 2:

@@ -38,7 +38,8 @@ LARGEST_RECORD = 1 << 20
 SEGMENT_BYTES = 1 << 20  # Segments are small because the last lines are found by reading one.
 KEPT_BYTES = 62 << 20  # With the segment that is being written, this comes to 64 MiB at most.
 _STATE_BYTES = 256
-_LINGER_SECONDS = 0.2  # For output from a process that left the group and still holds the pipe.
+# Output is awaited this long after the exit, from a process that left the group.
+_LINGER_SECONDS = 0.2
 _LINGER_BYTES = 4 << 20  # This is more than the pipes can hold when the process ends.
 _READER_POLL_SECONDS = 0.02
 
@@ -57,7 +58,6 @@ class Log:
         self._gap_marked = False
         # Each run begins a new segment, in case the previous run ended in the middle of a record.
         self._open_next()
-        self.first = self._number
 
     def _open_next(self) -> None:
         self._file = os.open(f"log.{self._number + 1}", os.O_WRONLY | os.O_CREAT, 0o600)
@@ -303,7 +303,7 @@ def main(folder: str) -> None:
     started_at = time.time()
     child = Child(spec["argv"], spec["env"], spec["cwd"], spec["tty"], spec["stdin"])
     child.resize(*spec["size"])
-    state = {"started_at": started_at, "pid": child.pid, "first_segment": log.first}
+    state = {"started_at": started_at, "pid": child.pid}
     try:
         _save(state)
         _draft({})

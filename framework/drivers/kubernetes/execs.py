@@ -38,7 +38,8 @@ class Execs:
     def __init__(self, api: Api, path_of: Callable[[str], str]) -> None:
         self._api = api
         self._path_of = path_of
-        self._all: dict[tuple[str, str], _Exec] = {}  # By container and id, oldest first.
+        # The execs are keyed by container and id, oldest first.
+        self._all: dict[tuple[str, str], _Exec] = {}
 
     async def create(self, request: Request, container: str) -> Response:
         body = await request.json()

@@ -31,9 +31,9 @@ class Streams:
         self._api = api
         self._core = core
         self._until_started = until_started
-        self._readers: Counter[str] = Counter()  # By pod.
+        self._readers: Counter[str] = Counter()  # The number of readers of each pod.
         self._left = Signal()
-        self._terminals: dict[str, list[Channels]] = {}  # By container.
+        self._terminals: dict[str, list[Channels]] = {}  # Each container's attached terminals.
         self._sizes: dict[str, tuple[int, int]] = {}
 
     def path_of(self, container: str) -> str:
@@ -63,7 +63,7 @@ class Streams:
         return raw_stream(request, await self._log(request, pod, own, **query))
 
     async def attach(self, request: Request, container: str) -> Response:
-        """Attach to a pod. Its start cannot wait for a client, so early output comes from its log."""
+        """Attach to a pod. It cannot wait for a client, so early output comes from its log."""
         if request.flag("stderr") and not request.flag("stdout"):
             raise Unsupported(_ONE_LOG)
         runs = self._core.runs

@@ -159,7 +159,7 @@ class MesosDriver(ForeignDriver):
             await self.wait_until_ready()
 
     async def _send(self, stream_id: str) -> None:
-        """Send the calls in order. A failure ends the subscription, so the call cannot arrive late."""
+        """Send the calls in order. A failure ends the subscription, so no call arrives late."""
         async for call in self._calls:
             body = {
                 "type": call.type,

@@ -16,7 +16,7 @@ class Agents:
         self._runs = runs
         self._role = settings.role
         self._runtimes = (DOCKER, HOST) if settings.allow_commands else (DOCKER,)
-        self.registered: dict[str, messages.Agent] = {}  # By id.
+        self.registered: dict[str, messages.Agent] = {}  # The registered agents, by id.
         self.names: dict[str, str] = {}
         self._ids: dict[str, str] = {}
         # The agents of earlier runs count as unreachable until Mesos reports them.

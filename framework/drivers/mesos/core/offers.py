@@ -109,7 +109,7 @@ class Offers:
         return any(free.covers(each.resources) for each in self._wanted.get(node, ()))
 
     def _is_hidden(self, node: str) -> bool:
-        """Whether a filter hides a wanted node. Mesos lifts it once more is free than was refused."""
+        """Whether a filter hides a wanted node. It ends once more is free than was refused."""
         refused = self._filtered.get(node)
         free = self._cache.resources[node].free
         return refused is not None and refused.covers(free) and self._is_wanted(node)

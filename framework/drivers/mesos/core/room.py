@@ -49,7 +49,7 @@ def in_thousandths(resources: Resources) -> dict[str, int]:
 
 
 class OfferedResources:
-    """What is left of some offers. Reserved resources are spent first, since only we can use them."""
+    """What is left of some offers. Reservations are spent first, since only we can use them."""
 
     def __init__(self, resources: Iterable[Resource]) -> None:
         self._resources = sorted(resources, key=lambda each: -len(each.reservations))

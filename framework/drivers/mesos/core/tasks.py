@@ -170,7 +170,7 @@ class Tasks:
         self._context.after(RECONCILE_SECONDS, "reconcile all", self._reconcile_all)
 
     def _ask(self) -> None:
-        """Reconcile until answered. A master does not answer for agents that have yet to register."""
+        """Reconcile until answered. A master is silent about agents that have yet to register."""
         runs = [self._runs.live[task] for task in self._unreconciled if task in self._runs.live]
         self._unreconciled = dict.fromkeys(run.task for run in runs)
         self._reconcile_attempts = self._reconcile_attempts + 1 if runs else 0
