@@ -20,12 +20,14 @@ lint: .venv/.dev ## Check style, types, import rules, and that the stubs are cur
 	$(BIN)/lint-imports --no-cache
 	rm -rf build/stubs && mkdir build/stubs && $(call protoc,build/stubs)
 	for stub in build/stubs/stower/proto/*; do cmp $$stub proto/$${stub##*/} || exit 1; done
+	$(BIN)/python -m tools.protocol --check
 
 packages: .venv/.dev ## Install a wheel, an sdist and a git URL elsewhere, and try them (needs micromamba)
 	.ci/packages
 
-proto: .venv/.dev ## Generate the stubs from proto/*.proto
+proto: .venv/.dev ## Generate the stubs and common/model/protocol.py from proto/*.proto
 	$(call protoc,src)
+	$(BIN)/python -m tools.protocol
 
 options: .venv/.run ## Generate the clients' flags and the manual's table from the table of job options
 	$(BIN)/python -m tools.options

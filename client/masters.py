@@ -9,7 +9,7 @@ import grpc
 from stower.common.config.addresses import Endpoint
 from stower.common.config.paths import write_private
 from stower.common.errors import StowerError
-from stower.common.rpc import wire
+from stower.common.rpc import channels
 from stower.common.trust.bundle import Bundle, chosen_bundle_dir
 from stower.proto.stower_pb2 import CertifyRequest
 from stower.proto.stower_pb2_grpc import MasterStub
@@ -20,7 +20,7 @@ _TRY_SECONDS = 1.0
 class Masters:
     def __init__(self, address: str, certificates: Path | None) -> None:
         self._address = address
-        self._masters = wire.masters_at(address)
+        self._masters = channels.masters_at(address)
         secured = isinstance(self._masters[0], Endpoint)
         self._folder = (certificates or chosen_bundle_dir()) if secured else None
 
@@ -40,8 +40,8 @@ class Masters:
         raise StowerError(f"no master answers at {self._address}{why}")
 
     def _channel(self, master: str | Endpoint) -> grpc.Channel:
-        target = wire.target_of(master)
-        options = wire.channel_options()
+        target = channels.target_of(master)
+        options = channels.channel_options()
         if self._folder is None:
             return grpc.insecure_channel(target, options)
         credentials = grpc.ssl_channel_credentials(*Bundle.read(self._folder))

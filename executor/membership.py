@@ -11,7 +11,7 @@ from stower.common.config.paths import write_private
 from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
 from stower.common.model.values import Value
-from stower.common.rpc import wire
+from stower.common.rpc import channels
 from stower.common.rpc.stream import DeniedError
 from stower.common.rpc.uplink import Uplink
 from stower.common.runtime.waiting import Reactor, sleep, within
@@ -36,7 +36,7 @@ class _JoinRecord(Value, frozen=True, omit_defaults=False):
     format: int = FORMAT
     given: tuple[str, ...] = ()  # The addresses that were last given to --join.
     masters: tuple[str, ...] = ()  # The addresses that the master last reported.
-    patience: float = wire.PATIENCE_SECONDS
+    patience: float = channels.PATIENCE_SECONDS
 
 
 class Membership:

@@ -10,7 +10,7 @@ from twisted.internet.defer import CancelledError, Deferred
 from stower.common.config.addresses import Endpoint
 from stower.common.config.paths import vacant_socket
 from stower.common.errors import StowerError
-from stower.common.rpc import wire
+from stower.common.rpc import channels, wire
 from stower.common.rpc.stream import DeniedError, Stream
 from stower.common.runtime.asyncio_bridge import await_asyncio
 from stower.common.trust.bundle import Bundle
@@ -22,7 +22,7 @@ class Listener:
     """Serves each gRPC method with its handler."""
 
     def __init__(self, handlers: Mapping[str, Handler], silence: float) -> None:
-        self._server = grpc.aio.server(options=wire.channel_options(silence))
+        self._server = grpc.aio.server(options=channels.channel_options(silence))
         methods = {name: _adapt(handler) for name, handler in handlers.items()}
         self._server.add_generic_rpc_handlers(
             [grpc.method_handlers_generic_handler(wire.SERVICE, methods)]

@@ -10,6 +10,10 @@ once for each batch. Offers and demand end with the stream. Tasks do not.
 Nothing is resent on a timer. A stream delivers in order or breaks, and whoever reconnects
 states again all that is still unanswered. Receivers must therefore bear duplicates, and must
 skip an item of a kind that they do not know. HTTP/2 keep-alives find half-open streams.
+
+A field whose comment begins with "Required." is one for which a sender must choose a value,
+even if that value is zero or empty. Stower's Python classes, which `make proto` generates from
+this file, have no default for it.
 """
 
 from collections import abc as _abc
@@ -39,14 +43,14 @@ class _TaskStateEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_TaskState.V
     TASK_STATE_RUNNING: _TaskState.ValueType  # 2
     TASK_STATE_EXITED: _TaskState.ValueType  # 3
     """The rest are final: the task's room is free, and the update must be acknowledged.
-    It ran, and its processes are gone.
+    The task ran, and its processes are gone.
     """
     TASK_STATE_FAILED: _TaskState.ValueType  # 4
-    """It could not start, and another attempt would fail too."""
+    """The task could not start, and another attempt would fail too."""
     TASK_STATE_DROPPED: _TaskState.ValueType  # 5
-    """It never started and never will. Try again under a new id."""
+    """The task never started and never will. Retry under a new id."""
     TASK_STATE_LOST: _TaskState.ValueType  # 6
-    """Its node no longer knows it. It may have run."""
+    """The node no longer knows the task, which may have run."""
     TASK_STATE_CREATED: _TaskState.ValueType  # 7
     """The end of a task that is `create_only`."""
 
@@ -57,14 +61,14 @@ TASK_STATE_STARTING: TaskState.ValueType  # 1
 TASK_STATE_RUNNING: TaskState.ValueType  # 2
 TASK_STATE_EXITED: TaskState.ValueType  # 3
 """The rest are final: the task's room is free, and the update must be acknowledged.
-It ran, and its processes are gone.
+The task ran, and its processes are gone.
 """
 TASK_STATE_FAILED: TaskState.ValueType  # 4
-"""It could not start, and another attempt would fail too."""
+"""The task could not start, and another attempt would fail too."""
 TASK_STATE_DROPPED: TaskState.ValueType  # 5
-"""It never started and never will. Try again under a new id."""
+"""The task never started and never will. Retry under a new id."""
 TASK_STATE_LOST: TaskState.ValueType  # 6
-"""Its node no longer knows it. It may have run."""
+"""The node no longer knows the task, which may have run."""
 TASK_STATE_CREATED: TaskState.ValueType  # 7
 """The end of a task that is `create_only`."""
 Global___TaskState: _TypeAlias = TaskState  # noqa: Y015
@@ -76,7 +80,7 @@ class _Fault:
 class _FaultEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Fault.ValueType], _builtins.type):
     DESCRIPTOR: _descriptor.EnumDescriptor
     FAULT_NONE: _Fault.ValueType  # 0
-    """It lost a race, or was killed first."""
+    """The task lost a race, or was killed first."""
     FAULT_NODE: _Fault.ValueType  # 1
     """The node or its engine does not work."""
     FAULT_IMAGE: _Fault.ValueType  # 2
@@ -88,7 +92,7 @@ class Fault(_Fault, metaclass=_FaultEnumTypeWrapper):
     """What is to blame for a dropped task."""
 
 FAULT_NONE: Fault.ValueType  # 0
-"""It lost a race, or was killed first."""
+"""The task lost a race, or was killed first."""
 FAULT_NODE: Fault.ValueType  # 1
 """The node or its engine does not work."""
 FAULT_IMAGE: Fault.ValueType  # 2
@@ -170,9 +174,11 @@ class Revoke(_message.Message):
     NAME_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"node", "framework", or "token" with the name "*"."""
+    """Required. "node", "framework", or "token" with the name "*"."""
     name: _builtins.str
+    """Required."""
     at: _builtins.float
+    """Required."""
     def __init__(
         self,
         *,
@@ -319,31 +325,33 @@ class Node(_message.Message):
     ENGINE_LACKS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Unique in the cluster."""
+    """Required. Unique in the cluster."""
     instance: _builtins.str
     """Names the executor's data. A node that returns under another instance has lost its tasks."""
     address: _builtins.str
-    """Where its published ports are reached."""
+    """Where the node's published ports are reached."""
     site: _builtins.str
     api_version: _builtins.str
-    """The newest Engine API version that its engine speaks, such as "1.41"."""
+    """The newest Engine API version that the engine speaks, such as "1.41"."""
     trouble: _builtins.str
     """Why a runtime is down."""
     disk: _builtins.int
     """Bytes for volumes. Frameworks count against it; the master does not."""
     report_seconds: _builtins.float
-    """If set, it follows no events: it tells of ends this often, or when it is sent Resync."""
+    """If set, the node follows no events. It reports ended tasks this often, and when sent Resync."""
     architecture: _builtins.str
-    """Of its engine, such as "amd64"."""
+    """The engine's architecture, such as "amd64"."""
     @_builtins.property
-    def capacity(self) -> Global___Resources: ...
+    def capacity(self) -> Global___Resources:
+        """Required."""
+
     @_builtins.property
     def runtimes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """"docker", "host"."""
 
     @_builtins.property
     def runtimes_down(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Those of `runtimes` that do not answer now."""
+        """The runtimes that do not answer now."""
 
     @_builtins.property
     def labels(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]: ...
@@ -353,11 +361,11 @@ class Node(_message.Message):
 
     @_builtins.property
     def engine_lacks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What its engine cannot do: "gpus", "memory-limit", "cpu-limit"."""
+        """What the engine cannot do: "gpus", "memory-limit", "cpu-limit"."""
 
     @_builtins.property
     def warnings(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """What its operator should know of its engine and its GPUs."""
+        """What the operator should know of the engine and the GPUs."""
 
     def __init__(
         self,
@@ -417,9 +425,12 @@ class Task(_message.Message):
     id: _builtins.str
     """Chosen by the framework, unique in the cluster, never used again. Like `container`, it is up
     to 200 letters, digits, "_", "." and "-", and starts with a letter or digit.
+    Required.
     """
     image: _builtins.str
-    """"host" runs a plain process. A name is pulled if the node lacks it; an id never is."""
+    """"host" runs a plain process. A name is pulled if the node lacks it; an id never is.
+    Required.
+    """
     config: _builtins.bytes
     """JSON, as the body of the Engine API's POST /containers/create. It may hold secrets."""
     container: _builtins.str
@@ -444,7 +455,7 @@ class Task(_message.Message):
     Such a task claims nothing, and its Accept needs no offer.
     """
     platform: _builtins.str
-    """Of the image, such as "linux/arm64". The node's own if empty."""
+    """The image's platform, such as "linux/arm64". The node's if empty."""
     first_run: _builtins.bool
     """The container has never run, as far as the framework knows. If it has, as after the framework
     was restored from a backup, that run is reported as this task's and no other is started.
@@ -456,7 +467,9 @@ class Task(_message.Message):
     limited: _builtins.bool
     """The claim's CPUs and memory are its limits, whatever `config` says."""
     @_builtins.property
-    def claim(self) -> Global___Claim: ...
+    def claim(self) -> Global___Claim:
+        """Required."""
+
     @_builtins.property
     def shared(self) -> _containers.RepeatedCompositeFieldContainer[Global___Shared]:
         """Made on the node first, if they are not there."""
@@ -507,10 +520,11 @@ class Shared(_message.Message):
     ALIAS_FIELD_NUMBER: _builtins.int
     USED_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """"network" or "volume"."""
+    """Required. "network" or "volume"."""
     name: _builtins.str
+    """Required."""
     config: _builtins.bytes
-    """JSON, as the body of the Engine API's request to create it."""
+    """Required. JSON, as the body of the Engine API's request to create it."""
     alias: _builtins.str
     """The name that the task's `config` has for this volume, if that is another."""
     used: _builtins.bool
@@ -560,8 +574,11 @@ class Update(_message.Message):
     DETAILS_FIELD_NUMBER: _builtins.int
     AT_GATE_FIELD_NUMBER: _builtins.int
     task: _builtins.str
+    """Required."""
     node: _builtins.str
+    """Required."""
     state: Global___TaskState.ValueType
+    """Required."""
     framework: _builtins.str
     container: _builtins.str
     message: _builtins.str
@@ -578,10 +595,10 @@ class Update(_message.Message):
     details: _builtins.bytes
     """JSON: the fields of a Docker container listing that only the node knows."""
     at_gate: _builtins.bool
-    """It is gated, and could start at once."""
+    """The task is gated, and could start at once."""
     @_builtins.property
     def claim(self) -> Global___Claim:
-        """What it takes now: limits can be changed on the engine."""
+        """What the task takes now: limits can be changed on the engine."""
 
     def __init__(
         self,
@@ -622,7 +639,9 @@ class Removed(_message.Message):
     CONTAINER_FIELD_NUMBER: _builtins.int
     FRAMEWORK_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     container: _builtins.str
+    """Required."""
     framework: _builtins.str
     def __init__(
         self,
@@ -750,11 +769,11 @@ class RegisterFramework(_message.Message):
     MASTER_EPOCH_FIELD_NUMBER: _builtins.int
     FOLLOW_CLAIMS_FIELD_NUMBER: _builtins.int
     name: _builtins.str
-    """Its identity: registering under a name takes over that name's tasks."""
+    """Required. Registering under a name takes over that name's tasks."""
     epoch: _builtins.int
-    """Grows each time its process starts. A lower one than the last is refused."""
+    """Grows each time the framework starts. A lower one than before is refused."""
     master_epoch: _builtins.int
-    """The highest it has seen. A master with a lower one is stale."""
+    """The highest that the framework has seen. A lower master is stale."""
     follow_claims: _builtins.bool
     """Send ClaimChanged and HoldingChanged too, for a ledger of its own."""
     def __init__(
@@ -814,10 +833,13 @@ class Hold(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     FIRM_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     firm: _builtins.bool
     """We are stopping our own tasks to make this room: keep it from every framework."""
     @_builtins.property
-    def resources(self) -> Global___Resources: ...
+    def resources(self) -> Global___Resources:
+        """Required."""
+
     def __init__(
         self,
         *,
@@ -841,11 +863,14 @@ class Shape(_message.Message):
     COUNT_FIELD_NUMBER: _builtins.int
     NODES_FIELD_NUMBER: _builtins.int
     count: _builtins.int
+    """Required."""
     @_builtins.property
-    def resources(self) -> Global___Resources: ...
+    def resources(self) -> Global___Resources:
+        """Required."""
+
     @_builtins.property
     def nodes(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
-        """Only these will do. Empty for any."""
+        """Only these nodes will do. Any node will do if this is empty."""
 
     def __init__(
         self,
@@ -877,14 +902,19 @@ class Accept(_message.Message):
     REFUSE_SECONDS_FIELD_NUMBER: _builtins.int
     INSTANCE_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     refuse_seconds: _builtins.float
     """A filter on the remainder, as in Decline."""
     instance: _builtins.str
     """If set, the tasks are DROPPED unless the node is this instance. It matters without an offer."""
     @_builtins.property
-    def offers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def offers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Required."""
+
     @_builtins.property
-    def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Task]: ...
+    def tasks(self) -> _containers.RepeatedCompositeFieldContainer[Global___Task]:
+        """Required."""
+
     def __init__(
         self,
         *,
@@ -913,7 +943,9 @@ class Decline(_message.Message):
     long has passed, room is freed on it, or the shape has left the demand. 5 if absent.
     """
     @_builtins.property
-    def offers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def offers(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Required."""
+
     def __init__(
         self,
         *,
@@ -943,7 +975,9 @@ class Kill(_message.Message):
     SIGNAL_FIELD_NUMBER: _builtins.int
     GRACE_SECONDS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     task: _builtins.str
+    """Required."""
     signal: _builtins.int
     """A Linux signal number; 0 for the container's own stop signal."""
     grace_seconds: _builtins.float
@@ -977,9 +1011,11 @@ class Remove(_message.Message):
     VOLUMES_FIELD_NUMBER: _builtins.int
     FRAMEWORK_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     container: _builtins.str
+    """Required."""
     volumes: _builtins.bool
-    """Its anonymous volumes too."""
+    """Delete the container's anonymous volumes too."""
     framework: _builtins.str
     """Set by the master."""
     def __init__(
@@ -1010,6 +1046,7 @@ class Acknowledge(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     CONTAINER_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     task: _builtins.str
     container: _builtins.str
     def __init__(
@@ -1039,10 +1076,13 @@ class Reconcile(_message.Message):
     INSTANCE_FIELD_NUMBER: _builtins.int
     TASKS_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     instance: _builtins.str
-    """The node's instance when the tasks were launched."""
+    """Required. The node's instance when the tasks were launched."""
     @_builtins.property
-    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]: ...
+    def tasks(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """Required."""
+
     def __init__(
         self,
         *,
@@ -1091,9 +1131,13 @@ class Reserve(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     RESOURCES_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     task: _builtins.str
+    """Required."""
     @_builtins.property
-    def resources(self) -> Global___Resources: ...
+    def resources(self) -> Global___Resources:
+        """Required."""
+
     def __init__(
         self,
         *,
@@ -1122,7 +1166,9 @@ class Refresh(_message.Message):
     CONTAINER_FIELD_NUMBER: _builtins.int
     FRAMEWORK_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     id: _builtins.int
+    """Required."""
     container: _builtins.str
     framework: _builtins.str
     """Set by the master."""
@@ -1154,10 +1200,11 @@ class Forget(_message.Message):
     INSTANCE_FIELD_NUMBER: _builtins.int
     DESTROYED_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     instance: _builtins.str
     """For a master that has lost its own record of the node."""
     destroyed: _builtins.bool
-    """It cannot return, so the master keeps only the last thousand such."""
+    """The node cannot return. The master remembers the last thousand such."""
     def __init__(
         self,
         *,
@@ -1182,6 +1229,7 @@ class Drain(_message.Message):
     NODE_FIELD_NUMBER: _builtins.int
     UNDO_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     undo: _builtins.bool
     def __init__(
         self,
@@ -1295,6 +1343,7 @@ class Registered(_message.Message):
 
     MASTER_EPOCH_FIELD_NUMBER: _builtins.int
     master_epoch: _builtins.int
+    """Required."""
     def __init__(
         self,
         *,
@@ -1318,6 +1367,7 @@ class Refused(_message.Message):
     RETRY_FIELD_NUMBER: _builtins.int
     RESET_FIELD_NUMBER: _builtins.int
     message: _builtins.str
+    """Required."""
     retry: _builtins.bool
     """Whether dialling again can help."""
     reset: _builtins.bool
@@ -1365,9 +1415,13 @@ class Offer(_message.Message):
     RESOURCES_FIELD_NUMBER: _builtins.int
     DEVICES_FIELD_NUMBER: _builtins.int
     id: _builtins.str
+    """Required."""
     node: _builtins.str
+    """Required."""
     @_builtins.property
-    def resources(self) -> Global___Resources: ...
+    def resources(self) -> Global___Resources:
+        """Required."""
+
     @_builtins.property
     def devices(self) -> _containers.RepeatedScalarFieldContainer[_builtins.int]:
         """The GPUs that nothing uses."""
@@ -1397,6 +1451,7 @@ class Rescind(_message.Message):
     OFFER_FIELD_NUMBER: _builtins.int
     REASON_FIELD_NUMBER: _builtins.int
     offer: _builtins.str
+    """Required."""
     reason: _builtins.str
     def __init__(
         self,
@@ -1426,11 +1481,13 @@ class NodeChanged(_message.Message):
     DRAINING_FIELD_NUMBER: _builtins.int
     unreachable: _builtins.bool
     forgotten: _builtins.bool
-    """This instance of it is no longer part of the cluster."""
+    """This instance of the node is no longer part of the cluster."""
     draining: _builtins.bool
-    """It is not offered. Move what can be moved."""
+    """The node is not offered. Move what can be moved."""
     @_builtins.property
-    def node(self) -> Global___Node: ...
+    def node(self) -> Global___Node:
+        """Required."""
+
     def __init__(
         self,
         *,
@@ -1459,7 +1516,9 @@ class ClaimChanged(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     CLAIM_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     id: _builtins.str
+    """Required."""
     @_builtins.property
     def claim(self) -> Global___Claim:
         """Absent when the claim has ended."""
@@ -1495,13 +1554,14 @@ class HoldingChanged(_message.Message):
     ID_FIELD_NUMBER: _builtins.int
     HOLDING_FIELD_NUMBER: _builtins.int
     node: _builtins.str
+    """Required."""
     kind: _builtins.str
-    """"image", "network" or "volume"."""
+    """Required. "image", "network" or "volume"."""
     id: _builtins.str
-    """An image's id; the name of the others."""
+    """Required. An image's id, or a network's or volume's name."""
     @_builtins.property
     def holding(self) -> Global___Holding:
-        """Absent when it has left."""
+        """Absent when the object has left the node."""
 
     def __init__(
         self,
@@ -1535,11 +1595,11 @@ class Holding(_message.Message):
     details: _builtins.bytes
     """JSON: a network or volume as the engine lists it."""
     own: _builtins.bool
-    """It is a volume that this node made for a task."""
+    """This is a volume that this node made for a task."""
     fingerprint: _builtins.str
     """A hash of an image's layers and configuration. Unlike its id, it is the same on every engine."""
     architecture: _builtins.str
-    """Of an image, such as "amd64"."""
+    """An image's architecture, such as "amd64"."""
     created: _builtins.float
     """When an image was built, in seconds since 1970."""
     in_registry: _builtins.bool
@@ -1574,7 +1634,9 @@ class Reserved(_message.Message):
     TASK_FIELD_NUMBER: _builtins.int
     GRANTED_FIELD_NUMBER: _builtins.int
     task: _builtins.str
+    """Required."""
     granted: _builtins.bool
+    """Required."""
     def __init__(
         self,
         *,
@@ -1678,7 +1740,9 @@ class RegisterNode(_message.Message):
     """As in RegisterFramework."""
     master_epoch: _builtins.int
     @_builtins.property
-    def node(self) -> Global___Node: ...
+    def node(self) -> Global___Node:
+        """Required."""
+
     def __init__(
         self,
         *,
@@ -1786,8 +1850,11 @@ class Launch(_message.Message):
     FRAMEWORK_FIELD_NUMBER: _builtins.int
     TASK_FIELD_NUMBER: _builtins.int
     framework: _builtins.str
+    """Required."""
     @_builtins.property
-    def task(self) -> Global___Task: ...
+    def task(self) -> Global___Task:
+        """Required."""
+
     def __init__(
         self,
         *,
@@ -1810,6 +1877,7 @@ class Proceed(_message.Message):
 
     TASK_FIELD_NUMBER: _builtins.int
     task: _builtins.str
+    """Required."""
     def __init__(
         self,
         *,
@@ -1831,6 +1899,7 @@ class OpenStream(_message.Message):
 
     TOKEN_FIELD_NUMBER: _builtins.int
     token: _builtins.str
+    """Required."""
     def __init__(
         self,
         *,
@@ -1925,7 +1994,7 @@ class RequestHead(_message.Message):
     target: _builtins.str
     """Path and query, such as "/containers/NAME/logs?stdout=1"."""
     body: _builtins.bytes
-    """Of a request that upgrades: its `data` frames are the upgraded stream."""
+    """The body of a request that upgrades. `data` frames are the upgraded stream."""
     @_builtins.property
     def headers(self) -> _containers.ScalarMap[_builtins.str, _builtins.str]:
         """Names in lower case."""

@@ -10,6 +10,10 @@ once for each batch. Offers and demand end with the stream. Tasks do not.
 Nothing is resent on a timer. A stream delivers in order or breaks, and whoever reconnects
 states again all that is still unanswered. Receivers must therefore bear duplicates, and must
 skip an item of a kind that they do not know. HTTP/2 keep-alives find half-open streams.
+
+A field whose comment begins with "Required." is one for which a sender must choose a value,
+even if that value is zero or empty. Stower's Python classes, which `make proto` generates from
+this file, have no default for it.
 """
 
 from collections import abc as _abc

@@ -23,7 +23,7 @@ from stower.common.config.settings import (
 )
 from stower.common.errors import StowerError, Unsupported
 from stower.common.model.protocol import DOCKER, HOST
-from stower.common.rpc import wire
+from stower.common.rpc import channels
 from stower.common.rpc.uplink import Uplink
 from stower.common.service import daemon
 from stower.common.service.home import Home
@@ -74,7 +74,7 @@ def _masters(args: argparse.Namespace, home: Home) -> list[str | Endpoint]:
     if not (named := args.master or (not args.dir and os.environ.get("STOWER_MASTER"))):
         local = address_in(home.folder, "master.sock")
         return [local, *home.masters] if home.has_standbys else [local]
-    masters = wire.masters_at(named, home.settings.master_port)
+    masters = channels.masters_at(named, home.settings.master_port)
     if isinstance(masters[0], Endpoint) and not home.secured:
         raise StowerError(
             f"a master on TCP needs certificates, and {home.folder} has none: "

@@ -1,7 +1,7 @@
 """The control messages as plain values, so that no core touches protobuf.
 
-`proto/stower.proto` is the contract and says what each one means. Every class here mirrors the
-message of its name field for field; `wire` refuses to load if they differ.
+`proto/stower.proto` is the contract and says what each message means. To change a class here,
+change the message there and run `make proto`.
 """
 
 import re
@@ -14,13 +14,14 @@ from stower.common.model.values import EMPTY, Message, Payload, Value
 
 HOST, DOCKER = "host", "docker"
 IMAGE, NETWORK, VOLUME = "image", "network", "volume"
-GPUS, MEMORY_LIMIT, CPU_LIMIT = "gpus", "memory-limit", "cpu-limit"  # For `Node.engine_lacks`.
+# `Node.engine_lacks` lists some of these.
+GPUS, MEMORY_LIMIT, CPU_LIMIT = "gpus", "memory-limit", "cpu-limit"
 SIGKILL = 9
 _NAME = re.compile(r"[a-zA-Z0-9][a-zA-Z0-9_.-]{0,199}")
 
 
 def is_name(text: str) -> bool:
-    """Whether `text` can name a node, framework, container or task."""
+    """Say whether `text` can name a node, framework, container or task."""
     return _NAME.fullmatch(text) is not None
 
 
@@ -28,55 +29,22 @@ def runtime_for(image: str) -> str:
     return HOST if image == HOST else DOCKER
 
 
-class Node(Value, frozen=True):
-    name: str
-    capacity: Resources
-    instance: str = ""
-    runtimes: tuple[str, ...] = (DOCKER, HOST)
-    runtimes_down: tuple[str, ...] = ()
-    address: str = ""
-    site: str = ""
-    labels: dict[str, str] = msgspec.field(default_factory=dict)
-    api_version: str = ""
-    trouble: str = ""
-    gpu_ids: tuple[str, ...] = ()
-    disk: int = 0
-    report_seconds: float = 0.0
-    architecture: str = ""
-    engine_lacks: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+class _TaskStateBase(Enum):
+    @property
+    def final(self) -> bool:
+        return self._name_ not in ("STARTING", "RUNNING")
 
 
-class Shared(Value, frozen=True):
+# `make proto` generates the rest of this file from proto/stower.proto.
+
+
+class Revoke(Message, frozen=True):
     kind: str
     name: str
-    config: Payload
-    alias: str = ""
-    used: bool = False
+    at: float
 
 
-class Task(Value, frozen=True):
-    id: str
-    claim: Claim
-    image: str
-    config: Payload = EMPTY
-    container: str = ""
-    resume: bool = False
-    attachments: int = 0
-    api_version: str = ""
-    alias: str = ""
-    shared: tuple[Shared, ...] = ()
-    tag: str = ""
-    registry_auth: Payload = EMPTY
-    create_only: bool = False
-    platform: str = ""
-    first_run: bool = False
-    env: tuple[str, ...] = ()
-    gated: bool = False
-    limited: bool = False
-
-
-class TaskState(Enum):
+class TaskState(_TaskStateBase):
     STARTING = "starting"
     RUNNING = "running"
     EXITED = "exited"
@@ -84,13 +52,6 @@ class TaskState(Enum):
     DROPPED = "dropped"
     LOST = "lost"
     CREATED = "created"
-
-    @property
-    def final(self) -> bool:
-        return self not in _UNDER_WAY
-
-
-_UNDER_WAY = (TaskState.STARTING, TaskState.RUNNING)
 
 
 class Fault(Enum):
@@ -150,6 +111,35 @@ class Demand(Message, frozen=True):
     holds: tuple[Hold, ...] = ()
 
 
+class Shared(Value, frozen=True):
+    kind: str
+    name: str
+    config: Payload
+    alias: str = ""
+    used: bool = False
+
+
+class Task(Value, frozen=True):
+    id: str
+    claim: Claim
+    image: str
+    config: Payload = EMPTY
+    container: str = ""
+    resume: bool = False
+    attachments: int = 0
+    api_version: str = ""
+    alias: str = ""
+    shared: tuple[Shared, ...] = ()
+    tag: str = ""
+    registry_auth: Payload = EMPTY
+    create_only: bool = False
+    platform: str = ""
+    first_run: bool = False
+    env: tuple[str, ...] = ()
+    gated: bool = False
+    limited: bool = False
+
+
 class Accept(Message, frozen=True):
     node: str
     offers: tuple[str, ...]
@@ -199,11 +189,6 @@ class Reserve(Message, frozen=True):
     resources: Resources
 
 
-class Reserved(Message, frozen=True):
-    task: str
-    granted: bool
-
-
 class Refresh(Message, frozen=True):
     node: str
     id: int
@@ -220,12 +205,6 @@ class Forget(Message, frozen=True):
 class Drain(Message, frozen=True):
     node: str
     undo: bool = False
-
-
-class Revoke(Message, frozen=True):
-    kind: str
-    name: str
-    at: float
 
 
 class Registered(Message, frozen=True):
@@ -252,6 +231,25 @@ class Offer(Message, frozen=True):
 class Rescind(Message, frozen=True):
     offer: str
     reason: str = ""
+
+
+class Node(Value, frozen=True):
+    name: str
+    capacity: Resources
+    instance: str = ""
+    runtimes: tuple[str, ...] = (DOCKER, HOST)
+    runtimes_down: tuple[str, ...] = ()
+    address: str = ""
+    site: str = ""
+    labels: dict[str, str] = msgspec.field(default_factory=dict)
+    api_version: str = ""
+    trouble: str = ""
+    gpu_ids: tuple[str, ...] = ()
+    disk: int = 0
+    report_seconds: float = 0.0
+    architecture: str = ""
+    engine_lacks: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
 
 
 class NodeChanged(Message, frozen=True):
@@ -284,6 +282,11 @@ class HoldingChanged(Message, frozen=True):
     holding: Holding | None = None
 
 
+class Reserved(Message, frozen=True):
+    task: str
+    granted: bool
+
+
 class RegisterNode(Message, frozen=True):
     node: Node
     epoch: int = 0
@@ -314,14 +317,16 @@ FrameworkCall = (
     | Reconcile
     | Resync
     | Reserve
+    | Refresh
     | Forget
     | Drain
     | Proceed
-    | Refresh
     | Revoke
 )
-ClusterEvent = (
-    Synced
+FrameworkEvent = (
+    Registered
+    | Refused
+    | Synced
     | Offer
     | Rescind
     | Update
@@ -333,7 +338,6 @@ ClusterEvent = (
     | Refresh
     | Revoke
 )
-FrameworkEvent = Registered | Refused | ClusterEvent
 ExecutorReport = (
     RegisterNode | Synced | Update | Removed | ClaimChanged | NodeChanged | HoldingChanged | Refresh
 )
@@ -348,4 +352,18 @@ ExecutorOrder = (
     | Resync
     | OpenStream
     | Refresh
+)
+# These are the events that a framework gets once the master has let it register.
+ClusterEvent = (
+    Synced
+    | Offer
+    | Rescind
+    | Update
+    | Removed
+    | NodeChanged
+    | ClaimChanged
+    | HoldingChanged
+    | Reserved
+    | Refresh
+    | Revoke
 )

@@ -7,7 +7,7 @@ from typing import Any
 import grpc
 
 from stower.common.config.addresses import Endpoint
-from stower.common.rpc import wire
+from stower.common.rpc import channels, wire
 from stower.common.rpc.stream import Stream
 from stower.common.runtime.asyncio_bridge import await_asyncio
 from stower.common.runtime.waiting import first_of
@@ -21,7 +21,7 @@ class Uplink:
         self,
         masters: Sequence[str | Endpoint],
         credentials: Callable[[], Bundle] | None = None,
-        silence_timeout: float = wire.PATIENCE_SECONDS,
+        silence_timeout: float = channels.PATIENCE_SECONDS,
     ) -> None:
         self.masters = list(masters)
         self.silence_timeout = silence_timeout
@@ -58,8 +58,8 @@ class Uplink:
         bundle = self._credentials() if self._credentials and isinstance(master, Endpoint) else None
         made_for, channel = self._channels.get((master, bulk), (None, None))
         if channel is None or made_for != (bundle, self.silence_timeout):
-            target = wire.target_of(master)
-            options = wire.channel_options(self.silence_timeout)
+            target = channels.target_of(master)
+            options = channels.channel_options(self.silence_timeout)
             channel = (
                 grpc.aio.secure_channel(target, grpc.ssl_channel_credentials(*bundle), options)
                 if bundle

@@ -11,7 +11,7 @@ from stower.common.config.addresses import Endpoint
 from stower.common.config.paths import AUTHORITY
 from stower.common.config.settings import SQLITE, ClusterSettings
 from stower.common.errors import StowerError
-from stower.common.rpc.wire import PATIENCE_SECONDS
+from stower.common.rpc.channels import PATIENCE_SECONDS
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import Identity, Role
 

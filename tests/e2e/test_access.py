@@ -12,7 +12,7 @@ import pytest
 
 from stower.common.model import protocol
 from stower.common.model.resources import Resources
-from stower.common.rpc import wire
+from stower.common.rpc import channels, wire
 from stower.common.trust.authority import Authority
 from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import Role
@@ -286,7 +286,7 @@ def call(cluster, person, method, *messages):
     bundle = Bundle.read(person.folder) if person else (authority,)
     target = f"127.0.0.1:{cluster.master_port}"
     with grpc.secure_channel(
-        target, grpc.ssl_channel_credentials(*bundle), wire.channel_options()
+        target, grpc.ssl_channel_credentials(*bundle), channels.channel_options()
     ) as channel:
         stream = channel.stream_stream(f"/{wire.SERVICE}/{method}")(iter(messages), timeout=30)
         with contextlib.suppress(grpc.RpcError):
