@@ -5,9 +5,11 @@ import dataclasses
 import os
 import re
 import tomllib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
+
+import msgspec
 
 from stower.common.config.paths import CONFIG_FILE, write_private
 from stower.common.config.settings import (
@@ -37,85 +39,95 @@ SECTIONS: dict[str, tuple[type, ...]] = {
     "kubernetes": (KubernetesSettings,),
     "executor": (ExecutorSettings, NodeSettings),
 }
-DRIVERS = ("mesos", "kubernetes")  # Besides the native one. Each has a section.
+DRIVERS = ("mesos", "kubernetes")  # Each driver but the native one has a section.
 
 Settings = TypeVar("Settings")
-Given = dict[str, str]  # Checked text by setting. An entry of a table is "labels.disk".
+Field = dataclasses.Field[Any]
+# This maps each setting's key to its checked text. An entry of a table has a key like
+# "labels.disk". Settings stay text until `build`, so that they can be passed on to other processes.
+Given = dict[str, str]
 
 
-def _fields(*kinds: type) -> dict[str, dataclasses.Field[Any]]:
+def _fields(*kinds: type) -> dict[str, Field]:
     return {field.name: field for kind in kinds for field in dataclasses.fields(kind)}
 
 
-def _is_table(field: dataclasses.Field[Any]) -> bool:
-    return field.default_factory is dict
+def _is_table(field: Field | None) -> bool:
+    return field is not None and field.default_factory is dict
 
 
-def _flag(field: dataclasses.Field[Any]) -> str:
-    one = re.sub("s$", "", re.sub("ies$", "y", field.name)) if _is_table(field) else field.name
-    return "--" + one.replace("_", "-")
+def _flag(field: Field) -> str:
+    """A table's flag sets one entry, so its name is in the singular."""
+    name = re.sub("s$", "", re.sub("ies$", "y", field.name)) if _is_table(field) else field.name
+    return "--" + name.replace("_", "-")
 
 
-def _check(
-    kinds: tuple[type, ...], key: str, text: str, place: str, *extra: str
-) -> tuple[str, str]:
-    """Return the setting's proper name and its text, or raise an error that names `place`."""
-    fields = _fields(*kinds)
-    word, dot, entry = key.strip().partition(".")
-    name = word.lower().replace("-", "_")
-    name = f"{name}s" if dot and f"{name}s" in fields else name
-    if name not in fields and name in _fields(ClusterSettings):
-        raise StowerError(f"{place}: {name} belongs at the top of the file, before any table")
-    if name not in fields:
-        raise StowerError(f"{place}: {unknown('setting', word, [*fields, *extra])}")
-    try:
-        if _is_table(fields[name]) != bool(entry):
-            raise StowerError("it takes one value" if entry else "it takes names with values")
-        if not entry.isprintable() or "=" in entry:
-            raise StowerError("a name holds '=' or a control character")
-        if kind := fields[name].metadata.get("kind"):
-            owner, inner = _split_named(kind, entry)
-            entry = f"{parse_name(owner)}.{_check((kind,), inner, text, '')[0]}"
-        else:
-            fields[name].metadata["parse"](text)
-    except StowerError as error:
-        raise StowerError(f"{place}: {key.strip()}: {error}" if place else str(error)) from None
-    return f"{name}{dot}{entry}", text
+def _normalized(word: str) -> str:
+    return word.lower().replace("-", "_")
 
 
-def _split_named(kind: type, entry: str) -> tuple[str, str]:
-    """Into a name, which may have dots as "m5.large" does, and one of its settings."""
-    parts, fields = entry.split("."), _fields(kind)
-    for at in range(1, len(parts)):
-        word = parts[at].lower().replace("-", "_")
-        if word in fields or (f"{word}s" in fields and at + 1 < len(parts)):
-            return ".".join(parts[:at]), ".".join(parts[at:])
+def _find_field(fields: Mapping[str, Field], key: str) -> Field | None:
+    """Find the field that `key` begins with. A table may be in the singular, as in label.disk."""
+    word, dot, _ = key.partition(".")
+    name = _normalized(word)
+    return fields[f"{name}s"] if dot and f"{name}s" in fields else fields.get(name)
+
+
+def _parse(field: Field, key: str, text: str) -> tuple[list[str], object]:
+    """Return the names that lead to a setting's value, outermost first, and the value."""
+    entry = key.partition(".")[2]
+    if _is_table(field) != bool(entry):
+        raise StowerError("it takes one value" if entry else "it takes names with values")
+    if not entry.isprintable() or "=" in entry:
+        raise StowerError("a name holds '=' or a control character")
+    if "kind" not in field.metadata:
+        return [field.name, entry] if entry else [field.name], field.metadata["parse"](text)
+    # The entry is a name, which may have dots as "m5.large" does, and then one of its settings.
+    fields, parts = _fields(field.metadata["kind"]), entry.split(".")
+    for split in range(1, len(parts)):
+        inner_key = ".".join(parts[split:])
+        if inner := _find_field(fields, inner_key):
+            name = parse_name(".".join(parts[:split]))
+            path, value = _parse(inner, inner_key, text)
+            return [field.name, name, *path], value
     if len(parts) == 1:
         raise StowerError(f"it takes a table of {', '.join(fields)}")
     raise unknown("setting", parts[-1], fields)
 
 
+def _check(
+    kinds: tuple[type, ...], key: str, text: str, place: str, *other_keys: str
+) -> tuple[str, str]:
+    """Return the setting's proper key and its text, or raise an error that names `place`."""
+    fields, key = _fields(*kinds), key.strip()
+    if (field := _find_field(fields, key)) is None:
+        word = key.partition(".")[0]
+        if (name := _normalized(word)) in _fields(ClusterSettings):
+            raise StowerError(f"{place}: {name} belongs at the top of the file, before any table")
+        raise StowerError(f"{place}: {unknown('setting', word, [*fields, *other_keys])}")
+    try:
+        path, _ = _parse(field, key, text)
+    except StowerError as error:
+        raise StowerError(f"{place}: {key}: {error}") from None
+    return ".".join(path), text
+
+
 def build(kind: type[Settings], given: Given) -> Settings:
-    fields, values = _fields(kind), dict[str, Any]()
-    tables: dict[tuple[str, str], Given] = {}
+    """Make the settings of this kind. `given` may hold the settings of other kinds too."""
+    fields = _fields(kind)
+    document: dict[str, Any] = {}
     for key, text in given.items():
-        name, _, entry = key.partition(".")
-        if name in fields and "kind" in fields[name].metadata:
-            owner, inner = _split_named(fields[name].metadata["kind"], entry)
-            tables.setdefault((name, owner), {})[inner] = text
-        elif name in fields:
-            value = fields[name].metadata["parse"](text)
-            values[name] = {**values.get(name, {}), entry: value} if entry else value
-    for (name, owner), table in tables.items():
-        try:
-            values.setdefault(name, {})[owner] = build(fields[name].metadata["kind"], table)
-        except StowerError as error:
-            raise StowerError(f"{name}.{owner}: {error}") from None
-    return kind(**values)
+        if field := _find_field(fields, key):
+            path, value = _parse(field, key, text)
+            table = document
+            for name in path[:-1]:
+                table = table.setdefault(name, {})
+            table[path[-1]] = value
+    return msgspec.convert(document, kind)
 
 
 def build_pool(given: Given) -> PoolSettings:
-    """For a real cluster, where it has both a provider and types, or is not given at all."""
+    """Make the pool of a real cluster, which needs both a provider and types if it is given."""
     pool = build(PoolSettings, given)
     if given and not (pool.provider and pool.types):
         raise StowerError("[pool] needs a provider, and a type such as [pool.types.small]")
@@ -123,17 +135,19 @@ def build_pool(given: Given) -> PoolSettings:
 
 
 def for_bought_nodes(executor: Given) -> Given:
-    """Those of the executors' settings that a type does not give."""
+    """Return the executors' settings that a machine type does not give."""
     shared = {*_fields(ExecutorSettings), "engine", "report_interval"}
     return {key: text for key, text in executor.items() if key in shared}
 
 
 def as_flags(section: str, given: Given) -> list[str]:
     fields = _fields(*SECTIONS[section])
-    parts = ((*key.partition("."), text) for key, text in given.items())
-    return [
-        f"{_flag(fields[n])}={f'{entry}=' if dot else ''}{text}" for n, dot, entry, text in parts
-    ]
+    flags = []
+    for key, text in given.items():
+        name, _, entry = key.partition(".")
+        value = f"{entry}={text}" if entry else text
+        flags.append(f"{_flag(fields[name])}={value}")
+    return flags
 
 
 def add_options(
@@ -143,7 +157,7 @@ def add_options(
     for name, field in _fields(*kinds).items():
         if name != without and (name in only or not only):
             shape: dict[str, Any] = {"metavar": "NAME=VALUE" if _is_table(field) else "VALUE"}
-            if field.type is bool:  # Given as --flag=false, it has a value all the same.
+            if field.type is bool:  # The flag may stand alone, or be given as --flag=false.
                 shape |= {"nargs": "?", "const": "true"}
             meaning = field.metadata["meaning"]
             parser.add_argument(_flag(field), dest=name, action="append", help=meaning, **shape)
@@ -188,11 +202,10 @@ class Config:
                     self.nodes += _nodes(_pairs(table, place), place)
             elif section in SECTIONS:
                 place = f"{path}: [{title}]"
-                checked = (_check(SECTIONS[section], *pair, place) for pair in _pairs(value, place))
-                self._file[section] |= _once(checked, place)
-            elif section.replace("-", "_") in _fields(ClusterSettings):
+                self._file[section] |= _table(SECTIONS[section], _pairs(value, place), place)
+            elif _normalized(title) in _fields(ClusterSettings):
                 pairs = _pairs({title: value}, str(path))
-                self._file["cluster"] |= (_check((ClusterSettings,), *p, str(path)) for p in pairs)
+                self._file["cluster"] |= _table(SECTIONS["cluster"], pairs, str(path))
             else:
                 raise StowerError(f"{path}: {_misplaced(title)}")
 
@@ -207,8 +220,7 @@ class Config:
         for variable, text in variables.items():
             if variable.startswith(prefix):
                 name = variable.removeprefix(prefix).lower()
-                field = _fields(*kinds).get(name)
-                texts = re.split("[,;]", text) if field and _is_table(field) else [text]
+                texts = re.split("[,;]", text) if _is_table(_fields(*kinds).get(name)) else [text]
                 yield from _values(kinds, name, texts, variable)
 
     def _flags(self, section: str) -> Iterator[tuple[str, str]]:
@@ -220,7 +232,7 @@ class Config:
 
 
 def _is_link(name: str, text: str) -> bool:
-    """Whether Kubernetes or Docker has set this variable, for a service such as `stower-master`.
+    """Say whether Kubernetes or Docker set this variable for a service such as `stower-master`.
 
     Two of their names can also be settings, and those are told apart by their values.
     """
@@ -234,9 +246,8 @@ def _is_link(name: str, text: str) -> bool:
 def _values(
     kinds: tuple[type, ...], name: str, texts: list[str], place: str
 ) -> Iterator[tuple[str, str]]:
-    field = _fields(*kinds).get(name)
     for text in texts:
-        if field is not None and _is_table(field):
+        if _is_table(_fields(*kinds).get(name)):
             entry, _, value = text.partition("=")
             yield _check(kinds, f"{name}.{entry.strip()}", value, place)
         else:
@@ -245,12 +256,13 @@ def _values(
 
 def _misplaced(key: str) -> str:
     for section, kinds in SECTIONS.items():
-        if key.lower().replace("-", "_") in _fields(*kinds):
+        if _normalized(key) in _fields(*kinds):
             return f"{key} belongs under [{section}]"
     return str(unknown("table", key, [*SECTIONS, "node", "version", *_fields(ClusterSettings)]))
 
 
 def _pairs(table: object, place: str, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Flatten a TOML table into dotted keys, and the texts that flags would have."""
     if not isinstance(table, Mapping):
         raise StowerError(f"{place}: it must be a table of settings")
     for key, value in table.items():
@@ -262,9 +274,15 @@ def _pairs(table: object, place: str, prefix: str = "") -> Iterator[tuple[str, s
             yield prefix + key, str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def _once(pairs: Iterator[tuple[str, str]], place: str) -> Given:
+def _table(
+    kinds: tuple[type, ...], pairs: Iterable[tuple[str, str]], place: str, *other_keys: str
+) -> Given:
+    """Check the settings of one table. The caller checks the values of `other_keys`."""
     given: Given = {}
-    for key, text in pairs:
+    for spelling, text in pairs:
+        key = spelling.strip().lower()
+        if key not in other_keys:
+            key, _ = _check(kinds, spelling, text, place, *other_keys)
         if key in given:
             raise StowerError(f"{place}: {key} is given twice")
         given[key] = text
@@ -273,7 +291,7 @@ def _once(pairs: Iterator[tuple[str, str]], place: str) -> Given:
 
 def set_in_file(path: Path, values: Mapping[str, object]) -> None:
     """Set some of the cluster's settings, and keep all else as it was written."""
-    import tomlkit  # Slow to import, and only for writing.
+    import tomlkit  # This is slow to import, and needed only for writing.
 
     document = tomlkit.document().add("version", tomlkit.item(FORMAT))
     if path.exists():
@@ -284,13 +302,13 @@ def set_in_file(path: Path, values: Mapping[str, object]) -> None:
                 raise StowerError(f"{path}: {error}") from None
     table: Any = next((v for k, v in document.items() if k.lower() == "cluster"), document)
     for name, value in values.items():
-        spelt = next((key for key in table if key.lower().replace("-", "_") == name), name)
+        spelt = next((key for key in table if _normalized(key) == name), name)
         table[spelt] = int(value) if isinstance(value, str) and value.isdecimal() else value
     write_private(path, tomlkit.dumps(document).encode())
 
 
 def parse_spec(spec: str) -> list[Given]:
-    """The nodes that one --node SPEC stands for."""
+    """Return the nodes that one --node SPEC stands for."""
     place = f"--node {spec[:200]}"
     parts = [part.partition("=") for part in re.split("[,;]", spec) if part.strip()]
     for key, equals, _ in parts:
@@ -300,15 +318,7 @@ def parse_spec(spec: str) -> list[Given]:
 
 
 def _nodes(pairs: Iterator[tuple[str, str]], place: str) -> list[Given]:
-    given = _once(
-        (
-            ("count", text)
-            if key.strip().lower() == "count"
-            else _check((NodeSettings,), key, text, place, "count")
-            for key, text in pairs
-        ),
-        place,
-    )
+    given = _table((NodeSettings,), pairs, place, "count")
     try:
         count = parse_int(given.pop("count", "1"), 1, MOST_LOCAL_NODES)
     except StowerError as error:

@@ -7,7 +7,10 @@ import ipaddress
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Annotated, Any, TypeVar
+
+import msgspec
 
 from stower.common.config.addresses import DOCKER_PORT, MASTER_PORT, hosts
 from stower.common.errors import StowerError, unknown
@@ -20,7 +23,7 @@ from stower.common.text.units import (
     parse_seconds,
 )
 
-# What lets a container reach into its node, and so needs the operator's leave.
+# Each of these lets a container reach into its node, so it needs the operator's permission.
 POWERS = (
     "privileged",
     "host-mounts",
@@ -34,7 +37,11 @@ SQLITE = "sqlite"
 STRATEGIES = ("pack", "spread", "best-fit")
 
 
+Parsed = TypeVar("Parsed")
+
+
 def setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
+    """Declare a setting. If the default is `{}`, the setting is a table of such values."""
     metadata = {"parse": parse, "meaning": meaning}
     if isinstance(default, dict):
         return field(default_factory=dict, metadata=metadata)
@@ -42,47 +49,81 @@ def setting(default: Any, parse: Callable[[str], Any], meaning: str) -> Any:
 
 
 def named(kind: type, meaning: str) -> Any:
-    """A table with, under each name, settings of this kind."""
+    """Declare a table that has, under each name, settings of this kind."""
     return field(default_factory=dict, metadata={"kind": kind, "meaning": meaning})
 
 
-def _time_limit(text: str) -> float:
-    if not 0.1 <= (seconds := parse_seconds(text)) <= 86400:
-        raise StowerError(f"{text!r} is not a time from 0.1s to 24h")
-    return seconds
+def _limited(
+    parse: Callable[[str], Parsed], complaint: str, **limits: Any
+) -> Callable[[str], Parsed]:
+    """Return a parser whose result msgspec checks against `limits`, the arguments of its `Meta`.
+
+    The limits are not part of the fields' types, because they bind only what a person writes. A
+    default, such as 0 for no budget, may lie outside them, and recordings hold those defaults.
+    """
+    meta = msgspec.Meta(**limits)
+
+    def parse_limited(text: str) -> Parsed:
+        value = parse(text)
+        kind: Any = type(value)
+        try:
+            msgspec.convert(value, Annotated[kind, meta])
+        except msgspec.ValidationError:
+            raise StowerError(complaint.format(repr(text[:80]))) from None
+        return value
+
+    return parse_limited
 
 
-def _some(parse: Callable[[str], int]) -> Callable[[str], int]:
-    def parse_some(text: str) -> int:
-        if not (amount := parse(text)):
-            raise StowerError("it must be more than 0")
-        return amount
-
-    return parse_some
+def _positive(parse: Callable[[str], Parsed]) -> Callable[[str], Parsed]:
+    return _limited(parse, "it must be more than 0", gt=0)
 
 
-def _memory(text: str) -> int:
-    if (size := parse_bytes(text)) < 6 * MIB:  # An engine's own minimum.
-        raise StowerError(f"{text!r} is less than 6m; give a unit, as in 512m or 8g")
-    return size
+def _matching(pattern: str, what: str) -> Callable[[str], str]:
+    return _limited(str.strip, f"{{}} is not {what}", pattern=f"(?a)^(?:{pattern})$")
 
 
-def _fraction(text: str) -> float:
-    if not 0 < (milli := parse_milli(text)) <= 1000:
-        raise StowerError(f"{text!r} is not a part of 1, such as 0.5")
-    return milli / 1000
+def _decimal(text: str) -> float:
+    return parse_milli(text) / 1000
 
 
-def _weight(text: str) -> float:
-    return _some(parse_milli)(text) / 1000
+_time_limit = _limited(parse_seconds, "{} is not a time from 0.1s to 24h", ge=0.1, le=86400)
+_lease = _limited(parse_seconds, "{} is not a time from 1s to 10m", ge=1, le=600)
+parse_life = _limited(parse_seconds, "{} is not a time from 2s to 3650d", ge=2, le=3650 * 86400)
+# An engine refuses to run a container with less memory than this.
+_memory = _limited(parse_bytes, "{} is less than 6m; give a unit, as in 512m or 8g", ge=6 * MIB)
+_gpus = _limited(
+    parse_milli, "{} is not a whole number of GPUs up to 1024", multiple_of=1000, le=1024_000
+)
+_fraction = _limited(_decimal, "{} is not a part of 1, such as 0.5", gt=0, le=1)
+_factor = _limited(_decimal, "{} is less than 1, which would allow no type", ge=1)
+_cpus = _positive(parse_milli)
+_weight = _positive(_decimal)
+_count = partial(parse_int, low=1, high=10**9)
+_port = partial(parse_int, low=1, high=65535)
+_machines = partial(parse_int, high=10_000)
+parse_name = _matching(
+    r"[a-zA-Z0-9][\w.-]{0,62}", "a name of up to 63 letters, digits, '_', '.' and '-'"
+)
+_role = _matching(r"\*|\w[\w.-]*(/\w[\w.-]*)*", "one role, such as batch or eng/batch")
+_namespace = _matching(
+    r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", "up to 63 small letters, digits and '-'"
+)
+_runtime_class = _matching(
+    r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", "a name of small letters, digits, '-' and '.'"
+)
+_amount = _matching(  # TOML's small floats arrive in the second form, as in 5e-05.
+    r"\d{1,9}(\.\d{1,6})?|[1-9](\.\d+)?e-0[56]", "an amount such as 0.096, with no currency"
+)
 
 
-def parse_name(text: str) -> str:
-    word = text.strip()
-    plain = word.isascii() and word.replace("_", "").replace(".", "").replace("-", "").isalnum()
-    if not plain or not word[0].isalnum() or len(word) > 63:
-        raise StowerError(f"{text!r} is not a name of up to 63 letters, digits, '_', '.' and '-'")
-    return word
+def _money(text: str) -> int:
+    """Read an amount of money, in millionths."""
+    return round(float(_amount(text)) * 1e6)
+
+
+def _gpu_part(text: str) -> int:
+    return milli if (milli := parse_milli(text)) < 1000 else _gpus(text)
 
 
 def _text(text: str) -> str:
@@ -101,25 +142,19 @@ def _engine(text: str) -> str:
 
 
 def _powers(text: str) -> frozenset[str]:
-    words = frozenset(text.lower().replace(",", " ").replace(";", " ").split())
-    for word in sorted(words - {*POWERS, "all"}):
-        raise unknown("permission", word, [*POWERS, "all"])
+    words = frozenset(re.findall(r"[^\s,;]+", text.lower()))
+    if strange := words - {*POWERS, "all"}:
+        raise unknown("permission", min(strange), [*POWERS, "all"])
     return frozenset(POWERS) if "all" in words else words
 
 
 def parse_strategy(text: str) -> str:
     word = text.strip().lower()
-    if word == "binpack":  # Classic Swarm's name.
+    if word == "binpack":  # This is classic Swarm's name for it.
         return "pack"
     if word not in STRATEGIES:
         raise unknown("strategy", text, STRATEGIES)
     return word
-
-
-def _gpus(text: str) -> int:
-    if (milli := parse_milli(text)) % 1000 or milli > 1024_000:
-        raise StowerError(f"{text!r} is not a whole number of GPUs up to 1024")
-    return milli
 
 
 def _cards(text: str) -> tuple[str, ...]:
@@ -128,14 +163,6 @@ def _cards(text: str) -> tuple[str, ...]:
         if not re.fullmatch(r"[0-9]{1,4}|GPU-[0-9a-f-]{1,36}", name, re.IGNORECASE):
             raise StowerError(f"{name[:80]!r} is not an index or a UUID that `nvidia-smi -L` shows")
     return names
-
-
-def _count(text: str) -> int:
-    return parse_int(text, 1, 10**9)
-
-
-def _port(text: str) -> int:
-    return parse_int(text, 1, 65535)
 
 
 def _bind(text: str) -> str:
@@ -153,25 +180,13 @@ def parse_store(text: str) -> str:
     return word if "://" in word else SQLITE
 
 
-def _lease(text: str) -> float:
-    if not 1 <= (seconds := parse_seconds(text)) <= 600:
-        raise StowerError(f"{text!r} is not a time from 1s to 10m")
-    return seconds
-
-
-def parse_life(text: str) -> float:
-    if not 2 <= (seconds := parse_seconds(text)) <= 3650 * 86400:
-        raise StowerError(f"{text!r} is not a time from 2s to 3650d")
-    return seconds
-
-
 def _names(text: str) -> frozenset[str]:
-    return frozenset(map(_text, text.replace(",", " ").replace(";", " ").split()))
+    return frozenset(map(_text, re.findall(r"[^\s,;]+", text)))
 
 
 @dataclass(frozen=True, slots=True)
 class ClusterSettings:
-    """For master and framework alike. In a file they stand before the first table."""
+    """Master and framework share these settings. In a file they come before the first table."""
 
     addresses: tuple[str, ...] = setting((), hosts, "the hosts of masters and frameworks, for TCP")
     bind: str = setting("", _bind, "the IP address to listen on (default: all)")
@@ -200,25 +215,17 @@ class SiteSettings:
     labels: dict[str, str] = setting({}, _text, "a label of all its nodes")
 
 
-def _gpu_part(text: str) -> int:
-    return milli if (milli := parse_milli(text)) < 1000 else _gpus(text)
-
-
 @dataclass(frozen=True, slots=True)
 class FlavorSettings:
-    cpus: int = setting(0, _some(parse_milli), "its CPUs")
+    cpus: int = setting(0, _cpus, "its CPUs")
     memory: int = setting(0, _memory, "its memory")
     gpus: int = setting(0, _gpu_part, "whole GPUs, or a part of one")
-
-    def __post_init__(self) -> None:
-        if not (self.cpus and self.memory):
-            raise StowerError("it needs both cpus and memory")
 
 
 @dataclass(frozen=True, slots=True)
 class FrameworkSettings:
     name: str = setting("stower", parse_name, "the name under which the framework registers")
-    default_cpus: int = setting(100, _some(parse_milli), "CPUs reserved if none are asked for")
+    default_cpus: int = setting(100, _cpus, "CPUs reserved if none are asked for")
     default_memory: int = setting(32 * MIB, parse_bytes, "memory reserved if none is asked for")
     reschedule_after: float = setting(
         30.0, _time_limit, "replace containers that ask for it once their node is away this long"
@@ -235,9 +242,7 @@ class FrameworkSettings:
         0.5, _fraction, "the part of the cluster that containers which submit others may take"
     )
     max_containers: int = setting(
-        500_000,
-        _count,
-        "answer that the cluster is busy rather than keep more containers",
+        500_000, _count, "answer that the cluster is busy rather than keep more containers"
     )
     user_weights: dict[str, float] = setting({}, _weight, "a user's weight in fair sharing")
     cpu_quotas: dict[str, int] = setting({}, parse_milli, "the most CPUs that a user may have")
@@ -250,7 +255,7 @@ class FrameworkSettings:
     )
     user_allow: dict[str, frozenset[str]] = setting({}, _powers, "what one user may have besides")
     max_priorities: dict[str, int] = setting(
-        {}, lambda text: parse_int(text, -1_000_000), "the highest priority that a user may ask for"
+        {}, partial(parse_int, low=-1_000_000), "the highest priority that a user may ask for"
     )
     max_user_containers: int = setting(
         100_000, _count, "the most containers, and networks and volumes, that one user may keep"
@@ -264,23 +269,10 @@ class FrameworkSettings:
         "", _text, "a further Unix socket, which every local user may open"
     )
 
-
-def _role(text: str) -> str:
-    if text.strip() != "*" and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)*", text.strip(), re.ASCII):
-        raise StowerError(f"{text[:80]!r} is not one role, such as batch or eng/batch")
-    return text.strip()
-
-
-def _namespace(text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?", text.strip()):
-        raise StowerError(f"{text[:80]!r} is not up to 63 small letters, digits and '-'")
-    return text.strip()
-
-
-def _runtime_class(text: str) -> str:
-    if not re.fullmatch(r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", text.strip()):
-        raise StowerError(f"{text[:80]!r} is not a name of small letters, digits, '-' and '.'")
-    return text.strip()
+    def __post_init__(self) -> None:
+        for name, flavor in self.flavors.items():
+            if not (flavor.cpus and flavor.memory):
+                raise StowerError(f"flavors.{name}: it needs both cpus and memory")
 
 
 @dataclass(frozen=True, slots=True)
@@ -328,11 +320,11 @@ class ExecutorSettings:
 
 @dataclass(frozen=True, slots=True)
 class NodeSettings:
-    """What is left out here, the executor finds out by itself."""
+    """The executor finds out by itself whatever is left out here."""
 
     name: str = setting("", parse_name, "the node's name (default: the host name)")
-    cpus: int | None = setting(None, _some(parse_milli), "CPUs to offer (default: all)")
-    memory: int | None = setting(None, _some(parse_bytes), "memory to offer (default: all)")
+    cpus: int | None = setting(None, _cpus, "CPUs to offer (default: all)")
+    memory: int | None = setting(None, _positive(parse_bytes), "memory to offer (default: all)")
     gpus: int | None = setting(None, _gpus, "GPUs to offer (default: those that NVML finds)")
     gpu_devices: tuple[str, ...] = setting((), _cards, "offer only these cards: indexes or UUIDs")
     exclude_gpus: tuple[str, ...] = setting((), _cards, "never offer these cards")
@@ -346,28 +338,11 @@ class NodeSettings:
     engine: str = setting("auto", _engine, "its Docker engine: auto, none or unix://PATH")
 
 
-def _money(text: str) -> int:
-    """In millionths."""
-    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]{1,6})?|[1-9](\.[0-9]+)?e-0[56]", text.strip()):
-        raise StowerError(f"{text[:40]!r} is not an amount such as 0.096, with no currency")
-    return round(float(text) * 1e6)
-
-
-def _factor(text: str) -> float:
-    if (milli := parse_milli(text)) < 1000:
-        raise StowerError(f"{text!r} is less than 1, which would allow no type")
-    return milli / 1000
-
-
-def _machines(text: str) -> int:
-    return parse_int(text, 0, 10_000)
-
-
 @dataclass(frozen=True, slots=True)
 class MachineType:
-    cpus: int = setting(0, _some(parse_milli), "CPUs that it offers")
+    cpus: int = setting(0, _cpus, "CPUs that it offers")
     memory: int = setting(0, _memory, "memory that it offers")
-    price: int = setting(0, _some(_money), "for an hour")
+    price: int = setting(0, _positive(_money), "its price for an hour")
     gpus: int = setting(0, _gpus, "GPUs that it offers")
     disk: int = setting(0, parse_bytes, "room for volumes")
     spot: bool = setting(
@@ -377,10 +352,6 @@ class MachineType:
     labels: dict[str, str] = setting({}, _text, "a label of its nodes")
     instance_type: str = setting("", _text, "the provider's name for it (default: its own)")
 
-    def __post_init__(self) -> None:
-        if not (self.cpus and self.memory and self.price):
-            raise StowerError("it needs cpus, memory and price")
-
 
 @dataclass(frozen=True, slots=True)
 class PoolSettings:
@@ -388,19 +359,23 @@ class PoolSettings:
     provider_options: dict[str, str] = setting({}, str, "an option of that provider")
     types: dict[str, MachineType] = named(MachineType, "of a machine type, as in small.cpus=2")
     min_machines: int = setting(0, _machines, "keep this many, even idle")
-    max_machines: int = setting(64, _some(_machines), "never have more")
-    budget: int = setting(0, _some(_money), "the most that the machines may cost for an hour")
+    max_machines: int = setting(64, _positive(_machines), "never have more machines")
+    budget: int = setting(0, _positive(_money), "the most that the machines may cost for an hour")
     price_factor: float = setting(1.5, _factor, "pay up to so many times more if a type is out")
-    quota_estimate: int = setting(0, _some(_machines), "how many machines the provider will allow")
+    quota_estimate: int = setting(
+        0, _positive(_machines), "how many machines the provider will allow"
+    )
     idle_limit: float = setting(60.0, _time_limit, "release a machine that is idle for this long")
-    boot_timeout: float = setting(600.0, _time_limit, "destroy one that has not joined by then")
-    silence_timeout: float = setting(600.0, _time_limit, "destroy one that is away for this long")
+    boot_timeout: float = setting(600.0, _time_limit, "destroy a machine not joined by then")
+    silence_timeout: float = setting(600.0, _time_limit, "destroy a machine away this long")
     list_interval: float = setting(30.0, _time_limit, "read the provider's list this often")
 
     def __post_init__(self) -> None:
         if self.min_machines > self.max_machines:
             raise StowerError("pool: min_machines is more than max_machines")
         for name, each in self.types.items():
+            if not (each.cpus and each.memory and each.price):
+                raise StowerError(f"types.{name}: it needs cpus, memory and price")
             if len(name) > 40:
                 raise StowerError(f"types.{name}: the limit of a type's name is 40 characters")
             if each.price > self.budget > 0:

@@ -185,3 +185,28 @@ def test_sites_and_flavors_from_a_file_and_from_flags(tmp_path):
 def test_a_bad_flavor_is_refused(tmp_path, table, complaint):
     with pytest.raises(StowerError, match=complaint):
         config.build(FrameworkSettings, load(tmp_path, table).given("framework"))
+
+
+@pytest.mark.parametrize(
+    ("section", "key", "accepted", "refused", "complaint"),
+    [
+        ("cluster", "lease", "10M", "601", "'601' is not a time from 1s to 10m"),
+        ("framework", "supervisor_fraction", "1", "0", "'0' is not a part of 1"),
+        ("framework", "name", "a" * 63, "é", "'é' is not a name"),
+        ("pool", "price_factor", "1", "0.999", "'0.999' is less than 1"),
+        ("pool", "budget", "5e-05", "$5", "'$5' is not an amount"),
+        ("mesos", "role", " * ", "{0}", "'{0}' is not one role"),
+        ("kubernetes", "namespace", "a-1", "a-", "'a-' is not up to 63 small letters"),
+        ("executor", "gpus", "1024", "1025", "'1025' is not a whole number of GPUs"),
+    ],
+)
+def test_a_setting_has_limits(tmp_path, section, key, accepted, refused, complaint):
+    assert load(tmp_path, f"[{section}]\n{key} = '{accepted}'").given(section) == {key: accepted}
+    with pytest.raises(StowerError) as refusal:
+        load(tmp_path, f"[{section}]\n{key} = '{refused}'")
+    assert f"stower.toml: [{section}]: {key}: {complaint}" in str(refusal.value)
+
+
+def test_a_machine_type_needs_a_price():
+    with pytest.raises(StowerError, match=r"types\.m5\.large: it needs cpus, memory and price"):
+        config.build_pool({"types.m5.large.cpus": "2", "types.m5.large.memory": "8g"})
