@@ -21,7 +21,7 @@ from stower.common.errors import StowerError
 
 TIMEOUT_SECONDS = 2
 MOST_NAMES = 500
-_WORDS = {"strategy": STRATEGIES, "allow": POWERS, "log_format": LOG_FORMATS}
+_OPTION_VALUES = {"strategy": STRATEGIES, "allow": POWERS, "log_format": LOG_FORMATS}
 
 
 def completion(parser: Parser, argv: list[str]) -> None:
@@ -30,22 +30,22 @@ def completion(parser: Parser, argv: list[str]) -> None:
     print(argcomplete.shellcode(["stower"], shell=parser.parse(argv).shell))
 
 
-class Described(Exception):
+class _ParserBuilt(Exception):
     def __init__(self, parser: Parser) -> None:
         self.parser = parser
 
 
-class _Describing(Parser):
+class _StoppingParser(Parser):
     def parse(self, argv: list[str], intermixed: bool = False) -> NoReturn:
-        raise Described(self)
+        raise _ParserBuilt(self)
 
 
 def parser_of(name: str) -> Parser:
     """Return a command's parser, by running the command until it tries to parse."""
     try:
-        run_command(name, [], _Describing)
-    except Described as described:
-        return described.parser
+        run_command(name, [], _StoppingParser)
+    except _ParserBuilt as built:
+        return built.parser
     raise AssertionError(f"{name} parses no arguments")
 
 
@@ -69,7 +69,7 @@ def complete() -> None:
 def _completer(command: str, action: argparse.Action) -> Callable[..., Sequence[str]]:
     """Return an argument's completer. Without one, a shell would offer the names of files."""
     if action.option_strings:
-        return lambda **_: _WORDS.get(action.dest, ())
+        return lambda **_: _OPTION_VALUES.get(action.dest, ())
     names = _arrays if command == "arrays" else _NAMES.get(action.dest)
     return _from_cluster(names) if names else lambda **_: ()
 

@@ -52,7 +52,7 @@ class Membership:
     async def establish(self, token: Bundle | None) -> None:
         """Return at once if the node has joined before and no token is given."""
         if token is None:
-            self._check(self._current())
+            self._check_expiry(self._current())
         elif (
             self._bundle
             and len({certificates.public_key_of(b.authority) for b in (self._bundle, token)}) > 1
@@ -86,26 +86,28 @@ class Membership:
     async def _certify(self, bundle: Bundle, key: bytes) -> None:
         """Try each master in turn until one answers."""
         request = CertifyRequest(node=self._name, public_key=certificates.public_key_of(key))
-        said: dict[Endpoint, str] = {}
+        causes: dict[Endpoint, str] = {}
         while True:
             for master in self._masters():
-                self._check(bundle)
+                self._check_expiry(bundle)
                 try:
                     answer = await within(
-                        self._reactor, _ANSWER_SECONDS, _ask(master, bundle, request)
+                        self._reactor,
+                        _ANSWER_SECONDS,
+                        _request_certificate(master, bundle, request),
                     )
                 except DeniedError as error:
                     raise StowerError(f"the master refused: {error}") from None
                 except (ConnectionError, TimeoutError) as error:
-                    said[master] = self._note(master, str(error), said.get(master))
+                    causes[master] = self._log_failure(master, str(error), causes.get(master))
                 else:
-                    self._keep(Bundle(bundle.authority, key, answer.pem), answer)
+                    self._store(Bundle(bundle.authority, key, answer.pem), answer)
                     return
-            if self._bundle is None and set(said.values()) == {_WRONG_CLUSTER}:
+            if self._bundle is None and set(causes.values()) == {_WRONG_CLUSTER}:
                 raise StowerError(f"cannot join {self.uplink}: {_WRONG_CLUSTER}")
             await sleep(self._reactor, 1)
 
-    def _note(self, master: Endpoint, details: str, before: str | None) -> str:
+    def _log_failure(self, master: Endpoint, details: str, before: str | None) -> str:
         is_wrong_cluster = (
             "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details
         )
@@ -114,7 +116,7 @@ class Membership:
             log.warning("no master answers at %s: %s", master, cause)
         return cause
 
-    def _keep(self, bundle: Bundle, answer: Certificate) -> None:
+    def _store(self, bundle: Bundle, answer: Certificate) -> None:
         self._bundle = bundle
         self._record = _JoinRecord(
             FORMAT, self._given, tuple(answer.masters), answer.patience_seconds
@@ -136,7 +138,7 @@ class Membership:
     def _masters(self) -> list[Endpoint]:
         return endpoints(",".join([*self._given, *self._record.masters]), MASTER_PORT)
 
-    def _check(self, bundle: Bundle) -> None:
+    def _check_expiry(self, bundle: Bundle) -> None:
         identity = certificates.identity_in(bundle.certificate)
         if identity.expires <= self._reactor.seconds():
             what = "token" if identity.role is Role.TOKEN else "node's certificate"
@@ -146,7 +148,9 @@ class Membership:
             )
 
 
-async def _ask(master: Endpoint, bundle: Bundle, request: CertifyRequest) -> Certificate:
+async def _request_certificate(
+    master: Endpoint, bundle: Bundle, request: CertifyRequest
+) -> Certificate:
     uplink = Uplink([master], lambda: bundle)
     try:
         with contextlib.ExitStack() as scope:

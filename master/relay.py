@@ -14,10 +14,10 @@ DIAL_BACK_SECONDS = 10
 
 
 class Relay:
-    def __init__(self, reactor: Reactor, invite: Callable[[str, str], bool]) -> None:
+    def __init__(self, reactor: Reactor, ask_to_dial: Callable[[str, str], bool]) -> None:
         """`invite(node, token)` asks a node to dial back, and says whether it is reachable."""
         self._reactor = reactor
-        self._invite = invite
+        self._ask_to_dial = ask_to_dial
         self._expected: dict[str, tuple[str, Deferred[Stream], Signal]] = {}
 
     async def open(self, caller: Stream, _: Identity | None) -> None:
@@ -28,7 +28,7 @@ class Relay:
         done = Signal()
         self._expected[token] = (name, arrived, done)
         try:
-            if not self._invite(name, token):
+            if not self._ask_to_dial(name, token):
                 raise ConnectionError(f"node {name} is unreachable")
             try:
                 node = await within(self._reactor, DIAL_BACK_SECONDS, arrived)

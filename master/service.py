@@ -51,7 +51,7 @@ async def _lead(
     authorizer = Authorizer(reactor, home, core.admission, loop)
     daemon.end_with(loop.failed)
 
-    def invite(node_name: str, token: str) -> bool:
+    def ask_to_dial(node_name: str, token: str) -> bool:
         node = core.cluster.nodes.get(node_name)
         if node is None or node.link is None:
             return False
@@ -62,7 +62,7 @@ async def _lead(
         check = functools.partial(check_message, caller) if caller else None
         await links.run(stream, method.up, method.down, check)
 
-    relay = Relay(reactor, invite)
+    relay = Relay(reactor, ask_to_dial)
     methods: dict[str, Method] = {
         wire.FRAMEWORK.name: functools.partial(control, wire.FRAMEWORK),
         wire.EXECUTOR.name: functools.partial(control, wire.EXECUTOR),

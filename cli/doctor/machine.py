@@ -62,7 +62,7 @@ def folder(path: Path) -> Iterator[Finding]:
         for name in ("framework.db", "master.db", "nodes", AUTHORITY, CONFIG_FILE)
     ):
         return
-    yield _room(path)
+    yield _check_folder(path)
     yield from _settings(path)
     yield from store.examine(path)
     if dead := [each.stem for each in sorted(path.glob("*.pid")) if not pid_holder(each)]:
@@ -73,7 +73,7 @@ def folder(path: Path) -> Iterator[Finding]:
     yield from (certificate(each.parent) for each in sorted(path.glob("nodes/*/cert.pem")))
 
 
-def _room(path: Path) -> Finding:
+def _check_folder(path: Path) -> Finding:
     free = shutil.disk_usage(path).free
     if path.stat().st_mode & 0o077:
         return Finding(PROBLEM, "folder", f"others can enter {path}", f"chmod 700 {path}")
@@ -108,7 +108,7 @@ def certificate(folder: Path) -> Finding:
         return Finding(PROBLEM, "certificate", str(error), "get a new one from an operator")
     now = time.time()
     whose = f"that of {identity}"
-    anew = (
+    remedy = (
         "join again with a new `stower token`"
         if identity.role is Role.NODE
         else "get a new one: stower user add"
@@ -118,7 +118,7 @@ def certificate(folder: Path) -> Finding:
             PROBLEM,
             "certificate",
             f"{whose} expired {show_age(now - identity.expires).lower()} ago",
-            anew,
+            remedy,
         )
     if now < identity.issued - SKEW_SECONDS:
         return Finding(
@@ -130,5 +130,5 @@ def certificate(folder: Path) -> Finding:
             WARNING, "certificate", f"others can read the key in {folder}", f"chmod 700 {folder}"
         )
     if identity.expires - now < (identity.expires - identity.issued) / 10:
-        return Finding(WARNING, "certificate", left, anew)
+        return Finding(WARNING, "certificate", left, remedy)
     return Finding(OK, "certificate", left)

@@ -145,8 +145,8 @@ def logs(parser: Parser, argv: list[str]) -> None:
         follow=int(args.follow),
         timestamps=int(args.timestamps),
         tail=args.tail,
-        since=_moment(args.since),
-        until=_moment(args.until),
+        since=_timestamp(args.since),
+        until=_timestamp(args.until),
     )
     copy_output(response)
 
@@ -159,8 +159,8 @@ def events(parser: Parser, argv: list[str]) -> None:
     response = api.open(
         "GET",
         "/events",
-        since=_moment(args.since),
-        until=_moment(args.until),
+        since=_timestamp(args.since),
+        until=_timestamp(args.until),
         filters=_filters(args),
     )
     for event in api.lines(response):
@@ -190,5 +190,5 @@ def _add_time_options(parser: Parser) -> None:
         parser.add_argument(name, metavar="TIME", help="a date, a Unix time, or an age such as 10m")
 
 
-def _moment(text: str | None) -> str | None:
+def _timestamp(text: str | None) -> str | None:
     return None if text is None else f"{read_moment(text, time.time()):.6f}"

@@ -18,7 +18,7 @@ from stower.common.docker.images import full_name
 from stower.common.errors import StowerError
 
 if TYPE_CHECKING:
-    from stower.common.api.remote import Remote
+    from stower.common.api.remote import TcpConnector
 
 
 # A response has this header when the caller's certificate is due for renewal.
@@ -131,11 +131,11 @@ class Api:
     ) -> None:
         self.address = address
         self._timeout = timeout
-        self._remote: Remote | None = None
+        self._remote: TcpConnector | None = None
         if is_tcp(address):
             from stower.common.api import remote  # TLS is slow to import.
 
-            self._remote = remote.Remote(address, certificates)
+            self._remote = remote.TcpConnector(address, certificates)
         else:
             self._path = socket_path(address)
 
@@ -182,7 +182,7 @@ class Api:
         self,
         path: str,
         config: dict[str, Any],
-        say: Callable[[str], object],
+        on_progress: Callable[[str], object],
         pull: str = "missing",
         **query: object,
     ) -> Any:
@@ -202,7 +202,7 @@ class Api:
             if "error" in message:
                 raise StowerError(f"cannot pull {image}: {message['error']}")
             if not message.get("progressDetail"):
-                say(": ".join(filter(None, (message.get("id"), message.get("status")))))
+                on_progress(": ".join(filter(None, (message.get("id"), message.get("status")))))
         return self.call("POST", path, config, **query)
 
     def open(self, method: str, path: str, body: object = None, **query: object) -> Reply:

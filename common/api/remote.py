@@ -17,7 +17,7 @@ FAILOVER_SECONDS = 25  # With several addresses, a new leader is awaited for thi
 _FIRST_TRY_SECONDS, _LAST_TRY_SECONDS = 0.5, 10.0
 
 
-class Remote:
+class TcpConnector:
     def __init__(self, address: str, folder: Path | None) -> None:
         self._endpoints = endpoints(address, DOCKER_PORT)
         self._folder = folder or chosen_bundle_dir()
@@ -34,7 +34,7 @@ class Remote:
             connect_timeout = _FIRST_TRY_SECONDS + waited / 4 if several else _LAST_TRY_SECONDS
             for endpoint in list(self._endpoints):
                 try:
-                    return self._reach(
+                    return self._connect_to(
                         endpoint, min(connect_timeout, timeout or connect_timeout), timeout
                     )
                 except ssl.SSLCertVerificationError as error:
@@ -51,7 +51,7 @@ class Remote:
                 raise StowerError(f"cannot reach {'; '.join(causes)}")
             time.sleep(0.1)
 
-    def _reach(
+    def _connect_to(
         self, endpoint: Endpoint, connect_timeout: float, timeout: float | None
     ) -> TlsSocket:
         with contextlib.ExitStack() as on_failure:

@@ -111,15 +111,15 @@ class _ConnectionHandler:
 
     def _on_hang_up(self) -> None:
         # Input that was sent just before closing gets time to reach a container.
-        self._check_peer(patient=self._upgraded and not self._connection.lost)
+        self._check_peer(wait_first=self._upgraded and not self._connection.lost)
 
-    def _check_peer(self, patient: bool = False) -> None:
+    def _check_peer(self, wait_first: bool = False) -> None:
         """Cancel the request if the peer has gone, or else check again later.
 
         A client ends its input by closing its sending half. No event reports that it has then
         closed its receiving half too, so that is polled.
         """
-        if not patient and self._connection.abandoned(self._upgraded):
+        if not wait_first and self._connection.abandoned(self._upgraded):
             self._work.cancel()
         elif not self._connection.lost and not self._work.called:
             self._server.reactor.callLater(_PEER_CHECK_SECONDS, self._check_peer)

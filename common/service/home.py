@@ -51,7 +51,7 @@ class Home:
         return identity_in(certificate)
 
     def credentials(self, role: Role, name: str, *hosts: str) -> Callable[[], Bundle]:
-        return self.authority.own(role, name, self.settings.certificate_life, hosts)
+        return self.authority.self_renewing(role, name, self.settings.certificate_life, hosts)
 
     def framework_credentials(self, name: str) -> Callable[[], Bundle] | None:
         """Return the one certificate that a framework uses for its API and to call the master."""

@@ -61,7 +61,7 @@ class Authority:
             self.certificate, key, self.certify(identity, certificates.public_key_of(key), hosts)
         )
 
-    def own(
+    def self_renewing(
         self, role: Role, name: str, life: float, hosts: Sequence[str] = ()
     ) -> Callable[[], Bundle]:
         """Return a function that gives this process a current certificate, kept only in memory."""

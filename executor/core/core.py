@@ -24,6 +24,7 @@ from stower.common.model.protocol import (
     Synced,
     runtime_for,
 )
+from stower.common.model.resources import Claim
 from stower.common.model.values import Message
 from stower.common.runtime.step import (
     Connected,
@@ -123,17 +124,17 @@ class ExecutorCore(Core[Event, Effect]):
         ):
             return
         state.link = self._link
-        state.tell(RegisterNode(self.node, self.identity.epoch, self._master_epoch))
+        state.report(RegisterNode(self.node, self.identity.epoch, self._master_epoch))
         for update in state.updates.values():
-            state.tell(update)
+            state.report(update)
         for removed in state.removals.values():
-            state.tell(removed)
+            state.report(removed)
         for name, claim in state.outside.items():
-            state.tell(ClaimChanged(state.node, name, claim))
+            state.report(ClaimChanged(state.node, name, claim))
         for kind in (IMAGE, NETWORK, VOLUME):
             for name, holding in state.holdings(kind).items():
-                state.tell(HoldingChanged(state.node, kind, name, holding))
-        state.tell(Synced())
+                state.report(HoldingChanged(state.node, kind, name, holding))
+        state.report(Synced())
 
     def _handle_order(self, order: Message) -> None:
         tasks = self._tasks
@@ -179,18 +180,12 @@ class ExecutorCore(Core[Event, Effect]):
                 self._observations.observed(event)
             case runtime.ContainerVanished():
                 self._observations.vanished(event)
-            case runtime.OutsideClaimObserved(id=name, claim=claim) if claim != state.outside.get(
-                name
-            ):
-                if claim is None:
-                    del state.outside[name]
-                else:
-                    state.outside[name] = claim
-                state.tell(ClaimChanged(state.node, name, claim))
+            case runtime.OutsideClaimObserved():
+                self._set_outside_claim(event.id, event.claim)
             case runtime.InventoryListed():
                 self._update_inventory(event)
             case runtime.RefreshDone():
-                state.tell(event.refresh)
+                state.report(event.refresh)
             case runtime.RuntimeUp():
                 # The master learns this when the relist marks the runtime as up.
                 if event.api_version:
@@ -222,6 +217,16 @@ class ExecutorCore(Core[Event, Effect]):
             case runtime.LaunchFailed() if attempt := state.attempt(event.task):
                 tasks.failed(attempt, event)
 
+    def _set_outside_claim(self, name: str, claim: Claim | None) -> None:
+        state = self.state
+        if claim == state.outside.get(name):
+            return
+        if claim is None:
+            del state.outside[name]
+        else:
+            state.outside[name] = claim
+        state.report(ClaimChanged(state.node, name, claim))
+
     def _describe_engine(self, event: runtime.EngineDescribed) -> None:
         node = replace(
             self.node,
@@ -231,7 +236,7 @@ class ExecutorCore(Core[Event, Effect]):
         )
         if node != self.node:
             self.node = node
-            self.state.tell(NodeChanged(node))
+            self.state.report(NodeChanged(node))
 
     def _update_inventory(self, event: runtime.InventoryListed) -> None:
         before = self.state.holdings(event.kind)
@@ -239,7 +244,7 @@ class ExecutorCore(Core[Event, Effect]):
         after = self.state.holdings(event.kind)
         for name in before | after:
             if (holding := after.get(name)) != before.get(name):
-                self.state.tell(HoldingChanged(self.node.name, event.kind, name, holding))
+                self.state.report(HoldingChanged(self.node.name, event.kind, name, holding))
 
     def _relist(self, name: str) -> None:
         known = (record for record in self.state.containers.values() if record.runtime == name)
@@ -256,4 +261,4 @@ class ExecutorCore(Core[Event, Effect]):
         down = tuple(sorted(others | {name} if trouble else others))
         if down != self.node.runtimes_down:
             self.node = replace(self.node, runtimes_down=down, trouble=trouble)
-            self.state.tell(NodeChanged(self.node))
+            self.state.report(NodeChanged(self.node))

@@ -44,4 +44,4 @@ class Removals:
         self.asked.discard(name)
         removed = self._state.removals[name] = Removed(self._state.node, name, framework)
         self._context.write("removals", name, removed)
-        self._state.tell(removed)
+        self._state.report(removed)

@@ -122,7 +122,7 @@ class State:
         update = self.updates.get(task)
         return self.attempts[update.container] if update and not update.state.final else None
 
-    def tell(self, report: ExecutorReport) -> None:
+    def report(self, report: ExecutorReport) -> None:
         """Send a report if there is a link. Otherwise the next registration carries it."""
         if self.link is not None:
             self.context.emit(Send(self.link, report))
@@ -131,7 +131,7 @@ class State:
         if update != self.updates.get(update.task):
             self.updates[update.task] = update
             self.context.write("tasks", update.task, update)
-            self.tell(update)
+            self.report(update)
 
     def end(self, attempt: Attempt, update: Update) -> None:
         del self.attempts[attempt.container]

@@ -85,7 +85,7 @@ class Tasks:
             start_ordered=False,
         )
         state.updates[task.id] = update
-        state.tell(update)
+        state.report(update)
         self._context.timers.cancel(("delete", name))
         if kept is not None:
             state.change(name, claim=task.claim)
@@ -133,7 +133,7 @@ class Tasks:
         able = attempt.prepared and not attempt.attachments_missing
         ready = able and attempt.confirmed
         if able and attempt.gated and not attempt.confirmed:
-            self._state.tell(replace(self._state.updates[attempt.id], at_gate=True))
+            self._state.report(replace(self._state.updates[attempt.id], at_gate=True))
         elif ready and attempt.create_only:
             self._state.change(attempt.container, kept=True)
             self._state.end(attempt, ended(self._state.updates[attempt.id], TaskState.CREATED, ""))

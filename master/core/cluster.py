@@ -152,11 +152,11 @@ class Cluster:
         if peer.link is not None:
             self.context.emit(Send(peer.link, message))
 
-    def announce(self, event: FrameworkEvent) -> None:
+    def broadcast(self, event: FrameworkEvent) -> None:
         for framework in self.frameworks.values():
             self.send(framework, event)
 
-    def tell_followers(self, event: FrameworkEvent, but: FrameworkEntry | None = None) -> None:
+    def send_to_followers(self, event: FrameworkEvent, but: FrameworkEntry | None = None) -> None:
         for framework in self.frameworks.values():
             if framework.follows_claims and framework is not but:
                 self.send(framework, event)

@@ -62,7 +62,7 @@ class Nodes:
         self._joining.pop(link, None)
         if (node := self._ready.pop(link, None)) is not None:
             node.link = None
-            self._cluster.announce(node.event)
+            self._cluster.broadcast(node.event)
             self._allocator.room_changed(node, freed=False)
             self._tasks.drop_unconfirmed(node)
 
@@ -91,7 +91,7 @@ class Nodes:
             f"{name}/{info.instance}",
             NodeRecord(info, node.epoch, destroyed=order.destroyed),
         )
-        cluster.announce(NodeChanged(info, unreachable=True, forgotten=True))
+        cluster.broadcast(NodeChanged(info, unreachable=True, forgotten=True))
         if order.destroyed:
             cluster.destroyed.append(info)
         if len(cluster.destroyed) > MOST_DESTROYED:
@@ -172,7 +172,7 @@ class Nodes:
     def _record_holding(self, node: NodeEntry, change: HoldingChanged) -> None:
         key = (change.kind, change.id)
         if node.holdings.pop(key, None) != change:
-            self._cluster.tell_followers(change)
+            self._cluster.send_to_followers(change)
         if change.holding is not None:
             node.holdings[key] = change
 
@@ -182,5 +182,5 @@ class Nodes:
         )
 
     def _publish(self, node: NodeEntry) -> None:
-        self._cluster.announce(node.event)
+        self._cluster.broadcast(node.event)
         self._allocator.room_changed(node, freed=True)

@@ -215,7 +215,7 @@ class Tasks:
             owner.allocated += claim.resources if claim else NOTHING
             owner.allocated -= old.resources if old else NOTHING
         freed = node.resources.set(key, claim)
-        self._cluster.tell_followers(ClaimChanged(node.name, key, claim), but=owner)
+        self._cluster.send_to_followers(ClaimChanged(node.name, key, claim), but=owner)
         self._allocator.room_changed(node, freed=freed)
 
 

@@ -22,17 +22,17 @@ from stower.framework.drivers.foreign.core.runs import LAUNCH_SECONDS
 from stower.framework.drivers.kubernetes.core import events, objects
 from stower.framework.drivers.kubernetes.core.core import KubernetesCore
 from stower.framework.drivers.kubernetes.core.objects import (
+    ContainerState,
+    ContainerStateDetails,
     KubernetesNode,
     OwnPodStatus,
     Pod,
-    Process,
-    State,
 )
 
 ONE = Claim(Resources(1000))
 TASK = Task("t-1", ONE, "image", container="a.0123")
 KEY = "ns/a-t-1"
-RUNNING = State(running=Process())
+RUNNING = ContainerState(running=ContainerStateDetails())
 
 
 def ours(state=RUNNING, claim=ONE, **more):
@@ -109,15 +109,20 @@ def test_what_admission_adds_to_our_pod_is_counted_and_ends_with_it(driver):
     driver.launch()
     larger = Claim(Resources(1250))
     assert ClaimChanged("n1", KEY, Claim(Resources(250))) in driver.do(ours(claim=larger))
-    effects = driver.do(ours(State(terminated=Process()), claim=larger))
+    effects = driver.do(ours(ContainerState(terminated=ContainerStateDetails()), claim=larger))
     assert (states(effects), orders(effects)) == ([TaskState.EXITED], [events.Expire(KEY)])
-    assert driver.do(ours(State(terminated=Process()), claim=None)) == [ClaimChanged("n1", KEY)]
+    assert driver.do(ours(ContainerState(terminated=ContainerStateDetails()), claim=None)) == [
+        ClaimChanged("n1", KEY)
+    ]
 
 
 def test_a_pod_that_never_starts_is_given_up_unless_its_node_is_away(driver):
     driver.launch()
     away = msgspec.structs.replace(driver.kube_node, ready=False)
-    driver.do(ours(State(waiting=Process("ContainerCreating"))), events.Watched(away))
+    driver.do(
+        ours(ContainerState(waiting=ContainerStateDetails("ContainerCreating"))),
+        events.Watched(away),
+    )
 
     def wait_it_out():
         part = LAUNCH_SECONDS / TIME_OUT_PARTS
@@ -132,8 +137,12 @@ def test_a_pod_that_never_starts_is_given_up_unless_its_node_is_away(driver):
 @pytest.mark.parametrize(
     "end",
     [
-        pytest.param(ours(State(), None, reason="Evicted"), id="a node under pressure refuses it"),
-        pytest.param(events.Watched(ours(State()).found, True), id="something deletes it at once"),
+        pytest.param(
+            ours(ContainerState(), None, reason="Evicted"), id="a node under pressure refuses it"
+        ),
+        pytest.param(
+            events.Watched(ours(ContainerState()).found, True), id="something deletes it at once"
+        ),
     ],
 )
 def test_a_pod_that_ends_before_it_starts_closes_its_node_for_a_while(driver, end):
@@ -158,7 +167,7 @@ def test_a_pod_that_ends_before_it_starts_closes_its_node_for_a_while(driver, en
 )
 def test_a_kubelet_may_try_again_what_may_pass(driver, reason, message, state):
     driver.launch()
-    update = driver.do(ours(State(waiting=Process(reason, message))))[0]
+    update = driver.do(ours(ContainerState(waiting=ContainerStateDetails(reason, message))))[0]
     assert (update.state, update.message) == (state, message)
 
 

@@ -103,17 +103,17 @@ class Volumes:
 
     async def remove(self, name: str) -> None:
         """Remove a volume. A rename frees its name at once, however long its files take."""
-        doomed = self._root / f".removed-{secrets.token_hex(8)}"
+        removed = self._root / f".removed-{secrets.token_hex(8)}"
         try:
-            (self._root / name).rename(doomed)
+            (self._root / name).rename(removed)
         except OSError as error:
             raise HttpError(500, f"remove {name}: {error.strerror}") from None
         self.report_inventory()
         await self.sweep()
 
     async def sweep(self) -> None:
-        for doomed in list(self._root.glob(".removed-*")):
-            await in_thread(self._reactor, shutil.rmtree, doomed, True)
+        for removed in list(self._root.glob(".removed-*")):
+            await in_thread(self._reactor, shutil.rmtree, removed, True)
 
 
 class _Config(msgspec.Struct):

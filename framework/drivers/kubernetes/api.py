@@ -104,7 +104,7 @@ class Api:
                     raise
                 except Exception as error:
                     # A malformed file can make the library raise any exception.
-                    raise StowerError(self._complaint(error)) from None
+                    raise StowerError(self._describe_error(error)) from None
                 self._good_until = self._reactor.seconds() + RENEW_SECONDS
 
     async def _prepare(self, query: dict[str, Any]) -> tuple[aiohttp.ClientSession, dict[str, Any]]:
@@ -148,7 +148,7 @@ class Api:
         self.server = str(found.host)
         self.namespace = self.namespace or namespace or "default"
 
-    def _complaint(self, error: Exception) -> str:
+    def _describe_error(self, error: Exception) -> str:
         source = self._settings.kubeconfig or "this pod's service account"
         # The error's message quotes the file, which holds credentials.
         if isinstance(error, yaml.YAMLError):

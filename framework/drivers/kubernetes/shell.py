@@ -116,14 +116,14 @@ class KubernetesDriver(ForeignDriver):
     def _carry_out(self, order: events.Order) -> None:
         if isinstance(order, events.Create):
             self._creates.put(order)
-        elif isinstance(order, events.Delete) and self._is_only_read(order.pod):
+        elif isinstance(order, events.Delete) and self._is_ended_with_readers(order.pod):
             spawn(self._delete_later(order))
         else:
             self._stops.put(order)
 
-    def _is_only_read(self, key: str) -> bool:
+    def _is_ended_with_readers(self, key: str) -> bool:
         pod = self._core.pods.known.get(key)
-        return bool(pod and pod.own and pod.own.state.terminated and self._streams.is_read(key))
+        return bool(pod and pod.own and pod.own.state.terminated and self._streams.has_readers(key))
 
     async def _delete_later(self, order: events.Delete) -> None:
         with contextlib.suppress(TimeoutError):

@@ -39,7 +39,7 @@ class Streams:
     def path_of(self, container: str) -> str:
         return pod_path(self._pod(self._core.runs.last.get(container))[0])
 
-    def is_read(self, pod: str) -> bool:
+    def has_readers(self, pod: str) -> bool:
         return pod in self._readers
 
     async def until_unread(self, pod: str) -> None:

@@ -11,7 +11,7 @@ from stower.common.http.exchange import HttpError
 from stower.common.runtime.waiting import Reactor, sleep
 from stower.framework.drivers.foreign.web import lines
 from stower.framework.drivers.kubernetes.api import Api
-from stower.framework.drivers.kubernetes.core.objects import Metadata, Moment
+from stower.framework.drivers.kubernetes.core.objects import Metadata, Timestamp
 
 Found = TypeVar("Found")
 Kept = TypeVar("Kept")
@@ -55,7 +55,7 @@ class Watcher(Generic[Found, Kept]):
         self._reactor = reactor
         self._api = api
         self._path = path
-        self._decode = msgspec.json.Decoder(kind, dec_hook=_moment).decode
+        self._decode = msgspec.json.Decoder(kind, dec_hook=_decode_timestamp).decode
         self._convert = convert
         self._selector = selector
         self._version = ""
@@ -126,5 +126,5 @@ def _translated_errors() -> Iterator[None]:
         raise ConnectionError(f"its reply is malformed: {error}") from None
 
 
-def _moment(kind: type, text: str) -> Moment:
-    return Moment(datetime.fromisoformat(text).timestamp())
+def _decode_timestamp(kind: type, text: str) -> Timestamp:
+    return Timestamp(datetime.fromisoformat(text).timestamp())

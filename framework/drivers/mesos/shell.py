@@ -91,14 +91,14 @@ class MesosDriver(ForeignDriver):
                 and own.first.framework_id
                 and own.stream_id
             ):
-                raise self._ending(own.first)
+                raise self._error_for(own.first)
             self._set_id(own.first.framework_id.value)
             try:
                 cluster = await self._subscribe(scope, api.OPERATOR, {"type": "SUBSCRIBE"})
             except HttpError as error:
                 raise StowerError(f"its operator API: {error}") from None
             if not (isinstance(cluster.first, messages.Subscribed) and cluster.first.get_state):
-                raise self._ending(cluster.first)
+                raise self._error_for(cluster.first)
             self._calls = Pipe()
             self._listings = Pipe()
             scope.callback(self._calls.end)
@@ -139,7 +139,7 @@ class MesosDriver(ForeignDriver):
         self._id = self._sandbox.framework = framework
         self._deliver(Remember(_ID_NOTE, framework))
 
-    def _ending(self, body: messages.Body | None) -> Exception:
+    def _error_for(self, body: messages.Body | None) -> Exception:
         if not isinstance(body, messages.Error):
             return ConnectionError(
                 "its reply is malformed: a stream does not begin with SUBSCRIBED"
@@ -154,7 +154,7 @@ class MesosDriver(ForeignDriver):
     async def _read(self, subscription: api.Subscription) -> None:
         async for body in subscription.rest:
             if isinstance(body, messages.Error):
-                raise self._ending(body)
+                raise self._error_for(body)
             self.submit(body)
             await self.wait_until_ready()
 

@@ -36,7 +36,7 @@ class ClusterCache:
         if (event := NodeChanged(node, unreachable=not reachable)) != self.nodes.get(node.name):
             self.nodes[node.name] = event
             self.resources[node.name].capacity = node.capacity
-            self._tell(node.name, event)
+            self._report(node.name, event)
 
     def forget(self, name: str, instance: str) -> None:
         if name in self.nodes and self.nodes[name].node.instance == instance:
@@ -58,7 +58,7 @@ class ClusterCache:
         )
         if event != self._others.pop(key, ClaimChanged(node, key)):
             self.resources[node].set(key, event.claim)
-            self._tell(node, event)
+            self._report(node, event)
         if event.claim:
             self._others[key] = event
 
@@ -77,7 +77,7 @@ class ClusterCache:
         self.connected = False
         self._context.emit(ClusterLost(reason))
 
-    def _tell(self, node: str, event: Message) -> None:
+    def _report(self, node: str, event: Message) -> None:
         self.changed.add(node)
         if self.connected:
             self._context.emit(event)

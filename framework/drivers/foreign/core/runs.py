@@ -84,7 +84,7 @@ class Runs:
     def launch(self, task: Task, node: str, instance: str) -> Run:
         run = self._add(task, node, instance)
         if run.attachments:
-            self._tell(run, TaskState.STARTING)
+            self._report(run, TaskState.STARTING)
         return run
 
     def _add(self, task: Task, node: str, instance: str) -> Run:
@@ -111,13 +111,13 @@ class Runs:
         self._context.time_out(LAUNCH_SECONDS, run, give_up)
 
     def delayed(self, run: Run, cause: str) -> None:
-        self._tell(run, TaskState.STARTING, message=cause[:300])
+        self._report(run, TaskState.STARTING, message=cause[:300])
 
     def started(self, run: Run, at: float) -> None:
         if not run.started_at:
             self._context.timers.cancel(run)
             run.started_at = at or self._context.now
-            self._tell(run, TaskState.RUNNING)
+            self._report(run, TaskState.RUNNING)
             before = self.last.get(run.container)
             self.last[run.container] = run
             if before:
@@ -140,7 +140,7 @@ class Runs:
         self._finish(run, state, message=message[:1000], fault=fault)
 
     def _finish(self, run: Run, state: TaskState, **facts: Any) -> None:
-        self._tell(run, state, **facts)
+        self._report(run, state, **facts)
         self._close(run)
         if removal := self._removals.pop(run.container, None):
             self.remove(removal)
@@ -186,7 +186,7 @@ class Runs:
                     self._close(run)
         self._cache.forget(name, instance)
 
-    def _tell(self, run: Run, state: TaskState, **facts: Any) -> None:
+    def _report(self, run: Run, state: TaskState, **facts: Any) -> None:
         facts |= {"container": run.container, "started_at": run.started_at, "details": run.details}
         self._context.emit(Update(run.task, run.node, state, **facts))
 

@@ -21,7 +21,7 @@ OPTIONS = (
 ).split()
 # Pods tolerate these taints. Otherwise the cluster would evict them from an unreachable node after
 # five minutes, though they may still be running.
-_AWAY = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
+_UNREACHABLE_TAINTS = ("node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable")
 
 
 def check_options(given: list[str], body: Mapping[str, Any], spec: Spec) -> None:
@@ -84,7 +84,10 @@ def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) ->
             "automountServiceAccountToken": False,
             "enableServiceLinks": False,
             "tolerations": [{"key": k, "operator": "Exists"} for k in sorted(settings.tolerate)]
-            + [{"key": key, "operator": "Exists", "effect": "NoExecute"} for key in _AWAY],
+            + [
+                {"key": key, "operator": "Exists", "effect": "NoExecute"}
+                for key in _UNREACHABLE_TAINTS
+            ],
         },
     }
 

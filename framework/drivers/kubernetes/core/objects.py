@@ -107,31 +107,31 @@ class _PodSpec(_ApiObject, frozen=True):
     active_deadline_seconds: int = 0
 
 
-class Moment(float):
+class Timestamp(float):
     """Seconds since 1970. The decoder's hook converts the API's text to this type."""
 
 
-def seconds(moment: Moment | None) -> float:
-    return max(float(moment or 0), 0)
+def seconds(timestamp: Timestamp | None) -> float:
+    return max(float(timestamp or 0), 0)
 
 
-class Process(_ApiObject, frozen=True):
+class ContainerStateDetails(_ApiObject, frozen=True):
     reason: str = ""
     message: str = ""
     exit_code: int = 0
-    started_at: Moment | None = None
-    finished_at: Moment | None = None
+    started_at: Timestamp | None = None
+    finished_at: Timestamp | None = None
 
 
-class State(_ApiObject, frozen=True):
-    waiting: Process | None = None
-    running: Process | None = None
-    terminated: Process | None = None
+class ContainerState(_ApiObject, frozen=True):
+    waiting: ContainerStateDetails | None = None
+    running: ContainerStateDetails | None = None
+    terminated: ContainerStateDetails | None = None
 
 
 class _ContainerStatus(_ApiObject, frozen=True):
     name: str
-    state: State = State()
+    state: ContainerState = ContainerState()
     # The resources that the kubelet has admitted.
     allocated_resources: Amounts = field(default_factory=dict)
     resources: _Requirements = _Requirements()  # The resources that the runtime has applied.
@@ -165,7 +165,7 @@ class OwnPodStatus(Value, frozen=True):
 
     task: str
     container: str
-    state: State
+    state: ContainerState
     reason: str = ""  # The kubelet's reason for refusing or ending the whole pod.
     message: str = ""
     disruption: str = ""  # Why someone else is evicting or preempting the pod.
@@ -254,7 +254,10 @@ def _own(found: PodObject) -> OwnPodStatus:
     return OwnPodStatus(
         meta.annotations[TASK],
         meta.annotations[CONTAINER],
-        next((each.state for each in status.container_statuses if each.name == MAIN), State()),
+        next(
+            (each.state for each in status.container_statuses if each.name == MAIN),
+            ContainerState(),
+        ),
         status.reason,
         status.message,
         next(disruptions, ""),

@@ -4,7 +4,11 @@ import re
 
 from stower.common.model.protocol import Fault, TaskState
 from stower.framework.drivers.foreign.core.runs import Run, Runs
-from stower.framework.drivers.kubernetes.core.objects import OwnPodStatus, Process, seconds
+from stower.framework.drivers.kubernetes.core.objects import (
+    ContainerStateDetails,
+    OwnPodStatus,
+    seconds,
+)
 
 _NO_IMAGE = ("ErrImagePull", "ImagePullBackOff", "ErrImageNeverPull", "InvalidImageName")
 _NO_CONTAINER = ("CreateContainerConfigError", "CreateContainerError", "RunContainerError")
@@ -65,7 +69,7 @@ def interference(own: OwnPodStatus) -> str:
     return "its pod was deleted" if own.deleting else ""
 
 
-def _exited(runs: Runs, run: Run, own: OwnPodStatus, ended: Process) -> None:
+def _exited(runs: Runs, run: Run, own: OwnPodStatus, ended: ContainerStateDetails) -> None:
     runs.started(run, seconds(ended.started_at))
     # The pod was evicted or deleted, so its exit status says nothing of its work.
     if run.grace is None and interference(own):

@@ -156,11 +156,11 @@ class Pods:
         elif run is None or self.key(run) in self.known:
             return
         elif pending.failures or not 400 <= status < 500 or status in (401, 408, 409, 429):
-            self._in_doubt(pending, run, answer)
+            self._retry_create(pending, run, answer)
         else:
             self._refused(run, answer)
 
-    def _in_doubt(self, pending: _PendingCall, run: Run, answer: Answered) -> None:
+    def _retry_create(self, pending: _PendingCall, run: Run, answer: Answered) -> None:
         """Retry a create that may have worked, which the pod's fixed name makes safe.
 
         If the create is given up and the pod appears after all, it is deleted as an orphan.

@@ -41,7 +41,7 @@ class Tasks:
         self._unreconciled: dict[str, None] = {}
         self._reconcile_attempts = 0
         # The tasks that a kill has reached, each with that kill's grace period.
-        self._dying: dict[str, int] = {}
+        self._killing: dict[str, int] = {}
         self._acknowledgements: dict[int, messages.Json] = {}
         self._confirmations = 0
 
@@ -101,7 +101,7 @@ class Tasks:
         """Reconcile these runs soon, unless the master sends their status first."""
         self._unreconciled |= dict.fromkeys(run.task for run in runs)
         if self._unreconciled and "reconcile" not in self._context.timers:
-            self._context.after(FIRST_REPEAT_SECONDS, "reconcile", self._ask)
+            self._context.after(FIRST_REPEAT_SECONDS, "reconcile", self._reconcile)
 
     def review(self, run: Run) -> None:
         key = (self.framework, run.task)
@@ -109,7 +109,7 @@ class Tasks:
         if (
             not run.ended
             and run.grace is not None
-            and run.grace < self._dying.get(run.task, math.inf)
+            and run.grace < self._killing.get(run.task, math.inf)
         ):
             self._kill(run.task, run.instance, run.grace)
 
@@ -140,7 +140,7 @@ class Tasks:
                 self._kill(task, active.agent, 0)
             else:
                 self._context.timers.cancel(("kill", task))
-                self._dying.pop(task, None)
+                self._killing.pop(task, None)
 
     def _kill(self, task: str, agent: str, grace: int, times: int = 1) -> None:
         """A kill may be lost on its way, so it is repeated until the task has ended."""
@@ -152,8 +152,8 @@ class Tasks:
 
     def _await_kill(self, run: Run) -> None:
         """Stop repeating a kill: each one makes a Docker executor signal and restart the grace."""
-        if (grace := run.grace) is not None and run.task not in self._dying:
-            self._dying[run.task] = grace
+        if (grace := run.grace) is not None and run.task not in self._killing:
+            self._killing[run.task] = grace
             pause = grace + LONGEST_REPEAT_SECONDS
             self._context.after(
                 pause, ("kill", run.task), lambda: self._kill(run.task, run.instance, 0)
@@ -164,12 +164,12 @@ class Tasks:
         self._reconcile_attempts = 0
         for run in list(self._runs.live.values()):
             self.review(run)
-        self._ask()
+        self._reconcile()
         # An empty list asks about all tasks, which finds orphans.
         self._context.emit(Call("RECONCILE", {"tasks": []}))
         self._context.after(RECONCILE_SECONDS, "reconcile all", self._reconcile_all)
 
-    def _ask(self) -> None:
+    def _reconcile(self) -> None:
         """Reconcile until answered. A master is silent about agents that have yet to register."""
         runs = [self._runs.live[task] for task in self._unreconciled if task in self._runs.live]
         self._unreconciled = dict.fromkeys(run.task for run in runs)
@@ -179,7 +179,7 @@ class Tasks:
                 Call("RECONCILE", {"tasks": [_ids(r.task, r.instance) for r in runs]})
             )
             pause = back_off(self._reconcile_attempts, FIRST_REPEAT_SECONDS, LONGEST_REPEAT_SECONDS)
-            self._context.after(pause, "reconcile", self._ask)
+            self._context.after(pause, "reconcile", self._reconcile)
 
 
 def _ids(task: str, agent: str) -> messages.Json:
