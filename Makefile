@@ -18,7 +18,7 @@ lint: .venv/.dev ## Check style, types, import rules, and that the stubs are cur
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict -p stower
 	$(BIN)/lint-imports --no-cache
-	rm -rf build/stubs && mkdir build/stubs && $(call protoc,build/stubs)
+	rm -rf build/stubs && mkdir -p build/stubs && $(call protoc,build/stubs)
 	for stub in build/stubs/stower/proto/*; do cmp $$stub proto/$${stub##*/} || exit 1; done
 	$(BIN)/python -m tools.protocol --check
 
