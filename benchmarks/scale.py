@@ -46,14 +46,14 @@ def shapes(chance):
     ]
 
 
-def microseconds(node_count, lifetime, backlog, unlike=False):
+def microseconds(node_count, lifetime, backlog, unlike=False, kinds=100):
     """Of master's and framework's cores, for a task's whole life, once the cluster is in balance.
 
     One task arrives each second, after a backlog that is there from the start. Tasks have one of
-    100 shapes or, if `unlike`, each its own.
+    so many `kinds` of shape or, if `unlike`, each its own.
     """
     chance, marks = random.Random(0), []
-    specs, warm = shapes(chance), backlog + 2 * lifetime + 1000
+    specs, warm = shapes(chance)[:kinds], backlog + 2 * lifetime + 1000
     tasks = [
         Task("", chance.choice(specs), max(n - backlog, 0), lifetime * chance.uniform(0.5, 1.5))
         for n in range(warm + MEASURED)
@@ -74,9 +74,9 @@ def microseconds(node_count, lifetime, backlog, unlike=False):
     return 1e6 * (marks[-1] - marks[warm]) / placed
 
 
-def behind(waiting, unlike=False):
+def behind(waiting, unlike=False, kinds=100):
     """On 100 full nodes, which take in about 1,000 of a backlog."""
-    return microseconds(100, lifetime=600, backlog=1000 + waiting, unlike=unlike)
+    return microseconds(100, lifetime=600, backlog=1000 + waiting, unlike=unlike, kinds=kinds)
 
 
 @contextlib.contextmanager

@@ -15,14 +15,15 @@ from stower.common.errors import StowerError
 from stower.common.model import protocol
 from stower.common.model.values import Value, payload_from_json
 from stower.common.runtime.step import Step
+from stower.common.stores.status_migration import typed_status
 from stower.common.text.files import open_text
-from stower.framework.core.core import Saved
-from stower.framework.core.model.events import Answer, Effect, Event, Outcome
+from stower.framework.core.model.events import Answer, Code, Effect, Event
 from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.saved import Saved
 
 log = logging.getLogger(__name__)
 
-FORMAT = 1
+FORMAT = 2
 LONGEST_LINE = 256 << 20
 Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
@@ -69,7 +70,7 @@ def decisions_in(effects: Iterable[Effect]) -> Iterator[tuple[Decision, str]]:
                 yield Decision("kill", node, tasks=(task,)), ""
             case protocol.Remove(node=node, container=container):
                 yield Decision("remove", node, container=container), ""
-            case Answer(outcome=outcome) if outcome not in (Outcome.DONE, Outcome.UNCHANGED):
+            case Answer(code=code) if code not in (Code.DONE, Code.UNCHANGED):
                 yield Decision("refuse", request=effect.request), effect.message
 
 
@@ -125,11 +126,25 @@ def read(path: Path) -> Iterator[tuple[int, Header | Entry]]:
         raise StowerError(f"{path} is empty")
 
 
+def _upgrade_statuses(header: dict[str, Any]) -> None:
+    """A header of format 1 has the statuses of containers as the databases of its time had them."""
+    saved = msgspec.convert(header.get("saved", {}), dict[str, Any])
+    old = msgspec.convert(saved.get("statuses", {}), dict[str, dict[str, Any]])
+    try:
+        header["saved"] = saved | {
+            "statuses": {key: typed_status(each) for key, each in old.items()}
+        }
+    except (TypeError, AttributeError) as error:
+        raise StowerError(f"a status in `saved` is malformed: {error}") from None
+
+
 def _parse(text: str, latest: float | None) -> Header | Entry:
     data = msgspec.json.decode(text, type=dict[str, Any])
     if "stower_recording" in data:
-        if data["stower_recording"] != FORMAT:
-            raise StowerError(f"this Stower reads format {FORMAT}, not {data['stower_recording']}")
+        if (version := data["stower_recording"]) not in range(1, FORMAT + 1):
+            raise StowerError(f"this Stower reads formats 1 to {FORMAT}, not {version}")
+        if version == 1:
+            _upgrade_statuses(data)
         return msgspec.convert(data, Header, dec_hook=payload_from_json)
     if latest is None:
         raise StowerError(f'a recording begins with {{"stower_recording": {FORMAT}}}')

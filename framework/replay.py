@@ -6,8 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from stower.framework import recording
-from stower.framework.core.core import FrameworkCore, Saved
+from stower.framework.core.core import FrameworkCore
 from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.saved import Saved
+from stower.framework.core.model.slices import complete
 from stower.framework.recording import Decision, Header
 
 
@@ -30,6 +32,14 @@ class Replay:
         self._path = path
         self.core = FrameworkCore(0.0, Saved(), Policy())
 
+    def still_queued(self) -> Iterator[tuple[str, str]]:
+        """Yield the name of each container that waits at the end, with the reason."""
+        queries = self.core.queries
+        reasons = queries.reasons(self.core.context.now)
+        for container in queries.containers.of_user(None):
+            if container.status.is_waiting:
+                yield container.name, complete(reasons.of(container))
+
     def __iter__(self) -> Iterator[Replayed]:
         began = None
         for number, line in recording.read(self._path):
@@ -38,5 +48,6 @@ class Replay:
                 self.core = FrameworkCore(line.at, line.saved, line.policy)
                 continue
             step = self.core.handle(line.at, *line.events)
+            self.core.committed(step.writes)
             decisions = list(recording.decisions_in(step.effects))
             yield Replayed(number, line.at - began, decisions, line.decisions)

@@ -24,7 +24,7 @@ from stower.framework.api.dispatcher import Dispatcher
 from stower.framework.api.server import metrics
 from stower.framework.api.server.app_state import AppState
 from stower.framework.api.server.callers import Callers
-from stower.framework.core.core import FrameworkCore, Saved
+from stower.framework.core.core import FrameworkCore
 from stower.framework.core.model.events import (
     Answer,
     CopyImage,
@@ -35,6 +35,7 @@ from stower.framework.core.model.events import (
 )
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.provider_calls import ProviderCall
+from stower.framework.core.model.saved import Saved
 from stower.framework.drivers import DriverContext, DriverFactory
 from stower.framework.drivers.abilities import NATIVE
 from stower.framework.providers.runner import ProviderRunner
@@ -122,7 +123,7 @@ async def _lead(
     del saved  # This function's variables live as long as the process.
     if notes.get("name", NATIVE.driver) != abilities.driver:
         loop.submit(Remember("name", abilities.driver))
-    containers = core.registry.by_key.values()
+    containers = core.state.containers.by_key.values()
     driver = options.driver.start(
         DriverContext(
             reactor, settings.name, core.epoch, loop.submit, loop.congestion, notes, containers
@@ -130,7 +131,8 @@ async def _lead(
     )
     app = AppState(
         reactor,
-        core,
+        core.queries,
+        core.epoch,
         driver,
         abilities,
         settings,
@@ -142,7 +144,7 @@ async def _lead(
     loop.on_write_refused = app.write_refused
     daemon.health.why_not_ready = lambda: _objection(store, core)
     daemon.health.measure = lambda: metrics.measure(app)
-    ports = _open_door(app, options.listen, store.fence)
+    ports = _listen(app, options.listen, store.fence)
     daemon.end_with(loop.failed)
     daemon.end_with(connect())
     try:
@@ -167,13 +169,14 @@ def _check_fit(saved: Saved, last_driver: str, options: Options) -> None:
 def _objection(store: Store, core: FrameworkCore) -> str:
     if trouble := store.trouble():
         return trouble.message
-    return "" if core.ledger.complete else core.ledger.trouble
+    cluster = core.queries.nodes.cluster()
+    return "" if cluster.complete else cluster.trouble
 
 
-def _open_door(app: AppState, socket: str, fence: Callable[[], object]) -> list[Any]:
+def _listen(app: AppState, socket: str, fence: Callable[[], object]) -> list[Any]:
     """Return the ports that it listens on."""
     reactor, home, settings = app.reactor, app.home, app.settings
-    callers = Callers(home, settings.operators, app.core.revoked, reactor.seconds)
+    callers = Callers(home, settings.operators, app.queries.is_revoked, reactor.seconds)
     audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
     server = Server(reactor, Dispatcher(app, callers, audit, fence), routes.HEADERS, callers.party)
     app.cut_revoked = lambda: server.cut(callers.is_revoked)

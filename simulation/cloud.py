@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from stower.common.config.settings import PoolSettings
 from stower.common.model.protocol import DOCKER, Node
 from stower.framework.core.model import provider_calls
-from stower.framework.core.pool.types import node_of
+from stower.framework.core.model.machines import node_of
 
 
 class Cloud:

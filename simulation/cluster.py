@@ -17,10 +17,12 @@ from stower.common.model.protocol import TaskState, Update
 from stower.common.model.resources import NOTHING, Resources
 from stower.common.model.values import Message
 from stower.common.runtime.step import Connected, Disconnected, LinkEvent, Received, Send
-from stower.framework.core import core as framework
-from stower.framework.core.container import Phase
+from stower.framework.core.core import FrameworkCore
 from stower.framework.core.model import events, provider_calls
 from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.saved import Saved
+from stower.framework.core.model.status import Phase
+from stower.framework.core.state.container import Container
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master
 from stower.simulation.cloud import Cloud
@@ -43,7 +45,8 @@ class Simulation:
         self._trace = trace
         self._now = self._changed_at = _BEGINNING
         self._master = master.MasterCore(self._now, master.Saved(), 5.0, {})
-        self._framework = framework.FrameworkCore(self._now, framework.Saved(), policy)
+        self._framework = FrameworkCore(self._now, Saved(), policy)
+        self._state = self._framework.state
         self._to_master: list[LinkEvent] = []
         self._to_framework: list[events.Event] = []
         self._session = Session("stower", 1, self._tell_master, self._to_framework.append)
@@ -58,7 +61,7 @@ class Simulation:
         self._booting: deque[tuple[float, protocol.Node]] = deque()
         self.boot_seconds = boot_seconds
         self.cloud = Cloud(policy.pool, self._boot, self._halt) if policy.pool else None
-        self.pool = self._framework.pool
+        self.pool = self._framework.autoscaler
         self.samples: list[Sample] = []
         self.fairness = Fairness()
 
@@ -82,7 +85,7 @@ class Simulation:
             self._settle()
             if not self._trace.timed:
                 self._pass_over()
-            waiting = len(self._framework.planner.queue)
+            waiting = len(self._state.queue) + len(self._blocked())
             if not self.samples or self.samples[-1][1:] != (self._arrived, self._used, waiting):
                 self.fairness.confirm()
                 self._changed_at = self._now
@@ -102,10 +105,15 @@ class Simulation:
 
     def _patience(self) -> float:
         """For how long after the last change a pool could still make another."""
-        settings, queue = self.pool.settings, self._framework.planner.queue
-        limits = (each.spec.queue_timeout or 0 for each in queue.line_of)
+        settings = self.pool.settings
+        limits = (
+            each.spec.queue_timeout or 0 for each in (*self._state.queue.class_of, *self._blocked())
+        )
         waits = self.boot_seconds + settings.idle_limit + settings.list_interval
         return 1 + waits + max(limits, default=0)
+
+    def _blocked(self) -> list[Container]:
+        return [each for gang in self._state.groups.blocked_gangs.values() for each in gang]
 
     def _boot(self, node: protocol.Node) -> None:
         self._booting.append((self._now + self.boot_seconds, node))
@@ -122,8 +130,8 @@ class Simulation:
             self._to_master.append(Disconnected(self._links.pop(name)))
 
     def _advance(self, to: float) -> None:
-        planner = self._framework.planner
-        shares = [planner.shares.share(user) for user in {line.user for line in planner.queue}]
+        users = {eq_class.user for eq_class in self._state.queue}
+        shares = list(map(self._framework.scheduler.caches.shares.share, users))
         self.fairness.add(shares, max(to - self._now, 0))
         self._now = max(to, self._now)
 
@@ -143,10 +151,9 @@ class Simulation:
 
     def _pass_over(self) -> None:
         """Members of a gang that is not whole yet may stay."""
-        for line in self._framework.planner.queue:
-            for each in () if line.missing else line.containers:
-                self._tasks[each.name].started = None  # It may be a victim.
-                self._to_framework.append(events.RemoveContainer(each.id, force=True))
+        for each in self._state.queue.class_of:
+            self._tasks[each.name].started = None  # The task may have run, and been a victim.
+            self._to_framework.append(events.RemoveContainer(each.id, force=True))
         self._settle()
 
     def _settle(self) -> None:
@@ -174,7 +181,7 @@ class Simulation:
 
     def _from_framework(self, effect: events.Effect) -> None:
         match effect:
-            case events.Answer(outcome=events.Outcome.INVALID | events.Outcome.CONFLICT):
+            case events.Answer(code=events.Code.INVALID | events.Code.CONFLICT):
                 self._trace.tasks[effect.request - 1].refusal = effect.message
             case events.Notice(action="preempt"):
                 self._tasks[effect.definition.name].preemptions += 1

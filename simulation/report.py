@@ -9,8 +9,8 @@ from typing import Any, TextIO
 
 from stower.common.model.resources import NOTHING, WHOLE, Resources
 from stower.common.text.units import show_milli
-from stower.framework.core.container import Container, Definition, Status
-from stower.framework.core.placement.need import Need
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.requirements import Requirements
 from stower.simulation.cluster import Sample, Simulation
 from stower.simulation.trace import AMPLE, Task, Trace
 
@@ -71,14 +71,14 @@ def _pool(trace: Trace, simulation: Simulation) -> Summary | None:
     alone = []
     for task in trace.tasks:
         if task.started is not None and task.node not in fixed:
-            need = Need.of(Container(Definition("", "", "", 0, task.spec), Status()))
+            need = Requirements.of(Container.draft(task.spec))
             prices = (each.price for sized in need.sizes() for each in pool.types.holding(sized))
             end = simulation.samples[-1].at if task.ended is None else task.ended
             hours = (simulation.boot_seconds + min(task.duration, end - task.started)) / 3600
             alone.append(min(prices, default=0) * hours / 1e6)
     return {
         "cost": simulation.cost(),
-        "bought": pool.machines.books.bought,
+        "bought": pool.machines.totals.bought,
         "peak": simulation.cloud.peak,
         "one_each": {
             "cost": math.fsum(alone),

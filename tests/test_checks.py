@@ -5,6 +5,7 @@ import logging
 import pytest
 from twisted.internet.defer import fail
 
+from stower.common.model.protocol import ClaimChanged
 from stower.common.model.resources import Claim
 from stower.common.runtime.waiting import spawn
 from tests.sim import scenario
@@ -47,6 +48,6 @@ def test_a_scenario_that_ends_with_wrong_books_is_noticed():
     world = World()
     check_end = scenario.watch(world)
     world.add_node("n1", cpus=2)
-    world.framework.core.ledger.set_claim("n1", "leaked", Claim(room(1)))
+    world.framework.loop.submit(ClaimChanged("n1", "leaked", Claim(room(1))))
     with pytest.raises(Violation, match="n1 uses"):
         check_end()

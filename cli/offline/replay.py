@@ -5,7 +5,6 @@ from pathlib import Path
 
 from stower.cli.base.parser import Parser
 from stower.common.text.units import plural, printable
-from stower.framework.core.container import Phase
 from stower.framework.replay import Replay
 
 
@@ -27,10 +26,8 @@ def replay(parser: Parser, argv: list[str]) -> int:
             print(printable(f"{place}: {decision}   <- DIFFERS: recorded, and not decided now"))
         decisions += len(step.decisions)
         differences += step.differs
-    core = replayed.core
-    for container in core.registry:
-        if container.status.phase is Phase.QUEUED:
-            print(printable(f"still queued: {container.name}: {core.reason(container)}"))
+    for name, reason in replayed.still_queued():
+        print(printable(f"still queued: {name}: {reason}"))
     verdict = f"{plural(differences, 'line')} with a difference" if differences else "none differs"
     print(f"{plural(decisions, 'decision')}; {verdict}")
     return int(differences > 0)

@@ -16,6 +16,7 @@ NUMBERS = {
     **{f"RTMIN+{offset}": 34 + offset for offset in range(1, 16)},
     **{f"RTMAX-{offset}": 64 - offset for offset in range(1, 15)},
 }
+SIGTERM = NUMBERS["TERM"]
 # These signals do not end a process that has no handler for them.
 HARMLESS = frozenset(NUMBERS[n] for n in "CHLD CONT STOP TSTP TTIN TTOU URG WINCH".split())
 

@@ -22,6 +22,14 @@ class NodeResources:
         self._ports: dict[int, list[Port]] = {}
         self._devices: Counter[int] = Counter()  # Thousandths that are taken of each.
 
+    def copy(self) -> "NodeResources":
+        other = NodeResources(self._capacity)
+        other.claims = self.claims.copy()
+        other.used = self.used
+        other._ports = {number: ports.copy() for number, ports in self._ports.items()}
+        other._devices = self._devices.copy()
+        return other
+
     @property
     def capacity(self) -> Resources:
         return self._capacity

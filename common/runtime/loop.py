@@ -130,6 +130,7 @@ class Loop(Generic[Event, Effect]):
                     step.effects = []
                 if step.writes:
                     await self._commit(step)
+                    self._core.committed(step.writes)
                 self._carry_out(step.effects)
                 self._progressed.wake()
         except Exception:

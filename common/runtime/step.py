@@ -107,6 +107,9 @@ class Core(ABC, Generic[Event, Effect]):
         step.wake = context.timers.next_due()
         return step
 
+    def committed(self, writes: Writes) -> None:
+        """The loop calls this when writes are durable, and before it carries out their effects."""
+
     def is_tentative(self, effect: Effect) -> bool:
         """Whether an effect is harmless even if the writes of its step are then lost."""
         return False

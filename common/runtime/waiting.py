@@ -3,7 +3,16 @@
 import logging
 import weakref
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncIterator,
+    Callable,
+    Coroutine,
+    Generator,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from queue import SimpleQueue
 from threading import Thread
 from typing import Any, Generic, Protocol, TypeVar, cast
@@ -94,6 +103,23 @@ async def paced(
             page = []
             began = reactor.seconds()
     yield page
+
+
+async def in_slices(reactor: Reactor, work: Generator[None, None, T]) -> T:
+    """Run a generator to its end and return its result. Others get turns where it yields."""
+    results: list[T] = []
+
+    def steps() -> Iterator[None]:
+        results.append((yield from work))
+
+    async for _ in paced(reactor, steps(), lambda _: None):
+        pass
+    return results[0]
+
+
+def pages_of(reactor: Reactor, rows: Iterable[R | None]) -> AsyncIterator[list[R]]:
+    """Like `paced`, for a generator of rows that yields None where it may be paused."""
+    return paced(reactor, rows, lambda row: row)
 
 
 async def in_thread(reactor: Reactor, work: Callable[..., T], *arguments: object) -> T:

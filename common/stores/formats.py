@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable
 
 from stower.common.stores import Row
+from stower.common.stores.status_migration import typed_status
 
 Migration = Callable[[list[Row]], list[Row]]  # Takes and returns all the records of one daemon.
 
@@ -29,9 +30,20 @@ def _without_false_digests(rows: list[Row]) -> list[Row]:
     ]
 
 
+def _with_typed_statuses(rows: list[Row]) -> list[Row]:
+    def converted(value: bytes) -> bytes:
+        status = typed_status(json.loads(value))
+        return json.dumps(status, ensure_ascii=False, separators=(",", ":")).encode()
+
+    return [
+        (table, key, converted(value) if table == "statuses" else value)
+        for table, key, value in rows
+    ]
+
+
 # The first takes format 1 to 2, and so on. A release that changes any stored value needs one, even
 # if it does nothing: the new number is what keeps an older Stower from misreading the records.
-MIGRATIONS: list[Migration] = [_without_false_digests]
+MIGRATIONS: list[Migration] = [_without_false_digests, _with_typed_statuses]
 
 
 def newest() -> int:

@@ -41,7 +41,7 @@ class Dispatcher:
         try:
             response = await respond(lambda _: self._noting_refusal(context, request), request)
             status = response.status
-            self._hub.tally.statuses[status // 100] += 1
+            self._hub.counters.statuses[status // 100] += 1
         finally:  # A change may be made though its client has hung up.
             changes = request.method not in ("GET", "HEAD")
             if changes or status == 403 or request.path.endswith(_READS_DATA):

@@ -1,71 +1,56 @@
-"""The framework's state machine."""
+"""The framework's state machine. One step applies the events, and then runs the stages in order."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable
 from typing import assert_never
 
-import msgspec
-
 from stower.common.model import protocol
-from stower.common.model.values import Value
-from stower.common.runtime.step import Core, EpochRecord, Tables, next_epoch
-from stower.framework.core.catalog import Catalog
-from stower.framework.core.changes import Changes
-from stower.framework.core.commands import Commands
-from stower.framework.core.container import Container, Definition, Status, Tag
-from stower.framework.core.explain import Explainer, Explanation
-from stower.framework.core.gangs import Gangs
-from stower.framework.core.ledger import NO_MASTER, Ledger
-from stower.framework.core.lifecycle import Lifecycle
-from stower.framework.core.model import events, provider_calls
-from stower.framework.core.model.events import Answer, Effect, Event, Refusal
+from stower.common.runtime.step import Core, EpochRecord, Step, Writes, next_epoch
+from stower.framework.core.autoscaler.autoscaler import Autoscaler
+from stower.framework.core.controllers.catalog import (
+    create_shared,
+    note_digest,
+    remove_shared,
+    tag_image,
+)
+from stower.framework.core.controllers.containers import ContainerCommands
+from stower.framework.core.controllers.evacuation import Evacuation
+from stower.framework.core.controllers.offers import Offers
+from stower.framework.core.controllers.resyncs import Resyncs
+from stower.framework.core.controllers.updates import UpdateCommands
+from stower.framework.core.controllers.waiting import Waiting
+from stower.framework.core.lifecycle.blocking import Blocking
+from stower.framework.core.lifecycle.gangs import Gangs
+from stower.framework.core.lifecycle.images import pin_waiting_images
+from stower.framework.core.lifecycle.launcher import Launcher
+from stower.framework.core.lifecycle.nodes import NodeLifecycle
+from stower.framework.core.lifecycle.reports import Reports
+from stower.framework.core.lifecycle.runs import Lifecycle
+from stower.framework.core.lifecycle.volumes import (
+    follow_slots,
+    inventory_changed,
+    refund_failed_launches,
+    release_volume,
+)
+from stower.framework.core.model import events
+from stower.framework.core.model.events import (
+    Answer,
+    DriverEvent,
+    Effect,
+    Event,
+    OutputEvent,
+    Refusal,
+)
 from stower.framework.core.model.policy import Policy
-from stower.framework.core.model.shared import Abandoned, SharedRecord
-from stower.framework.core.model.spec import Spec
-from stower.framework.core.offers import Offers
-from stower.framework.core.placement.demand import Demands
-from stower.framework.core.placement.filters import never
-from stower.framework.core.placement.planner import Planner
-from stower.framework.core.pool.machines import MachineRecord, PoolRecord
-from stower.framework.core.pool.pool import Pool
-from stower.framework.core.promises import Until
-from stower.framework.core.registry import Registry
-from stower.framework.core.reports import Reports
-from stower.framework.core.resyncs import Resyncs
-from stower.framework.core.revoked import Revoked
-from stower.framework.core.roster import Roster
-from stower.framework.core.ties import Ties
-from stower.framework.core.volumes.claims import Claims
-from stower.framework.core.volumes.storage import Storage
-
-
-class Saved(Value, frozen=True):
-    """The tables that the framework writes, as they were found at start."""
-
-    containers: dict[str, Definition] = msgspec.field(default_factory=dict)
-    statuses: dict[str, Status] = msgspec.field(default_factory=dict)
-    shared: dict[str, SharedRecord] = msgspec.field(default_factory=dict)
-    tags: dict[str, Tag] = msgspec.field(default_factory=dict)
-    epoch: int = 0
-    revocations: dict[str, protocol.Revoke] = msgspec.field(default_factory=dict)
-    abandoned: dict[str, Abandoned] = msgspec.field(default_factory=dict)
-    machines: dict[str, MachineRecord] = msgspec.field(default_factory=dict)
-    pool: PoolRecord = PoolRecord()
-    driver: dict[str, events.Remember] = msgspec.field(default_factory=dict)
-
-    @classmethod
-    def load(cls, tables: Tables) -> "Saved":
-        return cls(
-            tables.load("containers", Definition),
-            tables.load("statuses", Status),
-            tables.load("shared", SharedRecord),
-            tables.load("tags", Tag),
-            tables.load("framework", EpochRecord).get("epoch", EpochRecord()).epoch,
-            tables.load("revocations", protocol.Revoke),
-            tables.load("abandoned", Abandoned),
-            tables.load("machines", MachineRecord),
-            tables.load("pool", PoolRecord).get("pool", PoolRecord()),
-            tables.load("driver", events.Remember),
-        )
+from stower.framework.core.model.provider_calls import ProviderAnswer
+from stower.framework.core.model.saved import Saved
+from stower.framework.core.placement.demand import DemandBuilder
+from stower.framework.core.placement.resolve import has_suitable_node
+from stower.framework.core.placement.scheduler import GangPlanned, Preempt, Scheduler
+from stower.framework.core.queries.queries import Queries
+from stower.framework.core.queries.stored import StoredRecords
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.revocations import FrameworkRevocations
 
 
 class FrameworkCore(Core[Event, Effect]):
@@ -75,119 +60,127 @@ class FrameworkCore(Core[Event, Effect]):
         context.now = now
         self.epoch = next_epoch(now, saved.epoch)
         context.write("framework", "epoch", EpochRecord(self.epoch))
-        self.registry = Registry(context, saved.containers, saved.statuses)
-        self.ledger = Ledger(self.registry.residents)
-        self.catalog = Catalog(context, self.ledger, saved.shared, saved.tags, saved.abandoned)
-        self.revoked = Revoked(context, saved.revocations)
-        self.ties = Ties(self.registry, self.ledger, self.catalog)
-        self.storage = Storage(self.ledger, self.catalog, self.ties)
-        self._claims = Claims(context, self.registry, self.ledger, self.catalog, self.ties)
-        self.planner = Planner(
-            context,
-            self.registry,
-            self.ledger,
-            self.catalog,
-            self.ties,
-            self.storage,
-            self._claims,
-            policy,
-        )
-        self._resyncs = Resyncs(context, self.ledger, self.planner.queue)
         # A database that was restored from a backup counts attempts again that were already made.
-        suffix = f".{self.epoch:x}" if saved.epoch else ""
-        self._lifecycle = Lifecycle(
-            context, self.registry, self.ledger, self.planner, self.catalog, self._claims, suffix
+        task_suffix = f".{self.epoch:x}" if saved.epoch else ""
+
+        state = self.state = ClusterState(context.write, saved, policy)
+        self._revocations = FrameworkRevocations(context, saved.revocations)
+
+        scheduler = self.scheduler = Scheduler(context, state)
+        view = scheduler.view
+        self._demand = DemandBuilder(state, scheduler.parking)
+        self._last_demand = protocol.Demand()
+
+        lifecycle = self._lifecycle = Lifecycle(context, state)
+        launcher = Launcher(context, state, task_suffix)
+        blocking = Blocking(state, lifecycle)
+        self._gangs = Gangs(context, state, lifecycle)
+        self._reports = Reports(context, state, lifecycle, lambda c: has_suitable_node(view(), c))
+        self._nodes = NodeLifecycle(context, state, lifecycle, self._reports)
+
+        self.autoscaler = Autoscaler(context, state, scheduler, lifecycle, saved, self.epoch)
+        self._stored = StoredRecords(saved)
+        self.queries = Queries(state, self._stored, scheduler, self.autoscaler, self._revocations)
+
+        self._commands = ContainerCommands(context, state, view, lifecycle, blocking)
+        self._updates = UpdateCommands(context, state, scheduler, lifecycle, launcher)
+        self._offers = Offers(context, state, scheduler, launcher, self._gangs)
+        self._resyncs = Resyncs(context, state)
+        waiting = Waiting(context, state, scheduler, lifecycle, self._resyncs, self.queries.reasons)
+
+        # A stage runs only when those before it have nothing left to do.
+        self._stages: tuple[Callable[[], None], ...] = (
+            Evacuation(context, state, view, lifecycle).run,
+            functools.partial(pin_waiting_images, state),
+            functools.partial(refund_failed_launches, state),
+            functools.partial(follow_slots, state),
+            self._gangs.run,
+            blocking.run,
+            self.autoscaler.serve_arrivals,
+            self._schedule,
+            self._offers.run,
+            waiting.run,
+            self.autoscaler.run,
+            self._copy_images,
+            self._nodes.prune,
         )
-        self.offers = Offers(context, self.ledger, self.planner, self._lifecycle.launch)
-        self._commands = Commands(
-            context,
-            self.registry,
-            self.ledger,
-            self._lifecycle,
-            self.catalog,
-            self.ties,
-            self.storage,
-            self._claims,
-            self.planner,
-        )
-        self._changes = Changes(
-            context,
-            self.registry,
-            self.ledger,
-            self._lifecycle,
-            self.planner,
-            self.catalog,
-            self.ties,
-        )
-        self._reports = Reports(context, self.registry, self.ledger, self._lifecycle, self.planner)
-        self._roster = Roster(
-            context, self.registry, self.ledger, self._lifecycle, self._reports, self.planner
-        )
-        self._images_changed = False
-        self._demand = protocol.Demand()
-        self._demands = Demands(self.planner, self.ledger)
-        self._gangs = Gangs(context, self.registry, self._lifecycle, self.planner)
-        self.pool = Pool(
-            context,
-            self.registry,
-            self.ledger,
-            self.catalog,
-            self.ties,
-            self.planner,
-            self._lifecycle,
-            saved.machines,
-            saved.pool,
-            self.epoch,
-        )
-        self.explainer = Explainer(context, self.ledger, self.planner, self.pool.says)
-        for container in self.registry.by_key.values():
-            self._lifecycle.restore(container)
+        for container in list(state.containers.by_key.values()):
+            lifecycle.restore(container)
+
+    def handle(self, now: float, *events: Event) -> Step[Effect]:
+        self.state.changes.open()
+        step = super().handle(now, *events)
+        self.state.changes.close()
+        return step
+
+    def committed(self, writes: Writes) -> None:
+        self._stored.apply(writes)
 
     def is_tentative(self, effect: Effect) -> bool:
-        return isinstance(effect, protocol.Demand)  # It ends with the stream.
+        return isinstance(effect, protocol.Demand)  # A demand ends with the stream.
 
-    def reason(self, container: Container) -> str:
-        return self.explainer.reason(container)
+    def _decide(self) -> None:
+        while self._run_until_a_change():
+            pass
+        self._resyncs.ask_late_nodes()
+        if (demand := self._demand.current()) != self._last_demand:
+            self._last_demand = demand
+            self.context.emit(demand)
 
-    def preview(self, members: Sequence[events.CreateContainer]) -> Explanation:
-        """What would become of these if they were started now. Raises what that would raise."""
-        drafts = [self._commands.draft(each) for each in members]
-        for turn, draft in enumerate(drafts, 1 << 60):
-            claimed = draft.spec.sticky and self._claims.claimed(
-                draft, self._claims.slot_for(draft)
-            )
-            draft.status = Status(turn=turn, claimed=claimed or ())
-        volumes = self._commands.check_new(drafts, members[0].volumes, starting=True)
-        with self.catalog.supposing(volumes):
-            return self.explainer.preview(drafts)
+    def _run_until_a_change(self) -> bool:
+        changes = self.state.changes
+        length = changes.length
+        for stage in self._stages:
+            stage()
+            if changes.length != length:
+                return True
+        return False
 
-    def most_memory_for(self, spec: Spec, enough: int) -> int:
-        """Return the most memory that a container could ever be given, or at least `enough`."""
-        need = self.planner.need(Container.draft(spec))
-        most = 0
-        for account in self.ledger.possible():
-            if not never(need, account):
-                most = max(most, account.book.capacity.memory)
-                if most >= enough:
-                    break
-        quota = self.planner.policy.quota(spec.user)
-        return min(most or enough, enough if quota is None else quota.memory or enough)
+    def _schedule(self) -> None:
+        for decision in self.scheduler.run():
+            match decision:
+                case GangPlanned(assignments):
+                    self._gangs.begin_attempt(assignments)
+                case Preempt(victim, preemptor):
+                    self._lifecycle.preempt(victim, preemptor)
+
+    def _copy_images(self) -> None:
+        for failure in self.scheduler.copies.start_due():
+            self._image_copied(failure)
+
+    def _image_copied(self, event: events.ImageCopied) -> None:
+        if (target := self.scheduler.copies.finish(event)) is not None:
+            self.scheduler.plans.copy_ended(target)
+        self._updates.retry_installs()
 
     def _apply(self, event: Event) -> None:
-        self.pool.is_due = True
+        self.autoscaler.note_event()
+        if isinstance(event, events.Command):
+            try:
+                self._command(event)
+            except Refusal as refusal:
+                self.context.emit(refusal.answer(event))
+        elif isinstance(event, OutputEvent):
+            self._output_event(event)
+        elif isinstance(event, ProviderAnswer):
+            self.autoscaler.answered(event)
+        elif isinstance(event, events.ImageCopied):
+            self._image_copied(event)
+        else:
+            self._driver_event(event)
+
+    def _driver_event(self, event: DriverEvent) -> None:
         match event:
             case protocol.Update():
                 self._reports.update(event)
             case protocol.Offer():
-                self.offers.receive(event)
+                self._offers.receive(event)
             case protocol.Rescind():
-                self.offers.in_hand.pop(event.offer, None)
+                self._offers.in_hand.pop(event.offer, None)
             case protocol.ClaimChanged():
-                self.ledger.set_other(event.node, event.id, event.claim)
+                self.state.ledger.set_other_claim(event.node, event.id, event.claim)
             case protocol.HoldingChanged():
-                self.catalog.hold(event)
-                self.storage.reported(event)
-                self._images_changed |= event.kind == protocol.IMAGE
+                inventory_changed(self.state, event)
             case protocol.Reserved():
                 self._reports.reserved(event)
             case protocol.Refresh():
@@ -195,163 +188,90 @@ class FrameworkCore(Core[Event, Effect]):
             case protocol.Removed():
                 self._reports.removed(event)
             case protocol.NodeChanged():
-                self.ledger.connected = True
-                self.catalog.node_changed(event)
-                self._roster.node_changed(event)
-                if self.ledger.account(event.node.name).gone:
-                    self.storage.node_gone(event.node.name)
-                self.pool.node_changed(event)
+                self._nodes.changed(event)
+                self.autoscaler.node_changed(event)
             case protocol.Synced():
-                self.ledger.set_connection(connected=True, complete=True)
-                self._roster.synced()
-                self.revoked.tell_master()
+                self._nodes.synced()
+                self.context.step.effects += self._revocations.for_master()
             case protocol.Revoke():
-                self.revoked.confirmed.add(event)
+                self._revocations.confirmed.add(event)
             case events.NodeClosed():
-                self.ledger.close(event.node, event.reason)
+                self._nodes.closed(event)
             case events.Remember():
                 self.context.write("driver", event.key, event)
             case events.Confirm():
                 self.context.emit(event)
-            case events.ClusterConnected() | events.ClusterLost():
-                if isinstance(event, events.ClusterLost):
-                    self.ledger.trouble = event.reason or NO_MASTER
-                self.ledger.set_connection(isinstance(event, events.ClusterConnected), False)
-                self.offers.in_hand.clear()
-                self._demand = protocol.Demand()
-                self._roster.cluster_lost()
-                if self.ledger.connected:
-                    self.catalog.forget_holdings()  # We are about to be told of them again.
-            case events.ImageCopied():
-                self._image_copied(event)
-            case events.ClientsChanged():
-                if (container := self.registry.by_id.get(event.id)) is not None:
-                    container.attached = max(container.attached + event.change, 0)
-            case events.OutputOpened():
-                if (container := self.registry.by_id.get(event.id)) is not None:
-                    self._lifecycle.output_opened(container)
-            case events.OutputClosed():
-                if (container := self.registry.by_id.get(event.id)) is not None:
-                    self._lifecycle.output_closed(container, event.cut)
-            case (
-                provider_calls.Checked()
-                | provider_calls.Created()
-                | provider_calls.Listed()
-                | provider_calls.Destroyed()
-                | provider_calls.CallFailed()
-            ):
-                self.pool.answered(event)
-            case events.Command():
-                self._command(event)
+            case events.ClusterConnected():
+                self._connection_changed(True)
+            case events.ClusterLost():
+                self._connection_changed(False, event.reason)
             case _:
                 assert_never(event)
 
+    def _connection_changed(self, connected: bool, trouble: str = "") -> None:
+        """Every offer and our demand have ended with the last connection."""
+        self._offers.in_hand.clear()
+        self._last_demand = protocol.Demand()
+        self._nodes.connection_changed(connected, trouble)
+
+    def _output_event(self, event: OutputEvent) -> None:
+        if (container := self.state.containers.by_id.get(event.id)) is None:
+            return
+        match event:
+            case events.ClientsChanged():
+                container.attached = max(container.attached + event.change, 0)
+            case events.OutputOpened():
+                self._lifecycle.output_opened(container)
+            case events.OutputClosed():
+                self._lifecycle.output_closed(container, event.cut)
+
     def _command(self, command: events.AnyCommand) -> None:
-        try:
-            match command:
-                case events.CreateContainer():
-                    self._commands.create(command)
-                case events.SubmitArray():
-                    self._commands.submit(command)
-                case events.InstallContainer() | events.ReserveRoom() | events.ChangeContainer():
-                    self._changes.run(command)
-                case events.CreateShared() | events.RemoveShared() | events.TagImage():
-                    self._change_catalog(command)
-                case events.NoteDigest():
-                    self.catalog.images.note_digest(command)
-                    self.context.emit(Answer(command.request))
-                case events.ReleaseVolume():
-                    self.storage.release(command.name)
-                    self.context.emit(Answer(command.request))
-                case events.HoldMachine():
-                    self.pool.hold(command.name, not command.undo)
-                    self.context.emit(Answer(command.request))
-                case events.RevokeCertificates():
-                    self.revoked.revoke(command)
-                case events.ForgetNode() | events.DrainNode():
-                    self._roster.command(command)
-                case _:
-                    self._commands.run(command)
-        except Refusal as refusal:
-            self.context.emit(Answer(command.request, refusal.outcome, str(refusal)))
+        """The handler of a command about containers answers it, perhaps in a later step."""
+        match command:
+            case events.CreateContainer():
+                self._commands.create(command)
+            case events.SubmitArray():
+                self._commands.submit(command)
+            case events.StartContainer():
+                self._commands.start(command)
+            case events.StopContainer():
+                self._commands.stop(command)
+            case events.KillContainer():
+                self._commands.kill(command)
+            case events.RemoveContainer():
+                self._commands.remove(command)
+            case events.RenameContainer():
+                self._commands.rename(command)
+            case events.InstallContainer():
+                self._updates.install(command)
+            case events.ReserveRoom():
+                self._updates.reserve(command)
+            case events.ChangeContainer():
+                self._updates.change(command)
+            case _:
+                self._cluster_command(command)
+                self.context.emit(Answer(command.request))
 
-    def _change_catalog(
-        self, command: events.CreateShared | events.RemoveShared | events.TagImage
-    ) -> None:
-        if isinstance(command, events.CreateShared):
-            record = command.record
-            self.catalog.check_new(record, command.confined)
-            self.catalog.add(self.storage.place(record) if command.place else record)
-        elif isinstance(command, events.RemoveShared):
-            self.ties.check_unused(command.kind, command.name, command.abandon)
-            if command.abandon:
-                self.catalog.abandon(command.name)
-            self.catalog.remove(command.kind, command.name)
-        else:
-            self.catalog.images.tag(command)
-        self.context.emit(Answer(command.request))
-
-    def _decide(self) -> None:
-        self._roster.move_off()
-        if self._images_changed:
-            self._pin_waiting_images()
-        self.storage.refund()
-        self._claims.follow(self.planner.reconsider)
-        self._gangs.advance()
-        self.pool.seat_arrivals()
-        self._plan()
-        if self.offers.in_hand:
-            self.offers.answer()
-            self._plan()  # Plans that moved to an offer have left room behind.
-        while self.planner.arrivals and not self.planner.is_behind:
-            arrivals, self.planner.arrivals = self.planner.arrivals, {}
-            for container in arrivals:
-                if container in self.planner.queue:
-                    self._must_wait(container)
-            self._plan()  # One that gave up may have held room.
-        if self.pool.advance():
-            self._plan()
-        self._start_copies()
-        self._resyncs.ask_late_nodes()
-        if (demand := self._demands.current()) != self._demand:
-            self._demand = demand
-            self.context.emit(demand)
-
-    def _image_copied(self, event: events.ImageCopied) -> None:
-        self.planner.image_copied(event)
-        for command in self._changes.take_awaiting_image():
-            self._command(command)
-
-    def _start_copies(self) -> None:
-        while failures := self.planner.copies.start_due():
-            for failure in failures:
-                self._image_copied(failure)
-            self._plan()
-
-    def _pin_waiting_images(self) -> None:
-        """A node has reported an image, which may be the one that a waiting container names."""
-        self._images_changed = False
-        for line in list(self.planner.queue):
-            if line.need.runtime == protocol.DOCKER and not (line.need.image_ids or line.need.node):
-                for container in list(filter(self._lifecycle.pin_image, line.containers)):
-                    self.planner.reconsider(container)
-
-    def _plan(self) -> None:
-        self.planner.run()
-        while self._gangs.advance():
-            self.planner.run()
-
-    def _must_wait(self, container: Container) -> None:
-        """There is no room for it now. Only this kind of waiting counts against its time-out."""
-        context, limit = self.context, container.spec.queue_timeout
-        if limit is not None and not container.status.restarts:  # A policy never gives up.
-            due = container.status.queued_at + limit
-            if self.planner.has_victims(container):  # It would be a waste to give up now.
-                due = max(due, context.now + 1)
-            if due <= context.now:
-                waited = f"gave up after {limit:g} s in the queue" if limit else "there is no room"
-                self._lifecycle.fail_start(container, f"{waited}: {self.reason(container)}")
-                return
-            context.timers.set(container, due, lambda: self.planner.arrivals.setdefault(container))
-        self._lifecycle.promises.settle(container, Until.STARTED)
-        self._resyncs.waits(container)
+    def _cluster_command(self, command: events.ClusterCommand) -> None:
+        match command:
+            case events.CreateShared():
+                create_shared(self.state, command)
+            case events.RemoveShared():
+                remove_shared(self.state, command)
+            case events.ReleaseVolume():
+                release_volume(self.state, command.name)
+            case events.TagImage():
+                tag_image(self.state, command)
+            case events.NoteDigest():
+                note_digest(self.state, command)
+            case events.DrainNode():
+                self._nodes.drain(command)
+            case events.ForgetNode():
+                self._nodes.declare_gone(command.name)
+            case events.HoldMachine():
+                self.autoscaler.hold(command.name, not command.undo)
+            case events.RevokeCertificates():
+                self._revocations.add(protocol.Revoke(command.kind, command.name, self.context.now))
+                self.context.step.effects += self._revocations.unconfirmed()
+            case _:
+                assert_never(command)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from stower.common.http.exchange import Request, Response
 from stower.common.runtime.loop import Congestion
 from stower.common.runtime.waiting import Reactor
-from stower.framework.core.container import Container
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import DriverCall
 from stower.framework.drivers.abilities import Abilities
 
@@ -37,7 +37,7 @@ class DriverContext(NamedTuple):
     congestion: Congestion
     notes: Mapping[str, str]  # The values that the driver has stored with `Remember`.
     # The framework's containers. The driver must read them before it returns.
-    containers: Iterable[Container]
+    containers: Iterable[ContainerView]
 
 
 class DriverFactory(NamedTuple):

@@ -15,13 +15,13 @@ from stower.common.text.units import show_milli
 from stower.common.trust.identity import Role
 from stower.framework import providers
 from stower.framework.core.model import provider_calls
+from stower.framework.core.model.machines import node_of
 from stower.framework.core.model.provider_calls import (
     CallFailed,
     Failure,
     ProviderAnswer,
     ProviderCall,
 )
-from stower.framework.core.pool.types import node_of
 
 log = logging.getLogger(__name__)
 

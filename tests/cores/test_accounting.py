@@ -4,7 +4,7 @@ from stower.common.model import protocol
 from stower.common.model.protocol import Offer, Rescind, TaskState, Update
 from stower.common.model.resources import Claim, Resources
 from stower.common.text.units import GIB, MIB
-from stower.framework.core.model.events import Outcome, RemoveContainer, StartContainer
+from stower.framework.core.model.events import Code, RemoveContainer, StartContainer
 from tests.sim.world import ROUND, World, room
 
 
@@ -104,7 +104,7 @@ def test_the_queue_timeout_does_not_count_a_long_pull():
     world.run(25)
     [run] = world.runs
     assert 20 < run.started - began < 20 + ROUND
-    assert world.answers[start].outcome is Outcome.DONE
+    assert world.answers[start].code is Code.DONE
     assert world.container("a").status.error == ""
 
 
@@ -116,7 +116,7 @@ def test_an_overfilled_node_invents_no_room(world):
     node.node = protocol.Node("n1", room(8, 64 * GIB, gpus=2), "", node.node.runtimes)
     node.restart()
     world.run(1)
-    book = world.framework.core.ledger.accounts["n1"].book
+    book = world.framework.core.state.ledger.nodes["n1"].resources
     assert book.excess == Resources(milli_gpus=1000)
 
     world.ask(RemoveContainer("b", force=True))
@@ -178,7 +178,7 @@ def test_exited_containers_hold_nothing(world):
     world.submit("large", memory=2 * GIB)
     world.run(ROUND)
     assert world.running() == ["large"]
-    assert world.answer(StartContainer("old0")).outcome is Outcome.DONE
+    assert world.answer(StartContainer("old0")).code is Code.DONE
     assert world.reason("old0") == "its files are on n1; needs 512 MiB of memory, n1 has 0 B free"
 
 
@@ -193,6 +193,6 @@ def test_a_launch_on_an_expired_offer_keeps_its_place_and_costs_no_retry():
     world.framework.reactor.resume()  # The accept and the rescind cross.
     world.run(1)
     assert world.container("first").status.attempts == 2
-    assert world.container("first").faults == 0
-    assert world.answers[start].outcome is Outcome.DONE
+    assert world.container("first").node_failures == 0
+    assert world.answers[start].code is Code.DONE
     assert (len(world.runs), world.running(), world.booked("n1")) == (1, ["first"], 2)

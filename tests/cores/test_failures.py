@@ -8,10 +8,10 @@ from stower.common.model import protocol
 from stower.common.model.protocol import VOLUME, Accept, Task, TaskState, Update
 from stower.common.model.resources import NO_CLAIM
 from stower.framework.core.model.events import (
+    Code,
     CreateShared,
     DrainNode,
     ForgetNode,
-    Outcome,
     RemoveContainer,
     StartContainer,
     StopContainer,
@@ -137,9 +137,9 @@ def test_a_node_that_fails_every_launch_is_avoided(world, how, pause):
         world.run(pause)
     world.run(60)
     assert len(world.running()) == 12 and {run.node for run in world.runs} == {"n2", "n3"}
-    assert {world.answers[start].outcome for start in starts} == {Outcome.DONE}
+    assert {world.answers[start].code for start in starts} == {Code.DONE}
     assert world.sent["Launch"] <= 12 + 5
-    assert world.framework.core.ledger.accounts["n1"].failures
+    assert world.framework.core.state.ledger.nodes["n1"].failures
 
 
 def test_a_container_that_fails_everywhere_blames_no_node(world):
@@ -148,7 +148,7 @@ def test_a_container_that_fails_everywhere_blames_no_node(world):
     start = world.submit("a")
     world.run(1)
     assert (world.answers[start].message, world.sent["Launch"]) == ("something went wrong", 2)
-    assert not any(each.failures for each in world.framework.core.ledger.accounts.values())
+    assert not any(each.failures for each in world.framework.core.state.ledger.nodes.values())
 
 
 def test_no_gpu_is_given_twice_after_restarts(world):
@@ -220,7 +220,7 @@ def test_work_sent_to_a_node_that_has_just_died_runs_elsewhere_once(world, what)
     starts = [world.submit(f"job{number}") for number in range(6)]
     world.run(11)
     assert [run.node for run in world.runs] == ["n2"] * 6
-    assert {world.answers[start].outcome for start in starts} == {Outcome.DONE}
+    assert {world.answers[start].code for start in starts} == {Code.DONE}
 
 
 @pytest.mark.parametrize("who", ["master", "framework", "n1", "all"])
@@ -265,12 +265,12 @@ def test_a_forgotten_node_that_returns_removes_its_containers_first(world):
     node = world.add_node("n1", cpus=1)
     world.submit("a")
     world.run(1)
-    assert world.answer(ForgetNode("n1")).outcome is Outcome.CONFLICT
+    assert world.answer(ForgetNode("n1")).code is Code.CONFLICT
     cut_off(world, "n1")
     world.run(11)
     world.answer(ForgetNode("n1"))
     world.run(1)
-    assert (world.phase("a"), world.framework.core.ledger.nodes()) == ("exited", [])
+    assert (world.phase("a"), world.framework.core.state.ledger.described()) == ("exited", [])
     world.master.restart()
     world.network.isolated.clear()
     world.run(2)
@@ -344,7 +344,7 @@ def test_a_node_that_the_master_has_lost_track_of_is_away_and_can_be_forgotten(w
         world.framework.restart()
     world.run(32)
     assert nodes_of(world, "moves") == ["n1", "n2"]
-    assert world.answer(ForgetNode("n1")).outcome is Outcome.DONE
+    assert world.answer(ForgetNode("n1")).code is Code.DONE
     world.run(ROUND)
     assert world.container("stays").status.exit_code == 255
 

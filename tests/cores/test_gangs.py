@@ -3,7 +3,7 @@
 import pytest
 
 from stower.common.model import protocol
-from stower.framework.core.model.events import Outcome
+from stower.framework.core.model.events import Code
 from stower.framework.core.model.options import Gang
 from stower.framework.core.model.rules import parse_rules
 from tests.sim.world import ROUND, World
@@ -118,7 +118,7 @@ def test_members_must_agree_on_the_size(world):
     submit(world, count=1)
     asked = world.create("other", gang=Gang("g", 3))
     world.run(ROUND)
-    assert world.answers[asked].outcome is Outcome.CONFLICT
+    assert world.answers[asked].code is Code.CONFLICT
 
 
 @pytest.mark.parametrize("strategy", ["pack", "spread"])

@@ -133,7 +133,7 @@ def test_containers_keep_their_cards_when_the_operator_excludes_another(world):
     world.run(1)
     assert world.container("running").status.claim.devices == (0,)
     world.answer(events.StartContainer(world.ids["stopped"]))
-    assert world.container("stopped").status.devices == (1,)
+    assert world.container("stopped").status.binding.devices == (1,)
 
 
 def test_a_card_stays_booked_when_its_uuid_cannot_be_read_after_a_restart(world):

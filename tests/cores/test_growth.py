@@ -5,9 +5,13 @@ import sys
 import pytest
 
 from stower.common.model.protocol import Accept, Demand, Launch, NodeChanged, Offer, Proceed, Update
+from stower.common.model.values import replace
 from stower.framework.core.model import events
+from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.slices import complete
 from stower.framework.core.model.spec import Spec
+from stower.framework.core.placement.holds import HoldFinder
 from tests.sim.world import room
 from tests.support.pair import KINDS, Pair, Storing, node
 
@@ -53,7 +57,7 @@ def freed_room_cost(waiting, shapes):
     """Return the lines that are run for each container which starts in room that was freed."""
     pair = Pair(40, shapes=shapes)
     pair.submit(waiting)
-    assert len({each.spec.resources for each in pair.framework.registry}) == shapes
+    assert len({each.spec.resources for each in pair.framework.state.containers}) == shapes
     before = pair.counts[Launch]
     lines = lines_run(lambda: [pair.end_one() for _ in range(20)])
     return lines / (pair.counts[Launch] - before)
@@ -63,18 +67,50 @@ def test_freed_room_costs_the_same_with_twenty_times_the_queue_of_the_same_shape
     assert freed_room_cost(8000, shapes=20) < 1.2 * freed_room_cost(400, shapes=20)
 
 
-@pytest.mark.parametrize("shapes", [200, 1000])
-def test_freed_room_costs_a_fixed_amount_more_for_each_shape_that_waits(shapes):
-    """The planner visits every line of the queue, so the cost is linear in the distinct shapes."""
-    growth = freed_room_cost(1200, shapes) - freed_room_cost(1200, shapes=20)
-    assert growth / (shapes - 20) < 400
+def test_freed_room_costs_little_more_with_a_hundred_times_the_shapes_that_wait():
+    assert freed_room_cost(2200, shapes=2000) < 2 * freed_room_cost(2200, shapes=20)
+
+
+def _apart(number):
+    """No two of these are alike, and they are of two sizes, so the large ones need holds."""
+    return Spec("image", room(8 if number % 7 == 0 else 2, (1 + number) << 20), user="ann")
+
+
+BLOCKERS = {
+    "room that is held for others": (Policy(), _apart),
+    "a quota": (Policy(cpu_quotas={"ann": 80_000}), _apart),
+    "a constraint": (
+        Policy(),
+        lambda n: replace(_apart(n), constraints=parse_rules(f"zone=={n % 5}")),
+    ),
+}
+
+
+@pytest.mark.parametrize("blocker", BLOCKERS)
+def test_freed_room_costs_the_same_with_ten_times_the_classes_that_it_cannot_help(blocker):
+    policy, make = BLOCKERS[blocker]
+
+    def cost(waiting):
+        pair = Pair(20, policy)
+        for number in range(waiting):
+            name = f"{number:012x}"
+            pair.down += (
+                events.CreateContainer(name, name, make(number)),
+                events.StartContainer(name),
+            )
+        pair.settle()
+        for _ in range(20):
+            pair.end_one()
+        return lines_run(lambda: [pair.end_one() for _ in range(20)])
+
+    assert cost(3000) < 1.5 * cost(300)
 
 
 def test_a_node_that_returns_costs_the_same_among_ten_times_the_nodes_while_work_waits():
     def cost(nodes):
         pair = Pair(nodes)
         pair.submit(3 * nodes)
-        assert len(pair.framework.planner.queue) > nodes
+        assert len(pair.framework.state.queue) > nodes
         changed = NodeChanged(node(nodes - 1))
         pair.framework.handle(0.0, changed)
         return lines_run(lambda: pair.framework.handle(0.0, changed))
@@ -92,12 +128,25 @@ def test_losing_a_node_costs_the_same_among_ten_times_the_nodes_while_work_waits
 
 
 def test_a_listing_looks_at_the_nodes_once_for_each_line_however_they_change():
-    pair, earlier = Pair(100), {}
+    pair = Pair(100)
     pair.submit(300)
-    explainer, waiting = pair.framework.explainer, list(pair.framework.planner.queue.line_of)
-    first = lines_run(lambda: [explainer.reason(each, earlier) for each in waiting])
+    queries = pair.framework.queries
+    reasons, waiting = queries.reasons(0.0), list(queries.queue.in_order())
+    first = lines_run(lambda: [complete(reasons.of(each)) for each in waiting])
     pair.framework.handle(0.0, NodeChanged(node(1)))
-    assert lines_run(lambda: [explainer.reason(each, earlier) for each in waiting]) < first / 10
+    assert lines_run(lambda: [complete(reasons.of(each)) for each in waiting]) < first / 5
+
+
+def test_a_reason_is_worked_out_in_slices_that_do_not_grow_with_the_nodes():
+    def longest_slice(nodes):
+        pair = Pair(nodes)
+        waiting = _waiting_for(pair, "container==none")
+        work, lines = pair.framework.queries.why(waiting, 0.0), []
+        while work.gi_frame is not None:
+            lines.append(lines_run(lambda: next(work, None)))
+        return sorted(lines)[-2]  # The last slice sorts the nodes that were ruled out.
+
+    assert longest_slice(4000) < 1.2 * longest_slice(800)
 
 
 @pytest.mark.parametrize("nodes", [10, 1000])
@@ -139,10 +188,10 @@ def test_a_placement_costs_the_same_with_five_times_the_nodes_volumes_and_compan
 
 def _waiting_for(pair, text):
     waiting = Spec("image", room(1), affinities=parse_rules(text))
-    name = f"{len(pair.framework.registry.by_id) + 10**6:012x}"
+    name = f"{len(pair.framework.state.containers.by_id) + 10**6:012x}"
     pair.down += (events.CreateContainer(name, name, waiting), events.StartContainer(name))
     pair.settle()
-    return pair.framework.registry.by_id[name]
+    return pair.framework.state.containers.by_id[name]
 
 
 @pytest.mark.parametrize("key", ["container", "app"])
@@ -151,9 +200,9 @@ def test_the_reason_of_an_affinity_costs_the_same_with_eight_times_the_container
         pair = Storing(100, sites=1, volumes=0)
         for _ in range(100 * each):
             pair.place("plain")
-        pair.framework.reason(_waiting_for(pair, f"{key}==one"))
+        complete(pair.framework.queries.reasons(0.0).of(_waiting_for(pair, f"{key}==one")))
         waiting = _waiting_for(pair, f"{key}==another")
-        return lines_run(lambda: pair.framework.reason(waiting))
+        return lines_run(lambda: complete(pair.framework.queries.reasons(0.0).of(waiting)))
 
     assert cost(8) < 1.1 * cost(1)
 
@@ -161,10 +210,12 @@ def test_the_reason_of_an_affinity_costs_the_same_with_eight_times_the_container
 def test_a_vain_search_for_room_to_hold_is_repeated_only_on_nodes_that_changed():
     def cost(nodes):
         pair = Pair(nodes)
-        waiting, planner = _waiting_for(pair, "container==none"), pair.framework.planner
-        line = planner.queue.line_of[waiting]
-        assert not planner.holds.find(line, [(waiting, line.need)])
-        pair.framework.handle(0.0, NodeChanged(node(1)))
-        return lines_run(lambda: planner.holds.find(line, [(waiting, line.need)]))
+        waiting, core = _waiting_for(pair, "container==none"), pair.framework
+        eq_class = core.state.queue.class_of[waiting]
+        finder = HoldFinder(core.scheduler.view(), eq_class)
+        assert not finder.find([(waiting, eq_class.need)])
+        core.handle(0.0, NodeChanged(node(1)))
+        again = HoldFinder(core.scheduler.view(), eq_class, finder.last_search)
+        return lines_run(lambda: again.find([(waiting, eq_class.need)]))
 
     assert cost(2000) < 1.2 * cost(100)

@@ -80,7 +80,7 @@ def test_short_jobs_do_not_wait_for_a_slow_copy_while_the_first_node_is_idle(wor
 def test_files_can_be_put_on_a_node_that_lacks_the_image(world):
     image = cluster(world, 2)
     world.create("a", constraints=parse_rules("node==n1"), **image)
-    assert world.answer(events.InstallContainer(world.ids["a"]), 3).outcome is events.Outcome.DONE
+    assert world.answer(events.InstallContainer(world.ids["a"]), 3).code is events.Code.DONE
     assert (world.container("a").status.node, targets(world)) == ("n1", ["n1"])
 
 
@@ -166,7 +166,7 @@ def test_a_container_created_before_any_node_was_known_gets_the_image_of_its_nam
 @pytest.fixture
 def images(world):
     cluster(world, 3)
-    return world.framework.core.catalog.images
+    return world.framework.core.state.images
 
 
 def test_a_name_means_the_image_built_last_with_all_its_ids(world, images):
@@ -179,7 +179,7 @@ def test_a_name_means_the_image_built_last_with_all_its_ids(world, images):
     assert images.rival_nodes("x") == ["n0"]
     spec = images.pinned(Spec("x", room(1)))
     assert spec.image_fingerprint == "new"
-    assert images.name_to_give(world.framework.core.ledger.account("n0"), spec) == ""
+    assert images.name_to_give(world.framework.core.state.ledger.node("n0"), spec) == ""
 
     world.answer(events.TagImage("x:latest", (image_id(n0.engine, "old"),)))
     assert (images.ids("x"), images.rival_nodes("x")) == ([image_id(n0.engine, "old")], [])
@@ -196,7 +196,7 @@ def test_a_digest_counts_only_if_it_is_known_to_be_a_registrys(world, images):
     world.answer(events.NoteDigest("built:latest", own_id))
     world.framework.restart()
     world.run(1)
-    images = world.framework.core.catalog.images
+    images = world.framework.core.state.images
     assert images.digest_of("built") == f"built@{own_id}"
 
     del n0.engine.images[own_id]

@@ -3,8 +3,8 @@
 import pytest
 
 from stower.framework.core.model.events import (
+    Code,
     KillContainer,
-    Outcome,
     RemoveContainer,
     RenameContainer,
     StartContainer,
@@ -53,7 +53,7 @@ def restarting(world):
 def test_stop_kill_and_remove_are_prompt_and_final_in_every_state(world, state, command):
     world.add_node("n1", cpus=1)
     state(world)
-    assert world.answer(command).outcome is Outcome.DONE
+    assert world.answer(command).code is Code.DONE
     runs = len(world.runs_of("a"))
     world.run(200)
     assert (world.running(), len(world.runs_of("a")), world.booked("n1")) == ([], runs, 0)
@@ -67,17 +67,17 @@ def test_stop_kill_and_remove_are_prompt_and_final_in_every_state(world, state, 
 def test_a_name_is_taken_once_however_many_ask_at_once(world):
     creates = [world.create("web") for _ in range(20)]
     world.run(ROUND)
-    outcomes = [world.answers[create].outcome for create in creates]
-    assert outcomes == [Outcome.DONE] + [Outcome.CONFLICT] * 19
+    outcomes = [world.answers[create].code for create in creates]
+    assert outcomes == [Code.DONE] + [Code.CONFLICT] * 19
 
 
 def test_a_name_is_free_again_after_a_rename_or_a_removal_on_an_unreachable_node(world):
     world.add_node("n1", cpus=2)
     unreachable(world)
     world.create("b")
-    assert world.answer(RenameContainer("b", "a")).outcome is Outcome.CONFLICT
+    assert world.answer(RenameContainer("b", "a")).code is Code.CONFLICT
     world.answer(RemoveContainer("a", force=True))
-    assert world.answer(RenameContainer("b", "a")).outcome is Outcome.DONE
+    assert world.answer(RenameContainer("b", "a")).code is Code.DONE
     assert world.booked("n1") == 1  # Unreachable is not dead.
 
 
@@ -96,7 +96,7 @@ def test_a_start_that_failed_never_happens_and_frees_its_room(world):
     start = world.submit("a", job={"unstartable": True})
     world.submit("b")
     world.run(100)
-    assert world.answers[start].outcome is Outcome.FAILED
+    assert world.answers[start].code is Code.FAILED
     assert (world.phase("a"), world.container("a").status.exit_code) == ("created", 127)
     assert world.running() == ["b"]
     assert len(world.nodes["n1"].engine.boxes) == 1
@@ -107,7 +107,7 @@ def test_a_start_that_fails_after_it_was_queued_ends_as_an_exit(world):
     world.submit("blocker", seconds=5)
     start = world.submit("a", job={"unstartable": True})
     world.run(10)
-    assert world.answers[start].outcome is Outcome.DONE
+    assert world.answers[start].code is Code.DONE
     status = world.container("a").status
     assert (world.phase("a"), status.exit_code) == ("exited", 127)
     assert "executable file not found" in status.error
@@ -119,18 +119,18 @@ def test_a_start_is_answered_within_thirty_seconds_and_still_happens(world):
     world.run(29)
     assert start not in world.answers
     world.run(1 + ROUND)
-    assert world.answers[start].outcome is Outcome.DONE
+    assert world.answers[start].code is Code.DONE
     world.run(25)
     assert world.running() == ["a"]
 
 
-@pytest.mark.parametrize(("timeout", "outcome"), [(0.0, Outcome.FAILED), (5.0, Outcome.DONE)])
+@pytest.mark.parametrize(("timeout", "outcome"), [(0.0, Code.FAILED), (5.0, Code.DONE)])
 def test_a_queue_timeout_gives_up_with_the_reason(world, timeout, outcome):
     world.add_node("n1", cpus=1)
     world.submit("blocker", seconds=6)
     start = world.submit("a", queue_timeout=timeout)
     world.run(20)
-    assert world.answers[start].outcome is outcome
+    assert world.answers[start].code is outcome
     assert world.container("a").status.error.endswith("needs 1 CPU, n1 has 0 free")
     assert world.runs_of("a") == []
 
@@ -140,7 +140,7 @@ def test_auto_remove_follows_an_exit_and_a_failed_start(world):
     world.submit("ran", seconds=1, auto_remove=True)
     world.submit("failed", job={"unstartable": True}, auto_remove=True)
     world.run(2)
-    assert (list(world.framework.core.registry), engine.boxes) == ([], {})
+    assert (list(world.framework.core.state.containers), engine.boxes) == ([], {})
 
 
 def test_a_container_that_has_run_restarts_on_its_node(world):
@@ -174,7 +174,7 @@ def test_restart_runs_it_again_and_does_not_auto_remove(world):
     world.add_node("n1", cpus=1)
     world.submit("a", auto_remove=True)
     world.run(ROUND)
-    assert world.answer(StopContainer("a", start_again=True)).outcome is Outcome.DONE
+    assert world.answer(StopContainer("a", start_again=True)).code is Code.DONE
     assert ([run.exit_code for run in world.runs], world.phase("a")) == ([143, None], "running")
 
 
@@ -197,7 +197,7 @@ def test_a_start_after_a_stop_on_an_unreachable_node_is_not_lost(world):
     world.add_node("n1", cpus=1)
     unreachable(world)
     world.answer(StopContainer("a"))
-    assert world.answer(StartContainer("a")).outcome is Outcome.DONE
+    assert world.answer(StartContainer("a")).code is Code.DONE
     world.run(40)
     assert [run.exit_code for run in world.runs] == [143, None]
 

@@ -3,8 +3,8 @@
 from stower.common.model.protocol import Accept, Demand, Offer
 from stower.common.model.resources import Port
 from stower.common.text.units import GIB
-from stower.framework.core.model.events import Outcome, RemoveContainer
-from stower.framework.core.placement.planner import MOST_PLANS
+from stower.framework.core.model.events import Code, RemoveContainer
+from stower.framework.core.placement.scheduler import MOST_PLANS
 from tests.sim.world import ROUND, room
 
 
@@ -24,7 +24,7 @@ def test_forty_containers_go_on_one_offer_and_a_neighbour_gets_the_rest_at_once(
     neighbour.want(room(1), 100)
     world.run(0.02)
 
-    [record] = world.framework.core.offers.history
+    [record] = world.framework.core.state.offer_history
     assert (record.offered.milli_cpus, record.declined.milli_cpus) == (8000, 4000)
     assert [len(accept.tasks) for accept in accepts(world)] == [40]
     assert [offer.resources.milli_cpus for offer in neighbour.got(Offer)] == [4000]
@@ -96,9 +96,9 @@ def test_what_can_never_fit_is_refused_naming_the_largest_node(world):
     world.add_node("large", cpus=4, memory=8 * GIB)
     create = world.create("a", cpus=6)
     world.run(ROUND)
-    assert world.answers[create].outcome is Outcome.INVALID
+    assert world.answers[create].code is Code.INVALID
     assert "the largest node, large, has 4 CPU, 8 GiB" in world.answers[create].message
-    assert list(world.framework.core.registry) == []
+    assert list(world.framework.core.state.containers) == []
 
 
 def test_the_reason_counts_nodes_by_cause(world):

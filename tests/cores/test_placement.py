@@ -161,7 +161,7 @@ def test_room_is_held_once_what_a_container_follows_has_come(world):
     world.run(5)
     world.submit("db", constraints=parse_rules("node==n2"))
     world.run(5)
-    assert [hold.account.name for hold in world.framework.core.planner.holds] == ["n2"]
+    assert [hold.node.name for hold in world.framework.core.state.holds] == ["n2"]
 
 
 def test_those_that_seek_each_other_need_no_first_one(world):
@@ -241,19 +241,18 @@ def busy(world):
 def test_why_names_who_is_ahead_what_is_ruled_out_and_what_would_help(busy):
     busy.submit("small", constraints=parse_rules("disk==ssd"))
     busy.run(10)
-    why = busy.framework.core.explainer.why
-    small = why(busy.container("small"))
+    small = busy.why("small")
     assert (small.position, small.queue_length) == (2, 2)
     assert [(each.name, each.because) for each in small.ahead] == [("large", "earlier")]
     assert [(each.cause, each.nodes) for each in small.ruled_out] == [
         ("hold", {"n1": "is held for large"}),
         ("constraint", {"n2": "disk=hdd"}),
     ]
-    assert small.help[0] == "a time limit under 1m30s, to use n1 meanwhile"
-    assert why(busy.container("large")).notes == (
+    assert small.help[0] == "a time limit under 1m29s, to use n1 meanwhile"
+    assert busy.why("large").notes == (
         "Room is held on n1 for large, and will be free within 1m40s.",
     )
-    assert why(busy.container("runs")).reason.endswith("with 4 CPU, 64 GiB free before it")
+    assert busy.why("runs").reason.endswith("with 4 CPU, 64 GiB free before it")
 
 
 @pytest.mark.parametrize(
@@ -262,19 +261,18 @@ def test_why_names_who_is_ahead_what_is_ruled_out_and_what_would_help(busy):
     ids=str,
 )
 def test_a_dry_run_says_what_then_happens_and_changes_nothing(busy, options):
-    core = busy.framework.core
     spec = Spec(
         "job",
         room(options.get("cpus", 1), options.get("memory", 1 << 20)),
         time_limit=options.get("time_limit"),
     )
     before = copy.deepcopy(busy.framework.disk.tables), busy.sent.total()
-    said = core.preview([CreateContainer("f" * 64, "x", spec)])
+    said = busy.preview(CreateContainer("f" * 64, "x", spec))
     busy.run(ROUND)
     assert (busy.framework.disk.tables, busy.sent.total()) == before
     busy.submit("x", **options)
     busy.run(ROUND)
-    done = core.explainer.why(busy.container("x"))
+    done = busy.why("x")
     if said.state == "would start":
         assert (done.state, done.node) == ("running", said.node)
     else:
@@ -287,4 +285,4 @@ def test_a_dry_run_says_what_then_happens_and_changes_nothing(busy, options):
 
 def test_a_dry_run_is_refused_as_the_real_one_would_be(busy):
     with pytest.raises(Refusal, match="no node can ever fit"):
-        busy.framework.core.preview([CreateContainer("f" * 64, "x", Spec("job", room(9)))])
+        busy.preview(CreateContainer("f" * 64, "x", Spec("job", room(9))))

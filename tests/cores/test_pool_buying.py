@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stower.common.model.protocol import NETWORK
 from stower.common.text.units import GIB
 from stower.framework.core.model import provider_calls
-from stower.framework.core.model.events import CreateShared, Outcome, StartContainer
+from stower.framework.core.model.events import Code, CreateShared, StartContainer
 from stower.framework.core.model.options import Gang
 from stower.framework.core.model.provider_calls import CallFailed, Failure
 from stower.framework.core.model.rules import parse_rules
@@ -192,7 +192,7 @@ def test_what_no_type_can_hold_is_refused_at_once(types, options, complaint):
     world = pooled(types, max_machines=2)
     request = world.submit_array("job", **{"count": 1} | options)
     world.run(BOOT)
-    assert world.answers[request].outcome is Outcome.INVALID
+    assert world.answers[request].code is Code.INVALID
     assert complaint in world.answers[request].message and not world.cloud.bought
 
 
@@ -317,7 +317,7 @@ def test_the_next_zone_is_tried_first_and_a_lack_of_capacity_counts_before_other
     world.submit("late", cpus=4)
     world.run(2)
     assert "type four is out (capacity)" in world.reason("late")
-    assert not world.framework.core.pool.limits.quota
+    assert not world.framework.core.autoscaler.limits.quota
 
 
 def test_at_the_quota_buying_stops_until_a_machine_has_gone_and_the_next_in_line_loses_nothing():
@@ -337,7 +337,7 @@ def test_the_quota_is_probed_one_above_what_has_been_seen_running():
     world.cloud.quota = 8
     world.submit_array("job", 12, cpus=4)
     world.run(BOOT + 2)
-    limits = world.framework.core.pool.limits
+    limits = world.framework.core.autoscaler.limits
     assert limits.quota == 8
     world.cloud.quota = None
     assert world.run(700, until=lambda: len(world.cloud.bought) == 9)
@@ -347,7 +347,7 @@ def test_the_quota_is_probed_one_above_what_has_been_seen_running():
     assert (len(world.cloud.bought), limits.quota) == (10, 9)
     world.run(60)
     world.framework.restart()
-    assert (len(world.running()), world.framework.core.pool.limits.quota) == (12, 12)
+    assert (len(world.running()), world.framework.core.autoscaler.limits.quota) == (12, 12)
 
 
 def test_a_first_estimate_of_the_quota_is_kept_to():
@@ -509,7 +509,7 @@ def test_a_gang_whose_last_machine_is_not_to_be_had_gives_the_others_back():
     world.cloud.fails = lambda call: len(world.cloud.alive()) > 1 and out_of("four")(call)
     world.submit_array("rank", 3, cpus=4, gang=Gang("g", 3))
     world.run(36_000)
-    assert world.framework.core.pool.machines.spent(0) < 0.05 * 2 * 10 * 100_000
+    assert world.framework.core.autoscaler.machines.spent(0) < 0.05 * 2 * 10 * 100_000
     assert "its gang will be tried again later: type four is out" in world.reason("rank-0")
 
 

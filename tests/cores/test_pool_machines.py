@@ -33,7 +33,9 @@ def with_machine(types=FOUR, **settings):
 
 def is_forgotten(world):
     core = world.framework.core
-    return not (len(core.pool.machines) or core.ledger.accounts or world.master.core.cluster.nodes)
+    return not (
+        len(core.autoscaler.machines) or core.state.ledger.nodes or world.master.core.cluster.nodes
+    )
 
 
 def test_an_idle_machine_is_released_and_leaves_its_cost_and_its_exit_statuses():
@@ -43,7 +45,7 @@ def test_an_idle_machine_is_released_and_leaves_its_cost_and_its_exit_statuses()
     world.run(3)
     assert machine.ended and is_forgotten(world)
     world.framework.restart()
-    cost = world.framework.core.pool.machines.spent(0) / 1e6
+    cost = world.framework.core.autoscaler.machines.spent(0) / 1e6
     assert cost == pytest.approx(0.10 * (machine.ended - machine.at) / 3600, rel=0.02)
     assert (world.phase("first"), world.container("first").status.exit_code) == ("exited", 0)
 

@@ -3,7 +3,7 @@
 import pytest
 
 from stower.common.model import protocol
-from stower.framework.core.model.events import Outcome, RemoveContainer
+from stower.framework.core.model.events import Code, RemoveContainer
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
 from stower.framework.core.model.spec import Restart
@@ -95,7 +95,7 @@ def test_a_job_that_is_too_big_for_any_node_blocks_nothing(world):
     ]
     world.run(5)
     assert (world.running(), world.booked("n1")) == (["a", "c", "d"], 3)
-    assert world.answers[answers[1]].outcome is not Outcome.DONE
+    assert world.answers[answers[1]].code is not Code.DONE
 
 
 @pytest.mark.parametrize(

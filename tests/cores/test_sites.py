@@ -9,13 +9,13 @@ from stower.common.config.settings import SiteSettings
 from stower.common.model.protocol import Resync
 from stower.common.runtime.step import Received
 from stower.common.text.units import GIB
-from stower.framework.core.model.events import DrainNode, Outcome
+from stower.framework.core.model.events import Code, DrainNode
 from stower.framework.core.model.options import Gang, Split
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
 from stower.framework.core.model.spec import Flavor
 from stower.framework.core.placement.filters import places
-from stower.framework.core.placement.need import Need
+from stower.framework.core.state.requirements import Requirements
 from tests.sim.world import ROUND, World, room
 from tests.support.volumes import sticky
 
@@ -122,7 +122,7 @@ def test_each_site_gives_its_reason():
     world.answer(DrainNode("b0"))
     world.run(ROUND)
     submit(world, 2, cpus=2)
-    assert world.framework.core.explainer.why(world.container("w-1")).sites == {
+    assert world.why("w-1").sites == {
         "a": "a0 is too small",
         "b": "b0 is drained",
         "c": "needs 2 CPU, c0 has 0 free",
@@ -154,7 +154,7 @@ def test_a_flavor_that_exceeds_a_quota_or_every_node_is_passed_over():
     assert sizes(world) == [2, 4]
     request = world.create("never", flavors=(Flavor("huge", room(64)),))
     world.run(ROUND)
-    assert world.answers[request].outcome is Outcome.INVALID
+    assert world.answers[request].code is Code.INVALID
 
 
 def test_a_replacement_chooses_its_flavor_afresh():
@@ -169,16 +169,16 @@ def test_a_replacement_chooses_its_flavor_afresh():
 def test_placing_deducts_at_once_from_every_flavor_and_from_the_disk():
     world = sites(a=8)
     world.nodes["a0"].engine.pull_seconds = 20
-    account = world.framework.core.ledger.accounts["a0"]
+    node = world.framework.core.state.ledger.nodes["a0"]
     submit(world, 1, flavors=(LARGE,), **sticky("data", size=3 * GIB))
-    left = [places(Need("docker", each.resources), account) for each in (LARGE, SMALL)]
-    assert (world.runs, left, account.free_disk) == ([], [1, 2], 7 * GIB)
+    left = [places(Requirements("docker", each.resources), node) for each in (LARGE, SMALL)]
+    assert (world.runs, left, node.free_disk) == ([], [1, 2], 7 * GIB)
 
 
 def test_parts_of_gpus_are_counted_device_by_device(world):
     world.add_node("n1", cpus=64, gpus=2)
-    account = world.framework.core.ledger.accounts["n1"]
-    assert places(Need("docker", room(1, gpus=0.6)), account) == 2
+    node = world.framework.core.state.ledger.nodes["n1"]
+    assert places(Requirements("docker", room(1, gpus=0.6)), node) == 2
 
 
 def late_site(world, nodes, cpus):
@@ -207,8 +207,8 @@ def test_a_task_counts_once_whichever_of_report_and_deduction_comes_first(world,
     world.add_node("n0", cpus=4, report_seconds=60.0)
     world.run(60 - ROUND + lead)
     world.submit("a", cpus=2)
-    account, seen = world.framework.core.ledger.accounts["n0"], []
-    world.run(61, until=lambda: seen.append(account.book.used.milli_cpus))
+    node, seen = world.framework.core.state.ledger.nodes["n0"], []
+    world.run(61, until=lambda: seen.append(node.resources.used.milli_cpus))
     assert sorted(seen) == seen and set(seen) == {0, 2000}
 
 

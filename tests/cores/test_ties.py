@@ -4,9 +4,9 @@ from stower.common.model.protocol import NETWORK, VOLUME
 from stower.common.model.resources import NOTHING
 from stower.common.text.units import GIB
 from stower.framework.core.model.events import (
+    Code,
     CreateShared,
     InstallContainer,
-    Outcome,
     RemoveContainer,
     RemoveShared,
     ReserveRoom,
@@ -52,7 +52,7 @@ def test_a_volume_stays_where_it_is_when_its_users_have_gone(world):
     world.submit("reader", uses=(volume,))
     world.run(10)
     assert [run.node for run in world.runs] == ["n1"] * 3
-    assert world.answer(RemoveShared(*volume)).outcome is Outcome.CONFLICT
+    assert world.answer(RemoveShared(*volume)).code is Code.CONFLICT
 
 
 def test_two_networks_that_a_third_container_will_join_are_not_parted(world):
@@ -91,12 +91,12 @@ def test_a_container_waits_for_the_queued_one_whose_namespace_it_shares(world):
 def test_installing_takes_no_room_and_a_start_meanwhile_follows_it(world):
     engine = world.add_node("n1", cpus=1).engine
     world.create("idle")
-    assert world.answer(InstallContainer("idle")).outcome is Outcome.DONE
+    assert world.answer(InstallContainer("idle")).code is Code.DONE
     assert (len(engine.boxes), world.runs, world.booked("n1")) == (1, [], 0)
     world.create("a")
     requests = [world.ask(InstallContainer("a")), world.ask(StartContainer("a"))]
     world.run(1)
-    assert [world.answers[each].outcome for each in requests] == [Outcome.DONE] * 2
+    assert [world.answers[each].code for each in requests] == [Code.DONE] * 2
     assert world.running() == ["a"]
     world.answer(RemoveContainer("idle"))
     assert len(engine.boxes) == 1
@@ -113,7 +113,7 @@ def test_of_a_growth_and_another_frameworks_launch_exactly_one_takes_effect(worl
         world.run(0.01)
         growth = world.ask(ReserveRoom("a", room(1, 6 * GIB)))
         world.run(ROUND)
-        grown = world.answers[growth].outcome is Outcome.DONE
+        grown = world.answers[growth].code is Code.DONE
         assert grown != (len(world.running()) == 2)
         outcomes.add(grown)
         world.answer(ReserveRoom("a", NOTHING))

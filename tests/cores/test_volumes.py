@@ -5,11 +5,11 @@ import pytest
 from stower.common.model.protocol import VOLUME
 from stower.common.text.units import GIB
 from stower.framework.core.model.events import (
+    Code,
     CreateContainer,
     CreateShared,
     DrainNode,
     ForgetNode,
-    Outcome,
     ReleaseVolume,
     RemoveContainer,
     RemoveShared,
@@ -36,11 +36,11 @@ def create(world, name, **terms):
 
 
 def volume(world, name):
-    return world.framework.core.catalog.shared[VOLUME, name]
+    return world.framework.core.state.catalog.shared[VOLUME, name]
 
 
 def state(world, name):
-    return world.framework.core.storage.state(volume(world, name)).value
+    return world.framework.core.state.catalog.volume_state(volume(world, name)).value
 
 
 def on_engines(world):
@@ -48,7 +48,7 @@ def on_engines(world):
 
 
 def disks(world):
-    return [each.disk_used // GIB for each in world.framework.core.ledger.accounts.values()]
+    return [each.disk_used // GIB for each in world.framework.core.state.ledger.nodes.values()]
 
 
 def had(world, name):
@@ -89,11 +89,11 @@ def test_a_volume_that_no_node_can_take_is_refused_with_the_nodes_lost_to_each_c
 def test_the_terms_of_a_volume_cannot_be_changed(world):
     nodes(world)
     create(world, "v", size=2 * GIB)
-    assert create(world, "v", size=2 * GIB).outcome is Outcome.UNCHANGED
-    assert create(world, "v", size=GIB).outcome is Outcome.CONFLICT
+    assert create(world, "v", size=2 * GIB).code is Code.UNCHANGED
+    assert create(world, "v", size=GIB).code is Code.CONFLICT
     request = world.create("a", **mounts("v", size=GIB))
     world.run(ROUND)
-    assert world.answers[request].outcome is Outcome.CONFLICT
+    assert world.answers[request].code is Code.CONFLICT
 
 
 def test_a_reader_waits_for_the_node_of_its_volume_and_no_twin_appears(world):
@@ -140,7 +140,7 @@ def test_a_volume_larger_than_any_disk_is_refused_with_its_container(world):
     request = world.create("a", **mounts("v", size=11 * GIB))
     world.run(ROUND)
     assert "11 GiB: the largest disk that would do has 10 GiB" in world.answers[request].message
-    assert not world.framework.core.catalog.shared
+    assert not world.framework.core.state.catalog.shared
 
 
 @pytest.mark.parametrize("options", [mounts("v", size=4 * GIB), sticky("v", size=4 * GIB)])
@@ -157,7 +157,7 @@ def test_a_failed_launch_gives_its_disk_back_exactly_once(world, options):
     world.framework.loop.submit(failure)
     world.run(ROUND)
     assert (disks(world), on_engines(world)) == ([3], {})
-    assert [each.name for each in world.framework.core.catalog.bound_to("n1")] == ["other"]
+    assert [each.name for each in world.framework.core.state.catalog.bound_to("n1")] == ["other"]
 
 
 def test_a_launch_on_a_node_that_has_just_died_leaves_no_volume_there(world):
@@ -216,7 +216,7 @@ def test_each_member_claims_its_own_and_the_claims_outlive_them_and_stower(world
     nodes(world, cpus=1)
     array(world, 2, seconds=1, auto_remove=True)
     world.run(3)
-    assert not world.framework.core.registry.by_key
+    assert not world.framework.core.state.containers.by_key
     world.framework.restart()
     world.master.restart()
     world.run(1)
@@ -337,7 +337,7 @@ def test_a_released_volume_lets_its_container_go_and_the_others_stay(
     world.run(20)
     assert "its volume data.db.2" in world.reason("db-2") and "n3" in world.reason("db-2")
     assert state(world, "data.db.2") == ("lost" if declared_gone else "unreachable")
-    assert world.answer(ReleaseVolume("data.db.2")).outcome is Outcome.DONE
+    assert world.answer(ReleaseVolume("data.db.2")).code is Code.DONE
     world.run(ROUND)
     assert [[run.node for run in world.runs_of(f"db-{n}")] for n in range(3)] == [
         ["n1"],
@@ -410,13 +410,13 @@ def test_a_volume_is_in_use_until_its_node_confirms_the_removal_of_its_user(worl
     world.run(1)
     world.answer(RemoveContainer("a", force=True))
     assert world.answer(RemoveShared(VOLUME, "v")).message == refusal
-    assert world.answer(RemoveShared(VOLUME, "v", abandon=True)).outcome is Outcome.DONE
+    assert world.answer(RemoveShared(VOLUME, "v", abandon=True)).code is Code.DONE
     world.framework.restart()
     world.run(1)
-    assert not world.framework.core.catalog.exists((VOLUME, "v"))
+    assert not world.framework.core.state.catalog.exists((VOLUME, "v"))
     world.network.isolated.clear()
     world.run(1)
-    assert world.framework.core.catalog.exists((VOLUME, "v"))
+    assert world.framework.core.state.catalog.exists((VOLUME, "v"))
 
 
 @pytest.mark.parametrize("options", [mounts("v", size=GIB), sticky("v", size=GIB)])
@@ -426,7 +426,7 @@ def test_commands_that_cannot_start_leave_no_volume_and_no_claim(world, options)
         world.submit(name, job={"unstartable": True}, **options)
     world.run(1)
     assert (disks(world), on_engines(world)) == ([0], {})
-    assert not world.framework.core.catalog.bound_to("n1")
+    assert not world.framework.core.state.catalog.bound_to("n1")
 
 
 def test_a_failed_start_spares_a_volume_with_which_another_has_run(world):
@@ -475,5 +475,5 @@ def test_a_dry_run_leaves_no_trace(world):
     nodes(world)
     create(world, "v", size=GIB)
     spec = Spec("job", room(1), uses=((VOLUME, "v"),))
-    assert world.framework.core.preview([CreateContainer("0" * 64, "a", spec)]).node == "n1"
-    assert world.answer(RemoveShared(VOLUME, "v")).outcome is Outcome.DONE
+    assert world.preview(CreateContainer("0" * 64, "a", spec)).node == "n1"
+    assert world.answer(RemoveShared(VOLUME, "v")).code is Code.DONE

@@ -8,12 +8,14 @@ from twisted.internet.task import Clock
 
 from stower.common.http.exchange import Request
 from stower.framework.api.stower import arrays
-from stower.framework.core.container import Container, Definition, Phase, Status
+from stower.framework.core.model.container import Definition
 from stower.framework.core.model.spec import Spec
+from stower.framework.core.model.status import Binding, Exited, Queued, Running, Status
+from stower.framework.core.state.container import Container
 from tests.sim.world import room
 
 
-class HeldGateway:
+class HeldContext:
     """Has one array, and answers no command until the test does."""
 
     def __init__(self, statuses):
@@ -22,11 +24,8 @@ class HeldGateway:
             str(number): Container(Definition(str(number), "", "", 0, spec), status)
             for number, status in enumerate(statuses)
         }
-        queue = {each for each in self.members.values() if each.status.phase is Phase.QUEUED}
-        self.core = SimpleNamespace(
-            registry=SimpleNamespace(arrays={"a": dict.fromkeys(self.members.values())}),
-            planner=SimpleNamespace(queue=queue),
-        )
+        arrays_by_name = {"a": list(self.members.values())}
+        self.queries = SimpleNamespace(containers=SimpleNamespace(array=arrays_by_name.get))
         self.reactor, self.waiting = Clock(), {}
         request = Request("DELETE", "/", {"force": ["1"]})
         self.removal = Deferred.fromCoroutine(arrays.remove(self, request, "a"))
@@ -47,20 +46,24 @@ class HeldGateway:
 
 
 def test_queued_members_go_first_and_each_node_deletes_a_few_at_a_time():
-    ended = [Status(Phase.EXITED, node=node) for node in ("n1", "n2") for _ in range(16)]
-    context = HeldGateway(ended + [Status(Phase.QUEUED)] * 200)
+    ended = [
+        Status(run=Exited(), binding=Binding(node)) for node in ("n1", "n2") for _ in range(16)
+    ]
+    context = HeldContext(ended + [Status(run=Queued())] * 200)
     rounds = [context.answer_all() for _ in range(4)]
     assert rounds == [{"": 100}, {"": 100}, {"n1": 8, "n2": 8}, {"n1": 8, "n2": 8}]
     assert context.removal.result.status == 204
 
 
 def test_many_nodes_together_are_bounded_too():
-    context = HeldGateway([Status(Phase.EXITED, node=f"n{number % 50}") for number in range(500)])
+    context = HeldContext(
+        [Status(run=Exited(), binding=Binding(f"n{number % 50}")) for number in range(500)]
+    )
     assert [context.answer_all().total() for _ in range(5)] == [100] * 5
     assert context.removal.result.status == 204
 
 
 def test_running_members_do_not_wait_for_each_other_to_stop():
-    context = HeldGateway([Status(Phase.RUNNING, node="n1", task=f"t{n}") for n in range(300)])
+    context = HeldContext([Status(run=Running(f"t{n}"), binding=Binding("n1")) for n in range(300)])
     assert context.answer_all() == {"n1": 300}
     assert context.removal.result.status == 204

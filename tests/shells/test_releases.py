@@ -28,6 +28,7 @@ from stower.executor.core import state as executor
 from stower.framework.core import core as framework
 from stower.framework.core.model.options import Gang
 from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.saved import Saved
 from stower.framework.core.model.shared import Access, Slot
 from stower.framework.core.model.spec import Restart
 from stower.framework.replay import Replay
@@ -59,12 +60,12 @@ CONTAINERS = {  # Phase, exit status, node and user, in the order of creation.
 def check_containers(core):
     found = {
         each.name: (
-            each.status.phase.value,
+            each.phase.value,
             each.status.exit_code,
             each.status.node,
             each.spec.user,
         )
-        for each in core.registry
+        for each in core.queries.containers.of_user(None)
     }
     assert list(found.items()) == list(CONTAINERS.items())
 
@@ -126,14 +127,14 @@ async def load(home, name, saved_type):
 
 @pytest_twisted.ensureDeferred
 async def test_the_framework_and_the_master_find_all_their_state(home):
-    check_framework(await load(home, "framework/stower", framework.Saved))
+    check_framework(await load(home, "framework/stower", Saved))
     check_master(await load(home, "master", master.Saved))
 
 
 def check_framework(saved):
     core = framework.FrameworkCore(NOW, saved, Policy())
     check_containers(core)
-    specs = {each.name: each.spec for each in core.registry}
+    specs = {each.name: each.spec for each in core.state.containers}
     runs = specs["runs"]
     assert (runs.restart, runs.priority, runs.reschedule_after) == (Restart.ALWAYS, 5, 30)
     assert (runs.labels["team"], [port.number for port in runs.ports]) == ("ml", [8080])
@@ -143,15 +144,15 @@ def check_framework(saved):
     assert (specs["anns"].confined, specs["anns"].preemptible) == (True, True)
     assert [each.name for each in specs["sweep-1"].flavors] == ["small"]
     assert (specs["train-1"].gang, specs["train-1"].index) == (Gang("train", 2), 1)
-    assert {name: len(members) for name, members in core.registry.arrays.items()} == {
+    assert {name: len(members) for name, members in core.state.containers.arrays.items()} == {
         "sweep": 2,
         "train": 2,
         "db": 1,
     }
-    assert len(core.planner.queue) == 2
-    assert core.ledger.accounts["a"].used == Resources(1300, 160 * MIB)
+    assert len(core.state.queue) == 2
+    assert core.state.ledger.nodes["a"].used == Resources(1300, 160 * MIB)
 
-    shared = {each.name: each for each in core.catalog.shared.values()}
+    shared = {each.name: each for each in core.state.catalog.shared.values()}
     assert {name: each.node for name, each in shared.items()} == {
         "files": "b",
         "net": "a",

@@ -11,8 +11,9 @@ from stower.common.model.protocol import Accept
 from stower.common.runtime.loop import Loop
 from stower.common.stores.sqlite import SqliteStore
 from stower.framework import recording
-from stower.framework.core.core import FrameworkCore, Saved
+from stower.framework.core.core import FrameworkCore
 from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.saved import Saved
 from stower.framework.replay import Replay
 from tests.support.tools import ROOT, one_line, run
 
@@ -100,7 +101,7 @@ def test_a_file_saved_on_windows(tmp_path, encoding):
     [
         ("", "is empty"),
         ('{"at": 0}', "line 1: a recording begins with"),
-        ('{"stower_recording": 2}', "line 1: this Stower reads format 1, not 2"),
+        ('{"stower_recording": 3}', "line 1: this Stower reads formats 1 to 2, not 3"),
         (HEADER + '\n{"at": 0', "line 3: Input data was truncated"),
         (HEADER + '{"at": 5}\n{"at": 4}', "line 3: `at` goes back"),
         (HEADER + '{"at": 0, "events": [{"type": "ofer"}]}', r"line 2: .*'ofer'.*events\[0\].type"),

@@ -6,8 +6,8 @@ from msgspec.structs import replace
 
 from stower.common.model.protocol import DOCKER
 from stower.framework.core.model import provider_calls
+from stower.framework.core.model.machines import node_of
 from stower.framework.core.model.provider_calls import CallFailed, Failure
-from stower.framework.core.pool.types import node_of
 from tests.sim.processes import Executor
 
 

@@ -1,8 +1,10 @@
 """What must hold of volumes, judged by what the engines have and by what ran with them."""
 
 from stower.common.model.protocol import VOLUME
-from stower.framework.core.container import Phase
+from stower.framework.core.model.status import Phase
 from tests.sim.violation import name_of, require
+
+SHARED_BY_WRITERS = ("many",)  # Every other volume is held to one writer at a time.
 
 
 def check_start(world, user, run):
@@ -15,7 +17,12 @@ def check_start(world, user, run):
                 kept = any(other is each for each in world.nodes[run.node].engine.volumes[volume])
                 require(kept, f"{name} has an empty twin of {volume}", name)
         for other in earlier:
-            both = _writes(world, run) and _writes(world, other) and other.node == run.node
+            both = (
+                volume not in SHARED_BY_WRITERS
+                and _writes(world, run)
+                and _writes(world, other)
+                and other.node == run.node
+            )
             excused = other.written_off or name_of(other.container) in user.meddled
             at_once = both and other.ended is None and not excused
             require(not at_once, f"{name} and {other.container} both write to {volume}", name)
@@ -37,26 +44,28 @@ def _never_heard_of(world, run, volume):
 
 def check_books(world, user, healthy):
     core = world.framework.core
-    records = [each for each in core.catalog.shared.values() if each.kind == VOLUME]
+    records = [each for each in core.state.catalog.shared.values() if each.kind == VOLUME]
     for name, node in healthy.items():
         here = [each for each in records if each.node == name]
-        used = core.ledger.accounts[name].disk_used
+        used = core.state.ledger.nodes[name].disk_used
         require(used == sum(each.terms.size for each in here), f"the disk of {name} is off")
         require(used <= node.node.disk, f"the disk of {name} is overbooked")
         for each in here:
             real = each.name in node.engine.volumes
-            state = core.storage.state(each).value
+            state = core.state.catalog.volume_state(each).value
             require(real == (state == "ready"), f"{each.name} is not {state}", each.name)
             require(not each.tentative, f"{each.name} was not refunded", each.name)
     claims = [(each.claim, each.family) for each in records if each.claim]
     require(len(set(claims)) == len(claims), "a slot has two volumes")
-    fillers = (each for each in core.registry if each.wanted and each.name not in user.meddled)
+    fillers = (
+        each for each in core.state.containers if each.wanted and each.name not in user.meddled
+    )
     slots = [each.status.slot for each in fillers if each.status.slot]
     require(len(set(slots)) == len(slots), "two containers fill one slot")
-    for each in core.registry:
+    for each in core.state.containers:
         if each.spec.sticky and each.status.phase is Phase.RUNNING:
             claimed = dict(each.status.claimed)
             for wanted in each.spec.sticky:
-                record = core.catalog.shared.get((VOLUME, claimed.get(wanted.name)))
+                record = core.state.catalog.shared.get((VOLUME, claimed.get(wanted.name)))
                 has_claim = record and record.claim == each.status.slot
                 require(has_claim, f"{each.name} has no claim", each.name)

@@ -91,7 +91,8 @@ class Engine:
     def signal(self, box, number):
         if box.running and (number == 9 or not box.job.get("stubborn")):
             run = box.run
-            self._clock.later(self.teardown_seconds, lambda: self._end(box, run, 128 + number))
+            code = 0 if number == 15 and box.job.get("graceful") else 128 + number
+            self._clock.later(self.teardown_seconds, lambda: self._end(box, run, code))
 
     def stop(self, box, code=137):
         if box.running:

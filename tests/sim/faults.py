@@ -78,7 +78,7 @@ class Faults:
         old.retire()
 
         def resume_once_superseded():
-            if world.framework.up and world.framework.core.ledger.complete:
+            if world.framework.up and world.framework.core.state.ledger.complete:
                 old.reactor.resume()
                 world.clock.later(3, old.crash)
             else:
@@ -235,7 +235,9 @@ class Faults:
         world.clock.later(self._random.uniform(0.4, 10), node.start)
 
     def release(self):
-        if self._world.framework.up and (volumes := self._world.framework.core.catalog.shared):
+        if self._world.framework.up and (
+            volumes := self._world.framework.core.state.catalog.shared
+        ):
             _, name = self._random.choice(list(volumes))
             self._user.released.add(name)
             self._ask(events.ReleaseVolume(name))

@@ -7,10 +7,10 @@ from stower.common.model import protocol
 from stower.common.model.protocol import TaskState
 from stower.common.model.resources import NOTHING
 from stower.executor.core import state as executor_state
-from stower.framework.core import core as framework_core
-from stower.framework.core.container import Phase
-from stower.framework.core.model.events import Outcome
-from tests.sim import data
+from stower.framework.core.model.events import Code
+from stower.framework.core.model.saved import Saved
+from stower.framework.core.model.status import Outcome, Phase
+from tests.sim import data, progress
 from tests.sim.reasons import Truth
 from tests.sim.violation import name_of, require
 
@@ -123,8 +123,9 @@ def check_at_rest(world, user):
     }
     _check_books(world, healthy)
     data.check_books(world, user, healthy)
+    progress.check_at_rest(world)
     for name, job in user.jobs.items():
-        _check_job(world, user, name, job, framework.registry.by_name.get(name), healthy)
+        _check_job(world, user, name, job, framework.state.containers.by_name.get(name), healthy)
     for request, life in user.requests.items():
         require(request in world.answers or not life.alive, f"request {request} has no answer")
     for name, node in healthy.items():
@@ -140,9 +141,11 @@ def check_at_rest(world, user):
         )
         for box in node.engine.boxes.values():
             if box.instance == node.core.identity.disk and box.framework == "stower":
-                owner = framework.registry.by_key.get(box.name)
+                owner = framework.state.containers.by_key.get(box.name)
                 require(
-                    owner and owner.id in framework.registry.by_id and owner.status.node == name,
+                    owner
+                    and owner.id in framework.state.containers.by_id
+                    and owner.status.node == name,
                     f"{box.name} is a ghost on {name}",
                     name_of(box.name),
                 )
@@ -156,8 +159,8 @@ def check_at_rest(world, user):
         not any(t.offers for t in master.frameworks.values() if t.name == "stower"),
         "we sit on an offer",
     )
-    saved = framework_core.Saved.load(world.framework.disk)
-    for container in framework.registry.by_key.values():
+    saved = Saved.load(world.framework.disk)
+    for container in framework.state.containers.by_key.values():
         stored = (
             saved.containers.get(container.id),
             saved.statuses.get(container.id, container.status),
@@ -168,7 +171,8 @@ def check_at_rest(world, user):
             container.name,
         )
     require(
-        len(saved.containers) == len(framework.registry.by_key), "a removed container is stored"
+        len(saved.containers) == len(framework.state.containers.by_key),
+        "a removed container is stored",
     )
 
 
@@ -178,27 +182,27 @@ def _truly_used(node):
 
 def _check_books(world, healthy):
     for name, node in healthy.items():
-        member, account = (
+        member, ours = (
             world.master.core.cluster.nodes.get(name),
-            world.framework.core.ledger.accounts.get(name),
+            world.framework.core.state.ledger.nodes.get(name),
         )
-        require(member and account and account.ready, f"{name} is not back")
+        require(member and ours and ours.ready, f"{name} is not back")
         truth = {box.run.task for box in node.engine.running()}
         suspect = next((str(key) for key in member.resources.claims if key not in truth), "")
         require(
-            member.resources.used == account.used == _truly_used(node),
-            f"{name} uses {_truly_used(node)}, not {member.resources.used} or {account.used}",
+            member.resources.used == ours.used == _truly_used(node),
+            f"{name} uses {_truly_used(node)}, not {member.resources.used} or {ours.used}",
             suspect.removeprefix("outside:"),
         )
 
 
 def _check_job(world, user, name, job, container, healthy):
     def told(requests, *outcomes):
-        return [r for r in requests if r in world.answers and world.answers[r].outcome in outcomes]
+        return [r for r in requests if r in world.answers and world.answers[r].code in outcomes]
 
     runs = world.runs_of(name)
     reachable = [run for run in runs if run.node in healthy and not run.written_off]
-    if told(job.removes, Outcome.DONE):
+    if told(job.removes, Code.DONE):
         require(container is None, f"{name} was removed and is there", name)
         require(
             all(run.ended is not None for run in reachable), f"{name} was removed and runs", name
@@ -206,7 +210,7 @@ def _check_job(world, user, name, job, container, healthy):
     if container is None:
         excused = job.removes or (job.auto_remove and not job.undelivered) or name in user.meddled
         require(
-            excused or not told([job.create], Outcome.DONE), f"{name} was created and is lost", name
+            excused or not told([job.create], Code.DONE), f"{name} was created and is lost", name
         )
         return
     status = container.status
@@ -220,11 +224,11 @@ def _check_job(world, user, name, job, container, healthy):
     require(status.phase is not Phase.LAUNCHING, f"{name} is still launching", name)
     last_start, last_stop = (
         max(job.starts, default=0),
-        max(told(job.stops, Outcome.DONE), default=0),
+        max(told(job.stops, Code.DONE), default=0),
     )
     if last_stop > last_start:
         require(not container.active, f"{name} was stopped and is {status.phase.value}", name)
-    elif told(job.starts, Outcome.DONE) and not job.stops and not job.removes:
+    elif told(job.starts, Code.DONE) and not job.stops and not job.removes and not job.signalled:
         require(
             runs or container.active or status.error,
             f"{name} was started and nothing came of it",
@@ -236,36 +240,46 @@ def _check_job(world, user, name, job, container, healthy):
             f"{name} exited with {runs[-1].exit_code}, not {status.exit_code}",
             name,
         )
-    if status.phase is Phase.EXITED and status.lost:
+    if status.result and status.result.outcome is Outcome.TIMED_OUT:
+        require(status.result.exit_code == 124, f"{name} timed out with another status", name)
+    if status.phase is Phase.EXITED and status.observed.lost:
         excuse = any(what in _LOSSES for _, what in world.faults)
         # A node that dies while it undoes a failed start cannot know that the start had failed.
         excuse = excuse or json.loads(container.spec.config.data).get("unstartable")
         require(excuse, f"{name} is called lost, and nothing was", name)
     failed = status.phase is Phase.EXITED and status.exit_code and not status.error
-    if failed and container.spec.restart_limit and not job.stops and not job.removes:
+    if (
+        failed
+        and container.spec.restart_limit
+        and not job.stops
+        and not job.removes
+        and not job.signalled
+    ):
         require(
-            status.stopped or status.restarts == container.spec.restart_limit,
+            status.result.outcome is Outcome.STOPPED
+            or status.restarts == container.spec.restart_limit,
             f"{name} was not restarted",
             name,
         )
-    if status.phase is Phase.QUEUED and user.has_simple_rules:
+    if status.is_waiting and user.has_simple_rules:
         Truth(world, container).check(world.reason(name))
     if job.gang and not any(_was_disturbed(user, each) for each in job.gang) and runs:
         _check_gang(world, job.gang, name)
     if status.phase is Phase.RUNNING:
         require(container.spec.time_limit is None, f"{name} has outrun its time limit", name)
+        require(not container.is_being_evicted, f"{name} has outlived its eviction", name)
 
 
 def _was_disturbed(user, name):
     job = user.jobs[name]
-    return len(job.starts) != 1 or job.stops or job.removes or name in user.meddled
+    return len(job.starts) != 1 or job.stops or job.removes or job.signalled or name in user.meddled
 
 
 def _check_gang(world, gang, started):
     """One has run. So have the others, or else the gang has failed and none of it is left."""
-    members = [world.framework.core.registry.by_name.get(name) for name in gang]
+    members = [world.framework.core.state.containers.by_name.get(name) for name in gang]
     if not all(map(world.runs_of, gang)) and not world.network.isolated:
-        lost = any(each.status.lost for each in members if each)
+        lost = any(each.status.observed.lost for each in members if each)
         active = [each.name for each in members if each and each.active]
         require(lost or not active, f"{started} ran without its gang; {active} are left", started)
 

@@ -14,6 +14,7 @@ from stower.executor.order_runner import OrderRunner
 from stower.framework.core import core as framework_core
 from stower.framework.core.model.events import Answer, CopyImage, Notice
 from stower.framework.core.model.provider_calls import ProviderCall
+from stower.framework.core.model.saved import Saved
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master_core
 from tests.sim.clock import Reactor
@@ -163,7 +164,7 @@ class Executor(Process):
 
 class Framework(Process):
     def _boot(self):
-        saved = framework_core.Saved.load(self.disk)
+        saved = Saved.load(self.disk)
         self._run(
             framework_core.FrameworkCore(self.reactor.seconds(), saved, self.world.policy),
             self._perform,

@@ -6,7 +6,6 @@ from collections import Counter
 from msgspec.structs import replace
 
 from stower.common.model.resources import NOTHING
-from stower.framework.core.container import Phase
 from tests.sim.violation import name_of, require
 
 
@@ -15,7 +14,7 @@ class Truth:
 
     def __init__(self, world, container):
         self._world, self._container, self._spec = world, container, container.spec
-        self._everyone = world.framework.core.registry.by_name
+        self._everyone = world.framework.core.state.containers.by_name
 
     def claims(self, node):
         return [box.run.claim for box in node.engine.running()]
@@ -38,7 +37,7 @@ class Truth:
         )
 
     def size_on(self, node):
-        if not self._spec.all_gpus or self._container.status.on_node:
+        if not self._spec.all_gpus or self._container.status.has_files:
             return self._spec.resources
         return replace(self._spec.resources, milli_gpus=node.node.capacity.milli_gpus or 1000)
 
@@ -62,7 +61,9 @@ class Truth:
 
     def lacks_own_gpu(self, node):
         status, part = self._container.status, min(self._spec.resources.milli_gpus, 1000)
-        return status.on_node and any(self.gaps(node)[device] < part for device in status.devices)
+        return status.has_files and any(
+            self.gaps(node)[device] < part for device in status.binding.devices
+        )
 
     def named_gpu_is_taken(self, node):
         gaps = dict(zip(node.node.gpu_ids, self.gaps(node), strict=False))
@@ -101,9 +102,7 @@ class Truth:
             asker = self._everyone[match[3]] if match[3] else self._container
             exact = has == self.user_has().milli_cpus or self._world.network.isolated
             over = has + asker.spec.resources.milli_cpus > most or asker.spec.gang
-            require(
-                exact and over and asker.status.phase is Phase.QUEUED, f"untrue: {reason}", name
-            )
+            require(exact and over and asker.status.is_waiting, f"untrue: {reason}", name)
         elif match := re.match(r"its volume (\S+) (is lost|takes one|is on \w+, )", reason):
             self._check_volume(reason, *match.groups())
         else:
@@ -123,7 +122,7 @@ class Truth:
         require(true, f"untrue: {reason}", self._container.name)
 
     def _lacks_disk(self, node):
-        records = self._world.framework.core.catalog.bound_to(node.name)
+        records = self._world.framework.core.state.catalog.bound_to(node.name)
         asked = 3 if self._spec.sticky else 4
         return bool(self._spec.sticky or self._spec.uses) and (
             sum(each.terms.size for each in records) + (asked << 30) > node.node.disk
@@ -132,9 +131,7 @@ class Truth:
     def _check_gang(self, reason):
         gang = self._spec.gang
         waiting = [
-            c
-            for c in self._everyone.values()
-            if c.spec.gang == gang and c.status.phase is Phase.QUEUED
+            c for c in self._everyone.values() if c.spec.gang == gang and c.status.is_waiting
         ]
         expected = (
             f"has {len(waiting)} of its" if len(waiting) < gang.size else "has room for|over quota"
@@ -147,7 +144,7 @@ class Truth:
         ):
             nodes = [n for n in self._world.nodes.values() if not self._is_drained(n)]
             places = sum(self.free(node).holds(self._spec.resources, gang.size) for node in nodes)
-            pinned = any(c.status.on_node or c.spec.all_gpus or c.spec.image_ids for c in waiting)
+            pinned = any(c.status.has_files or c.spec.all_gpus or c.spec.image_ids for c in waiting)
             require(places < gang.size or pinned, f"the gang fits: {reason}", self._container.name)
 
     def _is_drained(self, node):
@@ -218,10 +215,13 @@ class Truth:
 
     def _may_hold(self, holder):
         if holder.startswith("gang "):
-            members = self._world.framework.core.registry.gangs[holder.removeprefix("gang ")]
+            members = [
+                c
+                for c in self._everyone.values()
+                if c.spec.gang and f"gang {c.spec.gang.name}" == holder
+            ]
         else:
             members = [self._everyone[holder]]
         return any(
-            each.status.phase is Phase.QUEUED and each.spec.priority >= self._spec.priority
-            for each in members
+            each.status.is_waiting and each.spec.priority >= self._spec.priority for each in members
         )

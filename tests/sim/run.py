@@ -11,20 +11,22 @@ from concurrent.futures import ProcessPoolExecutor
 
 from stower.common.model.protocol import Update
 from stower.common.runtime.step import Received, Send
-from stower.framework.core.model.events import RemoveContainer
+from stower.framework.core.model.events import Command, RemoveContainer
 from stower.framework.core.model.policy import Policy
-from tests.sim import invariants
+from tests.sim import invariants, progress
 from tests.sim.faults import Faults
+from tests.sim.reader import Reader
 from tests.sim.user import User
 from tests.sim.violation import Violation, name_of, require
+from tests.sim.wide_user import WideUser
 from tests.sim.world import World
 
 STORM_SECONDS = 40
 CALM_SECONDS = 400  # Longer than any back-off, time-out or job that ends by itself.
 POLICIES = [
-    Policy(),
-    Policy(strategy="spread", cpu_quotas={"ann": 3000}),
-    Policy(holds=1, user_weights={"bob": 3}),
+    Policy(max_stop_timeout=20),
+    Policy(strategy="spread", cpu_quotas={"ann": 3000}, max_stop_timeout=5),
+    Policy(holds=1, user_weights={"bob": 3}, max_stop_timeout=20),
 ]
 
 
@@ -33,12 +35,26 @@ class Failed(AssertionError):
 
 
 def simulate(seed):
-    """Return the world at its end. Raises Failed, with the seed and a story."""
+    """Return the world at its end. Raises Failed, with the seed and a story.
+
+    Odd seeds have the user who combines every option. Some seeds are played twice, with and
+    without a reader, to show that queries change nothing.
+    """
+    world = _simulate(seed, reads=True)
+    if seed % 5 == 0 and repr(_simulate(seed, reads=False).steps) != repr(world.steps):
+        raise Failed(f"seed {seed}, a query has changed what happened") from Violation(
+            "a query", ""
+        )
+    return world
+
+
+def _simulate(seed, reads):
     world = World(
         seed, policy=POLICIES[seed % len(POLICIES)], launch_timeout=15, resync_interval=30
     )
+    user = WideUser(world) if seed % 2 else User(world)
     try:
-        _play(world)
+        _play(world, user, Reader(world, seed) if reads else None)
     except Exception as error:
         story = tell_story(world, getattr(error, "subject", ""))
         place = "" if isinstance(error, Violation) else f"\n{traceback.format_exc()}"
@@ -49,13 +65,18 @@ def simulate(seed):
     return world
 
 
-def _play(world):
-    random, user = world.random, User(world)
+def _play(world, user, reader):
+    random = world.random
     world.judge = invariants.Judge(world, user)
     for number in range(random.randint(1, 3)):
         size = {"cpus": random.choice([2, 4]), "gpus": random.choice([0, 2])}
         size |= {"disk": 10 << 30, "report_seconds": random.choice([0, 0, 0, 60])}
-        world.add_node(f"n{number}", **size, labels={"disk": random.choice(["ssd", "hdd"])})
+        world.add_node(
+            f"n{number}",
+            **size,
+            site=f"s{number % 2}",
+            labels={"disk": random.choice(["ssd", "hdd"])},
+        )
     faults = Faults(world, user)
     kinds = random.sample(Faults.kinds(), random.randint(1, 6))  # Few at a time go deeper.
 
@@ -67,6 +88,8 @@ def _play(world):
     for _ in range(random.randint(10, 40)):
         at = random.uniform(0, STORM_SECONDS)
         world.clock.later(at, user.act)
+        if reader:
+            reader.read_around(at)
         if random.random() < 0.3:  # Races with it.
             world.clock.later(at + random.expovariate(50), user.act)
         if random.random() < 0.4:  # Strikes while it is under way.
@@ -81,9 +104,11 @@ def _play(world):
     invariants.check_at_rest(world, user)
     before, core = world.sent.copy(), world.framework.core
     world.run(100)
-    asks = {"Resync"} if core.ledger.late and core.planner.queue else set()
+    asks = {"Resync"} if core.state.ledger.late and core.state.queue else set()
     require(set(world.sent - before) <= asks, "a cluster at rest is not silent")
 
+    progress.check_deadlines(world)
+    progress.drain(world, user)
     for name, job in user.jobs.items():
         job.removes.append(user.ask(RemoveContainer(name, force=True)))
     world.run(30)
@@ -130,6 +155,14 @@ def reached(world):
     )
     counts["preemptions"] = sum(getattr(each, "action", "") == "preempt" for each in world.notices)
     counts["gang members run"] = sum(run.container.startswith("gang") for run in world.runs)
+    counts.update(
+        f"command: {type(e).__name__}"
+        for _, _, es, _ in world.steps
+        for e in es
+        if isinstance(e, Command)
+    )
+    results = (each.status.result for each in world.notices if getattr(each, "action", "") == "die")
+    counts.update(f"outcome: {result.outcome.value}" for result in results)
     counts["images copied"] = len(world.copier.ordered)
     specs = [world.specs.get(name_of(run.container)) for run in world.runs]
     counts["runs with all GPUs"] = sum(bool(spec and spec.all_gpus) for spec in specs)

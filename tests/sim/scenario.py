@@ -8,7 +8,7 @@ from stower.framework.core.model import events
 from stower.framework.core.model.spec import Restart
 from tests.sim import invariants
 from tests.sim.run import CALM_SECONDS
-from tests.sim.user import Job
+from tests.sim.user import Job, may_be_outlived
 
 
 class ScriptedUser:
@@ -40,6 +40,8 @@ class ScriptedUser:
                 self.jobs.pop(command.name, None)
             case events.StartContainer() | events.StopContainer(start_again=True):
                 self._job(command).starts.append(request)
+            case events.StopContainer() | events.KillContainer() if may_be_outlived(command):
+                self._job(command).signalled = True
             case events.StopContainer() | events.KillContainer():
                 self._job(command).stops.append(request)
             case events.RemoveContainer():

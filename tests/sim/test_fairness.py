@@ -5,11 +5,12 @@ from fractions import Fraction
 
 import pytest
 
-from stower.framework.core.container import Phase
 from stower.framework.core.model.options import Gang
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
-from stower.framework.core.placement import filters, holds, reasons, shares
+from stower.framework.core.model.status import Phase
+from stower.framework.core.placement import diagnosis, selector, shares
+from stower.framework.core.state.node import NodeState
 from tests.sim.reasons import Truth
 from tests.sim.violation import Violation, name_of, require
 from tests.sim.world import ROUND, World
@@ -30,7 +31,7 @@ def cluster(seed, **policy):
 
 
 def check_reasons(world):
-    for container in list(world.framework.core.registry):
+    for container in list(world.framework.core.state.containers):
         if container.status.phase is Phase.QUEUED:
             Truth(world, container).check(world.reason(container.name))
 
@@ -95,7 +96,7 @@ def play_a_stream_of_small_jobs(seed):
     world = cluster(seed, cpu_quotas={"cy": QUOTA * 1000})
     random, numbers, large = world.random, itertools.count(), []
     for step in range(400):
-        while len(world.framework.core.planner.queue) < 8 + len(large):
+        while len(world.framework.core.state.queue) < 8 + len(large):
             seconds = random.uniform(3, 12)
             limit = random.choice([None, seconds + 1])
             user = random.choice(USERS)
@@ -120,8 +121,10 @@ def play_a_stream_of_small_jobs(seed):
 
 def is_settled(world):
     core = world.framework.core
-    phases = {each.name: each.status.phase for each in core.registry if each.status.task}
-    return not core.planner.plans.seats and phases == dict.fromkeys(world.running(), Phase.RUNNING)
+    phases = {each.name: each.status.phase for each in core.state.containers if each.status.task}
+    return not core.state.plans.awaiting_offer and phases == dict.fromkeys(
+        world.running(), Phase.RUNNING
+    )
 
 
 def play_all():
@@ -139,9 +142,9 @@ def test_shares_are_fair_nothing_starves_and_every_reason_is_true():
     [
         (shares.Shares, "share", lambda *_: 0, "out of turn|was due"),
         (Policy, "weight", lambda *_: 1, "out of turn|was due"),
-        (holds.Holds, "barring", lambda *_: None, "starve"),
-        (filters, "broken_constraint", lambda *_: None, "out of turn|was due"),
-        (reasons.Survey, "_free", lambda *_: 500, "a wrong number"),
+        (selector, "barring_hold", lambda *_: None, "starve"),
+        (NodeState, "broken_constraint", lambda *_: None, "out of turn|was due"),
+        (diagnosis.Diagnosis, "_free", lambda *_: 500, "a wrong number"),
     ],
     ids=["first come, first served", "no weights", "no holds", "no constraints", "a false reason"],
 )

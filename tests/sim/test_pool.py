@@ -9,10 +9,13 @@ from collections import Counter
 
 import pytest
 
+from stower.common.model.values import replace
+from stower.framework.core.autoscaler.machine_lifecycle import MachineLifecycle
+from stower.framework.core.autoscaler.machines import Machines
+from stower.framework.core.autoscaler.provider_queue import ProviderCallQueue
 from stower.framework.core.model import provider_calls
 from stower.framework.core.model.options import Gang
 from stower.framework.core.model.provider_calls import CallFailed, Failure
-from stower.framework.core.pool import desk, fleet, machines
 from tests.sim.violation import Violation, require
 from tests.support.pools import kind, pooled
 
@@ -129,13 +132,13 @@ class Storm:
     def _check_at_rest(self):
         world, core = self.world, self.world.framework.core
         require(not self._cloud.alive(), f"leaked: {self._cloud.alive()}")
-        require(not len(core.pool.machines), "a machine is left in the books")
+        require(not len(core.autoscaler.machines), "a machine is left in the books")
         require(not world.master.core.cluster.nodes, "a node is left with the master")
         twice = [name for name, n in Counter(m.name for m in self._cloud.bought).items() if n > 1]
         require(not twice, f"bought twice: {twice}")
         for machine, name in world.cut_short:
             require(machine in self._taken, f"{machine.name} was destroyed under {name}")
-        for each in core.registry:
+        for each in core.state.containers:
             require(
                 not each.active, f"{each.name} waits: {each.active and world.reason(each.name)}"
             )
@@ -196,21 +199,25 @@ def an_order_is_not_stored(patch):
     def forgetful(self, context, saved, books):
         original(self, context, {name: each for name, each in saved.items() if each.id}, books)
 
-    original = machines.Machines.__init__
-    patch.setattr(machines.Machines, "__init__", forgetful)
+    original = Machines.__init__
+    patch.setattr(Machines, "__init__", forgetful)
 
 
 def an_order_in_doubt_moves_to_another_zone(patch):
     def failed(self, machine, answer):
-        self._machines.change(machine, zone="y" if machine.record.zone == "x" else "x")
+        self._machines.update(
+            replace(machine.record, zone="y" if machine.record.zone == "x" else "x")
+        )
         original(self, machine, answer)
 
-    original = desk.Desk._creation_failed
-    patch.setattr(desk.Desk, "_creation_failed", failed)
+    original = ProviderCallQueue._creation_failed
+    patch.setattr(ProviderCallQueue, "_creation_failed", failed)
 
 
 def a_silent_machine_is_only_forgotten(patch):
-    patch.setattr(fleet.Fleet, "_destroy", lambda self, machine, _: self._machines.remove(machine))
+    patch.setattr(
+        MachineLifecycle, "_destroy", lambda self, machine, _: self._machines.remove(machine)
+    )
 
 
 def a_machine_missing_from_a_late_list_is_gone(patch):
@@ -223,8 +230,8 @@ def a_machine_missing_from_a_late_list_is_gone(patch):
             ):
                 self._destroy(machine, "")
 
-    original = fleet.Fleet.listed
-    patch.setattr(fleet.Fleet, "listed", listed)
+    original = MachineLifecycle.listed
+    patch.setattr(MachineLifecycle, "listed", listed)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Random faults on the simulated cluster, and proof that its judge would notice a bug."""
 
 import sys
+from typing import get_args
 
 import pytest
 from msgspec.structs import replace
@@ -9,9 +10,16 @@ from twisted.internet.defer import Deferred
 from stower.common.model import node_resources, protocol
 from stower.common.runtime import loop
 from stower.executor.core import tasks as executor_tasks
-from stower.framework.core import lifecycle, reports, roster
+from stower.framework.core import core
+from stower.framework.core.controllers import evacuation
+from stower.framework.core.lifecycle import exits, reports, runs
+from stower.framework.core.lifecycle import nodes as framework_nodes
+from stower.framework.core.model.events import AnyCommand, HoldMachine
 from stower.framework.core.model.shared import Slot
-from stower.framework.core.volumes import claims, storage
+from stower.framework.core.model.status import Desired, Outcome
+from stower.framework.core.placement import admission, holds, parking, volumes
+from stower.framework.core.queries import reasons
+from stower.framework.core.state import sticky
 from stower.master.core import allocator, frameworks, nodes
 from stower.master.core import tasks as master_tasks
 from tests.sim import run as simulation
@@ -21,6 +29,8 @@ from tests.support.tools import ROOT, environment, run
 
 pytestmark = pytest.mark.usefixtures("quiet")
 
+# A preemption is no `die`, and the simulated engine has no OOM killer.
+UNTOLD_OUTCOMES = (Outcome.PREEMPTED, Outcome.OUT_OF_MEMORY)
 # Trying these first only saves time. A passing test prints the seed that caught its bug.
 SEEDS_OF_RARE_BUGS = [50, 57, 69, 93, 149]
 
@@ -37,6 +47,10 @@ def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():
         (simulation.reached(simulation.simulate(seed)) for seed in range(300)), simulation.Counter()
     )
     expected = [f"fault: {kind}" for kind in Faults.kinds()]
+    expected += [
+        f"command: {kind.__name__}" for kind in get_args(AnyCommand) if kind is not HoldMachine
+    ]
+    expected += [f"outcome: {each.value}" for each in Outcome if each not in UNTOLD_OUTCOMES]
     expected += [f"task {state.value}" for state in protocol.TaskState if state.final]
     assert [
         what
@@ -119,7 +133,7 @@ def an_empty_disk_proves_that_nothing_ran(patch):
     patch.setattr(
         master_tasks, "_fate_of_unknown_task", lambda *_: (protocol.TaskState.DROPPED, "")
     )
-    patch.setattr(roster.Roster, "_lose_files", lambda *_: None)
+    patch.setattr(framework_nodes.NodeLifecycle, "_lose_files", lambda *_: None)
 
 
 def no_reconciliation(patch):
@@ -127,12 +141,12 @@ def no_reconciliation(patch):
 
 
 def a_kill_is_sent_only_once(patch):
-    def signal(self, container, *arguments, **options):
-        original(self, container, *arguments, **options)
-        self._registry.change(container, kill=None)
+    def repeat_orders(self, container):
+        if container.status.desired is Desired.REMOVE:
+            original(self, container)
 
-    original = lifecycle.Lifecycle.signal
-    patch.setattr(lifecycle.Lifecycle, "signal", signal)
+    original = framework_nodes.NodeLifecycle._repeat_orders
+    patch.setattr(framework_nodes.NodeLifecycle, "_repeat_orders", repeat_orders)
 
 
 def offers_outlive_their_room(patch):
@@ -165,8 +179,8 @@ def a_stale_copy_is_left_running(patch):
         if "." not in container.id:
             original(self, container)
 
-    original = lifecycle.Lifecycle.send_remove
-    patch.setattr(lifecycle.Lifecycle, "send_remove", send_remove)
+    original = runs.Lifecycle.send_remove
+    patch.setattr(runs.Lifecycle, "send_remove", send_remove)
 
 
 def a_removal_is_never_acknowledged(patch):
@@ -187,41 +201,87 @@ def no_epoch_check_for_nodes(patch):
 
 
 def nothing_is_rescheduled(patch):
-    patch.setattr(roster.Roster, "_replace_after", lambda *_: None)
+    patch.setattr(evacuation.Evacuation, "_replace_at", lambda *_: None)
 
 
 def drain_does_not_wait_for_the_old_copy(patch):
-    def move_off(self):
+    def run_stage(self):
+        lifecycle = self._lifecycle
         with patch.context() as inner:
-            inner.setattr(self._registry, "move_off", self._lifecycle.replace_elsewhere)
-            inner.setattr(self._lifecycle, "send_remove", lambda _: None)
+            inner.setattr(lifecycle, "interrupt", lambda c, *_: lifecycle.relocate(c, "moved"))
+            inner.setattr(lifecycle, "send_remove", lambda _: None)
             original(self)
 
-    original = roster.Roster.move_off
-    patch.setattr(roster.Roster, "move_off", move_off)
+    original = evacuation.Evacuation.run
+    patch.setattr(evacuation.Evacuation, "run", run_stage)
 
 
 def a_claim_ends_with_its_run(patch):
     def new_slot(self, container):
         return Slot(container.spec.user, container.name, container.status.attempts)
 
-    patch.setattr(claims.Claims, "slot_for", new_slot)
+    patch.setattr(sticky.StickyIndex, "slot_for", new_slot)
 
 
 def volumes_never_keep_anyone_waiting(patch):
-    patch.setattr(storage.Storage, "_obstacle", lambda *_: "")
+    patch.setattr(volumes, "_why_unusable", lambda *_: "")
 
 
 def a_failed_launch_keeps_its_disk(patch):
-    patch.setattr(storage.Storage, "refund", lambda _: None)
+    patch.setattr(core, "refund_failed_launches", lambda _: None)
 
 
 def undelivered_output_is_removed(patch):
-    patch.setattr(lifecycle.Lifecycle, "_keep_for_its_output", lambda *_: None)
+    patch.setattr(runs.Lifecycle, "_keep_for_its_output", lambda *_: None)
 
 
 def no_policy_restarts(patch):
-    patch.setattr(lifecycle, "_policy_restarts", lambda _: False)
+    patch.setattr(exits, "policy_restarts", lambda *_: False)
+
+
+def any_stop_turns_the_time_limit_off(patch):
+    def interrupt(self, container, *arguments):
+        if not container.status.stops:
+            original(self, container, *arguments)
+
+    original = runs.Lifecycle.interrupt
+    patch.setattr(runs.Lifecycle, "interrupt", interrupt)
+
+
+def the_grace_period_has_no_ceiling(patch):
+    def interrupt(self, container, reason, message=""):
+        self.stop(container, reason, grace=container.spec.grace(), message=message)
+
+    patch.setattr(runs.Lifecycle, "interrupt", interrupt)
+
+
+def holds_ignore_what_ties_a_gang(patch):
+    patch.setattr(holds, "tied_members", lambda *_: {})
+    patch.setattr(admission, "tied_members", lambda *_: {})
+
+
+def a_parked_class_misses_a_change(patch):
+    patch.setattr(parking.Parking, "wake", lambda *_: None)
+
+
+def a_query_teaches_the_ranking(patch):
+    def of_live(self, container):
+        self.view.caches.ranking.note(container.spec)
+        return original(self, container)
+
+    original = reasons.Reasons.of_live
+    patch.setattr(reasons.Reasons, "of_live", of_live)
+
+
+def reads_are_ahead_of_the_disk(patch):
+    def handle(self, *arguments):
+        step = original(self, *arguments)
+        self._stored.apply(step.writes)
+        return step
+
+    original = core.FrameworkCore.handle
+    patch.setattr(core.FrameworkCore, "handle", handle)
+    patch.setattr(core.FrameworkCore, "committed", lambda *_: None)
 
 
 @pytest.mark.parametrize(
@@ -234,6 +294,9 @@ def no_policy_restarts(patch):
         nothing_is_rescheduled, drain_does_not_wait_for_the_old_copy, no_policy_restarts,
         a_claim_ends_with_its_run, volumes_never_keep_anyone_waiting,
         a_failed_launch_keeps_its_disk, undelivered_output_is_removed,
+        any_stop_turns_the_time_limit_off, the_grace_period_has_no_ceiling,
+        holds_ignore_what_ties_a_gang, a_parked_class_misses_a_change,
+        a_query_teaches_the_ranking, reads_are_ahead_of_the_disk,
     ],
 )  # fmt: skip
 def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, plant):

@@ -6,7 +6,7 @@ from random import Random
 from stower.common.model.resources import Port
 from stower.common.text.units import GIB
 from stower.framework.core.model import events
-from stower.framework.core.model.events import Outcome
+from stower.framework.core.model.events import Code
 from stower.framework.core.model.options import Gang
 from stower.framework.core.model.rules import parse_rules
 from stower.framework.core.model.shared import Access
@@ -28,12 +28,13 @@ class Job:
     starts: list = field(default_factory=list)
     stops: list = field(default_factory=list)
     removes: list = field(default_factory=list)
+    signalled: bool = False  # It was told to stop in a way that it may outlive.
     undelivered: bool = False  # A client that followed its output was cut off after its start.
 
     def starts_granted(self, world):
         """One that has no answer may have been carried out. One that was refused may not."""
         answers = map(world.answers.get, self.starts)
-        return sum(answer is None or answer.outcome is Outcome.DONE for answer in answers)
+        return sum(answer is None or answer.code is Code.DONE for answer in answers)
 
 
 class User:
@@ -54,9 +55,11 @@ class User:
         if not self._world.framework.up:
             return
         if not self.jobs or self._random.random() < 0.5:
-            self._submit_gang() if self._random.random() < 0.12 else self._submit()
+            self._submit_any()
             return
-        name = self._random.choice(list(self.jobs))
+        self._command(self._random.choice(list(self.jobs)))
+
+    def _command(self, name):
         job = self.jobs[name]
         command, requests = self._random.choice(
             [
@@ -74,6 +77,12 @@ class User:
         request = self._world.ask(command)
         self.requests[request] = self._world.framework.reactor
         return request
+
+    def _submit_any(self):
+        if self._random.random() < 0.12:
+            self._submit_gang()
+        else:
+            self._submit()
 
     def _submit_gang(self):
         random, name = self._random, f"gang{len(self.jobs)}"
@@ -179,3 +188,10 @@ class User:
         told = (each.action for each in self._world.notices if each.definition.name == name)
         starts = self.jobs[name].starts
         return "start" in told and all(self.requests[each] is reactor for each in starts)
+
+
+def may_be_outlived(command):
+    """Say whether a process that ignores signals may still run long after this stop or kill."""
+    if isinstance(command, events.KillContainer):
+        return command.signal != 9
+    return command.timeout is not None and not 0 <= command.timeout < 300

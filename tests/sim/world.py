@@ -15,6 +15,7 @@ from stower.common.model.values import Payload
 from stower.common.text.units import GIB, MIB
 from stower.framework.core.model import events
 from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.slices import complete
 from stower.framework.core.model.spec import Spec
 from tests.sim.clock import Clock
 from tests.sim.cloud import Cloud
@@ -95,6 +96,9 @@ class World:
         framework.reactor.deliver(lambda: framework.loop.submit(command))
         return request
 
+    def next_request(self):
+        return next(self._requests)
+
     def answer(self, command, within=ROUND):
         request = self.ask(command)
         assert self.run(within, lambda: request in self.answers), f"no answer to {command}"
@@ -130,13 +134,30 @@ class World:
     # What is the case.
 
     def container(self, name):
-        return self.framework.core.registry.by_name[name]
+        return self.framework.core.state.containers.by_name[name]
 
     def phase(self, name):
-        return self.container(name).status.phase.value
+        return self.container(name).phase.value
 
     def reason(self, name):
-        return self.framework.core.reason(self.container(name))
+        return complete(self._queries.reasons(self._now).of(self.stored(name)))
+
+    def why(self, name):
+        return complete(self._queries.why(self.stored(name), self._now))
+
+    def preview(self, *members):
+        return complete(self._queries.preview(members, self._now))
+
+    def stored(self, name):
+        return self._queries.containers.find(name, None)
+
+    @property
+    def _queries(self):
+        return self.framework.core.queries
+
+    @property
+    def _now(self):
+        return self.framework.reactor.seconds()
 
     def runs_of(self, name):
         return [run for run in self.runs if run.container.rpartition(".")[0] == name]
@@ -156,7 +177,7 @@ class World:
 
     def booked(self, node):
         """In CPUs. Master and framework must agree."""
-        used = self.framework.core.ledger.accounts[node].used
+        used = self.framework.core.state.ledger.nodes[node].used
         assert used == self.master.core.cluster.nodes[node].resources.used
         return used.milli_cpus / 1000
 

@@ -16,11 +16,12 @@ from stower.common.model.protocol import (
 )
 from stower.common.runtime.step import Connected, Received
 from stower.common.text.units import GIB
-from stower.framework.core.core import FrameworkCore, Saved
+from stower.framework.core.core import FrameworkCore
 from stower.framework.core.model import events
 from stower.framework.core.model.options import Split
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.saved import Saved
 from stower.framework.core.model.spec import Flavor, Spec
 from stower.framework.drivers.session import Session
 from stower.master.core import core as master
@@ -86,6 +87,7 @@ class Pair:
         while self.up or self.down:
             heard, self.down[:] = list(self.down), []
             step = self.framework.handle(0.0, *heard)
+            self.framework.committed(step.writes)
             self.counts["commits"] += bool(step.writes)
             for effect in step.effects:
                 if not isinstance(effect, events.Answer | events.Notice):

@@ -1,21 +1,22 @@
 """What the dashboard shows. An answer is a sum or one page, however large the cluster is."""
 
+import functools
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from stower.common.http.exchange import Request, Response
-from stower.common.runtime.waiting import paced
-from stower.framework.api.server.node_summary import Entry
+from stower.common.model.protocol import Node
+from stower.common.runtime.waiting import paced, pages_of
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.stower import cluster
 from stower.framework.api.translate import views
 from stower.framework.api.translate.views import Json, room
-from stower.framework.core.container import Container, Phase
-from stower.framework.core.explain import Reasons
-from stower.framework.core.ledger import Account
+from stower.framework.core.model.answers import NodeStatus
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.status import Phase
 
 T = TypeVar("T")
 
@@ -33,7 +34,8 @@ _TOLD = {
 
 
 async def summary(context: RequestContext, request: Request) -> Response:
-    core, count = context.core, await context.app.census.take()
+    queries, count = context.queries, await context.app.node_summary.take()
+    pool = queries.pool.status(context.reactor.seconds())
     return Response.of(
         {
             "name": context.settings.name,
@@ -41,9 +43,9 @@ async def summary(context: RequestContext, request: Request) -> Response:
             "user": context.caller.name,
             "operator": context.caller.operator,
             "trouble": context.app.health.why_not_ready(),
-            "has_pool": bool(core.pool.types.by_name or len(core.pool.machines)),
+            "has_pool": bool(pool.types or pool.machines),
             "nodes": count.states,
-            "total": room(core.ledger.capacity),
+            "total": room(queries.nodes.cluster().capacity),
             "used": room(count.used),
             "containers": {
                 phase.value: number for phase, number in (await _phases(context)).items()
@@ -55,44 +57,45 @@ async def summary(context: RequestContext, request: Request) -> Response:
 async def _phases(context: RequestContext) -> Counter[Phase]:
     phases: Counter[Phase] = Counter()
     if context.user is None:
-        for (phase, _), number in context.core.registry.phases.items():
+        for (phase, _), number in context.queries.containers.count_by_phase().items():
             phases[phase] += number
     else:
-        async for page in paced(context.reactor, context.containers(), lambda c: c.status.phase):
+        async for page in paced(context.reactor, context.containers(), lambda c: c.phase):
             phases.update(page)
     return phases
 
 
 async def nodes(context: RequestContext, request: Request) -> Response:
     """With a map of all that match: a digit for how full each is, or `!` if it is not ready."""
-    entries, wanted = (await context.app.census.take()).entries, _terms(request)
+    entries, wanted = (await context.app.node_summary.take()).nodes, _terms(request)
 
-    def matches(entry: Entry) -> bool:
-        node = entry.node
+    def matches(entry: NodeStatus) -> bool:
+        node = entry.info
         labels = map("=".join, node.labels.items())
         return _has_all(wanted, node.name, entry.state, node.site, *labels)
 
-    def digit(entry: Entry) -> str:
-        share = entry.used.dominant_share(entry.node.capacity)
+    def digit(entry: NodeStatus) -> str:
+        share = entry.used.dominant_share(entry.info.capacity)
         return "!" if entry.state != "ready" else str(min(int(share * 8 + 0.999), 8))
 
-    def row(entry: Entry) -> Json | None:
-        account = context.core.ledger.accounts.get(entry.node.name)
-        if account is None or account.node is None:
+    def row(entry: NodeStatus) -> Json | None:
+        if (status := context.queries.nodes.status(entry.info.name)) is None:
             return None
-        return cluster.node_row(context, account.node, account) | _packing(context, account)
+        return cluster.node_row(context, status) | _packing(context, status.info)
 
     entries = await _chosen(context, entries, matches) if wanted else entries
     digits = "".join(["".join(page) async for page in paced(context.reactor, entries, digit)])
     return Response.of(
-        await _page(context, request, entries, row, NODES_ON_A_PAGE) | {"map": digits}
+        await _page(context, request, entries, lambda some: map(row, some), NODES_ON_A_PAGE)
+        | {"map": digits}
     )
 
 
-def _packing(context: RequestContext, account: Account) -> Json:
-    """The caller's largest containers. What is used beyond them is the page's to work out."""
-    own = (c for c in account.residents if c.status.task and _is_seen(context, c))
-    capacity = account.book.capacity
+def _packing(context: RequestContext, node: Node) -> Json:
+    """Return the caller's largest containers. The page works out what is used beyond them."""
+    there = context.queries.containers.on_node(node.name)
+    own = (each for each in there if each.status.task and _is_seen(context, each))
+    capacity = node.capacity
     drawn = heapq.nlargest(
         MOST_DRAWN, own, key=lambda c: c.status.claim.resources.dominant_share(capacity)
     )
@@ -111,45 +114,50 @@ def _packing(context: RequestContext, account: Account) -> Json:
 async def queue(context: RequestContext, request: Request) -> Response:
     total = (await _phases(context))[Phase.QUEUED]
     end = (_page_number(request, total, ROWS_ON_A_PAGE) + 1) * ROWS_ON_A_PAGE
-    waiting: list[tuple[int, Container]] = []
-    async for page in cluster.queue_pages(context, lambda *numbered: numbered):
+    waiting: list[tuple[int, ContainerView]] = []
+    async for page in pages_of(context.reactor, cluster.waiting_in_order(context)):
         waiting += page
         if len(waiting) >= end:
             break
-    reasons = Reasons()
-
-    def row(numbered: tuple[int, Container]) -> Json | None:
-        waits = numbered[1].status.phase is Phase.QUEUED and _is_seen(context, numbered[1])
-        return cluster.queue_row(context, reasons, *numbered) if waits else None
-
-    return Response.of(await _page(context, request, waiting[:end], row) | {"total": total})
+    rows = functools.partial(cluster.queue_rows, context)
+    return Response.of(await _page(context, request, waiting[:end], rows) | {"total": total})
 
 
 async def containers(context: RequestContext, request: Request) -> Response:
-    wanted, reasons = _terms(request), Reasons()
+    wanted = _terms(request)
     if node := request.text("node"):
-        there = context.core.registry.on_node(node)[::-1]
+        there = context.queries.containers.on_node(node)[::-1]
         found = [each for each in there if each.status.task and _is_seen(context, each)]
     else:
         found = context.containers()[::-1]
 
-    def matches(each: Container) -> bool:
+    def matches(each: ContainerView) -> bool:
         return _has_all(wanted, each.name, each.spec.user, each.status.node, _phase(each))
 
     chosen = await _chosen(context, found, matches) if wanted else found
-    return Response.of(await _page(context, request, chosen, lambda c: _row(context, c, reasons)))
+    return Response.of(await _page(context, request, chosen, functools.partial(_rows, context)))
 
 
-def _is_seen(context: RequestContext, container: Container) -> bool:
-    return container.id in context.core.registry.by_id and context.sees(container.spec.user)
+def _is_seen(context: RequestContext, container: ContainerView) -> bool:
+    return not container.status.hidden and context.sees(container.spec.user)
 
 
-def _phase(container: Container) -> str:
+def _phase(container: ContainerView) -> str:
     status = container.status
-    return "failed" if status.phase is Phase.EXITED and status.exit_code else status.phase.value
+    return (
+        "failed"
+        if status.public_phase is Phase.EXITED and status.exit_code
+        else status.public_phase.value
+    )
 
 
-def _row(context: RequestContext, container: Container, reasons: Reasons) -> Json:
+def _rows(context: RequestContext, containers: Sequence[ContainerView]) -> Iterator[Json | None]:
+    reasons = context.reasons()
+    for container in containers:
+        yield _row(context, container, (yield from reasons.of(container)))
+
+
+def _row(context: RequestContext, container: ContainerView, reason: str) -> Json:
     spec, status = container.spec, container.status
     return {
         "id": container.id,
@@ -158,18 +166,19 @@ def _row(context: RequestContext, container: Container, reasons: Reasons) -> Jso
         "image": spec.image,
         "node": status.node,
         "phase": _phase(container),
-        "status": views.status_text(context.core, container, context.reactor.seconds(), reasons),
+        "status": views.status_text(context.queries, container, context.reactor.seconds(), reason),
         "needs": room(spec.resources),
     }
 
 
 async def story(context: RequestContext, request: Request, reference: str) -> Response:
-    """Never its environment."""
-    container, core = context.find(reference), context.core
-    status, reasons = container.status, Reasons()
-    listed = views.summary(core, container, context.reactor.seconds(), reasons)
+    """Describe one container. Its environment is never shown."""
+    container, queries = context.find(reference), context.queries
+    why = await cluster.explain(context, container)
+    status, reason = container.status, why.reason
+    listed = views.summary(queries, container, context.reactor.seconds(), reason)
     return Response.of(
-        _row(context, container, reasons)
+        _row(context, container, reason)
         | {
             "command": listed["Command"][:LONGEST_COMMAND],
             "labels": listed["Labels"],
@@ -177,13 +186,13 @@ async def story(context: RequestContext, request: Request, reference: str) -> Re
             "restarts": status.restarts,
             "tty": bool(views.config_of(container).get("Tty")),
             "started_at": status.started_at,
-            "why": core.explainer.why(container),
+            "why": why,
             "events": _events(context, container),
         }
     )
 
 
-def _events(context: RequestContext, container: Container) -> list[Json]:
+def _events(context: RequestContext, container: ContainerView) -> list[Json]:
     """Its record has the latest of each kind. The cluster's recent events may have more."""
     status = container.status
     told = [(container.definition.created_at, "created"), (status.queued_at, "joined the queue")]
@@ -219,11 +228,11 @@ async def _page(
     context: RequestContext,
     request: Request,
     items: Sequence[T],
-    row: Callable[[T], Json | None],
+    make_rows: Callable[[Sequence[T]], Iterable[Json | None]],
     size: int = ROWS_ON_A_PAGE,
 ) -> Json:
     number = _page_number(request, len(items), size)
-    pages = paced(context.reactor, items[number * size : (number + 1) * size], row)
+    pages = pages_of(context.reactor, make_rows(items[number * size : (number + 1) * size]))
     rows = [each async for page in pages for each in page]
     return {"rows": rows, "total": len(items), "page": number + 1, "size": size}
 

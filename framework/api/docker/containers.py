@@ -15,34 +15,35 @@ from stower.common.http.exchange import (
 )
 from stower.common.model.protocol import HOST, SIGKILL
 from stower.common.model.values import Payload, replace
+from stower.common.runtime.waiting import in_slices
+from stower.common.text.units import show_seconds
 from stower.framework.api.docker import image_names, mounts, ownership
-from stower.framework.api.docker.references import References, with_image
+from stower.framework.api.docker.references import References, check_sites, with_image
 from stower.framework.api.docker.relay import require_files
 from stower.framework.api.docker.system import api_version
 from stower.framework.api.server.nodes import INSPECT_SECONDS
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.api.stower import sites
 from stower.framework.api.translate import capacity, create, features, forms, permissions, views
 from stower.framework.api.translate.filters import Filters
 from stower.framework.api.translate.names import random_name
-from stower.framework.core.container import Container
 from stower.framework.core.model import events
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.shared import SharedRecord
-from stower.framework.core.model.spec import Spec
+from stower.framework.core.model.spec import DEFAULT_STOP_TIMEOUT, Spec
 
 
 async def read_spec(
     context: RequestContext, request: Request, container_id: str, dry: bool = False
 ) -> tuple[Spec, tuple[SharedRecord, ...], list[str]]:
-    """What a create request asks for, the volumes that it needs, and warnings."""
+    """Return what a create request asks for, the volumes that it needs, and warnings."""
     body = await request.json()
     spec, warnings = create.translate(body, context.settings, context.caller.name)
     spec = features.for_driver(context.abilities, request, body, spec)
     create.name_host(body, container_id)
     context.noted["image"] = spec.image
     spec = ownership.owned(context, spec)
-    sites.check_named(context, spec)
-    inherited: list[Container] = []
+    check_sites(context, spec)
+    inherited: list[ContainerView] = []
     if spec.image != HOST:
         if spec.confined:
             ownership.check_options(body)
@@ -55,8 +56,9 @@ async def read_spec(
         warnings += image_names.warnings(context, spec.image)
     spec, volumes = mounts.with_volumes(context, spec, body["HostConfig"])
     warnings += mounts.warnings(context, spec, body["HostConfig"], bool(request.text("name")))
-    spec, about_capacity = capacity.fitted(context.core, spec, body["HostConfig"])
+    spec, about_capacity = capacity.fitted(context.queries, spec, body["HostConfig"])
     warnings += about_capacity
+    warnings += _about_grace(spec, context.settings.max_stop_timeout)
     for other in inherited:
         if not other.active and not dry:  # One that is there only for its volumes never runs.
             await require_files(context, other)
@@ -69,17 +71,28 @@ async def read_spec(
     return spec, volumes, warnings
 
 
+def _about_grace(spec: Spec, ceiling: float) -> list[str]:
+    grace = spec.grace()
+    may_be_cut_short = spec.time_limit is not None or spec.interruptible
+    if may_be_cut_short and (grace is None or grace > max(ceiling, DEFAULT_STOP_TIMEOUT)):
+        return [
+            f"at a time limit, a preemption or a drain, --stop-timeout is at most "
+            f"{show_seconds(ceiling)}, which the operator sets with max_stop_timeout"
+        ]
+    return []
+
+
 async def create_container(context: RequestContext, request: Request) -> Response:
     given = request.text("name") and create.container_name(request.text("name"))
     container_id = secrets.token_hex(32)
     spec, volumes, warnings = await read_spec(context, request, container_id)
-    registry = context.core.registry
+    is_taken = context.queries.containers.is_name_taken
     while True:
-        name = given or random_name(registry.has_name, container_id)
+        name = given or random_name(is_taken, container_id)
         try:
             await context.ask(events.CreateContainer(container_id, name, spec, volumes))
         except HttpError:
-            if given or not registry.has_name(name):  # Two creates may draw the same name at once.
+            if given or not is_taken(name):  # Two creates may draw the same name at once.
                 raise
         else:
             context.subjects[f"{name}.{container_id[:12]}"] = None
@@ -102,7 +115,7 @@ async def restart(context: RequestContext, request: Request, reference: str) -> 
 
 
 async def _stop(
-    context: RequestContext, request: Request, container: Container, start_again: bool
+    context: RequestContext, request: Request, container: ContainerView, start_again: bool
 ) -> Response:
     signal = features.signal_of(context.abilities, request, default=0)
     command = events.StopContainer(container.id, signal, request.integer("t"), start_again)
@@ -140,14 +153,15 @@ async def rename(context: RequestContext, request: Request, reference: str) -> R
 async def inspect(context: RequestContext, request: Request, reference: str) -> Response:
     container = context.find(reference)
     engine = await on_engine(context, container, request.flag("size"), request.version)
-    return Response.of(views.inspection(context.core, container, engine))
+    reason = await in_slices(context.reactor, context.reasons().of(container))
+    return Response.of(views.inspection(context.queries, container, engine, reason))
 
 
 async def on_engine(
-    context: RequestContext, container: Container, size: bool, version: Version | None = None
+    context: RequestContext, container: ContainerView, size: bool, version: Version | None = None
 ) -> views.Json | None:
-    """What its engine says of it, if it has one that answers."""
-    if container.status.on_node and container.spec.image != HOST:
+    """Return what a container's engine says of it, if it has an engine that answers."""
+    if container.status.has_files and container.spec.image != HOST:
         question = Request.of("GET", f"/containers/{container.definition.key}/json", size=int(size))
         question.version = version
         with contextlib.suppress(HttpError, ConnectionError):

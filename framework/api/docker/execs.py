@@ -18,7 +18,7 @@ from stower.framework.api.server.delivery import FAILED_STATUS, Delivery
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import forms, permissions
 from stower.framework.api.translate.views import Json, exec_id
-from stower.framework.core.container import Container
+from stower.framework.core.model.container import ContainerView
 
 _ID = re.compile(r"([0-9a-f]{64})([0-9a-f]{16})")
 
@@ -110,8 +110,10 @@ def _command_line(program: str = "", *arguments: str) -> str:
     return f"{program} {' '.join(arguments)}"  # To the space, as an engine's events have it.
 
 
-def _find(context: RequestContext, reference: str) -> tuple[Container, str]:
+def _find(context: RequestContext, reference: str) -> tuple[ContainerView, str]:
     with contextlib.suppress(HttpError):
-        if (match := _ID.fullmatch(reference)) and (found := context.find(match[2])).status.on_node:
+        if (match := _ID.fullmatch(reference)) and (
+            found := context.find(match[2])
+        ).status.has_files:
             return found, f"exec/{match[1]}"
     raise HttpError(404, f"No such exec instance: {reference[:100]}")

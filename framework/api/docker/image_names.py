@@ -4,8 +4,8 @@ from stower.common.docker.images import full_name, split_name
 from stower.common.http.exchange import HttpError, Request
 from stower.common.text.units import some
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.core.container import Tag
 from stower.framework.core.model.events import TagImage
+from stower.framework.core.model.images import Tag
 
 
 def claim(context: RequestContext, request: Request, name: str) -> None:
@@ -28,13 +28,13 @@ def claim(context: RequestContext, request: Request, name: str) -> None:
 
 def check_pull(context: RequestContext, name: str, every_tag: bool = False) -> None:
     """Anyone may bring a name back to what its registry has, unless that takes an image away."""
-    catalog, repository = context.core.catalog, split_name(name)[0]
+    catalog, repository = context.queries.images, split_name(name)[0]
     names = (
-        [n for n in catalog.images.named if split_name(n)[0] == repository] if every_tag else [name]
+        [n for n in catalog.all_names() if split_name(n)[0] == repository] if every_tag else [name]
     )
     for each in names if context.user is not None else ():
-        if "@" not in each and each in catalog.images.named and not catalog.images.digest_of(each):
-            if not catalog.images.giver(each).owner:  # An operator made it.
+        if "@" not in each and catalog.has_name(each) and not catalog.digest_of(each):
+            if not catalog.giver(each).owner:  # An operator made it.
                 _check_own(context, each)
             _check_unshared(context, each, {each}, set())
 
@@ -50,11 +50,11 @@ def after_pull(context: RequestContext, name: str, before: Tag | None, ids: list
 def check_removal(context: RequestContext, reference: str) -> None:
     if context.user is None:
         return
-    catalog = context.core.catalog
-    ids = set(catalog.images.ids(reference))
-    tags = {name for name in catalog.images.names(ids) if "@" not in name}
+    catalog = context.queries.images
+    ids = set(catalog.ids(reference))
+    tags = {name for name in catalog.names(ids) if "@" not in name}
     going = {full_name(reference)} & tags or tags
-    if not going and any(catalog.images.giver(each).owner != context.user for each in ids):
+    if not going and any(catalog.giver(each).owner != context.user for each in ids):
         raise HttpError(403, f"the image {reference} is not yours to remove")
     for name in sorted(going):
         _check_own(context, name)
@@ -63,14 +63,14 @@ def check_removal(context: RequestContext, reference: str) -> None:
 
 def unnamed(context: RequestContext, and_named: bool) -> list[str]:
     """What the caller's prune may take: the images that they made, if those have no name."""
-    catalog = context.core.catalog
-    ids = [id for id in catalog.images.by_id if not catalog.images.names([id])]
-    references = [*(catalog.images.named if and_named else ()), *ids]
-    return [each for each in references if catalog.images.giver(each).owner == context.user]
+    catalog = context.queries.images
+    ids = [id for id in catalog.all_ids() if not catalog.names([id])]
+    references = [*(catalog.all_names() if and_named else ()), *ids]
+    return [each for each in references if catalog.giver(each).owner == context.user]
 
 
 def warnings(context: RequestContext, image: str) -> list[str]:
-    images, name, found = context.core.catalog.images, full_name(image), []
+    images, name, found = context.queries.images, full_name(image), []
     tag = images.giver(name)
     if tag.owner not in ("", context.caller.name) and not tag.pulled:
         found.append(f"the image {name} was made by the user {tag.owner}")
@@ -83,11 +83,11 @@ def warnings(context: RequestContext, image: str) -> list[str]:
 
 
 def _check_own(context: RequestContext, name: str) -> None:
-    catalog, ledger = context.core.catalog, context.core.ledger
-    if not ledger.complete:
+    catalog, cluster = context.queries.images, context.queries.nodes.cluster()
+    if not cluster.complete:
         raise HttpError(503, "the master is unreachable, so the names of images are not known")
-    owner, all_here = catalog.images.giver(name).owner, ledger.ready == ledger.api_versions.total()
-    taken = name in catalog.images.named or (owner and not all_here)
+    owner, all_here = catalog.giver(name).owner, cluster.ready_nodes == cluster.nodes
+    taken = catalog.has_name(name) or (owner and not all_here)
     if taken and owner != context.user:
         raise HttpError(403, f"the image {name} is not yours to replace or remove")
 
@@ -95,8 +95,8 @@ def _check_own(context: RequestContext, name: str) -> None:
 def _check_unshared(
     context: RequestContext, reference: str, names: set[str], ids: set[str]
 ) -> None:
-    registry = context.core.registry
-    used = {(c.spec.image, c.spec.image_ids) for c in registry if c.spec.user != context.user}
+    containers = context.queries.containers.all_accepted()
+    used = {(c.spec.image, c.spec.image_ids) for c in containers if c.spec.user != context.user}
     if any(full_name(image) in names or not ids.isdisjoint(held) for image, held in used):
         raise HttpError(
             403,

@@ -19,22 +19,20 @@ _PRUNE_FILTERS = ("dangling", "label", "label!", "until")
 
 def holders(context: RequestContext, reference: str) -> list[str]:
     """The reachable nodes on which `reference` names the image that it stands for."""
-    catalog = context.core.catalog
-    if not (ids := catalog.images.ids(reference)):
+    catalog = context.queries.images
+    if not (ids := catalog.ids(reference)):
         known = reference if is_image_id(reference) else full_name(reference)
         raise HttpError(404, f"No such image: {known[:600]}")
-    named = catalog.images.named.get(full_name(reference))
-    accounts = [a for a in named if named[a] in ids] if named else catalog.images.holders(ids)
-    if not (nodes := sorted({each.name for each in accounts} & context.core.ledger.engines)):
-        raise HttpError(
-            503, f"the image {reference} is only on {accounts[0].name}, which does not answer"
-        )
+    named = catalog.named(full_name(reference))
+    having = [node for node in named if named[node] in ids] if named else catalog.holders(ids)
+    if not (nodes := sorted(filter(context.queries.nodes.has_engine, having))):
+        raise HttpError(503, f"the image {reference} is only on {having[0]}, which does not answer")
     return nodes
 
 
 def nodes_with(context: RequestContext, name: str) -> list[str]:
     """The reachable nodes that have any image by this full name, outdated or not."""
-    named = {each.name for each in context.core.catalog.images.named.get(name, ())}
+    named = context.queries.images.named(name)
     return [node for node in context.nodes.engines() if node in named]
 
 
@@ -45,8 +43,8 @@ def publish(context: RequestContext, action: str, actor: str, name: str) -> None
 
 
 def ids_on(context: RequestContext, name: str, nodes: Collection[str]) -> list[str]:
-    named = context.core.catalog.images.named.get(name, {})
-    return sorted({id for account, id in named.items() if account.name in nodes})
+    named = context.queries.images.named(name)
+    return sorted({image_id for node, image_id in named.items() if node in nodes})
 
 
 async def note_name(context: RequestContext, name: str, nodes: Collection[str]) -> list[str]:
@@ -65,8 +63,8 @@ async def to_any_engine(context: RequestContext, request: Request, *_: str) -> R
 
 
 async def inspect(context: RequestContext, request: Request, reference: str) -> Response:
-    nodes, images = holders(context, reference), context.core.catalog.images
-    listed = {each.name for each in images.holders(images.ids(reference)[:1])}  # As `images` shows.
+    nodes, images = holders(context, reference), context.queries.images
+    listed = set(images.holders(images.ids(reference)[:1]))  # As `images` shows.
     found = await context.nodes.call(max(nodes, key=listed.__contains__), request.again())
     return Response.of(_with_all_names(context, found) | {"Nodes": nodes})
 
@@ -81,11 +79,11 @@ async def list_images(context: RequestContext, request: Request) -> Response:
                 known[field] = (
                     sorted({*(known[field] or ()), *(image[field] or ())}) or known[field]
                 )
-    catalog, images, listed = context.core.catalog, [], set[str]()
+    catalog, images, listed = context.queries.images, [], set[str]()
     by_name = bool(request.text("filter")) or '"reference"' in request.text("filters")
     for image in sorted(merged.values(), key=lambda each: (-each["Created"], each["Id"])):
         tags = [tag for tag in image["RepoTags"] or () if not tag.startswith("<none>")]
-        current = [tag for tag in tags if image["Id"] in catalog.images.ids(tag)]
+        current = [tag for tag in tags if image["Id"] in catalog.ids(tag)]
         # One image has several ids where the engines differ, and each name is listed once.
         if unlisted := [tag for tag in current if tag not in listed]:
             listed.update(unlisted)
@@ -101,8 +99,7 @@ def _covering_nodes(context: RequestContext) -> list[str]:
     seen: set[tuple[str, tuple[str, ...]]] = set()
     nodes: list[str] = []
     for node in context.nodes.engines():
-        holdings = context.core.ledger.accounts[node].holdings
-        held = {(id, each.names) for (kind, id), each in holdings.items() if kind == IMAGE}
+        held = context.queries.images.on_node(node)
         if not nodes or not held <= seen:
             nodes.append(node)
             seen |= held
@@ -110,8 +107,8 @@ def _covering_nodes(context: RequestContext) -> list[str]:
 
 
 def _with_all_names(context: RequestContext, image: Json) -> Json:
-    names = sorted(context.core.catalog.images.names([image["Id"]]))
-    tags = [n for n in names if "@" not in n and image["Id"] in context.core.catalog.images.ids(n)]
+    names = sorted(context.queries.images.names([image["Id"]]))
+    tags = [n for n in names if "@" not in n and image["Id"] in context.queries.images.ids(n)]
     return image | {"RepoTags": tags, "RepoDigests": [name for name in names if "@" in name]}
 
 
@@ -136,8 +133,8 @@ async def _remove(context: RequestContext, request: Request, reference: str) -> 
         _check_unused(context, reference)
     # Nodes on which the name stands for an older image lose it too.
     references = dict.fromkeys([*nodes, *nodes_with(context, name)], reference)
-    images, engines = context.core.catalog.images, context.core.ledger.engines
-    if name not in images.named:  # It is an id, and other image stores have another for the image.
+    images, engines = context.queries.images, context.nodes.engines()
+    if not images.has_name(name):  # It is an id, and other image stores have another for the image.
         ids = images.ids_by_node(images.ids(reference)[0])
         references = {node: ids[node] for node in ids.keys() & engines} | references
     nodes = sorted(references)
@@ -163,14 +160,14 @@ async def _remove(context: RequestContext, request: Request, reference: str) -> 
 
 def _check_unused(context: RequestContext, reference: str) -> None:
     """An engine does not know of the containers that have yet to come to it."""
-    catalog = context.core.catalog
-    ids = set(catalog.images.ids(reference))
-    tags = {name for name in catalog.images.names(ids) if "@" not in name}
+    catalog = context.queries.images
+    ids = set(catalog.ids(reference))
+    tags = {name for name in catalog.names(ids) if "@" not in name}
     if full_name(reference) in tags and len(tags) > 1:
         return  # It only loses a name.
-    every_id = ids.union(*(catalog.images.ids_by_node(each).values() for each in ids))
+    every_id = ids.union(*(catalog.ids_by_node(each).values() for each in ids))
     shown = full_name(reference) if full_name(reference) in tags else reference
-    for container in context.core.registry:
+    for container in context.queries.containers.all_accepted():
         if used := every_id.intersection(container.spec.image_ids):
             raise HttpError(
                 409,
@@ -181,7 +178,7 @@ def _check_unused(context: RequestContext, reference: str) -> None:
 
 async def _forget_makers(context: RequestContext, entries: list[tuple[str, str]]) -> None:
     for what, subject in entries:
-        if what == "Deleted" and context.core.catalog.images.giver(subject).owner:
+        if what == "Deleted" and context.queries.images.giver(subject).owner:
             await context.ask(TagImage(subject, ()))
 
 
@@ -198,25 +195,25 @@ async def _prune_own(context: RequestContext, request: Request) -> Response:
 async def prune(context: RequestContext, request: Request) -> Response:
     if context.user is not None:
         return await _prune_own(context, request)
-    catalog = context.core.catalog
+    catalog = context.queries.images
     all_unused = Filters(request, _PRUNE_FILTERS).flag("dangling") is False
     # An engine spares only the images of the containers that it has.
-    for container in list(context.core.registry):
+    for container in context.queries.containers.all_accepted():
         spec = container.spec
-        if not spec.image_is_local or container.status.on_node:
+        if not spec.image_is_local or container.status.has_files:
             continue
-        names = catalog.images.names(spec.image_ids)
-        named = any(set(spec.image_ids) & {*catalog.images.ids(name)} for name in names)
-        is_held = catalog.images.holders(spec.image_ids, spec.image_fingerprint)
+        names = catalog.names(spec.image_ids)
+        named = any(set(spec.image_ids) & {*catalog.ids(name)} for name in names)
+        is_held = catalog.holders(spec.image_ids, spec.image_fingerprint)
         if is_held and (all_unused or not named):
             raise HttpError(
                 409,
                 f"cannot prune images while {container.name} has yet to start from "
                 f"{spec.image}, which no registry has",
             )
-    for name, account in catalog.images.outdated_names():
+    for name, node in catalog.outdated_names():
         with contextlib.suppress(HttpError):  # It is in use, or its node is away.
-            await context.nodes.call(account.name, Request.of("DELETE", f"/images/{name}"))
+            await context.nodes.call(node, Request.of("DELETE", f"/images/{name}"))
     nodes = context.nodes.engines()
     answers = await context.nodes.call_each(nodes, request, seconds=600, all_must=True)
     await context.nodes.refresh_each(nodes)
@@ -246,11 +243,11 @@ async def gather(
 
 
 async def save(context: RequestContext, request: Request, reference: str = "") -> Response:
-    catalog, references = context.core.catalog, []
+    catalog, references = context.queries.images, []
     for given in [reference] if reference else request.query.get("names", []):
         whole = [
             name
-            for name in catalog.images.named
+            for name in catalog.all_names()
             if "@" not in name and split_name(name) == (given, name[len(given) :])
         ]
         references += whole or [given]  # A repository's name alone means all of its tags.
@@ -259,5 +256,5 @@ async def save(context: RequestContext, request: Request, reference: str = "") -
     response = await context.nodes.relay(await gather(context, references), request)
     for name in references:
         with contextlib.suppress(IndexError):
-            publish(context, "save", image_id := catalog.images.ids(name)[0], image_id)
+            publish(context, "save", image_id := catalog.ids(name)[0], image_id)
     return response

@@ -5,14 +5,14 @@ from collections.abc import AsyncIterator, Iterator
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response, json_list
-from stower.common.runtime.waiting import paced
+from stower.common.runtime.waiting import pages_of
 from stower.framework.api.docker.containers import on_engine
 from stower.framework.api.docker.shared import network_name
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import views
 from stower.framework.api.translate.filters import Filters
-from stower.framework.core.container import Container, Phase
-from stower.framework.core.explain import Reasons
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.status import Phase
 
 _FILTERS = (
     "ancestor before exited expose health id is-task isolation label name network node publish "
@@ -28,18 +28,21 @@ async def list_containers(context: RequestContext, request: Request) -> Response
     everything = request.flag("all") or bool(limit or filters["status"])
     candidates = _between(context, filters)
 
-    reasons: Reasons = {}
+    reasons = context.reasons()
 
-    def entry(container: Container) -> views.Json | None:
-        chosen = (everything or container.active) and _matches(context, container, filters)
-        now = context.reactor.seconds()
-        return views.summary(context.core, container, now, reasons) if chosen else None
+    def rows() -> Iterator[views.Json | None]:
+        for container in candidates:
+            if (everything or container.active) and _matches(context, container, filters):
+                reason = yield from reasons.of(container)
+                yield views.summary(context.queries, container, context.reactor.seconds(), reason)
+            else:
+                yield None
 
     async def pages() -> AsyncIterator[list[views.Json]]:
         left = limit or len(candidates)
-        async for page in paced(context.reactor, candidates, entry):
+        async for page in pages_of(context.reactor, rows()):
             for each in page[:left] if request.flag("size") else ():
-                if container := context.core.registry.by_id.get(each["Id"]):
+                if container := context.queries.containers.by_id(each["Id"]):
                     found = await on_engine(context, container, size=True) or {}
                     each.update((n, found[n]) for n in ("SizeRw", "SizeRootFs") if found.get(n))
             yield page[:left]
@@ -60,18 +63,18 @@ def _check(filters: Filters) -> None:
         _port_range(ports)
 
 
-def _between(context: RequestContext, filters: Filters) -> list[Container]:
-    """Newest first, between the containers that `before` and `since` name."""
+def _between(context: RequestContext, filters: Filters) -> list[ContainerView]:
+    """Return the containers between those that `before` and `since` name, newest first."""
     found = context.containers()[::-1]
     first = [found.index(context.find(each)) + 1 for each in filters["before"]]
     last = [found.index(context.find(each)) for each in filters["since"]]
     return found[max(first, default=0) : min(last, default=len(found))]
 
 
-def _matches(context: RequestContext, container: Container, filters: Filters) -> bool:
+def _matches(context: RequestContext, container: ContainerView, filters: Filters) -> bool:
     status, details = container.status, views.details_of(container)
-    queued = status.phase in (Phase.QUEUED, Phase.LAUNCHING)
-    ports = views.listed_ports(context.core, container, details)
+    queued = status.public_phase in (Phase.QUEUED, Phase.LAUNCHING)
+    ports = views.listed_ports(context.queries, container, details)
 
     def has_port(name: str, field: str) -> bool:
         return any(
@@ -85,10 +88,11 @@ def _matches(context: RequestContext, container: Container, filters: Filters) ->
         and filters.allows("id", container.id.startswith)
         and filters.has_labels(views.labels_of(container, details))
         and filters.among("status", (views.state_word(container), "queued" if queued else ""))
-        and filters.among("health", (status.health or "none",))
+        and filters.among("health", (status.observed.health or "none",))
         and filters.among("node", (status.node,))
         and filters.allows(
-            "exited", lambda code: status.phase is Phase.EXITED and status.exit_code == int(code)
+            "exited",
+            lambda code: status.public_phase is Phase.EXITED and status.exit_code == int(code),
         )
         and filters.allows("ancestor", lambda image: _is_from(context, container, details, image))
         and filters.allows("volume", lambda name: name in _volumes(container, details))
@@ -103,19 +107,17 @@ def _matches(context: RequestContext, container: Container, filters: Filters) ->
 
 
 def _is_from(
-    context: RequestContext, container: Container, details: views.Json, image: str
+    context: RequestContext, container: ContainerView, details: views.Json, image: str
 ) -> bool:
     used = {details.get("ImageID"), *container.spec.image_ids}
-    return container.spec.image == image or not used.isdisjoint(
-        context.core.catalog.images.ids(image)
-    )
+    return container.spec.image == image or not used.isdisjoint(context.queries.images.ids(image))
 
 
-def _is_on(context: RequestContext, container: Container, network: str) -> bool:
+def _is_on(context: RequestContext, container: ContainerView, network: str) -> bool:
     return network_name(context, network) in views.networks_of(container)
 
 
-def _volumes(container: Container, details: views.Json) -> Iterator[str]:
+def _volumes(container: ContainerView, details: views.Json) -> Iterator[str]:
     yield from views.volume_names(container)
     for mount in details.get("Mounts", ()):
         yield from (mount["Source"], mount["Destination"])

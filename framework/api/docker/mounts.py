@@ -16,7 +16,7 @@ from stower.framework.core.model.spec import Spec
 def with_volumes(
     context: RequestContext, spec: Spec, host: Json
 ) -> tuple[Spec, tuple[SharedRecord, ...]]:
-    """With the records of those that are to be created, unless they exist."""
+    """Return the spec with its volumes, and the records of those that may have to be created."""
     if not (host.get("Binds") or host.get("Mounts") or host.get("VolumesFrom") or spec.labels):
         return spec, ()
     mounts, options = list(named_volumes(host)), job_options.volume_options(spec.labels)
@@ -35,7 +35,7 @@ def with_volumes(
         if name in options.sticky_names:
             sticky.append(_sized(_template(context, spec, name, config), options.volume_size))
             spares += _made_directly(context, spec, name)
-        elif context.core.catalog.exists((VOLUME, name)):
+        elif context.queries.shared.exists((VOLUME, name)):
             records.append(_existing(context, name, config))
         else:
             records.append(
@@ -63,7 +63,7 @@ def warnings(context: RequestContext, spec: Spec, host: Json, named: bool) -> It
     if spec.sticky and not (named or spec.group or spec.gang):
         yield "with neither a name nor stower.group, no later container will take over its claim"
     size = job_options.volume_options(spec.labels).volume_size
-    for record in filter(None, map(context.core.catalog.shared.get, spec.uses)):
+    for record in filter(None, map(context.queries.shared.record, spec.uses)):
         if size and record.kind == VOLUME and record.terms.size != size:
             yield f"volume {record.name} exists, and keeps the size that it has"
 
@@ -91,7 +91,7 @@ def _made_directly(context: RequestContext, spec: Spec, name: str) -> list[Share
 
 
 def _template(context: RequestContext, spec: Spec, name: str, config: Json) -> SharedRecord:
-    """The same for all who ask the same, so that they wait in one line."""
+    """Equal requests get equal templates, so that their containers wait in one class."""
     record = shared.unchecked_record(context, VOLUME, name, config, "")
     if record.terms.access is Access.READ_ONLY or record.terms.sticky not in ("", name):
         raise StowerError(f"the sticky volume {name} cannot be read-only, or have another name")
@@ -108,7 +108,8 @@ def _inherited(context: RequestContext, host: Json) -> Iterator[tuple[str, bool]
     """The volumes of `--volumes-from`, and whether it may write to each."""
     for entry in host.get("VolumesFrom") or ():
         key, _, mode = entry.partition(":")
-        other = context.core.registry.by_key[key]
+        other = context.queries.containers.by_key(key)
+        assert other is not None  # `References` has just found it.
         if other.unclaimed:
             raise StowerError(f"{other.name} has no sticky volumes to share until it has started")
         for kind, name in other.uses:

@@ -20,7 +20,7 @@ from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import create as checks
 from stower.framework.api.translate import forms, permissions, views
 from stower.framework.api.translate.filters import Filters
-from stower.framework.core.container import Container
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import ChangeContainer
 
 _HARMLESS_OPTIONS = {
@@ -104,14 +104,14 @@ async def list_networks(context: RequestContext, request: Request) -> Response:
 async def inspect(context: RequestContext, request: Request, reference: str) -> Response:
     found, members = _find(context, reference), {}
     for node in found.nodes:
-        if not any(each.status.task for each in context.core.registry.on_node(node)):
+        if not any(each.status.task for each in context.queries.containers.on_node(node)):
             continue
         with contextlib.suppress(HttpError, ConnectionError):
             question = Request.of("GET", f"/networks/{found.name}")
             for member in (await context.nodes.call(node, question, INSPECT_SECONDS))[
                 "Containers"
             ].values():
-                container = context.core.registry.by_key.get(member["Name"])
+                container = context.queries.containers.by_key(member["Name"])
                 if container and context.sees(container.spec.user):
                     members[container.id] = member | {"Name": container.name}
     return Response.of(_view(found) | {"Containers": members})
@@ -150,7 +150,7 @@ async def connect(context: RequestContext, request: Request, reference: str) -> 
         before = container.spec
         await _set_endpoint(context, container, found.name, endpoint)  # Refused if it is elsewhere.
         try:
-            if container.status.on_node:
+            if container.status.has_files:
                 if found.record:
                     config = found.config | {"Name": found.name}
                     await context.nodes.call(
@@ -173,7 +173,7 @@ async def disconnect(context: RequestContext, request: Request, reference: str) 
             raise HttpError(
                 500, f"container {container.id} is not connected to network {found.name}"
             )
-        if container.status.on_node:
+        if container.status.has_files:
             await _tell_node(context, request, container, f"{found.name}/disconnect", body)
         await _set_endpoint(context, container, found.name, None)
     shared.publish(context, NETWORK, "disconnect", found, container=container.id)
@@ -182,7 +182,7 @@ async def disconnect(context: RequestContext, request: Request, reference: str) 
 
 async def _membership(
     context: RequestContext, request: Request, reference: str
-) -> tuple[Found, Container, Json]:
+) -> tuple[Found, ContainerView, Json]:
     body = await request.json()
     container = context.find(forms.read(body, _JoinForm).Container)
     refuse_host(container, "networks")
@@ -194,7 +194,7 @@ async def _membership(
 
 
 async def _tell_node(
-    context: RequestContext, request: Request, container: Container, path: str, body: Json
+    context: RequestContext, request: Request, container: ContainerView, path: str, body: Json
 ) -> None:
     inner = Request.of("POST", f"/networks/{path}", body | {"Container": container.definition.key})
     inner.version = request.version
@@ -206,14 +206,15 @@ async def _tell_node(
 
 
 async def _set_endpoint(
-    context: RequestContext, container: Container, name: str, endpoint: Json | None
+    context: RequestContext, container: ContainerView, name: str, endpoint: Json | None
 ) -> None:
     config, endpoints = views.config_of(container), views.networks_of(container)
     endpoints.pop(name, None)
     uses = tuple(each for each in container.spec.uses if each != (NETWORK, name))
     if endpoint is not None:
         endpoints[name] = endpoint
-        uses += ((NETWORK, name),) * is_user_network(name)
+        if is_user_network(name):
+            uses += ((NETWORK, name),)
     if views.first_network(config) not in endpoints:
         if is_user_network(views.first_network(config)):  # There they were only names in DNS.
             config["HostConfig"].pop("Links", None)
@@ -231,7 +232,7 @@ def _find(context: RequestContext, reference: str) -> Found:
 
 
 def _has_members(context: RequestContext, name: str) -> bool:
-    return any(each.active for each in context.core.ties.users((NETWORK, name)))
+    return any(each.active for each in context.queries.containers.using((NETWORK, name)))
 
 
 def _view(found: Found) -> Json:

@@ -51,7 +51,7 @@ async def _with_progress(
     warnings: Iterable[str] = (),
 ) -> Response:
     """`finish` is called if all went well, with what the engine has said."""
-    known = set(context.core.catalog.images.by_id)
+    known = set(context.queries.images.all_ids())
     response = await (await context.nodes.relay(node, request)).checked()
 
     async def body() -> AsyncIterator[bytes]:
@@ -97,10 +97,10 @@ async def _pull(context: RequestContext, request: Request) -> Response:
     name = full_name(request.text("fromImage"), request.text("tag"))
     if name == full_name(HOST):
         raise StowerError("the image 'host' stands for a plain process, and cannot be pulled")
-    catalog = context.core.catalog
+    catalog = context.queries.images
     every_tag = not (request.text("tag") or split_name(request.text("fromImage"))[1])
     image_names.check_pull(context, name, every_tag)
-    before = catalog.images.giver(name) if name in catalog.images.named else None
+    before = catalog.giver(name) if catalog.has_name(name) else None
     # By its name, so that simultaneous pulls meet on one node and are done once.
     nodes = (
         images.nodes_with(context, name) or context.nodes.engines() or [context.nodes.any_engine()]
@@ -146,7 +146,7 @@ async def load(context: RequestContext, request: Request) -> Response:
         for name in loaded:
             if not is_image_id(name):
                 await images.note_name(context, full_name(name), [first])
-            for image_id in context.core.catalog.images.ids(name):
+            for image_id in context.queries.images.ids(name):
                 images.publish(context, "load", image_id, image_id)
         await context.nodes.for_each(
             others, lambda node: copy_images(context.reactor, context.nodes, loaded, first, node)
@@ -156,11 +156,11 @@ async def load(context: RequestContext, request: Request) -> Response:
 
 
 async def push(context: RequestContext, request: Request, reference: str) -> Response:
-    catalog, tag = context.core.catalog, request.text("tag")
+    catalog, tag = context.queries.images, request.text("tag")
     repository, version = split_name(reference)
-    every_tag = [n for n in catalog.images.named if "@" not in n and split_name(n)[0] == repository]
+    every_tag = [n for n in catalog.all_names() if "@" not in n and split_name(n)[0] == repository]
     names = [full_name(reference, tag)] if tag or version else every_tag
-    if not any(name in catalog.images.named for name in names):
+    if not any(catalog.has_name(name) for name in names):
         return await images.to_any_engine(context, request)  # It says so in its own words.
     node = await images.gather(context, names)
 
@@ -210,13 +210,11 @@ async def build(context: RequestContext, request: Request) -> Response:
     bases = await uploads.bases_of_build(context.reactor, request)
     for base in bases if request.flag("pull") else ():
         image_names.check_pull(context, full_name(base))
-    catalog = context.core.catalog
+    catalog = context.queries.images
     # Where its base images are, or else where its cache is.
     earlier = [node for name in names for node in images.nodes_with(context, name)]
     preferred = [*earlier, context.nodes.any_engine()][0]
-    node = await images.gather(
-        context, [base for base in bases if catalog.images.ids(base)], preferred
-    )
+    node = await images.gather(context, [base for base in bases if catalog.ids(base)], preferred)
 
     async def finish(_: Progress) -> None:
         for name in names:

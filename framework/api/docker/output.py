@@ -16,7 +16,7 @@ from stower.framework.api.server.delivery import Delivery
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.server.watchers import next_notice
 from stower.framework.api.translate import views
-from stower.framework.core.container import Container, Phase
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import (
     DROPPED,
     START_FAILED,
@@ -24,13 +24,14 @@ from stower.framework.core.model.events import (
     ClientsChanged,
     Notice,
 )
+from stower.framework.core.model.status import Phase
 
 
-def _has_tty(container: Container) -> bool:
+def _has_tty(container: ContainerView) -> bool:
     return bool(views.config_of(container).get("Tty"))
 
 
-def _headers(container: Container, request: Request) -> dict[str, str]:
+def _headers(container: ContainerView, request: Request) -> dict[str, str]:
     framed = (request.version or (1, 42)) >= (1, 42) and not _has_tty(container)
     return {"content-type": f"application/vnd.docker.{'multiplexed' if framed else 'raw'}-stream"}
 
@@ -46,21 +47,23 @@ async def logs(context: RequestContext, request: Request, reference: str) -> Res
     return _delivered(response, delivery)
 
 
-async def _open_logs(context: RequestContext, request: Request, container: Container) -> Response:
-    if not (request.flag("follow") and container.status.phase in (Phase.QUEUED, Phase.LAUNCHING)):
+async def _open_logs(
+    context: RequestContext, request: Request, container: ContainerView
+) -> Response:
+    if not (request.flag("follow") and container.phase in (Phase.QUEUED, Phase.LAUNCHING)):
         if container.status.started_at and not (container.status.node or container.active):
             raise HttpError(409, f"the logs of {container.name} have gone with its node")
-        if not container.status.on_node:
+        if not container.status.has_files:
             return Response(200, b"", _headers(container, request))
         response = await to_container(context, container, request, "logs")
-        if request.flag("follow") and container.status.phase is Phase.RUNNING:
+        if request.flag("follow") and container.phase is Phase.RUNNING:
             response.body = _unless_moved(container, response.body)
         return response
     notices = context.app.watchers.watch(container, request.scope)
 
     async def once_started() -> AsyncIterator[bytes]:
         await _first(notices, "start")
-        if container.status.on_node:
+        if container.status.has_files:
             response = await to_container(context, container, request, "logs")
             async for chunk in _unless_moved(container, response.body):
                 yield chunk
@@ -76,7 +79,7 @@ async def attach(context: RequestContext, request: Request, reference: str) -> R
         context.app.deliveries.add_attached(container, delivery, request)
         if not container.removal_due:  # Or the stream would wait for a run that never comes.
             delivery.delay_auto_removal(context.app.submit)
-    if container.status.phase is Phase.RUNNING or (container.status.on_node and not live):
+    if container.phase is Phase.RUNNING or (container.status.has_files and not live):
         response = await to_container(context, container, request, "attach")
         if live:
             response.body = _unless_moved(container, response.body)
@@ -94,12 +97,12 @@ def _delivered(response: Response, delivery: Delivery) -> Response:
     return response
 
 
-async def _unless_moved(container: Container, output: Body) -> AsyncIterator[bytes]:
+async def _unless_moved(container: ContainerView, output: Body) -> AsyncIterator[bytes]:
     """Fail if the run was preempted or rescheduled: the client misses the run that counts."""
     key = container.definition.key
     async for chunk in chunks(output):
         yield chunk
-    if (container.status.moving and container.wanted) or container.definition.key != key:
+    if (container.is_being_evicted and container.wanted) or container.definition.key != key:
         raise StowerError("it was stopped, to run again later or on another node")
 
 
@@ -110,14 +113,14 @@ class _NextRun:
     the next one instead, so no input is passed on until the container has really started.
     """
 
-    def __init__(self, context: RequestContext, container: Container, request: Request) -> None:
+    def __init__(self, context: RequestContext, container: ContainerView, request: Request) -> None:
         self._gateway = context
         self._container = container
         self._request = request
         self._notices = context.app.watchers.watch(container, request.scope)
         self._started: Pipe[None] = Pipe()
         # A launch that is under way already does not wait for us, and its client expects no more.
-        self._from_start = container.status.phase is not Phase.LAUNCHING
+        self._from_start = container.phase is not Phase.LAUNCHING
         context.app.submit(ClientsChanged(container.id, 1))
         self._waiting = request.scope.enter_context(contextlib.ExitStack())
         self._waiting.callback(context.app.submit, ClientsChanged(container.id, -1))

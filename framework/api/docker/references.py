@@ -4,13 +4,14 @@ from typing import Any
 
 from stower.common.docker.images import full_name, split_name
 from stower.common.docker.networks import is_user_network
-from stower.common.errors import StowerError
+from stower.common.errors import StowerError, unknown
 from stower.common.http.exchange import HttpError
 from stower.common.model.protocol import DOCKER, NETWORK, runtime_for
 from stower.common.model.values import EMPTY, replace
 from stower.framework.api.docker import shared
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import permissions
+from stower.framework.core.model.options import parse_names
 from stower.framework.core.model.spec import CONTAINER, Spec
 from stower.framework.drivers.abilities import Feature
 
@@ -19,15 +20,26 @@ Json = dict[str, Any]
 
 def with_image(context: RequestContext, spec: Spec, must_exist: bool) -> Spec:
     """If no node has the image, this is a 404, upon which a client pulls it and tries again."""
-    catalog, ledger = context.core.catalog, context.core.ledger
-    ids = catalog.images.ids(spec.image)
-    must_exist &= context.abilities.has(Feature.IMAGES)  # Otherwise its node pulls it.
-    if must_exist and not ids and ledger.complete and ledger.engines:
+    catalog, nodes = context.queries.images, context.queries.nodes
+    ids = catalog.ids(spec.image)
+    nodes_pull = not context.abilities.has(Feature.IMAGES)
+    if must_exist and not (ids or nodes_pull) and nodes.cluster().complete and nodes.has_engine():
         raise HttpError(404, f"No such image: {full_name(spec.image)}")
     credentials = context.app.credentials.get(
         (context.caller.name, split_name(spec.image)[0]), EMPTY
     )
-    return replace(catalog.images.pinned(spec), registry_auth=credentials)
+    return replace(catalog.pinned(spec), registry_auth=credentials)
+
+
+def check_sites(context: RequestContext, spec: Spec) -> None:
+    nodes = context.queries.nodes
+    if "stower.site" not in spec.labels or not nodes.cluster().complete:
+        return
+    present = [*nodes.sites(), *nodes.sites_for_sale()]
+    known = {*present, *context.settings.sites} - {""}
+    for name in parse_names(spec.labels["stower.site"]):
+        if present and name not in known:
+            raise StowerError(f"label stower.site: {unknown('site', name, known, True)}")
 
 
 class References:

@@ -10,8 +10,9 @@ from stower.common.http.exchange import HttpError, Request, Response, json_line,
 from stower.common.model.protocol import HOST
 from stower.common.runtime.waiting import spawn
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.core.container import Container, Phase
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import InstallContainer
+from stower.framework.core.model.status import Phase
 
 
 class Action(NamedTuple):
@@ -49,7 +50,7 @@ async def relay(context: RequestContext, request: Request, reference: str) -> Re
 
 
 async def to_container(
-    context: RequestContext, container: Container, request: Request, action: str
+    context: RequestContext, container: ContainerView, request: Request, action: str
 ) -> Response:
     """Make the same request about the container under its name on the node. Errors are raised."""
     key = container.definition.key
@@ -60,28 +61,28 @@ async def to_container(
         raise HttpError(error.status, str(error).replace(key, container.id)) from None
 
 
-def refuse_host(container: Container, feature: str) -> None:
+def refuse_host(container: ContainerView, feature: str) -> None:
     if container.spec.image == HOST:
         feature = {"archive": "cp", "changes": "diff"}.get(feature, feature)
         raise HttpError(501, f"the image 'host' does not support {feature}")
 
 
-def require_running(container: Container) -> None:
-    if container.status.phase is not Phase.RUNNING:
-        queued = container.status.phase in (Phase.QUEUED, Phase.LAUNCHING)
-        raise HttpError(409, f"container {container.id} is not running{' yet' * queued}")
+def require_running(container: ContainerView) -> None:
+    if container.phase is not Phase.RUNNING:
+        yet = " yet" if container.status.is_starting else ""
+        raise HttpError(409, f"container {container.id} is not running{yet}")
 
 
-async def require_files(context: RequestContext, container: Container) -> None:
+async def require_files(context: RequestContext, container: ContainerView) -> None:
     """One that has never run is put on a node for this, and will run there."""
-    if not container.status.on_node:
+    if not container.status.has_files:
         await context.ask(InstallContainer(container.id))
 
 
 async def resize(context: RequestContext, request: Request, reference: str) -> Response:
     container = context.find(reference)
     size = {name: request.integer(name) or 0 for name in "hw"}
-    if container.status.phase not in (Phase.QUEUED, Phase.LAUNCHING):
+    if container.phase not in (Phase.QUEUED, Phase.LAUNCHING):
         require_running(container)
         context.app.publish(container, "resize", height=str(size["h"]), width=str(size["w"]))
         return await to_container(context, container, request, "resize")
@@ -108,7 +109,7 @@ async def stats(context: RequestContext, request: Request, reference: str) -> Re
     streaming = request.flag("stream") or not request.text("stream")
     notices = (
         context.app.watchers.watch(container, request.scope)
-        if not container.status.on_node
+        if not container.status.has_files
         else None
     )
 
@@ -120,9 +121,9 @@ async def stats(context: RequestContext, request: Request, reference: str) -> Re
             yield named({"read": NEVER, "cpu_stats": {}, "precpu_stats": {}, "memory_stats": {}})
             if streaming:
                 async for _ in notices:
-                    if container.status.on_node:
+                    if container.status.has_files:
                         break
-            if not streaming or not container.status.on_node:
+            if not streaming or not container.status.has_files:
                 return
         response = response or await to_container(context, container, request, "stats")
         async for sample in json_lines(response.body):

@@ -18,8 +18,7 @@ from stower.framework.api.server.request_context import RequestContext, http_err
 from stower.framework.api.translate.views import volume_names
 from stower.framework.api.translate.volume_options import read_terms
 from stower.framework.core.model.events import CreateShared, Refusal, RemoveShared
-from stower.framework.core.model.shared import SharedRecord, Terms
-from stower.framework.core.volumes.storage import State
+from stower.framework.core.model.shared import SharedRecord, Terms, VolumeState
 
 Json = dict[str, Any]
 
@@ -73,7 +72,7 @@ def _is_callers(context: RequestContext, volume: Found) -> bool:
     """It is for one of the caller's containers, or was theirs before a backup was restored."""
     if len(volume.nodes) == 1 and (volume.listed.get("Labels") or {}).get(OWNER) == context.user:
         return True
-    near = (each for node in volume.nodes for each in context.core.registry.on_node(node))
+    near = (each for node in volume.nodes for each in context.queries.containers.on_node(node))
     return any(
         each.spec.user == context.user and each.spec.confined and volume.name in volume_names(each)
         for each in near
@@ -81,27 +80,23 @@ def _is_callers(context: RequestContext, volume: Found) -> bool:
 
 
 def _look_up(context: RequestContext, kind: str, name: str) -> Found | None:
-    catalog = context.core.catalog
-    record, holders = catalog.shared.get((kind, name)), catalog.copies((kind, name))
-    if record and record.node:  # Any other of that name is a stranger's.
-        holders = {
-            account: each for account, each in holders.items() if account.name == record.node
-        }
+    shared = context.queries.shared
+    record, holders = shared.record((kind, name)), shared.copies((kind, name))
+    if record and record.node:  # A copy of that name on any other node is a stranger's.
+        holders = {node: each for node, each in holders.items() if node == record.node}
     if not record and not holders:
         return None
-    nodes = [record.node] if record and record.node else sorted(each.name for each in holders)
+    nodes = [record.node] if record and record.node else sorted(holders)
     listed: Json = next((msgspec.json.decode(each.details.data) for each in holders.values()), {})
     return Found(name, record, nodes, listed)
 
 
-def names(context: RequestContext, kind: str) -> list[str]:
-    """Whether or not the caller may see them."""
-    catalog = context.core.catalog
-    return sorted({name for each, name in (*catalog.shared, *catalog.holders) if each == kind})
-
-
 def every(context: RequestContext, kind: str) -> list[Found]:
-    return [found for name in names(context, kind) if (found := look_up(context, kind, name))]
+    return [
+        found
+        for name in context.queries.shared.names(kind)
+        if (found := look_up(context, kind, name))
+    ]
 
 
 def network_name(context: RequestContext, reference: str) -> str | None:
@@ -115,7 +110,7 @@ def network_name(context: RequestContext, reference: str) -> str | None:
 def new_record(context: RequestContext, kind: str, name: str, config: Json) -> SharedRecord:
     """For the caller. The core refuses it if the name is another's by then."""
     found = look_up(context, kind, name)
-    if context.user is not None and not found and context.core.catalog.exists((kind, name)):
+    if context.user is not None and not found and context.queries.shared.exists((kind, name)):
         # Not 409, which Compose takes to mean that it is there to be used.
         raise HttpError(403, f"the {kind} name {name} is in use by another user")
     return unchecked_record(context, kind, name, config, secrets.token_hex(32), new=not found)
@@ -128,7 +123,9 @@ def unchecked_record(
     if kind == NETWORK:  # So that a node can tell it from a former network of that name.
         labels[NETWORK_ID] = record_id
     if (user := context.user) is not None and new:
-        if context.core.catalog.owned[user] >= (limit := context.settings.max_user_containers):
+        if context.queries.shared.count_owned(user) >= (
+            limit := context.settings.max_user_containers
+        ):
             raise HttpError(503, f"busy: {user} has {limit} networks and volumes; remove some")
         labels[OWNER] = user  # So that a node that was away gives it nobody else's.
     if labels:
@@ -153,16 +150,16 @@ async def create(context: RequestContext, kind: str, name: str, config: Json) ->
 
 async def remove(context: RequestContext, kind: str, found: Found, force: bool = False) -> None:
     """With `force`, a volume whose node is away is forgotten, and its files stay there."""
-    core, record = context.core, found.record
-    away = [node for node in found.nodes if not core.ledger.account(node).ready]
+    queries, record = context.queries, found.record
+    away = [node for node in found.nodes if not queries.nodes.is_ready(node)]
     try:
-        core.ties.check_unused(kind, found.name, force and bool(away))
+        queries.shared.check_unused((kind, found.name), force and bool(away))
     except Refusal as refusal:
         error = http_error(refusal)
         raise HttpError(403 if kind == NETWORK else error.status, str(error)) from None
-    state = core.storage.state(record) if record and kind == VOLUME else None
+    state = queries.shared.volume_state(record) if record and kind == VOLUME else None
     never_made = state and record and not (found.listed or record.made)
-    for node in () if never_made or state is State.LOST else found.nodes:
+    for node in () if never_made or state is VolumeState.LOST else found.nodes:
         if kind == VOLUME and node in away:
             if force:
                 continue

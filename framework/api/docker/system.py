@@ -10,9 +10,8 @@ from stower.common.docker.times import show_time
 from stower.common.http.exchange import Request, Response, Version, read_version, show_version
 from stower.common.model.resources import WHOLE
 from stower.common.service.health import STORE_WARNING
-from stower.framework.api.server.node_summary import node_state
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.core.container import Phase
+from stower.framework.core.model.status import Phase
 
 OLDEST_API, NEWEST_API = (1, 24), (1, 51)
 _MOST_NODES_IN_INFO = 50
@@ -21,7 +20,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 def api_version(context: RequestContext) -> Version:
     """That of the oldest engine, so that a client refuses an option that a node would ignore."""
-    engines = filter(None, +context.core.ledger.api_versions)
+    engines = context.queries.nodes.api_versions()
     return min([NEWEST_API, *map(read_version, engines)])
 
 
@@ -57,20 +56,21 @@ async def version(context: RequestContext, request: Request) -> Response:
 
 
 async def info(context: RequestContext, request: Request) -> Response:
-    core = context.core
-    nodes = ((each.node, each) for each in core.ledger.accounts.values() if each.node)
-    total, phases = core.ledger.capacity, core.registry.phases
+    queries = context.queries
+    cluster, phases = queries.nodes.cluster(), queries.containers.count_by_phase()
+    total = cluster.capacity
+    names = itertools.islice(queries.nodes.names(), _MOST_NODES_IN_INFO)
     if context.user is not None:
-        phases = Counter((each.status.phase, each.status.paused) for each in context.containers())
+        phases = Counter((each.phase, each.status.paused) for each in context.containers())
     queued, paused = phases[Phase.QUEUED, False], phases[Phase.RUNNING, True]
     running = phases[Phase.RUNNING, False]
     status = [
         ["Queued", str(queued)],
-        ["Nodes", str(core.ledger.api_versions.total())],
-        ["Ready nodes", str(core.ledger.ready)],
+        ["Nodes", str(cluster.nodes)],
+        ["Ready nodes", str(cluster.ready_nodes)],
     ] + [
-        [f" {node.name}", f"{node_state(node, account)[0]}; {account.used} of {node.capacity}"]
-        for node, account in itertools.islice(nodes, _MOST_NODES_IN_INFO)
+        [f" {node.info.name}", f"{node.state}; {node.used} of {node.info.capacity}"]
+        for node in filter(None, map(queries.nodes.status, names))
     ]
     # A client warns of each of these that is false. Whether they hold is each node's to say.
     abilities = (
@@ -86,9 +86,7 @@ async def info(context: RequestContext, request: Request) -> Response:
             "ContainersRunning": running,
             "ContainersPaused": paused,
             "ContainersStopped": phases.total() - running - paused,
-            "Images": len(
-                {each for ids in core.catalog.images.named.values() for each in ids.values()}
-            ),
+            "Images": queries.images.count_named(),
             "Driver": "stower",
             "DriverStatus": status,
             "NCPU": total.milli_cpus // WHOLE,
@@ -109,8 +107,8 @@ async def info(context: RequestContext, request: Request) -> Response:
 
 def _warnings(context: RequestContext) -> list[str]:
     warnings = []
-    if not context.core.ledger.connected:
-        warnings.append(f"WARNING: {context.core.ledger.trouble}")
+    if not (cluster := context.queries.nodes.cluster()).connected:
+        warnings.append(f"WARNING: {cluster.trouble}")
     if text := context.app.store_warning():
         warnings.append(f"{STORE_WARNING}{text}")
     return warnings

@@ -15,7 +15,7 @@ from stower.framework.api.docker.relay import to_container
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import create, forms, permissions, views
 from stower.framework.api.translate.job_options import check_gang
-from stower.framework.core.container import Container
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import ChangeContainer, ReserveRoom
 from stower.framework.core.model.spec import Spec
 
@@ -46,7 +46,7 @@ async def update(context: RequestContext, request: Request, reference: str) -> R
     return Response.of({"Warnings": warnings or None})
 
 
-def _changed(container: Container, changes: views.Json) -> Spec:
+def _changed(container: ContainerView, changes: views.Json) -> Spec:
     config, before = views.config_of(container), container.spec.resources
     host = config["HostConfig"] = config["HostConfig"] | changes
     create.check_cpu_options(forms.read(host, forms.Limits))
@@ -66,13 +66,18 @@ def _period(changes: views.Json, host: views.Json) -> views.Json:
 
 
 async def _apply(
-    context: RequestContext, container: Container, spec: Spec, changes: views.Json, request: Request
+    context: RequestContext,
+    container: ContainerView,
+    spec: Spec,
+    changes: views.Json,
+    request: Request,
 ) -> None:
     for_engine = {name: value for name, value in changes.items() if name != "RestartPolicy"}
+    is_resized = spec.resources != container.spec.resources
     try:
-        if spec.resources != container.spec.resources:
+        if is_resized:
             await context.ask(ReserveRoom(container.id, spec.resources))
-        if container.status.on_node and for_engine:
+        if container.status.has_files and for_engine:
             inner = Request.of("POST", "", for_engine)
             inner.version = request.version
             with inner.scope:
@@ -80,6 +85,6 @@ async def _apply(
             await context.nodes.refresh(container.status.node, container)
         await context.ask(ChangeContainer(container.id, spec))
     finally:
-        if container.reserved:
+        if is_resized:
             with contextlib.suppress(StowerError):
                 await context.ask(ReserveRoom(container.id, NOTHING))

@@ -67,7 +67,7 @@ async def list_volumes(context: RequestContext, request: Request) -> Response:
         )
         return view if chosen else None
 
-    pages = paced(context.reactor, shared.names(context, VOLUME), entry)
+    pages = paced(context.reactor, context.queries.shared.names(VOLUME), entry)
     volumes = [each async for page in pages for each in page]
     return Response.of({"Volumes": volumes, "Warnings": None})
 
@@ -97,13 +97,13 @@ async def books(context: RequestContext, request: Request) -> Response:
     def row(name: str) -> Json | None:
         if (found := shared.look_up(context, VOLUME, name)) is None:
             return None
-        record, users = found.record, context.core.ties.users((VOLUME, name))
+        record, users = found.record, context.queries.containers.using((VOLUME, name))
         terms, claim = (record.terms, record.claim) if record else (Terms(), None)
         return {
             "name": name,
             "id": found.id,
             "node": ",".join(found.nodes),
-            "state": context.core.storage.state(record).value if record else "ready",
+            "state": context.queries.shared.volume_state(record).value if record else "ready",
             "size": terms.size,
             "access": (record.access if record else terms.access).value,
             "constraints": list(map(str, terms.constraints)),
@@ -116,7 +116,7 @@ async def books(context: RequestContext, request: Request) -> Response:
             "containers": [each.name for each in users if context.sees(each.spec.user)],
         }
 
-    pages = paced(context.reactor, shared.names(context, VOLUME), row)
+    pages = paced(context.reactor, context.queries.shared.names(VOLUME), row)
     return Response(200, json_list(pages), {"content-type": "application/json"})
 
 
@@ -148,7 +148,10 @@ def _view(context: RequestContext, found: Found) -> Json:
     }
     view: Json = (found.listed or unplaced) | {"Status": {"Node": ",".join(found.nodes)}}
     if found.record:
-        view["Status"] |= {"ID": found.id, "State": context.core.storage.state(found.record).value}
+        view["Status"] |= {
+            "ID": found.id,
+            "State": context.queries.shared.volume_state(found.record).value,
+        }
         view["Options"] = view["Options"] or config.get("DriverOpts")
     unlabelled = None if config.get("Labels") is None else dict[str, str]()
     return view | ({"Labels": found.labels or unlabelled} if view["Labels"] else {})

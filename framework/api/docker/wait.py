@@ -10,8 +10,9 @@ from stower.framework.api.server.delivery import FAILED_STATUS, Delivery
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.server.watchers import next_notice
 from stower.framework.api.translate.views import Json
-from stower.framework.core.container import Container, Phase, Status
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import START_FAILED, Notice
+from stower.framework.core.model.status import Phase, Status
 
 _ENDS = ("destroy", "die", START_FAILED)
 _OTHER_READERS_SECONDS = 5  # How long another client's unread stream may hold up `run --rm`.
@@ -56,11 +57,14 @@ async def wait(context: RequestContext, request: Request, reference: str) -> Res
 
 
 async def _until_auto_removed(
-    context: RequestContext, container: Container, notices: Pipe[Notice], attached: Delivery
+    context: RequestContext, container: ContainerView, notices: Pipe[Notice], attached: Delivery
 ) -> Notice:
     """Return the last notice. Another reader may put the removal off, or have it called off."""
     notice = await next_notice(notices, *_ENDS)
-    while notice.status.phase not in (Phase.CREATED, Phase.EXITED) and notice.action != "destroy":
+    while (
+        notice.status.public_phase not in (Phase.CREATED, Phase.EXITED)
+        and notice.action != "destroy"
+    ):
         notice = await next_notice(notices, *_ENDS)  # It is being restarted.
     await attached.outcome()
     if notice.action != "destroy" and container.spec.auto_remove:
@@ -81,5 +85,7 @@ def _failed(message: str) -> Json:
 def _cause(notice: Notice) -> Json:
     """Tell the `stower` command why Stower stopped the container, if it did."""
     spec, status = notice.definition.spec, notice.status
-    cut_short = status.error and status.started_at and (spec.time_limit or spec.gang)
+    cut_short = (
+        status.error and status.started_at and (spec.time_limit or spec.gang or status.broken_link)
+    )
     return {"Cause": status.error} if cut_short else {}

@@ -15,28 +15,28 @@ from stower.common.stores import Trouble
 from stower.framework.api.server import image_transfer
 from stower.framework.api.server.anonymous_volumes import left_behind
 from stower.framework.api.server.answers import Answers
-from stower.framework.api.server.container_limit import Intake
-from stower.framework.api.server.counters import Tally
+from stower.framework.api.server.container_limit import ContainerLimit
+from stower.framework.api.server.counters import Counters
 from stower.framework.api.server.delivery import Deliveries
 from stower.framework.api.server.event_log import EventLog
-from stower.framework.api.server.node_summary import Census
-from stower.framework.api.server.nodes import Nodes
+from stower.framework.api.server.node_summary import NodeSummarizer
+from stower.framework.api.server.nodes import NodeClient
 from stower.framework.api.server.watchers import Watchers
-from stower.framework.core.container import Container
-from stower.framework.core.core import FrameworkCore
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import (
     Answer,
+    Code,
     Command,
     CopyImage,
     CreateContainer,
     CreateShared,
     Notice,
-    Outcome,
     Refreshed,
     RemoveContainer,
     StartContainer,
     SubmitArray,
 )
+from stower.framework.core.queries.queries import Queries
 from stower.framework.drivers import Driver
 from stower.framework.drivers.abilities import Abilities
 
@@ -54,7 +54,8 @@ class AppState:
     def __init__(
         self,
         reactor: Reactor,
-        core: FrameworkCore,
+        queries: Queries,
+        epoch: int,
         driver: Driver,
         abilities: Abilities,
         settings: FrameworkSettings,
@@ -64,7 +65,7 @@ class AppState:
         health: Health,
     ) -> None:
         self.reactor = reactor
-        self.core = core  # To read. It is changed only by what is submitted.
+        self.queries = queries
         self.abilities = abilities
         self.settings = settings
         self.submit = submit
@@ -72,18 +73,18 @@ class AppState:
         self._last_refusal: Trouble | None = None
         self.home = home
         self.health = health
-        self._answers = Answers(core.epoch)
-        self.nodes = Nodes(reactor, core.ledger, driver, self._answers)
-        self.intake = Intake(reactor, core.registry, settings)
-        self.census = Census(reactor, core.ledger)
-        self.tally = Tally()
+        self._answers = Answers(epoch)
+        self.nodes = NodeClient(reactor, queries.nodes, driver, self._answers)
+        self.container_limit = ContainerLimit(reactor, queries.containers, settings)
+        self.node_summary = NodeSummarizer(reactor, queries.nodes)
+        self.counters = Counters()
         self.events = EventLog()
         self.watchers = Watchers()
         self.deliveries = Deliveries()
         self.cut_revoked: Callable[[], object] = lambda: None
-        self.naming: dict[str, list[str]] = {}  # The users who are about to give an image's name.
+        self.naming: dict[str, list[str]] = {}  # These users are about to give each image name.
         self.credentials: dict[tuple[str, str], Payload] = {}  # By user and repository.
-        self.sizes: dict[Container, dict[str, int]] = {}  # Of terminals that have yet to start.
+        self.sizes: dict[ContainerView, dict[str, int]] = {}  # These terminals have yet to start.
         self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
 
     async def ask(self, command: Command, user: str | None) -> Answer:
@@ -91,14 +92,14 @@ class AppState:
             raise HttpError(*trouble)
 
         def send(number: int) -> None:
-            with self.intake.arriving(command, user):
+            with self.container_limit.arriving(command, user):
                 self.submit(replace(command, request=number))
 
         try:
             answer = await self._answers.to(send)
         except WriteRefusedError as refused:
             raise self._unstored(command, refused.trouble) from None
-        if isinstance(command, _CREATIONS) and answer.outcome is Outcome.DONE:
+        if isinstance(command, _CREATIONS) and answer.code is Code.DONE:
             self._last_refusal = None
         return answer
 
@@ -134,22 +135,22 @@ class AppState:
             self._answers.give(Answer(effect.id))
         else:
             self.events.add_notice(effect)
-            self.tally.add(effect)
+            self.counters.add(effect)
             if effect.action == "destroy":
-                for record in left_behind(self.core.catalog, effect):
+                for record in left_behind(self.queries.shared, effect):
                     self.submit(CreateShared(record))
             self.watchers.tell(effect)
 
     async def _copy_image(self, order: CopyImage) -> None:
-        self.submit(await image_transfer.carry_out(self.reactor, self.nodes, self.core, order))
+        self.submit(await image_transfer.carry_out(self.reactor, self.nodes, self.queries, order))
 
-    def publish(self, container: Container, action: str, **attributes: str) -> None:
+    def publish(self, container: ContainerView, action: str, **attributes: str) -> None:
         """Add an event that the core has no part in to `docker events`."""
         now = self.reactor.seconds()
         self.events.add_notice(
             Notice(action, now, container.definition, container.status, attributes)
         )
 
-    def turn(self, container: Container) -> DeferredLock:
-        """For changes to one container that take several steps."""
+    def turn(self, container: ContainerView) -> DeferredLock:
+        """Return the lock for changes to one container that take several steps."""
         return self._turns.setdefault(container.id, DeferredLock())

@@ -10,13 +10,12 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Peer
 from stower.common.service.home import Home
 from stower.common.trust.identity import Identity, Role
-from stower.common.trust.revocations import Revocations
 
 
 class Caller(NamedTuple):
     name: str
     operator: bool = False
-    identity: Identity | None = None  # On TCP.
+    identity: Identity | None = None  # Only a caller on TCP has one.
 
     @property
     def role(self) -> Role:
@@ -30,12 +29,12 @@ class Callers:
         self,
         home: Home,
         operators: frozenset[str],
-        revocations: Revocations,
+        is_revoked: Callable[[Identity], bool],
         clock: Callable[[], float],
     ) -> None:
         self._home = home
         self._operators = operators
-        self._revocations = revocations
+        self._is_revoked = is_revoked
         self._clock = clock
 
     def identify(self, peer: Peer) -> Caller:
@@ -52,11 +51,11 @@ class Callers:
             return
         if identity.role not in (Role.USER, Role.OPERATOR):
             raise HttpError(403, f"the Docker API is for users and operators, not for {identity}")
-        if objection := identity.why_invalid(self._clock(), self._revocations.covers(identity)):
+        if objection := identity.why_invalid(self._clock(), self._is_revoked(identity)):
             raise HttpError(403, objection)
 
     def party(self, peer: Peer) -> str | None:
-        """With whom it shares the limits of the server. An operator has none."""
+        """Return with whom a caller shares the limits of the server. An operator has no limits."""
         with contextlib.suppress(StowerError):
             self.check(caller := self.identify(peer))
             return None if caller.operator else caller.name
@@ -65,5 +64,5 @@ class Callers:
     def is_revoked(self, peer: Peer) -> bool:
         with contextlib.suppress(StowerError):
             if identity := self.identify(peer).identity:
-                return self._revocations.covers(identity)
+                return self._is_revoked(identity)
         return False

@@ -9,15 +9,19 @@ from stower.common.http.exchange import HttpError
 from stower.common.runtime.waiting import Reactor
 from stower.framework.core.model.events import Command, CreateContainer, SubmitArray
 from stower.framework.core.model.spec import Spec
-from stower.framework.core.registry import Registry
+from stower.framework.core.queries.containers import ContainerQueries
 
 
-class Intake:
-    def __init__(self, reactor: Reactor, registry: Registry, settings: FrameworkSettings) -> None:
+class ContainerLimit:
+    def __init__(
+        self, reactor: Reactor, containers: ContainerQueries, settings: FrameworkSettings
+    ) -> None:
         self._reactor = reactor
-        self._registry = registry
+        self._containers = containers
         self._settings = settings
-        self._arriving: Counter[str | None] = Counter()  # As the registry's weights.
+        self._arriving: Counter[str | None] = (
+            Counter()
+        )  # The core has yet to take in these weights.
 
     def check(self, spec: Spec, count: int, user: str | None) -> dict[str | None, int]:
         """Say that we are busy, or return what these containers would add, by limit."""
@@ -26,7 +30,7 @@ class Intake:
             limits[user] = self._settings.max_user_containers
         weight = spec.weight * count
         for who, limit in limits.items():
-            if self._registry.weights[who] + self._arriving[who] + weight > limit:
+            if self._containers.weight(who) + self._arriving[who] + weight > limit:
                 whose, setting = (f" for {who}", "max_user") if who else ("", "max")
                 raise HttpError(
                     503,
@@ -37,7 +41,7 @@ class Intake:
 
     @contextlib.contextmanager
     def arriving(self, command: Command, user: str | None) -> Iterator[None]:
-        """Around its submission. What it creates counts until the core has taken its turn."""
+        """Submit a command within this. What it creates counts until the core has taken it in."""
         new = command.members if isinstance(command, SubmitArray) else (command,)
         weights = (
             self.check(new[0].spec, len(new), user) if isinstance(new[0], CreateContainer) else {}

@@ -9,7 +9,7 @@ EVENTS = ("create", "start", START_FAILED, DROPPED, "die", "oom", "preempt", "de
 WAIT_SECONDS = (0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 
 
-class Tally:
+class Counters:
     def __init__(self) -> None:
         self.events = dict.fromkeys(EVENTS, 0)
         self.statuses: Counter[int] = Counter()  # Of answers, by their first digit.

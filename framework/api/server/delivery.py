@@ -19,7 +19,7 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import Body, OutputGapError, Request, chunks
 from stower.common.runtime.waiting import Signal
 from stower.common.text.units import printable
-from stower.framework.core.container import Container
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import OutputClosed, OutputOpened
 
 FAILED_STATUS = 125  # As in Docker, this tells a failure of the daemon from one of the command.
@@ -28,7 +28,7 @@ FAILED_STATUS = 125  # As in Docker, this tells a failure of the daemon from one
 class Delivery:
     """One stream of output on its way to one client. It lasts as long as its request."""
 
-    def __init__(self, request: Request, container: Container, tty: bool) -> None:
+    def __init__(self, request: Request, container: ContainerView, tty: bool) -> None:
         self.client = client_of(request)
         self._request = request
         self._container = container
@@ -126,10 +126,10 @@ class Deliveries:
     MOST_EXECS = 1 << 16
 
     def __init__(self) -> None:
-        self._attached: dict[Container, list[Delivery]] = {}
+        self._attached: dict[ContainerView, list[Delivery]] = {}
         self.execs: dict[str, ExecOutcome] = {}  # The latest that this process has started, by id.
 
-    def add_attached(self, container: Container, delivery: Delivery, request: Request) -> None:
+    def add_attached(self, container: ContainerView, delivery: Delivery, request: Request) -> None:
         deliveries = self._attached.setdefault(container, [])
         deliveries.append(delivery)
 
@@ -139,7 +139,7 @@ class Deliveries:
             if not deliveries:
                 del self._attached[container]
 
-    def last_attached(self, container: Container, request: Request) -> Delivery | None:
+    def last_attached(self, container: ContainerView, request: Request) -> Delivery | None:
         """Return the latest attach by the client that makes this request."""
         deliveries, client = self._attached.get(container, []), client_of(request)
         return next((each for each in reversed(deliveries) if each.client == client), None)

@@ -9,9 +9,9 @@ from stower.common.docker.images import split_name
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Body, HttpError, Request, chunks, json_lines
 from stower.common.runtime.waiting import Reactor, first_of, sleep
-from stower.framework.api.server.nodes import Nodes
-from stower.framework.core.core import FrameworkCore
+from stower.framework.api.server.nodes import NodeClient
 from stower.framework.core.model.events import CopyImage, ImageCopied
+from stower.framework.core.queries.queries import Queries
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +20,7 @@ STALL_SECONDS = 900.0
 
 
 async def copy_images(
-    reactor: Reactor, nodes: Nodes, references: list[str], source: str, target: str
+    reactor: Reactor, nodes: NodeClient, references: list[str], source: str, target: str
 ) -> None:
     last_progress = reactor.seconds()
     source_failed: Deferred[None] = Deferred()
@@ -60,26 +60,23 @@ async def copy_images(
 
 
 async def carry_out(
-    reactor: Reactor, nodes: Nodes, core: FrameworkCore, order: CopyImage
+    reactor: Reactor, nodes: NodeClient, queries: Queries, order: CopyImage
 ) -> ImageCopied:
     """Make the copy that the core has ordered, and return the answer for the core."""
     log.info("copying %s from %s to %s", order.spec.image, order.source, order.target)
     try:
         # The image goes by its id, since its name may pass to another image meanwhile.
         await copy_images(reactor, nodes, [order.image_id], order.source, order.target)
-        await _give_name(nodes, core, order)
+        await _give_name(nodes, queries, order)
     except (OSError, ValueError, StowerError) as error:
         log.warning("cannot copy %s to %s: %s", order.spec.image, order.target, error)
         return ImageCopied(order.key, order.target, str(error))
     return ImageCopied(order.key, order.target)
 
 
-async def _give_name(nodes: Nodes, core: FrameworkCore, order: CopyImage) -> None:
+async def _give_name(nodes: NodeClient, queries: Queries, order: CopyImage) -> None:
     """With its name, the copy is removed by `docker rmi` and spared by `docker image prune`."""
-    if (target := core.ledger.accounts.get(order.target)) is None:
-        return
-    image_id = target.held_image(order.spec.image_ids, order.spec.image_fingerprint)
-    name = core.catalog.images.name_to_give(target, order.spec)
+    image_id, name = queries.images.copy_to_name(order.target, order.spec)
     if image_id and name:
         repository, tag = split_name(name)
         request = Request.of("POST", f"/images/{image_id}/tag", repo=repository, tag=tag[1:])

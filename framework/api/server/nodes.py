@@ -8,8 +8,8 @@ from stower.common.http.exchange import HttpError, Request, Response, fetch
 from stower.common.model.protocol import Refresh
 from stower.common.runtime.waiting import Reactor, each_of, within
 from stower.framework.api.server.answers import Answers
-from stower.framework.core.container import Container
-from stower.framework.core.ledger import Ledger
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.queries.nodes import NodeQueries
 from stower.framework.drivers import Driver
 
 T = TypeVar("T")
@@ -19,17 +19,18 @@ _REFRESH_SECONDS = 10
 _NODES_AT_A_TIME = 8
 
 
-class Nodes:
-    def __init__(self, reactor: Reactor, ledger: Ledger, driver: Driver, answers: Answers) -> None:
+class NodeClient:
+    def __init__(
+        self, reactor: Reactor, nodes: NodeQueries, driver: Driver, answers: Answers
+    ) -> None:
         self._reactor = reactor
-        self._ledger = ledger
+        self._nodes = nodes
         self._driver = driver
         self._answers = answers
 
     async def relay(self, node: str, request: Request) -> Response:
         """Pass a request to a node and its response back. Both are streamed."""
-        account = self._ledger.accounts.get(node)
-        if account is None or not account.ready:
+        if not self._nodes.is_ready(node):
             raise HttpError(503, f"node {node} is unreachable")
         return await self._driver.request(node, request)
 
@@ -69,7 +70,7 @@ class Nodes:
             raise errors[0]
         return results
 
-    async def refresh(self, node: str, container: Container | None = None) -> None:
+    async def refresh(self, node: str, container: ContainerView | None = None) -> None:
         """Return when the core knows of a change that was just made on a node.
 
         That is the container's state, or else the node's holdings. If the node is slow to say,
@@ -84,11 +85,9 @@ class Nodes:
         await self.for_each(nodes, self.refresh)
 
     def engines(self) -> list[str]:
-        """The nodes whose engines answer."""
-        return sorted(self._ledger.engines)
+        return self._nodes.engines()
 
     def any_engine(self) -> str:
-        if not (engines := self.engines()):
+        if (node := self._nodes.lasting_engine()) is None:
             raise HttpError(503, "no node has a Docker engine that answers")
-        # What is built or loaded there should outlast a pool's machines.
-        return min(engines, key=lambda name: self._ledger.accounts[name].is_bought)
+        return node

@@ -1,39 +1,40 @@
-"""One request's way to the cluster. Its look-ups leave out what its caller may not see."""
+"""What one request knows of the cluster. Its look-ups leave out what its caller may not see."""
 
 from stower.common.http.exchange import HttpError, Response
 from stower.framework.api.server.app_state import AppState
 from stower.framework.api.server.callers import Caller
 from stower.framework.api.translate.views import without_keys
-from stower.framework.core.container import Container
-from stower.framework.core.model.events import Command, Outcome, Refusal
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.events import Code, Command, Refusal
+from stower.framework.core.queries.reasons import Reasons
 
 _STATUSES = {
-    Outcome.DONE: 204,
-    Outcome.UNCHANGED: 304,
-    Outcome.INVALID: 400,
-    Outcome.NOT_FOUND: 404,
-    Outcome.CONFLICT: 409,
-    Outcome.FAILED: 500,
+    Code.DONE: 204,
+    Code.UNCHANGED: 304,
+    Code.INVALID: 400,
+    Code.NOT_FOUND: 404,
+    Code.CONFLICT: 409,
+    Code.FAILED: 500,
 }
 
 
 def http_error(refusal: Refusal) -> HttpError:
-    return HttpError(_STATUSES[refusal.outcome], str(refusal))
+    return HttpError(_STATUSES[refusal.code], str(refusal))
 
 
 class RequestContext:
-    # So that what should outlast the request cannot be put here by mistake.
-    __slots__ = "abilities caller core app nodes noted reactor settings subjects user".split()
+    # With slots, what should outlast the request cannot be put here by mistake.
+    __slots__ = "abilities app caller nodes noted queries reactor settings subjects user".split()
 
     def __init__(self, app: AppState, caller: Caller) -> None:
         self.app = app
-        # The parts of the app that most routes use.
-        self.reactor, self.core, self.nodes = app.reactor, app.core, app.nodes
+        # Most routes use these parts of the app's state.
+        self.reactor, self.queries, self.nodes = app.reactor, app.queries, app.nodes
         self.settings, self.abilities = app.settings, app.abilities
         self.caller = caller
-        self.user = None if caller.operator else caller.name  # Whose things alone are seen.
-        self.subjects: dict[str, None] = {}  # The containers that the request has named.
-        self.noted: dict[str, object] = {}  # More for the audit log.
+        self.user = None if caller.operator else caller.name  # Only this user's things are seen.
+        self.subjects: dict[str, None] = {}  # The request has named these containers.
+        self.noted: dict[str, object] = {}  # These facts go into the audit log as well.
 
     def sees(self, owner: str) -> bool:
         return self.user is None or self.user == owner
@@ -42,15 +43,18 @@ class RequestContext:
     def allowed(self) -> frozenset[str]:
         return self.settings.allow | self.settings.user_allow.get(self.caller.name, frozenset())
 
-    def containers(self) -> list[Container]:
-        """Oldest first."""
-        return list(self.core.registry.of_user(self.user))
+    def containers(self) -> list[ContainerView]:
+        """Return the containers that the caller may see, oldest first."""
+        return self.queries.containers.of_user(self.user)
 
-    def find(self, reference: str) -> Container:
+    def reasons(self) -> Reasons:
+        return self.queries.reasons(self.reactor.seconds())
+
+    def find(self, reference: str) -> ContainerView:
         try:
-            found = self.core.registry.find(reference, self.user)
+            found = self.queries.containers.find(reference, self.user)
         except Refusal as refusal:
-            first = next(iter(self.core.registry.arrays.get(reference, ())), None)
+            first = next(iter(self.queries.containers.array(reference)), None)
             if first is not None and self.sees(first.spec.user):
                 hint = f"it is an array, so name a member, such as {first.name}"
                 raise HttpError(404, f"No such container: {reference}; {hint}") from None
@@ -61,6 +65,6 @@ class RequestContext:
     async def ask(self, command: Command) -> Response:
         """Return when the command is stored and answered. A refusal is raised."""
         answer = await self.app.ask(command, self.user)
-        if (status := _STATUSES[answer.outcome]) >= 400:
+        if (status := _STATUSES[answer.code]) >= 400:
             raise HttpError(status, without_keys(answer.message))
         return Response(status)

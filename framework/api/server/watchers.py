@@ -3,7 +3,7 @@
 from contextlib import ExitStack
 
 from stower.common.runtime.waiting import Pipe
-from stower.framework.core.container import Container
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import Notice
 
 
@@ -11,7 +11,7 @@ class Watchers:
     def __init__(self) -> None:
         self._pipes: dict[str, list[Pipe[Notice]]] = {}
 
-    def watch(self, container: Container, scope: ExitStack) -> Pipe[Notice]:
+    def watch(self, container: ContainerView, scope: ExitStack) -> Pipe[Notice]:
         """The container's notices from now on. They end with its removal."""
         return self._watch(container.id, scope)
 

@@ -10,15 +10,16 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response, json_line, json_list
 from stower.common.model.protocol import SIGKILL
 from stower.common.model.values import replace
-from stower.common.runtime.waiting import Pipe, all_of, each_of, paced, sleep
+from stower.common.runtime.waiting import Pipe, all_of, each_of, in_slices, paced, sleep
 from stower.framework.api.docker.containers import read_spec
 from stower.framework.api.server.request_context import RequestContext, http_error
 from stower.framework.api.translate import create
 from stower.framework.api.translate.features import signal_of
 from stower.framework.api.translate.names import random_name
 from stower.framework.api.translate.views import Json
-from stower.framework.core.container import Container, Definition, Phase, Status
 from stower.framework.core.model import events
+from stower.framework.core.model.container import ContainerView, Definition
+from stower.framework.core.model.status import Phase, Status
 
 LARGEST_ARRAY = 100_000
 MOST_BYTES = 256 << 20  # Of a request's body, times the count.
@@ -31,12 +32,12 @@ LABEL = "stower.array"
 async def _members(
     context: RequestContext, request: Request, dry: bool
 ) -> tuple[tuple[events.CreateContainer, ...], list[str]]:
-    """Without a count: one container, of no array."""
-    count, registry = request.integer("count"), context.core.registry
+    """A dry run without a count is about one container, which is of no array."""
+    count = request.integer("count")
     if not (count is None and dry) and not 1 <= (count or 0) <= LARGEST_ARRAY:
         raise StowerError(f"count: give a number from 1 to {LARGEST_ARRAY}")
     name = request.text("name") and create.container_name(request.text("name"))
-    name = name or random_name(registry.has_name, secrets.token_hex(32))
+    name = name or random_name(context.queries.containers.is_name_taken, secrets.token_hex(32))
     spec, volumes, warnings = await read_spec(context, request, "", dry)
     if count is None:
         return (events.CreateContainer(secrets.token_hex(32), name, spec, volumes),), warnings
@@ -44,7 +45,7 @@ async def _members(
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
     if spec.gang and count > spec.gang.size and count % spec.gang.size:
         raise StowerError(f"count: {count} is not a multiple of the gang's size, {spec.gang.size}")
-    context.app.intake.check(spec, count, context.user)  # Before the members take memory.
+    context.app.container_limit.check(spec, count, context.user)  # Before the members take memory.
     spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
     members = (
         events.CreateContainer(
@@ -64,31 +65,33 @@ async def submit(context: RequestContext, request: Request) -> Response:
 async def preview(context: RequestContext, request: Request) -> Response:
     members, warnings = await _members(context, request, dry=True)
     try:
-        found = context.core.preview(members)
+        found = await in_slices(
+            context.reactor, context.queries.preview(members, context.reactor.seconds())
+        )
         notes = (*found.notes, *(f"Warning: {warning}" for warning in warnings))
         return Response.of(replace(found, notes=notes))
     except events.Refusal as refusal:
         raise http_error(refusal) from None
 
 
-def members_of(context: RequestContext, name: str) -> list[Container]:
-    members = context.core.registry.arrays.get(name, {})
-    return list(members) if members and context.sees(next(iter(members)).spec.user) else []
+def members_of(context: RequestContext, name: str) -> list[ContainerView]:
+    members = context.queries.containers.array(name)
+    return members if members and context.sees(members[0].spec.user) else []
 
 
-def find(context: RequestContext, name: str) -> list[Container]:
+def find(context: RequestContext, name: str) -> list[ContainerView]:
     if not (members := members_of(context, name)):
         raise HttpError(404, f"No such container or array: {name[:300]}")
     return members
 
 
 def _member(definition: Definition, status: Status) -> Json:
-    ended = status.phase in (Phase.EXITED, Phase.CREATED)
+    ended = status.public_phase in (Phase.EXITED, Phase.CREATED)
     return {
         "index": definition.spec.index,
         "name": definition.name,
         "id": definition.id,
-        "state": status.phase.value,
+        "state": status.public_phase.value,
         "node": status.node,
         "exit_code": status.exit_code if ended else None,
         "error": status.error,
@@ -97,18 +100,18 @@ def _member(definition: Definition, status: Status) -> Json:
 
 async def list_arrays(context: RequestContext, request: Request) -> Response:
     rows = []
-    for name in context.core.registry.arrays:
+    for name in context.queries.containers.array_names():
         if not (members := members_of(context, name)):
             continue
-        counts = Counter(map(_tally, members))
+        counts = Counter(map(_progress_of, members))
         states = {word: counts[word] for word in ("waiting", "running", "succeeded", "failed")}
         rows.append({"name": name, "user": members[0].spec.user, "count": len(members), **states})
     return Response.of(rows)
 
 
-def _tally(container: Container) -> str:
+def _progress_of(container: ContainerView) -> str:
     if container.active:
-        return "running" if container.status.phase is Phase.RUNNING else "waiting"
+        return "running" if container.phase is Phase.RUNNING else "waiting"
     return "failed" if container.status.exit_code or container.status.error else "succeeded"
 
 
@@ -128,7 +131,7 @@ async def wait(context: RequestContext, request: Request, name: str) -> Response
         yield b"".join(map(json_line, [{"count": len(members)}, *ended]))
         while awaited:
             notice = await anext(notices)
-            at_rest = notice.status.phase in (Phase.EXITED, Phase.CREATED)
+            at_rest = notice.status.public_phase in (Phase.EXITED, Phase.CREATED)
             if notice.definition.id in awaited and (at_rest or notice.action == "destroy"):
                 awaited.remove(notice.definition.id)
                 yield json_line(_member(notice.definition, notice.status))
@@ -159,7 +162,7 @@ async def remove(context: RequestContext, request: Request, name: str) -> Respon
 
 
 async def _ask_each(
-    context: RequestContext, members: list[Container], command: Callable[[str], events.Command]
+    context: RequestContext, members: list[ContainerView], command: Callable[[str], events.Command]
 ) -> Response:
     """Give a command for each member, a few at a time, so that other requests get their turns.
 
@@ -167,14 +170,14 @@ async def _ask_each(
     """
     places, stopping = DeferredSemaphore(_AT_A_TIME), list[Deferred[None]]()
 
-    async def ask(member: Container) -> None:
+    async def ask(member: ContainerView) -> None:
         try:
             await context.ask(command(member.id))
         except HttpError as error:
             if error.status not in (404, 409):  # It has gone, or has ended already.
                 raise
 
-    async def ask_in_turn(member: Container) -> None:
+    async def ask_in_turn(member: ContainerView) -> None:
         async with places:
             if not member.status.task:
                 await ask(member)
@@ -183,13 +186,13 @@ async def _ask_each(
             stopping.append(Deferred.fromCoroutine(ask(member)))
             await sleep(context.reactor, 0)
 
-    async def ask_on_node(group: list[Container]) -> None:
+    async def ask_on_node(group: list[ContainerView]) -> None:
         await each_of(ask_in_turn, group, min(len(group), _AT_A_TIME_ON_A_NODE))
 
-    queued, nowhere = list[Container](), list[Container]()
-    by_node = defaultdict[str, list[Container]](list)
+    queued, nowhere = list[ContainerView](), list[ContainerView]()
+    by_node = defaultdict[str, list[ContainerView]](list)
     for member in members:
-        if member in context.core.planner.queue:
+        if member.status.is_waiting:
             queued.append(member)
         elif member.status.node:
             by_node[member.status.node].append(member)

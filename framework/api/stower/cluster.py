@@ -3,59 +3,57 @@
 import contextlib
 import functools
 import time
-from collections import Counter
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from stower.common.docker.times import show_time
 from stower.common.http.exchange import HttpError, Request, Response, json_list
-from stower.common.model.protocol import Node
 from stower.common.model.resources import Resources
-from stower.common.runtime.waiting import paced, sleep
-from stower.framework.api.server.node_summary import node_state
+from stower.common.runtime.waiting import in_slices, paced, pages_of, sleep
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.stower import arrays
 from stower.framework.api.translate.views import Json, room
-from stower.framework.core.container import Container, Phase
-from stower.framework.core.explain import Reasons
-from stower.framework.core.ledger import Account
+from stower.framework.core.model.answers import Explanation, NodeStatus
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import DrainNode, ForgetNode
 from stower.framework.core.model.policy import UNLIMITED
+from stower.framework.core.model.status import Phase
 
 T = TypeVar("T")
 
 _MOST_CLOCKS, _CLOCK_SECONDS = 64, 2
 
 
-def node_row(context: RequestContext, node: Node, account: Account) -> Json:
-    ledger, (state, note) = context.core.ledger, node_state(node, account)
-    if context.user is not None:  # The cause of a failure may be about another's container.
+def node_row(context: RequestContext, status: NodeStatus) -> Json:
+    node, cluster, note = status.info, context.queries.nodes.cluster(), status.note
+    if context.user is not None:  # The cause of a failure may be about another user's container.
         note = note.partition(":")[0]
+    containers = context.queries.containers.on_node(node.name)
     return {
         "name": node.name,
-        "state": state,
-        "note": note if ledger.connected else ledger.trouble,
+        "state": status.state,
+        "note": note if cluster.connected else cluster.trouble,
         "site": node.site,
         "address": node.address,
         "labels": node.labels,
         "runtimes": node.runtimes,
         "total": room(node.capacity),
-        "used": room(account.used),
-        "disk": {"total": node.disk, "used": account.disk_used},
-        "containers": sum(bool(each.status.task) for each in account.residents),
-        "others": len(account.others),
+        "used": room(status.used),
+        "disk": {"total": node.disk, "used": status.disk_used},
+        "containers": sum(bool(each.status.task) for each in containers),
+        "others": status.other_claims,
         "warnings": node.warnings,
     }
 
 
 async def nodes(context: RequestContext, request: Request) -> Response:
-    found = sorted(context.core.ledger.nodes(), key=lambda pair: pair[0].name)
-    pages = paced(context.reactor, found, lambda pair: node_row(context, *pair))
+    statuses = map(context.queries.nodes.status, sorted(context.queries.nodes.names()))
+    pages = paced(context.reactor, filter(None, statuses), functools.partial(node_row, context))
     return Response(200, json_list(pages), {"content-type": "application/json"})
 
 
 async def clocks(context: RequestContext, request: Request) -> Response:
-    """By how many seconds each of some nodes is certainly ahead of us. None if it did not say."""
+    """Say by how many seconds each of some nodes is certainly ahead, or null if it is silent."""
     ahead: dict[str, float | None] = {}
 
     async def ask(node: str) -> None:
@@ -65,7 +63,7 @@ async def clocks(context: RequestContext, request: Request) -> Response:
         )
         ahead[node] = round(theirs - min(max(theirs, began), time.time()), 3)
 
-    ready = sorted(node.name for node, account in context.core.ledger.nodes() if account.ready)
+    ready = sorted(filter(context.queries.nodes.is_ready, context.queries.nodes.names()))
     with contextlib.suppress(HttpError, ConnectionError):
         await context.nodes.for_each(ready[:: len(ready) // _MOST_CLOCKS + 1], ask)
     return Response.of(ahead)
@@ -73,14 +71,19 @@ async def clocks(context: RequestContext, request: Request) -> Response:
 
 async def forget(context: RequestContext, request: Request, name: str) -> Response:
     await context.ask(ForgetNode(name))
-    account, registry = context.core.ledger.account(name), context.core.registry
-    return await once(context, lambda: account.node is None and not registry.on_node(name))
+    nodes, containers = context.queries.nodes, context.queries.containers
+    return await once(context, lambda: not (nodes.info(name) or containers.on_node(name)))
 
 
 async def drain(context: RequestContext, request: Request, name: str) -> Response:
     draining = request.method == "PUT"
     await context.ask(DrainNode(name, undo=not draining))
-    return await once(context, lambda: context.core.ledger.accounts[name].draining == draining)
+
+    def is_done() -> bool:
+        status = context.queries.nodes.status(name)
+        return status is not None and status.draining == draining
+
+    return await once(context, is_done)
 
 
 async def once(
@@ -105,83 +108,83 @@ async def offers(context: RequestContext, request: Request) -> Response:
                 "packed": [{"name": name, **room(used)} for name, used in record.packed],
                 "declined": room(record.declined),
             }
-            for record in context.core.offers.history
+            for record in context.queries.queue.recent_offers()
         ]
     )
 
 
-def queue_pages(
-    context: RequestContext, make: Callable[[int, Container], T | None]
-) -> AsyncIterator[list[T]]:
-    """What is made of the caller's containers that wait, in order, each with its place."""
-    planner = context.core.planner
-    lines = [
-        *(list(line.containers) for line in planner.queue),
-        *([c] for c in (*planner.plans.seats, *planner.plans.awaiting_image)),
-    ]
-
-    def entry(numbered: tuple[int, Container]) -> T | None:
-        position, container = numbered
-        seen = container.status.phase is Phase.QUEUED and context.sees(container.spec.user)
-        return make(position, container) if seen else None
-
-    return paced(context.reactor, enumerate(planner.shares.forecast(lines), 1), entry)
+def waiting_in_order(context: RequestContext) -> Iterator[tuple[int, ContainerView] | None]:
+    """Yield each of the caller's containers that waits with its position, and None for others."""
+    for position, container in enumerate(context.queries.queue.in_order(), 1):
+        is_seen = container.status.is_waiting and context.sees(container.spec.user)
+        yield (position, container) if is_seen else None
 
 
-def queue_row(
-    context: RequestContext, reasons: Reasons, position: int, container: Container
-) -> Json:
-    return {
-        "position": position,
-        "id": container.id,
-        "name": container.name,
-        "user": container.spec.user,
-        "priority": container.spec.priority,
-        "needs": room(context.core.planner.shares.least(container)),
-        "waited": round(context.reactor.seconds() - container.status.queued_at, 3),
-        "reason": context.core.explainer.reason(container, reasons),
-    }
+def queue_rows(
+    context: RequestContext, waiting: Iterable[tuple[int, ContainerView] | None]
+) -> Iterator[Json | None]:
+    reasons = context.reasons()
+    for entry in waiting:
+        if entry is None:
+            yield None
+            continue
+        position, container = entry
+        reason = yield from reasons.of(container)
+        yield {
+            "position": position,
+            "id": container.id,
+            "name": container.name,
+            "user": container.spec.user,
+            "priority": container.spec.priority,
+            "needs": room(context.queries.queue.least_size(container)),
+            "waited": round(context.reactor.seconds() - container.status.queued_at, 3),
+            "reason": reason,
+        }
 
 
 async def queue(context: RequestContext, request: Request) -> Response:
-    pages = queue_pages(context, functools.partial(queue_row, context, Reasons()))
+    pages = pages_of(context.reactor, queue_rows(context, waiting_in_order(context)))
     return Response(200, json_list(pages), {"content-type": "application/json"})
 
 
 async def shares(context: RequestContext, request: Request) -> Response:
-    planner, waiting = context.core.planner, Counter[str]()
-    for line in planner.queue:
-        waiting[line.user] += len(line.containers)
-    rows = []
-    for user in sorted(filter(context.sees, {*waiting, *planner.shares.users()})):
-        quota, used = (
-            planner.policy.quota(user) or Resources(*[UNLIMITED] * 3),
-            planner.shares.used(user),
-        )
-        limits = zip(room(quota).items(), quota.amounts(), strict=True)
-        rows.append(
+    return Response.of(
+        [
             {
-                "user": user,
-                "weight": planner.policy.weight(user),
-                "share": round(used.dominant_share(context.core.ledger.capacity), 4),
-                "used": room(used),
-                "quota": {name: shown for (name, shown), amount in limits if amount < UNLIMITED},
-                "waiting": waiting[user],
+                "user": each.user,
+                "weight": each.weight,
+                "share": round(each.share, 4),
+                "used": room(each.used),
+                "quota": {} if each.quota is None else _limits(each.quota),
+                "waiting": each.waiting,
             }
-        )
-    return Response.of(rows)
+            for each in context.queries.queue.shares()
+            if context.sees(each.user)
+        ]
+    )
+
+
+def _limits(quota: Resources) -> Json:
+    limits = zip(room(quota).items(), quota.amounts(), strict=True)
+    return {name: shown for (name, shown), amount in limits if amount < UNLIMITED}
 
 
 async def why(context: RequestContext, request: Request, reference: str) -> Response:
-    """Of an array: about its first member that waits, or else that most needs looking at."""
+    """For an array, explain its first member that waits, or else the one that is worst off."""
 
-    def concern(member: Container) -> tuple[bool, bool, bool, bool]:
+    def concern(member: ContainerView) -> tuple[bool, bool, bool, bool]:
         status = member.status
-        is_away = bool(status.task) and not context.core.ledger.account(status.node).ready
-        return (status.phase is Phase.QUEUED, is_away, member.active, status.exit_code != 0)
+        is_away = bool(status.task) and not context.queries.nodes.is_ready(status.node)
+        return (status.public_phase is Phase.QUEUED, is_away, member.active, status.exit_code != 0)
 
     if members := arrays.members_of(context, reference):
         container = max(members, key=concern)
     else:
         container = context.find(reference)
-    return Response.of(context.core.explainer.why(container))
+    return Response.of(await explain(context, container))
+
+
+async def explain(context: RequestContext, container: ContainerView) -> Explanation:
+    return await in_slices(
+        context.reactor, context.queries.why(container, context.reactor.seconds())
+    )

@@ -1,69 +1,58 @@
 """The routes of the pool."""
 
 from stower.common.http.exchange import Request, Response
-from stower.common.model.resources import NOTHING
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate.views import Json, room
+from stower.framework.core.model.answers import MachineStatus
 from stower.framework.core.model.events import HoldMachine
-from stower.framework.core.pool.machines import Machine, Stage
 
 
 async def show(context: RequestContext, request: Request) -> Response:
-    pool, now = context.core.pool, context.reactor.seconds()
-    settings, machines = pool.settings, pool.machines
+    now = context.reactor.seconds()
+    pool = context.queries.pool.status(now)
     types = [
         {
             "name": each.name,
-            "size": room(each.promised.book.capacity),
+            "size": room(each.size),
             "price": each.price / 1e6,
-            "spot": each.promised.spot,
-            "trouble": each.trouble if pool.types.is_out(each) else each.shortfall,
+            "spot": each.spot,
+            "trouble": each.trouble,
         }
-        for each in pool.types.by_name.values()
+        for each in pool.types
     ]
-    troubles = list(dict.fromkeys(pool.desk.troubles.values()))
-    if len(machines) and not types:
+    troubles = list(dict.fromkeys(pool.troubles))
+    if pool.machines and not types:
         troubles.append("no [pool] is configured, so nothing releases these machines")
     return Response.of(
         {
-            "provider": settings.provider,
-            "min": settings.min_machines,
-            "max": settings.max_machines,
-            "quota": pool.limits.quota or None,
-            "budget": settings.budget / 1e6 or None,
-            "hourly": machines.hourly / 1e6,
-            "cost": round(machines.spent(now) / 1e6, 6),
-            "bought": machines.books.bought,
+            "provider": pool.settings.provider,
+            "min": pool.settings.min_machines,
+            "max": pool.settings.max_machines,
+            "quota": pool.totals.quota or None,
+            "budget": pool.settings.budget / 1e6 or None,
+            "hourly": sum(each.price for each in pool.machines) / 1e6,
+            "cost": round(pool.spent(now) / 1e6, 6),
+            "bought": pool.totals.bought,
             "troubles": troubles,
             "types": types,
-            "machines": [_machine(context, each, now) for each in machines],
+            "machines": [_machine(context.queries.pool.machine(m), now) for m in pool.machines],
         }
     )
 
 
-def _machine(context: RequestContext, machine: Machine, now: float) -> Json:
-    pool, record = context.core.pool, machine.record
-    account, volumes = pool.fleet.account(machine), pool.fleet.volumes(machine)
-    data = [f"the volume {name}" for name in volumes]
-    data += (f"the only copy of the image {name}" for name in pool.fleet.images(machine))
-    state = record.stage.value
-    if record.held:
-        state = "held"
-    elif record.stage is Stage.RUNNING and not account.ready:
-        state = "silent"
-    elif record.stage is Stage.RUNNING:
-        state = "leaving" if account.leaving else "busy" if account.book.claims else "idle"
+def _machine(machine: MachineStatus, now: float) -> Json:
+    record = machine.record
     return {
         "name": record.name,
         "id": record.id,
         "type": record.type,
         "zone": record.zone,
-        "state": state,
-        "note": f"it has {data[0]}" if data else record.cause,
-        "used": room(account.used if account.node else NOTHING),
-        "containers": len(record.meant) or len(account.book.claims),
+        "state": machine.state,
+        "note": machine.note,
+        "used": room(machine.used),
+        "containers": machine.containers,
         "age": round(now - record.since, 3),
-        "cost": round(pool.machines.cost(machine, now) / 1e6, 6),
+        "cost": round(record.cost(now) / 1e6, 6),
     }
 
 

@@ -30,24 +30,24 @@ async def revoke(context: RequestContext, request: Request) -> Response:
         raise StowerError(f"{name} is the cluster's own framework")
     await context.ask(RevokeCertificates(kind, ANY_NODE if kind == "token" else parse_name(name)))
     context.reactor.callLater(0.1, context.app.cut_revoked)  # Our caller's answer goes out first.
-    core = context.core
+    queries = context.queries
     if kind == "user":
-        return Response.of({"containers": len(core.registry.of_user(name)), "warning": ""})
-    account = core.ledger.accounts.get(name) if kind == "node" else None
+        return Response.of({"containers": len(queries.containers.of_user(name)), "warning": ""})
+    is_node = kind == "node"
+
+    def has_settled() -> bool:
+        is_connected = is_node and queries.nodes.is_ready(name)
+        is_under_way = queries.has_unconfirmed_revocations() or is_connected
+        return not (is_under_way and queries.nodes.cluster().complete)
+
     with contextlib.suppress(HttpError):
-        await once(
-            context,
-            lambda: (
-                not core.ledger.complete
-                or not (core.revoked.is_pending() or (account and account.ready))
-            ),
-            seconds=3,
-        )
+        await once(context, has_settled, seconds=3)
     warning = ""
-    if core.revoked.is_pending():
+    if queries.has_unconfirmed_revocations():
         warning = "the master is unreachable; this holds from the moment that it is back"
-    elif kind == "node" and not (account and account.node):
+    elif is_node and not queries.nodes.info(name):
         warning = f"no node named {name} has been seen"
-    elif account and account.ready:
+    elif is_node and queries.nodes.is_ready(name):
         warning = f"{name} is still connected: it needs no certificate, or can make its own"
-    return Response.of({"containers": len(account.residents) if account else 0, "warning": warning})
+    containers = queries.containers.on_node(name) if is_node else []
+    return Response.of({"containers": len(containers), "warning": warning})

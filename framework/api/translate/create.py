@@ -14,7 +14,7 @@ from stower.common.model.protocol import HOST
 from stower.common.model.resources import Port, Resources
 from stower.common.text.units import MIB, STEERING
 from stower.framework.api.translate import forms, gpus, job_options, permissions
-from stower.framework.core.model.spec import Restart, Spec
+from stower.framework.core.model.spec import DEFAULT_STOP_TIMEOUT, Restart, Spec
 
 MOST_LABELS, MOST_LABEL_BYTES = 1024, 256 << 10
 MOST_CPUS_AS_SHARES = 64  # As in classic Swarm, `-c N` up to this many means N CPUs.
@@ -67,7 +67,7 @@ def translate(
         auto_remove=bool(host.AutoRemove),
         restart=restart,
         restart_limit=restart_limit,
-        stop_timeout=10 if config.StopTimeout is None else config.StopTimeout,
+        stop_timeout=DEFAULT_STOP_TIMEOUT if config.StopTimeout is None else config.StopTimeout,
         labels=config.Labels or {},
         user=user,
     )

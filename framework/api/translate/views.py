@@ -10,9 +10,9 @@ from stower.common.docker.words import words
 from stower.common.model.protocol import HOST, NETWORK, VOLUME
 from stower.common.model.resources import WHOLE, Resources
 from stower.common.text.units import harmless, printable, show_age
-from stower.framework.core.container import Container, Phase, Removal
-from stower.framework.core.core import FrameworkCore
-from stower.framework.core.explain import Reasons
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.status import Desired, Phase, Running
+from stower.framework.core.queries.queries import Queries
 
 Json = dict[str, Any]
 
@@ -41,16 +41,16 @@ def room(resources: Resources) -> Json:
     }
 
 
-def config_of(container: Container) -> Json:
+def config_of(container: ContainerView) -> Json:
     return msgspec.json.decode(container.spec.config.data or b"{}", type=Json)
 
 
-def details_of(container: Container) -> Json:
-    return msgspec.json.decode(container.status.details.data or b"{}", type=Json)
+def details_of(container: ContainerView) -> Json:
+    return msgspec.json.decode(container.status.observed.details.data or b"{}", type=Json)
 
 
-def labels_of(container: Container, details: Json) -> dict[str, str]:
-    """Its own labels, and those of its image once a node has told of them."""
+def labels_of(container: ContainerView, details: Json) -> dict[str, str]:
+    """Return a container's own labels, and those of its image once a node has told of them."""
     inherited = {harmless(key): harmless(value) for key, value in details.get("Labels", {}).items()}
     return inherited | container.spec.labels
 
@@ -60,7 +60,7 @@ def without_keys(text: str) -> str:
     return re.sub(r"\.[0-9a-f]{12}(-[0-9]+)?\b", "", text)
 
 
-def exec_id(on_node: str, container: Container) -> str:
+def exec_id(on_node: str, container: ContainerView) -> str:
     return on_node + container.id[:16]
 
 
@@ -69,8 +69,8 @@ def first_network(config: Json) -> str:
     return "bridge" if mode == "default" else str(mode)
 
 
-def networks_of(container: Container) -> Json:
-    """The endpoints that it was asked to have, by network."""
+def networks_of(container: ContainerView) -> Json:
+    """Return the endpoints that a container was asked to have, by network."""
     config = config_of(container)
     given = (config.get("NetworkingConfig") or {}).get("EndpointsConfig") or {}
     endpoints = {
@@ -82,63 +82,67 @@ def networks_of(container: Container) -> Json:
     return {first: {}} | endpoints
 
 
-def volume_names(container: Container) -> set[str]:
+def volume_names(container: ContainerView) -> set[str]:
     mounted = (each.get("Name") for each in details_of(container).get("Mounts", ()))
     return {*filter(None, mounted), *(name for kind, name in container.uses if kind == VOLUME)}
 
 
-def _endpoints(core: FrameworkCore, container: Container, reported: Json | None) -> Json:
-    """With our ids for the networks that we made, where the engine has its own."""
+def _endpoints(queries: Queries, container: ContainerView, reported: Json | None) -> Json:
+    """The networks that we made get our ids, where the engine has its own."""
     endpoints = reported or networks_of(container)
     for name, endpoint in endpoints.items():
-        if record := core.catalog.shared.get((NETWORK, name)):
+        if record := queries.shared.record((NETWORK, name)):
             endpoint["NetworkID"] = record.id
     return endpoints
 
 
-def _as_given(core: FrameworkCore, config: Json) -> Json:
-    """The options that refer to other containers, with the names that users know them by."""
+def _as_given(queries: Queries, config: Json) -> Json:
+    """Return the options that refer to other containers, with the ids that users know."""
     host, given = config.get("HostConfig", {}), {}
     for field in ("NetworkMode", "PidMode", "IpcMode"):
-        if other := core.registry.by_key.get((host.get(field) or "").removeprefix("container:")):
+        if other := queries.containers.by_key((host.get(field) or "").removeprefix("container:")):
             given[field] = f"container:{other.id}"
     return given
 
 
-def state_word(container: Container) -> str:
+def state_word(container: ContainerView) -> str:
     """Clients know a closed set of states, and `queued` is not among them."""
     status = container.status
-    if status.phase is Phase.RUNNING:
+    if status.public_phase is Phase.RUNNING:
         return "paused" if status.paused else "running"
-    if status.removal is not Removal.NONE:
+    if status.desired is Desired.REMOVE:
         return "removing"
-    if status.phase is Phase.EXITED:
+    if status.public_phase is Phase.EXITED:
         return "exited"
     # Not `exited`, or a client that polls would take the last run's end for the next one's.
     return "restarting" if container.active and status.started_at else "created"
 
 
-def status_text(core: FrameworkCore, container: Container, now: float, reasons: Reasons) -> str:
+def status_text(queries: Queries, container: ContainerView, now: float, reason: str) -> str:
     status = container.status
-    if status.phase is Phase.RUNNING:
-        health = "health: starting" if status.health == "starting" else status.health
+    if status.public_phase is Phase.RUNNING:
+        health = (
+            "health: starting" if status.observed.health == "starting" else status.observed.health
+        )
         note = "Paused" if status.paused else health
-        if not core.ledger.account(status.node).ready:
-            note = f"{status.node} is unreachable{'; it stops on its return' * status.stopped}"
+        if not queries.nodes.is_ready(status.node):
+            note = f"{status.node} is unreachable"
+            if not container.wanted:
+                note += "; it stops on its return"
         return f"Up {show_age(now - status.started_at)}{f' ({note})' if note else ''}"
-    if status.removal is not Removal.NONE:
+    if status.desired is Desired.REMOVE:
         return "Removal In Progress"
-    if status.phase in (Phase.QUEUED, Phase.LAUNCHING):
-        return f"Queued: {printable(core.explainer.reason(container, reasons))}"
-    if status.phase is Phase.CREATED:
+    if status.public_phase in (Phase.QUEUED, Phase.LAUNCHING):
+        return f"Queued: {printable(reason)}"
+    if status.public_phase is Phase.CREATED:
         return "Created"
-    word = "Exited" if status.phase is Phase.EXITED else "Restarting"
+    word = "Exited" if status.public_phase is Phase.EXITED else "Restarting"
     return f"{word} ({status.exit_code}) {show_age(now - status.finished_at)} ago"
 
 
-def node_address(core: FrameworkCore, container: Container) -> str:
-    account = core.ledger.accounts.get(container.status.node)
-    return account.node.address if account and account.node else ""
+def node_address(queries: Queries, container: ContainerView) -> str:
+    info = queries.nodes.info(container.status.node)
+    return info.address if info else ""
 
 
 def shown_address(bound: str, node: str) -> str | None:
@@ -148,10 +152,10 @@ def shown_address(bound: str, node: str) -> str | None:
     return node if bound == "0.0.0.0" else None
 
 
-def listed_ports(core: FrameworkCore, container: Container, details: Json) -> list[Json]:
-    if container.status.phase is not Phase.RUNNING:
+def listed_ports(queries: Queries, container: ContainerView, details: Json) -> list[Json]:
+    if container.phase is not Phase.RUNNING:
         return []
-    address, ports = node_address(core, container), []
+    address, ports = node_address(queries, container), []
     for port in details.get("Ports", ()):
         if "IP" not in port:
             ports.append(port)
@@ -160,7 +164,7 @@ def listed_ports(core: FrameworkCore, container: Container, details: Json) -> li
     return ports
 
 
-def _image_id(container: Container, details: Json) -> str:
+def _image_id(container: ContainerView, details: Json) -> str:
     return str(details.get("ImageID") or next(iter(container.spec.image_ids), ""))
 
 
@@ -170,7 +174,7 @@ def _command(config: Json, details: Json) -> list[str]:
     return [*words(config.get("Entrypoint")), *words(config.get("Cmd"))] or [""]
 
 
-def summary(core: FrameworkCore, container: Container, now: float, reasons: Reasons) -> Json:
+def summary(queries: Queries, container: ContainerView, now: float, reason: str) -> Json:
     config, details = config_of(container), details_of(container)
     path, *arguments = _command(config, details)
     network_mode = config.get("HostConfig", {}).get("NetworkMode") or "default"
@@ -184,30 +188,32 @@ def summary(core: FrameworkCore, container: Container, now: float, reasons: Reas
         "ImageID": _image_id(container, details),
         "Command": " ".join((path, *quoted)),
         "Created": int(container.definition.created_at),
-        "Ports": listed_ports(core, container, details),
+        "Ports": listed_ports(queries, container, details),
         "Labels": labels_of(container, details),
         "State": state_word(container),
-        "Status": status_text(core, container, now, reasons),
+        "Status": status_text(queries, container, now, reason),
         "HostConfig": {"NetworkMode": network_mode},
-        "NetworkSettings": {"Networks": _endpoints(core, container, details.get("Networks"))},
+        "NetworkSettings": {"Networks": _endpoints(queries, container, details.get("Networks"))},
         "Mounts": details.get("Mounts", []),
         "Node": container.status.node,
     }
 
 
-def inspection(core: FrameworkCore, container: Container, engine: Json | None) -> Json:
-    """Our record of a container, laid over what its engine says, if it has one that answers."""
+def inspection(
+    queries: Queries, container: ContainerView, engine: Json | None, reason: str
+) -> Json:
+    """Lay our record of a container over what its engine says, if it has one that answers."""
     found = engine or _from_record(container)
     spec, status = container.spec, container.status
-    word, address = state_word(container), node_address(core, container)
+    word, address = state_word(container), node_address(queries, container)
     found["State"] |= {
         "Status": word,
-        "Running": status.phase in (Phase.RUNNING, Phase.RESTARTING),
+        "Running": status.public_phase in (Phase.RUNNING, Phase.RESTARTING),
         "Paused": status.paused,
         "Restarting": word == "restarting",
-        "OOMKilled": status.oom_killed,
+        "OOMKilled": status.observed.oom_killed,
         "Dead": False,
-        "Pid": status.pid,
+        "Pid": status.run.pid if isinstance(status.run, Running) else 0,
         "ExitCode": status.exit_code,
         "Error": status.error,
         "StartedAt": show_time(status.started_at),
@@ -217,18 +223,18 @@ def inspection(core: FrameworkCore, container: Container, engine: Json | None) -
     found["Config"]["Image"] = spec.image
     found["ExecIDs"] = [exec_id(each, container) for each in found.get("ExecIDs") or ()] or None
     settings = found["NetworkSettings"]
-    settings["Networks"] = _endpoints(core, container, settings.get("Networks"))
+    settings["Networks"] = _endpoints(queries, container, settings.get("Networks"))
     for field in ("Links", "VolumesFrom"):
         if entries := found["HostConfig"].get(field):
             found["HostConfig"][field] = list(map(without_keys, entries))
-    found["HostConfig"] |= _as_given(core, config_of(container)) | {
+    found["HostConfig"] |= _as_given(queries, config_of(container)) | {
         "AutoRemove": spec.auto_remove,
         "RestartPolicy": {"Name": spec.restart.value, "MaximumRetryCount": spec.restart_limit},
     }
     for bindings in filter(None, (found["NetworkSettings"].get("Ports") or {}).values()):
         shown = [(shown_address(each["HostIp"], address), each) for each in bindings]
         bindings[:] = [{**each, "HostIp": ip} for ip, each in shown if ip is not None]
-    waiting = status.phase in (Phase.QUEUED, Phase.LAUNCHING)
+    waiting = status.public_phase in (Phase.QUEUED, Phase.LAUNCHING)
     if waiting and spec.image != HOST:  # Compose waits for this, and gives up if there is none.
         found["State"]["Health"] = {"Status": "starting", "FailingStreak": 0, "Log": []}
     return found | {
@@ -236,10 +242,18 @@ def inspection(core: FrameworkCore, container: Container, engine: Json | None) -
         "Name": f"/{container.name}",
         "Created": show_time(container.definition.created_at),
         "RestartCount": status.restarts,
-        "Node": {"ID": status.instance, "Name": status.node, "IP": address, "Addr": address},
+        "Node": {
+            "ID": status.binding.instance,
+            "Name": status.node,
+            "IP": address,
+            "Addr": address,
+        },
         "Stower": {
-            "Phase": status.phase.value,
-            "Reason": core.reason(container) if waiting else "",
+            "Phase": status.public_phase.value,
+            "Reason": reason if waiting else "",
+            "Outcome": status.result.outcome.value
+            if status.result and not container.active
+            else "",
             "Reserved": room(status.claim.resources if status.task else spec.resources),
             "Devices": status.claim.devices,
             "Flavor": status.choice.flavor,
@@ -261,7 +275,7 @@ def _bindings(details: Json) -> Json:
     return bindings
 
 
-def _from_record(container: Container) -> Json:
+def _from_record(container: ContainerView) -> Json:
     config, details = config_of(container), details_of(container)
     host = {
         name: value for name, value in config.pop("HostConfig", {}).items() if value is not None
@@ -270,7 +284,7 @@ def _from_record(container: Container) -> Json:
         host.pop("LogConfig", None)
     config.pop("NetworkingConfig", None)
     path, *arguments = _command(config, details)
-    health = container.status.health
+    health = container.status.observed.health
     return {
         "Path": path,
         "Args": arguments,
@@ -283,7 +297,7 @@ def _from_record(container: Container) -> Json:
         "Mounts": details.get("Mounts", []),
         "NetworkSettings": {
             "IPAddress": "",
-            "Ports": _bindings(details) if container.status.phase is Phase.RUNNING else {},
+            "Ports": _bindings(details) if container.phase is Phase.RUNNING else {},
             "Networks": details.get("Networks"),
         },
     }

@@ -7,10 +7,11 @@ import msgspec
 from stower.common.model.protocol import SIGKILL, ClusterEvent, FrameworkCall
 from stower.common.model.resources import Resources
 from stower.common.model.values import Message, Value
-from stower.framework.core.container import Definition, Status
+from stower.framework.core.model.container import Definition
 from stower.framework.core.model.provider_calls import ProviderAnswer, ProviderCall
 from stower.framework.core.model.shared import SharedRecord
 from stower.framework.core.model.spec import Spec
+from stower.framework.core.model.status import Status
 
 
 class ClusterConnected(Message, frozen=True):
@@ -24,27 +25,27 @@ class ClusterLost(Message, frozen=True):
 
 
 class NodeClosed(Message, frozen=True):
-    """Its cluster lets nothing new onto it. With no reason, it is open again."""
+    """The node's cluster lets nothing new onto it. With no reason, the node is open again."""
 
     node: str
     reason: str = ""
 
 
 class Remember(Message, frozen=True):
-    """Store this for the driver's next start."""
+    """The core stores this text for the driver's next start."""
 
     key: str
     text: str
 
 
 class Confirm(Message, frozen=True):
-    """Comes back to the driver once all that it delivered before is stored."""
+    """This comes back to the driver once all that the driver delivered before it is stored."""
 
     number: int
 
 
 class Command(Message, frozen=True, kw_only=True):
-    """Gets exactly one Answer, under the number of its request."""
+    """A command gets exactly one Answer, under the number of its request."""
 
     request: int = 0
 
@@ -53,11 +54,13 @@ class CreateContainer(Command, frozen=True):
     id: str
     name: str
     spec: Spec
-    volumes: tuple[SharedRecord, ...] = ()  # Created with it, unless they exist.
+    volumes: tuple[
+        SharedRecord, ...
+    ] = ()  # These are created with the container, unless they exist.
 
 
 class SubmitArray(Command, frozen=True):
-    """Create and start them all, or none."""
+    """Create and start all of the members, or none."""
 
     members: tuple[CreateContainer, ...]
 
@@ -68,7 +71,7 @@ class StartContainer(Command, frozen=True):
 
 class StopContainer(Command, frozen=True):
     id: str
-    signal: int = 0  # 0 for the container's own stop signal.
+    signal: int = 0  # 0 stands for the container's own stop signal.
     timeout: int | None = None
     start_again: bool = False
 
@@ -90,13 +93,13 @@ class RenameContainer(Command, frozen=True):
 
 
 class InstallContainer(Command, frozen=True):
-    """Put its files on a node without running it."""
+    """Put the container's files on a node without running it."""
 
     id: str
 
 
 class ReserveRoom(Command, frozen=True):
-    """Count it as at least this large until the next ReserveRoom. Zero ends that."""
+    """Count the container as at least this large until the next ReserveRoom. Zero ends that."""
 
     id: str
     resources: Resources
@@ -116,7 +119,7 @@ class CreateShared(Command, frozen=True):
 class RemoveShared(Command, frozen=True):
     kind: str
     name: str
-    abandon: bool = False  # Its node is away, so its files stay there.
+    abandon: bool = False  # The volume's node is away, so its files stay there.
 
 
 class ReleaseVolume(Command, frozen=True):
@@ -128,7 +131,7 @@ class TagImage(Command, frozen=True):
 
     name: str
     ids: tuple[str, ...]
-    owner: str = ""  # If an ordinary user asks.
+    owner: str = ""  # This is set if an ordinary user asks.
     pulled: bool = False
     made: bool = False
 
@@ -155,7 +158,7 @@ class DrainNode(Command, frozen=True):
 
 
 class HoldMachine(Command, frozen=True):
-    """It takes no work, and the pool never destroys it."""
+    """A machine that is held takes no work, and the pool never destroys it."""
 
     name: str
     undo: bool = False
@@ -171,11 +174,11 @@ class ClientsChanged(Message, frozen=True):
 class CopyImage(Value, frozen=True):
     """Copy an image from one node's engine to another's. One ImageCopied is the answer."""
 
-    key: str  # Identifies the image, whatever its id on each node.
+    key: str  # This identifies the image, whatever its id on each node.
     source: str
     target: str
-    image_id: str  # On the source.
-    spec: Spec  # Of a container that waits for the image.
+    image_id: str  # This is the image's id on the source.
+    spec: Spec  # This is the spec of a container that waits for the image.
 
 
 class ImageCopied(Message, frozen=True):
@@ -207,11 +210,8 @@ ContainerCommand = (
     | ReserveRoom
     | ChangeContainer
 )
-AnyCommand = (
-    CreateContainer
-    | SubmitArray
-    | ContainerCommand
-    | CreateShared
+ClusterCommand = (
+    CreateShared
     | RemoveShared
     | ReleaseVolume
     | TagImage
@@ -221,12 +221,15 @@ AnyCommand = (
     | HoldMachine
     | RevokeCertificates
 )
+AnyCommand = CreateContainer | SubmitArray | ContainerCommand | ClusterCommand
 DriverEvent = ClusterConnected | ClusterLost | NodeClosed | Remember | Confirm | ClusterEvent
 OutputEvent = ClientsChanged | OutputOpened | OutputClosed
 Event = DriverEvent | AnyCommand | OutputEvent | ProviderAnswer | ImageCopied
 
 
-class Outcome(Enum):
+class Code(Enum):
+    """How a command has gone."""
+
     DONE = "done"
     UNCHANGED = "unchanged"
     INVALID = "invalid"
@@ -235,22 +238,25 @@ class Outcome(Enum):
     FAILED = "failed"
 
 
-class Refusal(Exception):
-    """Raised by a command before it has changed anything, and turned into its answer."""
-
-    def __init__(self, outcome: Outcome, message: str = "") -> None:
-        super().__init__(message)
-        self.outcome = outcome
-
-
 class Answer(Value, frozen=True):
     request: int
-    outcome: Outcome = Outcome.DONE
+    code: Code = Code.DONE
     message: str = ""
 
 
+class Refusal(Exception):
+    """A command raises this before it has changed anything, and it becomes the answer."""
+
+    def __init__(self, code: Code, message: str = "") -> None:
+        super().__init__(message)
+        self.code = code
+
+    def answer(self, command: Command) -> Answer:
+        return Answer(command.request, self.code, str(self))
+
+
 class Notice(Value, frozen=True):
-    """Something happened to a container. The action is one of `docker events`, or below."""
+    """Something happened to a container. The action is one of `docker events` or of those below."""
 
     action: str
     at: float
@@ -259,9 +265,9 @@ class Notice(Value, frozen=True):
     attributes: dict[str, str] = msgspec.field(default_factory=dict)
 
 
-STARTING = "starting"  # Its node knows its task, so that clients can attach.
+STARTING = "starting"  # The container's node knows its task, so clients can attach.
 DROPPED = "dropped"  # That task, or the restart that was due, will not run.
-START_FAILED = "start failed"  # And whoever started it was told so.
+START_FAILED = "start failed"  # The start has failed, and whoever asked for it was told so.
 
 
 class Refreshed(Value, frozen=True):

@@ -1,6 +1,7 @@
 """What the operator has chosen about placement. A recording holds it too."""
 
 import dataclasses
+import math
 
 import msgspec
 
@@ -9,8 +10,9 @@ from stower.common.model.protocol import Node
 from stower.common.model.resources import Resources
 from stower.common.model.values import Value, replace
 from stower.common.text.units import show_bytes, show_milli
+from stower.framework.core.model.spec import Spec
 
-EVERYONE = "*"  # As a user's name in the tables below: all who have no entry of their own.
+EVERYONE = "*"  # In the tables below, this stands for each user who has no entry.
 UNLIMITED = 1 << 62
 
 
@@ -19,6 +21,7 @@ class Policy(Value, frozen=True):
     holds: int = 8
     backfill: bool = True
     supervisor_fraction: float = 0.5
+    max_stop_timeout: float = 300.0
     user_weights: dict[str, float] = msgspec.field(default_factory=dict)
     cpu_quotas: dict[str, int] = msgspec.field(default_factory=dict)
     memory_quotas: dict[str, int] = msgspec.field(default_factory=dict)
@@ -31,7 +34,7 @@ class Policy(Value, frozen=True):
 
     @classmethod
     def of(cls, settings: FrameworkSettings, pool: PoolSettings | None = None) -> "Policy":
-        """Without the provider's options, which may hold secrets."""
+        """The provider's options are left out, since they may hold secrets."""
         given = {
             name: getattr(settings, name)
             for name in cls.__struct_fields__
@@ -45,19 +48,32 @@ class Policy(Value, frozen=True):
         return (self.sites[site].region if site in self.sites else "") or site
 
     def with_site(self, node: Node) -> Node:
-        """With its site's labels, region and zone among its own labels."""
+        """Return the node with its site's labels, region and zone among its own labels."""
         if (site := self.sites.get(node.site)) is None:
             return node
         where = {key: name for key, name in (("region", site.region), ("zone", site.zone)) if name}
         return replace(node, labels=site.labels | node.labels | where)
 
+    def forced_grace(self, spec: Spec) -> float:
+        """Return the seconds before SIGKILL when Stower, and not the user, stops a container."""
+        grace = spec.grace()
+        return self.max_stop_timeout if grace is None else min(grace, self.max_stop_timeout)
+
+    def longest_run(self, spec: Spec) -> float:
+        """Return for how long a container can keep its room."""
+        return math.inf if spec.time_limit is None else spec.time_limit + self.forced_grace(spec)
+
+    @property
+    def has_quotas(self) -> bool:
+        return bool(self.cpu_quotas or self.memory_quotas or self.gpu_quotas)
+
     def weight(self, user: str) -> float:
         return self.user_weights.get(user, self.user_weights.get(EVERYONE, 1.0))
 
     def quota(self, user: str) -> Resources | None:
-        tables = (self.cpu_quotas, self.memory_quotas, self.gpu_quotas)
-        if not any(tables):
+        if not self.has_quotas:
             return None
+        tables = (self.cpu_quotas, self.memory_quotas, self.gpu_quotas)
         return Resources(*(each.get(user, each.get(EVERYONE, UNLIMITED)) for each in tables))
 
 

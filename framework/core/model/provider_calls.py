@@ -29,7 +29,7 @@ class Destroy(Value, frozen=True):
 class Checked(Message, frozen=True):
     runtimes: tuple[str, ...]
     zones: tuple[str, ...] = ()
-    bad_types: dict[str, str] = msgspec.field(default_factory=dict)  # With what is wrong.
+    bad_types: dict[str, str] = msgspec.field(default_factory=dict)  # Each says what is wrong.
 
 
 class Created(Message, frozen=True):
@@ -58,15 +58,15 @@ class Failure(Enum):
     CAPACITY = "capacity"  # None of this type is to be had now.
     THROTTLED = "throttled"
     BAD_TYPE = "bad type"
-    REFUSED = "refused"  # For a credential or an option. Nothing was done.
-    UNKNOWN = "unknown"  # It may have been done.
+    REFUSED = "refused"  # A credential or an option was refused, and nothing was done.
+    UNKNOWN = "unknown"  # The call may have had its effect.
 
 
 class CallFailed(Message, frozen=True):
     failure: Failure
     message: str
     zonal: bool = False  # Another zone may do better.
-    also: tuple[str, ...] = ()  # Further types that are out with this one.
+    also: tuple[str, ...] = ()  # These other types are out as well.
 
 
 ProviderCall = Check | Create | List | Destroy

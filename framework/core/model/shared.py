@@ -5,7 +5,16 @@ from enum import Enum
 from stower.common.model.values import EMPTY, Payload, Value
 from stower.framework.core.model.rules import Rule
 
-Key = tuple[str, str]  # A kind, and an id or name.
+Key = tuple[str, str]  # This is a kind, and an id or a name.
+Family = tuple[str, str]  # This is an owner, and the name by which a volume can be claimed.
+
+
+class VolumeState(Enum):
+    UNPLACED = "unplaced"
+    PENDING = "pending"
+    READY = "ready"
+    UNREACHABLE = "unreachable"
+    LOST = "lost"
 
 
 class Access(Enum):
@@ -20,7 +29,7 @@ class Terms(Value, frozen=True):
     size: int = 0
     constraints: tuple[Rule, ...] = ()
     access: Access = Access.MULTI_WRITER
-    sticky: str = ""  # The name by which it can be claimed, if that is not its own.
+    sticky: str = ""  # The volume can be claimed by this name in place of its own.
 
 
 class Slot(Value, frozen=True):
@@ -43,15 +52,15 @@ class SharedRecord(Value, frozen=True):
     instance: str = ""
     owner: str = ""
 
-    # The rest is of volumes.
+    # The other fields are for volumes only.
     terms: Terms = Terms()
-    runtime: str = ""  # That of its first container. The other cannot reach its files.
-    tentative: bool = False  # It has its node only by a launch that may yet fail.
+    runtime: str = ""  # This is its first container's runtime. The other cannot reach its files.
+    tentative: bool = False  # The volume has its node only by a launch that may yet fail.
     made: bool = False  # Its node has reported it.
     used: bool = False  # A container has run with it, so there is data to lose.
-    left_on: tuple[str, ...] = ()  # The nodes that it was released from. They may have a copy.
+    left_on: tuple[str, ...] = ()  # It was released from these nodes, which may have a copy.
     claim: Slot | None = None
-    holder: str = ""  # The last container in that slot, which may be long gone.
+    holder: str = ""  # This container was the last in that slot, and may be long gone.
 
     @property
     def key(self) -> Key:
@@ -62,13 +71,13 @@ class SharedRecord(Value, frozen=True):
         return Access.SINGLE_WRITER if self.claim else self.terms.access
 
     @property
-    def family(self) -> tuple[str, str]:
+    def family(self) -> Family:
         """A sticky mount may claim any volume of its own family."""
         return (self.owner, self.terms.sticky or self.name)
 
 
 class Abandoned(Value, frozen=True):
-    """Stored in "abandoned": a volume that was given up while its node was away."""
+    """A volume that was given up while its node was away. It is stored in "abandoned"."""
 
     node: str
     name: str

@@ -1,6 +1,5 @@
 """What a user has asked of a container."""
 
-import math
 from enum import Enum
 
 import msgspec
@@ -12,6 +11,7 @@ from stower.framework.core.model.shared import SharedRecord
 
 CONTAINER = "container"  # This is a kind in `Spec.uses`, as networks and volumes are.
 
+DEFAULT_STOP_TIMEOUT = 10
 _BYTES_PER_WEIGHT = 4 << 10
 _LABEL_BYTES = 200
 
@@ -42,7 +42,7 @@ class Spec(JobOptions, frozen=True):
     auto_remove: bool = False
     restart: Restart = Restart.NO
     restart_limit: int = 0  # This limits the restarts of ON_FAILURE; 0 means no limit.
-    stop_timeout: int = 10  # A negative time-out means no limit.
+    stop_timeout: int = DEFAULT_STOP_TIMEOUT  # A negative time-out means no limit.
     labels: dict[str, str] = msgspec.field(default_factory=dict)
     config: Payload = EMPTY
     api_version: str = ""
@@ -68,7 +68,10 @@ class Spec(JobOptions, frozen=True):
     fresh_runs: bool = False  # No files are kept between runs, so the next may be on any node.
 
     def grace(self, timeout: int | None = None) -> float | None:
-        """Seconds from the stop signal to SIGKILL, its own unless given. None for never."""
+        """Return the seconds from the stop signal to SIGKILL when a user stops the container.
+
+        `timeout` replaces the container's own. None means that SIGKILL never follows.
+        """
         timeout = self.stop_timeout if timeout is None else timeout
         return float(timeout) if timeout >= 0 else None
 
@@ -83,15 +86,6 @@ class Spec(JobOptions, frozen=True):
             return replace(self.resources, milli_gpus=WHOLE)
         sizes = (each.resources for each in self.flavors)
         return min(sizes, key=lambda r: (r.milli_gpus, *r.amounts()), default=self.resources)
-
-    @property
-    def longest_stop(self) -> float:
-        return math.inf if (grace := self.grace()) is None else grace
-
-    @property
-    def longest(self) -> float:
-        """For how long it can keep its room."""
-        return math.inf if self.time_limit is None else self.time_limit + self.longest_stop
 
     @property
     def weight(self) -> int:

@@ -1,1 +1,1 @@
-"""Who goes next, and onto which node. `planner.py` puts the parts together."""
+"""Who goes next, and onto which node. `scheduler.py` puts the parts together."""

@@ -6,13 +6,12 @@ from enum import Enum
 from stower.common.docker.images import split_name
 from stower.common.model.protocol import DOCKER, GPUS, IMAGE
 from stower.common.model.resources import WHOLE, gpus_fit, split_gpus
-from stower.framework.core.container import Container, Removal
-from stower.framework.core.ledger import Account
 from stower.framework.core.model.rules import Rule
-from stower.framework.core.model.shared import Access, SharedRecord
-from stower.framework.core.placement.need import CopyBlocker, Need, names
+from stower.framework.core.model.status import Desired
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.node import NodeState, is_named_by
+from stower.framework.core.state.requirements import CopyBlocker, Requirements
 
-_MOST_VERDICTS = 256
 COUNTLESS = 1 << 40
 
 
@@ -49,202 +48,183 @@ class Obstacle(Enum):
     GPUS = "gpus"
     CPUS = "cpus"
     MEMORY = "memory"
-    COMPANY = "company"  # It would not do for those that have to follow.
-    HOLD = "hold"  # `Holds` says this: it depends on who asks.
+    COMPANY = "company"  # The node would not do for the containers that have to follow.
+    HOLD = "hold"  # This depends on who asks, so `holds.py` says it.
     WITHHELD = "withheld"
 
 
 SHORT_OF_ROOM = (Obstacle.GPUS, Obstacle.CPUS, Obstacle.MEMORY)
 
 
-def never(need: Need, account: Account) -> Obstacle | None:
-    """What rules a node out for as long as it is as its operator described it."""
-    node = account.node
-    if node is None:
+def never(need: Requirements, node: NodeState) -> Obstacle | None:
+    """Return what rules a node out for as long as its operator's description of it holds."""
+    info = node.info
+    if info is None:
         return Obstacle.UNREACHABLE
-    if need.runtime not in node.runtimes:
+    if need.runtime not in info.runtimes:
         return Obstacle.NO_RUNTIME
-    if need.constraints and broken_constraint(need.constraints, account):
+    if need.constraints and node.broken_constraint(need.constraints):
         return Obstacle.CONSTRAINT
-    if account.spot and not need.interruptible:
+    if node.spot and not need.interruptible:
         return Obstacle.SPOT
-    if account.for_sale and node.capacity.milli_gpus and not need.resources.milli_gpus:
+    if node.for_sale and info.capacity.milli_gpus and not need.resources.milli_gpus:
         return Obstacle.HAS_GPUS
-    if need.gpu_ids and len(account.devices_named(need.gpu_ids)) < len(need.gpu_ids):
+    if need.gpu_ids and len(node.devices_named(need.gpu_ids)) < len(need.gpu_ids):
         return Obstacle.NO_CARD
-    if need.resources.milli_gpus and need.runtime == DOCKER and GPUS in node.engine_lacks:
+    if need.resources.milli_gpus and need.runtime == DOCKER and GPUS in info.engine_lacks:
         return Obstacle.ENGINE_LACKS_GPUS
-    if not node.capacity.covers(need.resources):
+    if not info.capacity.covers(need.resources):
         return Obstacle.TOO_SMALL
-    if (need.disk or need.sticky) and node.disk < disk_asked(need):
+    if (need.disk or need.sticky) and info.disk < disk_asked(need):
         return Obstacle.SMALL_DISK
-    return None if need.region is None or need.region == account.region else Obstacle.REGION
+    return None if need.region is None or need.region == node.region else Obstacle.REGION
 
 
-def unsuited(need: Need, account: Account) -> Obstacle | None:
-    """What rules a node out however much room is freed on it."""
-    if need.waits or (need.node and need.node != account.name):
+def unsuited(need: Requirements, node: NodeState) -> Obstacle | None:
+    """Return what rules a node out however much room is freed on it."""
+    if need.waits or (need.node and need.node != node.name):
         return Obstacle.ELSEWHERE
-    if found := never(need, account):
+    if found := never(need, node):
         return found
-    if not account.ready:
+    if not node.ready:
         return Obstacle.UNREACHABLE
-    if account.draining or account.leaving:
-        return Obstacle.LEAVING if account.leaving else Obstacle.DRAINING
-    if account.closed:
+    if node.draining or node.leaving:
+        return Obstacle.LEAVING if node.leaving else Obstacle.DRAINING
+    if node.closed:
         return Obstacle.CLOSED
-    if account.name == need.not_on:
+    if node.name == need.not_on:
         return Obstacle.FAILED_IT
-    if lacks_local_image(need, account) and (found := _copy_obstacle(need, account)):
+    if lacks_local_image(need, node) and (found := _copy_obstacle(need, node)):
         return found
-    if need.must_hold and not all(key in account.holdings for key in need.must_hold):
+    if need.must_hold and not all(key in node.inventory for key in need.must_hold):
         return Obstacle.NOT_HELD
-    if account.node and need.runtime in account.node.runtimes_down:
+    if node.info and need.runtime in node.info.runtimes_down:
         return Obstacle.RUNTIME_DOWN
-    if account.failing:
+    if node.failing:
         return Obstacle.FAILING
-    short = (need.disk or need.sticky) and account.free_disk < disk_asked(need, account)
+    short = (need.disk or need.sticky) and node.free_disk < disk_asked(need, node)
     return Obstacle.DISK if short else None
 
 
-def obstacle(need: Need, account: Account) -> Obstacle | None:
-    if found := unsuited(need, account):
+def obstacle(need: Requirements, node: NodeState) -> Obstacle | None:
+    """Return what rules a node out at present."""
+    if found := unsuited(need, node):
         return found
-    need = need.on(account)
-    book, asked = account.book, need.resources
-    free = book.free
-    if need.affinities and broken_affinity(need, account):
+    need = need.on(node)
+    room, asked = node.resources, need.resources
+    free = room.free
+    if need.affinities and broken_affinity(need, node):
         return Obstacle.AFFINITY
-    if need.ports and book.taken_port(need.ports):
+    if need.ports and room.taken_port(need.ports):
         return Obstacle.PORT
     if asked.milli_gpus > need.gpus_left:
         return Obstacle.QUOTA
-    if need.devices and not gpus_fit(asked.milli_gpus, own_gaps(need, account)):
+    if need.devices and not gpus_fit(asked.milli_gpus, own_gaps(need, node)):
         return Obstacle.DEVICE
     if asked.milli_gpus and not (
-        free.milli_gpus >= asked.milli_gpus and gpus_fit(asked.milli_gpus, book.gaps)
+        free.milli_gpus >= asked.milli_gpus and gpus_fit(asked.milli_gpus, room.gaps)
     ):
         return Obstacle.GPUS
     if free.milli_cpus < asked.milli_cpus:
         return Obstacle.CPUS
     if free.memory < asked.memory:
         return Obstacle.MEMORY
-    return Obstacle.WITHHELD if account.withheld else None
+    return Obstacle.WITHHELD if node.withheld else None
 
 
-def disk_asked(need: Need, account: Account | None = None) -> int:
-    """On a given node, less what its spare volumes save."""
-    new = (each for each in need.sticky if not (account and spare_for(each, account)))
+def lacks_only_room(need: Requirements, node: NodeState) -> bool:
+    return obstacle(need, node) in (None, *SHORT_OF_ROOM)
+
+
+def disk_asked(need: Requirements, node: NodeState | None = None) -> int:
+    """Return the disk that new volumes take. On a given node, spare volumes save some of that."""
+    new = (each for each in need.sticky if not (node and node.spare_for(each)))
     return need.disk + sum(each.terms.size for each in new)
 
 
-def spare_for(template: SharedRecord, account: Account) -> SharedRecord | None:
-    for spare in account.spares.get(template.family, {}).values():
-        if (
-            spare.terms.size >= template.terms.size
-            and spare.terms.access is not Access.READ_ONLY
-            and spare.runtime in ("", template.runtime)
-            and not spare.tentative
-            and (not spare.made or spare.key in account.holdings)
-        ):
-            return spare
-    return None
-
-
-def places(need: Need, account: Account, empty: bool = False) -> int:
-    """How many such containers a node could take: now, or if it were `empty`."""
-    if never(need, account) if empty else obstacle(need, account):
+def places(need: Requirements, node: NodeState, empty: bool = False) -> int:
+    """Return how many such containers a node could take: now, or if it were `empty`."""
+    if never(need, node) if empty else obstacle(need, node):
         return 0
-    need = need.on(account)
-    book, asked = account.book, need.resources
-    alone = need.ports or any(rule.negated and not rule.soft for rule in need.own)
-    count = (book.capacity if empty else book.free).holds(asked, 1 if alone else COUNTLESS)
+    need = need.on(node)
+    room, asked = node.resources, need.resources
+    alone = need.ports or any(rule.negated and not rule.soft for rule in need.self_affinities)
+    count = (room.capacity if empty else room.free).holds(asked, 1 if alone else COUNTLESS)
     devices, part = split_gpus(asked.milli_gpus)
     if devices:
-        gaps = [WHOLE] * len(book.gaps) if empty else book.gaps
+        gaps = [WHOLE] * len(room.gaps) if empty else room.gaps
         if need.devices:
             gaps = [gap for device, gap in enumerate(gaps) if device in need.devices]
         count = min(count, sum(max(gap, 0) // part for gap in gaps) // devices)
-    if account.node and (size := sum(each.terms.size for each in need.sticky)):
-        spares = min(len(account.spares.get(each.family, ())) for each in need.sticky)
-        on_disk = account.node.disk // size if empty else account.free_disk // size + spares
+    if node.info and (size := sum(each.terms.size for each in need.sticky)):
+        spares = min(len(node.spares.get(each.family, ())) for each in need.sticky)
+        on_disk = node.info.disk // size if empty else node.free_disk // size + spares
         count = min(count, max(on_disk, 1))
     return count
 
 
-def own_gaps(need: Need, account: Account) -> list[int]:
-    return [gap for device, gap in enumerate(account.book.gaps) if device in need.devices]
+def own_gaps(need: Requirements, node: NodeState) -> list[int]:
+    return [gap for device, gap in enumerate(node.resources.gaps) if device in need.devices]
 
 
-def held_image(need: Need, account: Account) -> str | None:
-    return account.held_image(need.image_ids, need.image_fingerprint)
+def held_image(need: Requirements, node: NodeState) -> str | None:
+    return node.held_image(need.image_ids, need.image_fingerprint)
 
 
-def lacks_local_image(need: Need, account: Account) -> bool:
-    return bool(need.local_image) and not held_image(need, account)
+def lacks_local_image(need: Requirements, node: NodeState) -> bool:
+    return bool(need.local_image) and not held_image(need, node)
 
 
-def _copy_obstacle(need: Need, account: Account) -> Obstacle | None:
+def _copy_obstacle(need: Requirements, node: NodeState) -> Obstacle | None:
     """Return what keeps a container's image from being copied to a node that lacks it."""
-    architecture = account.node.architecture if account.node else ""
+    architecture = node.info.architecture if node.info else ""
     if architecture and need.image_architecture not in ("", architecture):
         return Obstacle.ARCHITECTURE
-    if need.image_key in account.incoming_images:
+    if need.image_key in node.incoming_images:
         return None
     if need.copy_blocker is CopyBlocker.NO_SOURCE:
         return Obstacle.NO_IMAGE
-    if need.image_key in account.failed_images:
+    if need.image_key in node.failed_images:
         return Obstacle.COPY_FAILED
     return Obstacle.COPIES_BUSY if need.copy_blocker is CopyBlocker.BUSY else None
 
 
-def broken_constraint(rules: tuple[Rule, ...], account: Account) -> Rule | None:
-    verdicts, node = account.verdicts, account.node
-    if rules not in verdicts:
-        if len(verdicts) >= _MOST_VERDICTS:
-            verdicts.clear()
-        verdicts[rules] = next(
-            (r for r in rules if node and not r.soft and not r.admits(node)), None
-        )
-    return verdicts[rules]
-
-
-def broken_affinity(need: Need, account: Account) -> Rule | None:
+def broken_affinity(need: Requirements, node: NodeState) -> Rule | None:
     for rule in need.affinities:
-        if not rule.soft and not _is_met(rule, account):
+        if not rule.soft and not _is_met(rule, node):
             return rule
     return None
 
 
-def unmet_wishes(need: Need, account: Account) -> int:
-    """How many of its soft rules a node fails."""
-    node = account.node
-    return sum(rule.soft and not (node and rule.admits(node)) for rule in need.constraints) + sum(
-        rule.soft and not _is_met(rule, account) for rule in need.affinities
+def unmet_wishes(need: Requirements, node: NodeState) -> int:
+    """Return how many of a container's soft rules a node fails."""
+    info = node.info
+    return sum(rule.soft and not (info and rule.admits(info)) for rule in need.constraints) + sum(
+        rule.soft and not _is_met(rule, node) for rule in need.affinities
     )
 
 
-def named_by(affinity: Rule, account: Account) -> Iterator[Container]:
-    """One that has ended still attracts, since its files are here. It no longer repels."""
-    residents = account.residents if account.residents.may_answer_to(affinity) else ()
-    for each in (*account.plans, *residents):
+def named_by(affinity: Rule, node: NodeState) -> Iterator[Container]:
+    """A container that has ended still attracts, since its files are here, but no longer repels."""
+    present = node.containers if node.containers.may_match(affinity) else ()
+    for each in (*node.plans, *present):
         if affinity.negated:
-            counts = each in account.plans or bool(each.status.claim.resources)
+            counts = each in node.plans or bool(each.status.claim.resources)
         else:
-            counts = each.status.removal is Removal.NONE
-        if counts and names(affinity, each):
+            counts = each.status.desired is not Desired.REMOVE
+        if counts and is_named_by(affinity, each):
             yield each
 
 
-def _is_met(affinity: Rule, account: Account) -> bool:
+def _is_met(affinity: Rule, node: NodeState) -> bool:
     if affinity.key == "image":
-        return affinity.finds(_image_names(account)) != affinity.negated
-    possible = account.plans or account.residents.may_answer_to(affinity)
-    return bool(possible and any(named_by(affinity, account))) != affinity.negated
+        return affinity.finds(_image_names(node)) != affinity.negated
+    possible = node.plans or node.containers.may_match(affinity)
+    return bool(possible and any(named_by(affinity, node))) != affinity.negated
 
 
-def _image_names(account: Account) -> Iterator[str]:
-    for (kind, image_id), holding in account.holdings.items():
+def _image_names(node: NodeState) -> Iterator[str]:
+    for (kind, image_id), holding in node.inventory.items():
         if kind == IMAGE:
             digits = image_id.removeprefix("sha256:")
             yield from (image_id, digits, digits[:12], *holding.names)

@@ -1,253 +1,255 @@
 """Room that is kept, as it comes free, for containers that smaller ones would starve.
 
-A hold belongs to a line, and whoever is first in it takes the room. Others may still use a held
-node if that cannot delay the hold: they fit in what will be left over, or end before it is due.
+A hold belongs to a class, and whoever is first in the class takes the room. Other containers may
+still use a held node if that cannot delay the hold: they fit in what will be left over, or they end
+before the hold is due.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from stower.common.runtime.step import Context
-from stower.framework.core.container import Container
-from stower.framework.core.ledger import Account, Ledger
-from stower.framework.core.model.events import Effect
-from stower.framework.core.model.policy import Policy
-from stower.framework.core.placement.filters import SHORT_OF_ROOM, obstacle
-from stower.framework.core.placement.need import Need
-from stower.framework.core.placement.prospect import Occupant, Prospect, repels
-from stower.framework.core.placement.queue import Line, Search
-from stower.framework.core.placement.ranking import Ranking
-from stower.framework.core.placement.shares import Shares
-from stower.framework.core.registry import Registry
+from stower.common.model.resources import NOTHING, Resources
+from stower.common.model.values import replace
+from stower.framework.core.placement.colocation import Member, fit_together, tied_members
+from stower.framework.core.placement.filters import lacks_only_room, unsuited
+from stower.framework.core.placement.overlay import Overlay
+from stower.framework.core.placement.projection import NodeProjection, Occupant, repels
+from stower.framework.core.placement.resolve import homes_for, is_unsettled, requirements_of
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.equivalence_class import EquivalenceClass
+from stower.framework.core.state.holds import Hold
+from stower.framework.core.state.node import NodeState, is_named_by
+from stower.framework.core.state.requirements import Requirements
 
-MOST_CANDIDATES = 32  # The emptiest nodes that would do are compared, and no more.
-
-
-@dataclass(slots=True, eq=False)
-class Hold:
-    line: Line
-    container: Container
-    need: Need
-    account: Account
-    firm: bool = False  # Victims are being stopped to make the room.
-    checked: int = -1  # The revision of its node at which it was last found sound.
+MOST_CANDIDATES = 32  # So many of the emptiest nodes that would do are compared.
 
 
-def lacks_only_room(need: Need, account: Account) -> bool:
-    return obstacle(need, account) in (None, *SHORT_OF_ROOM)
+class Search(NamedTuple):
+    """A search that went through all nodes. It need be repeated only where nodes have changed."""
+
+    need: Requirements
+    revision: int
+    found: list[str]
 
 
-class Holds:
+def is_within_budget(view: Overlay, priority: int) -> bool:
+    """Return whether one more class may hold room. Classes of a lower priority do not count."""
+    holders = sum(each.priority >= priority for each in view.holds.by_class)
+    return holders < view.state.policy.holds
+
+
+def seeks_itself(eq_class: EquivalenceClass) -> bool:
+    """Return whether it is a gang with a member that must be beside another member.
+
+    No room is held or made for such a gang, since one member's node depends on the other's.
+    """
+    members = eq_class.front() if eq_class.gang else []
+    rules = {r for each in members for r in each.spec.affinities if not (r.negated or r.soft)}
+    return any(is_named_by(rule, each) for rule in rules for each in members)
+
+
+class HoldFinder:
+    """Finds the nodes on which the next containers of a class could run soonest."""
+
     def __init__(
-        self,
-        context: Context[Effect],
-        registry: Registry,
-        ledger: Ledger,
-        ranking: Ranking,
-        shares: Shares,
-        policy: Policy,
+        self, view: Overlay, eq_class: EquivalenceClass, last_search: Search | None = None
     ) -> None:
-        self._context = context
-        self._registry = registry
-        self._ledger = ledger
-        self._ranking = ranking
-        self._shares = shares
-        self._policy = policy
-        self.of_line: dict[Line, list[Hold]] = {}
-        self.on_node: dict[Account, list[Hold]] = {}
-        self._outlooks: dict[Account, tuple[int, Prospect | None]] = {}  # With their revisions.
+        self._view = view
+        self._class = eq_class
+        self._projections: dict[NodeState, NodeProjection] = {}
+        self._ways: dict[NodeState, list[Occupant]] = {}  # Whose ends to wait for, on each node.
+        self.last_search = last_search
 
-    def __iter__(self) -> Iterator[Hold]:
-        return itertools.chain.from_iterable(self.of_line.values())
-
-    def firm(self, line: Line) -> int:
-        return sum(hold.firm for hold in self.of_line.get(line, ()))
-
-    def may_be_made_for(self, line: Line) -> bool:
-        """A line of higher priority than some that hold room does not count those."""
-        if line in self.of_line or line.missing or line.rested_until > self._context.now:
-            return False
-        if line.seeks_itself:
-            return False
-        return sum(each.priority >= line.priority for each in self.of_line) < self._policy.holds
-
-    def find(self, line: Line, members: list[tuple[Container, Need]]) -> list[Hold]:
-        """Where each could run soonest: all of them, or none. This makes no hold yet."""
-        prospects: dict[Account, Prospect] = {}
-        ways: dict[Account, list[Occupant]] = {}
+    def find(self, members: Sequence[Member]) -> list[Hold]:
+        """Return a hold for each of the members, or none at all."""
+        if seeks_itself(self._class):
+            return []
+        ties = tied_members(self._view, members)
+        anchors: dict[Container, str] = {}  # A member's node follows from that of an earlier one.
         found, last = [], None
-        for container, need in members:
-            if need != last:
-                ways, last = {}, need
-                for account in self._candidates(line, need, len(members)):
-                    if account not in prospects:
-                        prospects[account] = self.prospect(account)
-                    _note_way(ways, prospects[account], need)
-            if not ways:
+        for container, own_need in members:
+            need = replace(own_need, node=anchors[container]) if container in anchors else own_need
+            tied = ties.get(container, []) if container not in anchors else []
+            if need != last or tied:
+                self._ways, last = {}, need
+                for node in self._candidates(container, need, tied, len(members)):
+                    self._note_way(node, need)
+            if not self._ways:
                 return []
-            account = min(ways, key=lambda each: _wait(prospects[each], ways[each]))
-            prospects[account].part_with(ways.pop(account))
-            sized = need.on(account)
-            prospects[account].seat(container, sized.resources)
-            _note_way(ways, prospects[account], need)
-            found.append(Hold(line, container, sized, account))
+            node = min(self._ways, key=self._wait_on)
+            sized, projection = need.on(node), self._projections[node]
+            projection.remove(self._ways.pop(node))
+            projection.add(container, sized.resources)
+            self._note_way(node, need)
+            anchors |= {each: node.name for each, _ in tied}
+            found.append(Hold(self._class, container, sized, node))
         return found
 
-    def _candidates(self, line: Line, need: Need, members: int) -> Iterable[Account]:
-        able = (
-            each
-            for each in self._lacking_only_room(line, need)
-            if all(hold.line.priority < line.priority for hold in self.on_node.get(each, ()))
-        )
-        return list(itertools.islice(able, MOST_CANDIDATES + members))
+    def _candidates(
+        self, container: Container, need: Requirements, tied: list[Member], count: int
+    ) -> list[NodeState]:
+        def is_candidate(node: NodeState) -> bool:
+            holders = (hold.eq_class for hold in self._view.holds.on(node))
+            if any(holder.priority >= self._class.priority for holder in holders):
+                return False
+            if not tied:
+                return True
+            total = replace(need, resources=sum((n.on(node).resources for _, n in tied), NOTHING))
+            return fit_together(tied, node) and self._project(node).to_outwait(total) is not None
 
-    def _lacking_only_room(self, line: Line, need: Need) -> Iterator[Account]:
-        """Emptiest first. A search that reached the end is repeated only where nodes changed."""
-        last, line.search = line.search, None
-        accounts: Iterable[Account]
+        nodes = filter(is_candidate, self._lacking_only_room(container, need))
+        return list(itertools.islice(nodes, MOST_CANDIDATES + count))
+
+    def _lacking_only_room(self, container: Container, need: Requirements) -> Iterator[NodeState]:
+        view, ledger, ranking = self._view, self._view.state.ledger, self._view.caches.ranking
+        last, self.last_search = self.last_search, None
+        nodes: Iterable[NodeState]
         if need.node:
-            accounts = [self._ledger.account(need.node)]
+            nodes = [view.node(need.node)]
+        elif is_unsettled(need):
+            nodes = homes_for(view, need, container)
         elif last is None or last.need != need:
-            accounts = self._ranking.emptiest_first()
+            nodes = view.in_order(ranking.emptiest_first)
         else:
-            again = {*last.found, *self._ledger.changed_since(last.revision)}
-            accounts = self._ranking.sort(need, "spread", again)
+            again = {*map(view.node, last.found), *ledger.changed_since(last.revision)}
+            nodes = ranking.sort(need, "spread", again)
         found = []
-        for account in accounts:
-            if lacks_only_room(need, account):
-                found.append(account)
-                yield account
-        line.search = Search(need, self._ledger.revision, found)
+        for node in nodes:
+            if lacks_only_room(need, node):
+                found.append(node.name)
+                yield node
+        self.last_search = Search(need, ledger.revision, found)
 
-    def prospect(self, account: Account) -> Prospect:
-        return Prospect(account, self._registry, self._context.now)
+    def _project(self, node: NodeState) -> NodeProjection:
+        if node not in self._projections:
+            self._projections[node] = NodeProjection(self._view.state, node, self._view.now)
+        return self._projections[node]
 
-    def add(self, holds: Iterable[Hold]) -> None:
-        for hold in holds:
-            self.of_line.setdefault(hold.line, []).append(hold)
-            self.on_node.setdefault(hold.account, []).append(hold)
-            self._changed(hold.account)
+    def _note_way(self, node: NodeState, need: Requirements) -> None:
+        need, projection = need.on(node), self._project(node)
+        if projection.welcomes(need) and (way := projection.to_outwait(need)) is not None:
+            self._ways[node] = way
 
-    def drop(self, holds: Iterable[Hold], wake: bool = True) -> None:
-        for hold in list(holds):
-            self.of_line[hold.line].remove(hold)
-            if not self.of_line[hold.line]:
-                del self.of_line[hold.line]
-            self.on_node[hold.account].remove(hold)
-            if not self.on_node[hold.account]:
-                del self.on_node[hold.account]
-            self._changed(hold.account)
-            if wake:
-                self._ledger.wake(hold.account)
+    def _wait_on(self, node: NodeState) -> tuple[float, float, str]:
+        """The soonest node is best. If nobody knows when, the one on which least has to end is."""
+        way = self._ways[node]
+        due = max([self._projections[node].due, *(each.ends for each in way)])
+        return (due, sum(each.size for each in way), node.name)
 
-    def _changed(self, account: Account) -> None:
-        self._outlooks.pop(account, None)
-        self._ledger.revision += 1
 
-    def left(self, line: Line, container: Container, account: Account | None) -> bool:
-        """A container has left its line, for this node or none. Return whether victims made way."""
-        if not (holds := self.of_line.get(line)):
-            return False
-        used = next((hold for hold in holds if hold.firm and hold.account is account), None)
-        if line.gang or any(not hold.firm and hold.container is container for hold in holds):
-            self.drop(holds)
-        else:
-            self.drop([used] if used else holds[len(line.containers) :])
-        return used is not None
-
-    def check(self) -> None:
-        """Drop those that can no longer come true."""
-        for hold in list(self):
-            account = hold.account
-            if hold.checked == account.revision or hold not in self.on_node.get(account, ()):
-                continue
-            hold.checked = account.revision
-            if not lacks_only_room(hold.need, hold.account) or not self._is_in_sight(hold):
-                self.drop(self.of_line[hold.line] if hold.line.gang else [hold])
-
-    def _is_in_sight(self, hold: Hold) -> bool:
-        """Those on its node that go before it are served first."""
-        prospect = self.prospect(hold.account)
-        for each in sorted(
-            self.on_node[hold.account], key=lambda each: (-each.line.priority, not each.firm)
-        ):
-            way = prospect.to_outwait(each.need)
-            if each is hold:
-                return way is not None and not (hold.firm and way)
-            if way is not None:
-                prospect.part_with(way)
-                prospect.seat(each.container, each.need.resources)
+def can_come_true(view: Overlay, hold: Hold) -> bool:
+    """The holds on its node that go before it are served first."""
+    if not lacks_only_room(hold.need, hold.node):
         return False
+    projection = NodeProjection(view.state, hold.node, view.now)
+    for each in sorted(view.holds.on(hold.node), key=lambda h: (-h.eq_class.priority, not h.firm)):
+        way = projection.to_outwait(each.need)
+        if each is hold:
+            return way is not None and not (hold.firm and way)
+        if way is not None:
+            projection.remove(way)
+            projection.add(each.container, each.need.resources)
+    return False
 
-    def due(self, line: Line) -> float:
-        """When its room will be free at the latest. Infinite if that waits for an unknown end."""
-        outlooks = (self._outlook(each) for each in {hold.account for hold in self.of_line[line]})
-        return max(each.due if each else math.inf for each in outlooks)
 
-    def barring(
-        self, line: Line, container: Container, need: Need, account: Account
-    ) -> Hold | None:
-        """The hold that keeps a container off a node where it fits."""
-        holds = self.on_node.get(account)
-        if not holds or any(hold.line is line for hold in holds):
-            return None
-        need = need.on(account)
-        for hold in holds:
-            ahead = hold.line.priority >= line.priority
-            harms = (ahead and repels(hold.need, container)) or (
-                self._stands_against(hold, line, need) and not self._leaves_room(hold, need)
-            )
-            if harms and not (self._policy.backfill and self._ends_in_time(container, hold)):
-                return hold
+def has_been_drawn_away(view: Overlay, hold: Hold) -> bool:
+    """Return whether the holder's volumes or group now keep it off the node that is held for it."""
+    container = hold.container if hold.eq_class.gang else hold.eq_class.first
+    need = requirements_of(view, container)
+    if unsuited(need, hold.node):
+        return True
+    return is_unsettled(need) and hold.node not in homes_for(view, need, container)
+
+
+def hold_due(view: Overlay, eq_class: EquivalenceClass) -> float:
+    """Return when a class's held room is free at the latest. That is infinite if nobody knows."""
+    names = {hold.node.name for hold in view.holds.of(eq_class)}
+    projections = (_after_holds(view, view.node(name)) for name in names)
+    return max(each.due if each else math.inf for each in projections)
+
+
+def barring_hold(
+    view: Overlay,
+    eq_class: EquivalenceClass,
+    container: Container,
+    need: Requirements,
+    node: NodeState,
+) -> Hold | None:
+    """Return the hold that keeps a container off a node on which it fits."""
+    holds = view.holds.on(node)
+    if not holds or any(hold.eq_class is eq_class for hold in holds):
         return None
-
-    def _ends_in_time(self, container: Container, hold: Hold) -> bool:
-        end = self._context.now + container.spec.longest
-        return end < math.inf and end <= self.due(hold.line) < math.inf
-
-    def _stands_against(self, hold: Hold, line: Line, need: Need) -> bool:
-        holder, shares = hold.line, self._shares
-        if holder.priority != line.priority or hold.firm:
-            return holder.priority >= line.priority
-        if need.resources.covers(hold.need.resources) and not holder.gang:
-            return False  # The holder fits as well, so the order of the queue decides.
-        # It yields to a user who is behind by more than the size of the hold.
-        ours = shares.share(line.user, shares.used(line.user) + need.resources)
-        theirs = shares.share(holder.user, shares.used(holder.user).beyond(hold.need.resources))
-        return holder.user == line.user or ours > theirs
-
-    def _leaves_room(self, hold: Hold, need: Need) -> bool:
-        """Which GPU it would take now need not be the one that is left over then."""
-        if need.resources.milli_gpus and hold.need.resources.milli_gpus:
-            return False
-        outlook = self._outlook(hold.account)
-        return outlook is not None and outlook.fits(need.resources)
-
-    def _outlook(self, account: Account) -> Prospect | None:
-        """The node once all of its holds have come true."""
-        if self._outlooks.get(account, (-1, None))[0] != account.revision:
-            self._outlooks[account] = (account.revision, self._look_ahead(account))
-        return self._outlooks[account][1]
-
-    def _look_ahead(self, account: Account) -> Prospect | None:
-        prospect = self.prospect(account)
-        for hold in sorted(self.on_node[account], key=lambda each: -each.line.priority):
-            if (way := prospect.to_outwait(hold.need)) is None:
-                return None
-            prospect.part_with(way)
-            prospect.seat(hold.container, hold.need.resources)
-        return prospect
+    need = need.on(node)
+    end = view.now + view.state.policy.longest_run(container.spec)
+    for hold in holds:
+        repelled = hold.eq_class.priority >= eq_class.priority and repels(hold.need, container)
+        delays = _goes_before(view, hold, eq_class.user, eq_class.priority, need.resources)
+        if delays:
+            delays = not _fits_beside(view, hold, node, need.resources)
+        if (repelled or delays) and not _may_backfill(view, hold, end):
+            return hold
+    return None
 
 
-def _note_way(ways: dict[Account, list[Occupant]], prospect: Prospect, need: Need) -> None:
-    need = need.on(prospect.account)
-    if prospect.welcomes(need) and (way := prospect.to_outwait(need)) is not None:
-        ways[prospect.account] = way
+def most_beside_holds(
+    view: Overlay, node: NodeState, user: str, priority: int, has_time_limit: bool
+) -> Resources:
+    """Return a size above which `barring_hold` keeps every such container off the node."""
+    most = node.resources.free
+    for hold in view.holds.on(node):
+        if has_time_limit and _may_backfill(view, hold, view.now):
+            continue
+        sizes = (NOTHING, node.resources.free)  # If the hold yields at all, it yields to one.
+        if all(_goes_before(view, hold, user, priority, size) for size in sizes):
+            projection = _after_holds(view, node)
+            left = projection.free if projection else NOTHING
+            if hold.need.resources.milli_gpus:
+                left = replace(left, milli_gpus=0)
+            most -= most.beyond(left)
+    return most
 
 
-def _wait(prospect: Prospect, way: list[Occupant]) -> tuple[float, float, str]:
-    """Soonest first. Where nobody knows, the node on which the least has to end."""
-    due = max([prospect.due, *(each.ends for each in way)])
-    return (due, sum(each.size for each in way), prospect.account.name)
+def _may_backfill(view: Overlay, hold: Hold, end: float) -> bool:
+    if not view.state.policy.backfill or end == math.inf:
+        return False
+    return end <= hold_due(view, hold.eq_class) < math.inf
+
+
+def _goes_before(view: Overlay, hold: Hold, user: str, priority: int, size: Resources) -> bool:
+    holder, shares = hold.eq_class, view.caches.shares
+    if holder.priority != priority or hold.firm:
+        return holder.priority >= priority
+    if size.covers(hold.need.resources) and not holder.gang:
+        return False  # The holder fits as well, so the order of the queue decides.
+    # A hold does not override fair share. It yields to a user who is behind by more than its size.
+    usage = view.state.usage
+    ours = shares.share(user, usage.of(user) + size)
+    theirs = shares.share(holder.user, usage.of(holder.user).beyond(hold.need.resources))
+    return holder.user == user or ours > theirs
+
+
+def _fits_beside(view: Overlay, hold: Hold, node: NodeState, size: Resources) -> bool:
+    if size.milli_gpus and hold.need.resources.milli_gpus:
+        return False  # The GPU that it would take now need not be the one that is left over then.
+    projection = _after_holds(view, node)
+    return projection is not None and projection.fits(size)
+
+
+def _after_holds(view: Overlay, node: NodeState) -> NodeProjection | None:
+    """Return the node as it is once all of its holds have come true, or None if they cannot."""
+    cache, inputs = view.caches.projections, (node, node.revision, view.now, view.holds.on(node))
+    if node.name not in cache or cache[node.name][0] != inputs:
+        cache[node.name] = (inputs, _project_holds(view, node))
+    return cache[node.name][1]
+
+
+def _project_holds(view: Overlay, node: NodeState) -> NodeProjection | None:
+    projection = NodeProjection(view.state, node, view.now)
+    for hold in sorted(view.holds.on(node), key=lambda each: -each.eq_class.priority):
+        if (way := projection.to_outwait(hold.need)) is None:
+            return None
+        projection.remove(way)
+        projection.add(hold.container, hold.need.resources)
+    return projection

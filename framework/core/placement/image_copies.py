@@ -5,54 +5,50 @@ stored: a framework that starts again places the containers again, and copies wh
 """
 
 from collections import Counter
-from dataclasses import dataclass
 
 from stower.common.model.resources import NOTHING
 from stower.common.runtime.step import Context, back_off
-from stower.framework.core.container import Container
-from stower.framework.core.images import Images
-from stower.framework.core.ledger import Account, Ledger
 from stower.framework.core.model.events import CopyImage, Effect, ImageCopied
 from stower.framework.core.model.spec import Spec
 from stower.framework.core.placement.filters import held_image, unsuited
-from stower.framework.core.placement.need import CopyBlocker, Need
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.image_inventory import ImageCopy
+from stower.framework.core.state.node import NodeState
+from stower.framework.core.state.requirements import CopyBlocker, Requirements
 
-MOST_COPIES = 4  # At a time. All of their bytes pass through the master and the framework.
+MOST_COPIES = 4  # So many run at a time. Their bytes all pass through the master and the framework.
 FIRST_RETRY_SECONDS, LONGEST_RETRY_SECONDS = 2.0, 600.0
 
 
-@dataclass(slots=True)
-class _Copy:
-    need: Need
-    spec: Spec
-    source: Account | None = None  # None while the copy waits for its turn.
+def copy_blocker(state: ClusterState, need: Requirements) -> CopyBlocker | None:
+    """Return what keeps a container's image from being copied to one more node just now."""
+    has_source = state.inventory.is_reachable(need.image_ids, need.image_fingerprint)
+    if not (state.ledger.complete and has_source):
+        return CopyBlocker.NO_SOURCE
+    return CopyBlocker.BUSY if len(state.inventory.copies) >= MOST_COPIES else None
 
 
-class ImageCopies:
-    def __init__(self, context: Context[Effect], ledger: Ledger, images: Images) -> None:
+class ImageCopier:
+    def __init__(self, context: Context[Effect], state: ClusterState) -> None:
         self._context = context
-        self._ledger = ledger
-        self._images = images
-        self._copies: dict[tuple[Account, str], _Copy] = {}  # By target and image key.
-        self._failures: Counter[tuple[Account, str]] = Counter()  # In a row.
+        self._ledger = state.ledger
+        self._images = state.images
+        self._inventory = state.inventory
+        self._copies = state.inventory.copies
+        self._failures: Counter[tuple[NodeState, str]] = Counter()  # These count failures in a row.
 
-    def blocker(self, need: Need) -> CopyBlocker | None:
-        """Return what keeps a container's image from being copied to one more node just now."""
-        if not self._ledger.complete or not self._images.is_reachable(
-            need.image_ids, need.image_fingerprint
-        ):
-            return CopyBlocker.NO_SOURCE
-        return CopyBlocker.BUSY if len(self._copies) >= MOST_COPIES else None
-
-    def request(self, target: Account, need: Need, spec: Spec) -> None:
-        target.incoming_images.add(need.image_key)
-        self._copies.setdefault((target, need.image_key), _Copy(need, spec))
+    def request(self, target: NodeState, need: Requirements, spec: Spec) -> None:
+        if (target, need.image_key) not in self._copies:
+            target.incoming_images.add(need.image_key)
+            self._copies[target, need.image_key] = ImageCopy(need, spec)
+            self._ledger.touch(target)
 
     def replicate(self, name: str) -> None:
         """Copy an image from a pool's machine to a node that stays, if there is one to take it."""
         spec = self._images.pinned(Spec(name, NOTHING))
-        need = Need.of(Container.draft(spec))
-        nodes = [each for each in self._ledger.accounts.values() if not each.is_bought]
+        need = Requirements.of(Container.draft(spec))
+        nodes = [each for each in self._ledger.nodes.values() if not each.is_bought]
         if any(need.image_key in each.incoming_images for each in nodes):
             return
         if target := next((each for each in nodes if not unsuited(need, each)), None):
@@ -63,12 +59,14 @@ class ImageCopies:
 
         Only a gang asks for more copies than may run, since its members are placed together.
         """
+        if not self._copies:
+            return []
         sources = Counter(copy.source for copy in self._copies.values() if copy.source)
         failures = []
         for (target, key), copy in self._copies.items():
             if copy.source is not None or sources.total() >= MOST_COPIES:
                 continue
-            holders = self._images.holders(copy.need.image_ids, copy.need.image_fingerprint)
+            holders = self._inventory.holders(copy.need.image_ids, copy.need.image_fingerprint)
             reachable = [each for each in holders if each.name in self._ledger.engines]
             if not reachable:
                 failures.append(ImageCopied(key, target.name, "no node that has it answers"))
@@ -81,8 +79,8 @@ class ImageCopies:
             self._context.emit(CopyImage(key, copy.source.name, target.name, image_id, copy.spec))
         return failures
 
-    def finish(self, event: ImageCopied) -> Account | None:
-        """Return the target. After a failure it is spared the image for a while."""
+    def finish(self, event: ImageCopied) -> NodeState | None:
+        """Return the target. After a failure, that node is spared the image for a while."""
         found = (
             each for each, key in self._copies if (each.name, key) == (event.target, event.key)
         )
@@ -94,13 +92,13 @@ class ImageCopies:
             del self._failures[target, event.key]
         else:
             self._avoid(target, event.key, event.error or "its engine does not list the image")
-        self._ledger.reopen(target)
+        self._ledger.inventory_changed(target)
         return target
 
-    def _avoid(self, target: Account, key: str, cause: str) -> None:
+    def _avoid(self, target: NodeState, key: str, cause: str) -> None:
         def try_again() -> None:
             del target.failed_images[key]
-            self._ledger.reopen(target)
+            self._ledger.inventory_changed(target)
 
         def forget() -> None:
             del self._failures[target, key]

@@ -7,211 +7,220 @@ than the preemptor's afterwards. So no preemption can be answered by another.
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from stower.common.model.resources import NOTHING, Resources
-from stower.common.runtime.step import Context
-from stower.framework.core.container import Container, Phase
-from stower.framework.core.ledger import Account, Ledger
-from stower.framework.core.model.events import Effect
-from stower.framework.core.placement.holds import Hold, Holds, lacks_only_room
-from stower.framework.core.placement.need import Need
-from stower.framework.core.placement.prospect import Occupant, Prospect, is_needed, repels
-from stower.framework.core.placement.queue import Line
-from stower.framework.core.placement.shares import Shares
-from stower.framework.core.registry import Registry
+from stower.common.model.values import replace
+from stower.framework.core.model.status import Desired, Phase
+from stower.framework.core.placement.colocation import Member, fit_together, tied_members
+from stower.framework.core.placement.filters import lacks_only_room
+from stower.framework.core.placement.holds import barring_hold, seeks_itself
+from stower.framework.core.placement.overlay import Overlay
+from stower.framework.core.placement.projection import NodeProjection, Occupant, is_needed, repels
+from stower.framework.core.placement.resolve import homes_for, is_unsettled, resolve
+from stower.framework.core.placement.selector import front_members
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.equivalence_class import EquivalenceClass
+from stower.framework.core.state.holds import Hold
+from stower.framework.core.state.node import NodeState
+from stower.framework.core.state.requirements import Requirements
 
-MOST_CANDIDATES = 256  # Nodes with a solution that are compared.
-MOST_COMBINATIONS = 300  # Of victims on one node. Past this, the largest are taken first.
+MOST_NODES = 256  # So many nodes with a solution are compared.
+MOST_COMBINATIONS = 300  # With more combinations of victims on a node, the largest are taken first.
 
-Way = list[Occupant]
-Eviction = tuple[Hold, list[Container]]
+Way = list[Occupant]  # The going of these occupants makes room on one node.
 
 
-class Preemption:
-    def __init__(
-        self,
-        context: Context[Effect],
-        registry: Registry,
-        ledger: Ledger,
-        shares: Shares,
-        holds: Holds,
-    ) -> None:
-        self._context = context
-        self._ledger = ledger
-        self._shares = shares
-        self._holds = holds
-        self.exposed: dict[Container, None] = {}  # Those that have opted in, and run.
-        registry.listeners.append(self._watch)
-        for container in registry:
-            self._watch(container)
+class Eviction(NamedTuple):
+    hold: Hold
+    victims: list[Container]
 
-    def _watch(self, container: Container) -> None:
-        if container.spec.preemptible:
-            if container.status.phase is Phase.RUNNING:
-                self.exposed[container] = None
-            else:
-                self.exposed.pop(container, None)
 
-    def find(
-        self,
-        line: Line,
-        members: Iterable[tuple[Container, Need]],
-        among: Iterable[Account] | None = None,
-    ) -> list[Eviction]:
-        """For as many of them as can be served, in order. This changes nothing.
-
-        `among` names the only nodes that the members could be placed on, if that is known.
-        """
-        nodes = {
-            each.status.node: None
-            for each in self.exposed
-            if each.spec.priority < line.priority
-            or each.status.moving
-            or (each.spec.priority == line.priority and each.spec.user != line.user)
-        }
-        if not nodes and not line.gang:
+def find_evictions(view: Overlay, eq_class: EquivalenceClass) -> list[Eviction]:
+    """Return what could be stopped for the containers of a class that have no victims yet."""
+    served, nodes = view.holds.count_firm(eq_class), _nodes_with_victims(view.state, eq_class)
+    if not nodes:
+        return []
+    search = _Search(view, eq_class)
+    if eq_class.gang:
+        if served or seeks_itself(eq_class):
             return []
-        accounts = [self._ledger.accounts[name] for name in nodes]
-        if line.gang and nodes:  # Some members may fit as things are.
-            accounts = list(dict.fromkeys([*accounts, *self._ledger.accounts.values()]))
-        if among is not None:
-            accounts = list(filter(set(among).__contains__, accounts))
-        search = _Search(line, self._shares, self._holds, self.exposed, self._context.now)
-        return list(search.serve(members, accounts))
+        nodes = list(
+            dict.fromkeys([*nodes, *view.state.ledger.nodes.values()])
+        )  # Some may fit now.
+        members = front_members(view, eq_class)
+        found = list(search.serve(members, nodes, tied_members(view, members)))
+        return found if len(found) == eq_class.gang.size else []
+    need = resolve(view, eq_class.need, eq_class.first)
+    if is_unsettled(need):  # The container may go only where its companions can follow.
+        homes = set(homes_for(view, need, eq_class.first))
+        nodes = [node for node in nodes if node in homes]
+    most = view.caches.shares.supervisor_places(need.resources) if need.supervisor else None
+    return list(
+        search.serve(((each, need) for each in eq_class.starting_at(served, most)), nodes, {})
+    )
+
+
+def _nodes_with_victims(state: ClusterState, eq_class: EquivalenceClass) -> list[NodeState]:
+    names = {
+        each.status.node: None
+        for each in state.running_preemptible
+        if each.spec.priority < eq_class.priority
+        or each.is_being_evicted
+        or (each.spec.priority == eq_class.priority and each.spec.user != eq_class.user)
+    }
+    return [state.ledger.nodes[name] for name in names]
 
 
 class _Search:
-    def __init__(
-        self, line: Line, shares: Shares, holds: Holds, exposed: Iterable[Container], now: float
-    ) -> None:
-        self._line = line
-        self._shares = shares
-        self._holds = holds
-        self._now = now
-        self._member = line.containers[0]  # The one that is being served.
-        self._prospects: dict[Account, Prospect] = {}
-        # What each user will have less and more, once the preemptions under way are done.
+    def __init__(self, view: Overlay, eq_class: EquivalenceClass) -> None:
+        self._view = view
+        self._class = eq_class
+        self._shares = view.caches.shares
+        self._member = eq_class.first  # This container is being served.
+        self._tied: list[Member] = []  # These will have to follow it onto its node.
+        self._projections: dict[NodeState, NodeProjection] = {}
+        # Each user will have so much less and so much more, once the preemptions under way end.
         self._losing: defaultdict[str, Resources] = defaultdict(Resources)
         self._gaining: defaultdict[str, Resources] = defaultdict(Resources)
-        for each in exposed:
-            if each.status.moving:
+        for each in view.state.running_preemptible:
+            if each.is_being_evicted:
                 self._losing[each.spec.user] += each.status.claim.resources
-        for hold in holds:
+        for hold in view.holds:
             if hold.firm:
-                self._gaining[hold.line.user] += hold.need.resources
+                self._gaining[hold.eq_class.user] += hold.need.resources
 
     def serve(
-        self, members: Iterable[tuple[Container, Need]], accounts: list[Account]
+        self,
+        members: Iterable[Member],
+        nodes: list[NodeState],
+        ties: Mapping[Container, list[Member]],
     ) -> Iterator[Eviction]:
-        ways: dict[Account, Way] = {}
-        last, unseen = None, iter(accounts)
-        for container, need in members:
+        """Yield an eviction for each member in turn, until there is none for one of them."""
+        user = self._class.user
+        ways: dict[NodeState, Way] = {}
+        anchors: dict[Container, str] = {}  # A member's node follows from that of an earlier one.
+        last, unseen = None, iter(nodes)
+        for container, own_need in members:
+            need = replace(own_need, node=anchors[container]) if container in anchors else own_need
             self._member = container
-            if need != last:
-                ways, last, unseen = {}, need, iter(accounts)
-            user = self._line.user
+            self._tied = [] if container in anchors else ties.get(container, [])
+            if need != last or self._tied:
+                ways, last, unseen = {}, need, iter(nodes)
             if self._shares.over_quota(user, self._gaining[user] + need.resources):
                 return
-            if (account := self._best(ways, unseen, need)) is None:
+            if (node := self._best(ways, unseen, need)) is None:
                 return
-            sized = need.on(account)
+            sized = need.on(node)
             if self._shares.over_quota(user, self._gaining[user] + sized.resources):
                 return
-            way, prospect = ways.pop(account), self._prospects[account]
-            prospect.part_with(way)
-            prospect.seat(container, sized.resources)
+            way, projection = ways.pop(node), self._projections[node]
+            projection.remove(way)
+            projection.add(container, sized.resources)
             victims = [each.container for each in way if each.container]
             for victim in victims:
                 self._losing[victim.spec.user] += victim.status.claim.resources
-            self._gaining[self._line.user] += sized.resources
-            yield Hold(self._line, container, sized, account, firm=True), victims
-            self._solve(ways, account, need)
+            self._gaining[user] += sized.resources
+            anchors |= {each: node.name for each, _ in self._tied}
+            yield Eviction(Hold(self._class, container, sized, node, firm=True), victims)
+            self._solve(ways, node, need)
 
     def _best(
-        self, ways: dict[Account, Way], unseen: Iterator[Account], need: Need
-    ) -> Account | None:
+        self, ways: dict[NodeState, Way], unseen: Iterator[NodeState], need: Requirements
+    ) -> NodeState | None:
         while True:
-            while len(ways) < MOST_CANDIDATES and (account := next(unseen, None)):
-                self._solve(ways, account, need)
+            while len(ways) < MOST_NODES and (node := next(unseen, None)):
+                self._solve(ways, node, need)
             if not ways:
                 return None
             best = min(ways, key=lambda each: self._cost(ways[each]))
             if self._is_fair(ways[best], need.on(best)):
                 return best
-            del ways[best]  # The shares have moved since it was solved.
+            del ways[best]  # The shares have moved since that node was solved.
             self._solve(ways, best, need)
 
-    def _solve(self, ways: dict[Account, Way], account: Account, need: Need) -> None:
-        need = need.on(account)
-        held = self._holds.barring(self._line, self._member, need, account)
-        # Where it is a hold that keeps it off, and not the lack of room, victims cannot help.
-        barred = held and (account.book.fits(need.resources) or repels(held.need, self._member))
-        if lacks_only_room(need, account) and not barred:
-            prospect = self._prospect(account)
-            if prospect.welcomes(need) and (way := self._victims(prospect, need)) is not None:
-                ways[account] = way
+    def _solve(self, ways: dict[NodeState, Way], node: NodeState, need: Requirements) -> None:
+        if self._tied and not fit_together(self._tied, node):
+            return
+        need = need.on(node)
+        held = barring_hold(self._view, self._class, self._member, need, node)
+        # Victims cannot help where a hold, and not the lack of room, keeps the container off.
+        barred = held and (node.resources.fits(need.resources) or repels(held.need, self._member))
+        if lacks_only_room(need, node) and not barred:
+            projection = self._projection(node)
+            if projection.welcomes(need) and (way := self._victims(projection, need)) is not None:
+                ways[node] = way
 
-    def _prospect(self, account: Account) -> Prospect:
-        if account not in self._prospects:
-            prospect = self._prospects[account] = self._holds.prospect(account)
-            for hold in self._holds.on_node.get(account, ()):
-                ahead = hold.line is not self._line and hold.line.priority > self._line.priority
-                if ahead or (hold.firm and hold.line.priority >= self._line.priority):
-                    prospect.seat(hold.container, hold.need.resources)
-        return self._prospects[account]
+    def _projection(self, node: NodeState) -> NodeProjection:
+        if node not in self._projections:
+            projection = self._projections[node] = NodeProjection(
+                self._view.state, node, self._view.now
+            )
+            for hold in self._view.holds.on(node):
+                ahead = (
+                    hold.eq_class is not self._class
+                    and hold.eq_class.priority > self._class.priority
+                )
+                if ahead or (hold.firm and hold.eq_class.priority >= self._class.priority):
+                    projection.add(hold.container, hold.need.resources)
+        return self._projections[node]
 
-    def _victims(self, prospect: Prospect, need: Need) -> Way | None:
-        if prospect.fits(need.resources):
+    def _victims(self, projection: NodeProjection, need: Requirements) -> Way | None:
+        if projection.fits(need.resources):
             return []
-        able = [each for each in prospect.occupants if self._may_go(each, need)]
-        if not prospect.fits(need.resources, able):
+        able = [each for each in projection.occupants if self._may_go(each, need)]
+        if not projection.fits(need.resources, able):
             return None
         for count in range(1, len(able) + 1):
             if count > 1 and math.comb(len(able), count) > MOST_COMBINATIONS:
                 able.sort(key=lambda each: (-each.size, self._cost([each])))
-                way = prospect.enough_of(need.resources, able)
+                way = projection.enough_of(need.resources, able)
                 return way if way is not None and self._is_fair(way, need) else None
             for way in sorted(map(list, itertools.combinations(able, count)), key=self._cost):
-                if prospect.fits(need.resources, way) and self._is_fair(way, need):
+                if projection.fits(need.resources, way) and self._is_fair(way, need):
                     return way
         return None
 
-    def _may_go(self, occupant: Occupant, need: Need) -> bool:
+    def _may_go(self, occupant: Occupant, need: Requirements) -> bool:
         each = occupant.container
         if each is None or not each.spec.preemptible or each.status.phase is not Phase.RUNNING:
             return False
+        # One that has been told to stop is a victim like any other, unless it ends soon anyway.
+        stop, grace = each.status.first_stop, self._view.state.policy.forced_grace(each.spec)
         return (
             not is_needed(occupant, need)
-            and each.wanted
-            and each.spec.priority <= self._line.priority
+            and each.status.desired is not Desired.REMOVE
+            and (stop is None or stop.deadline > self._view.now + grace)
+            and each.spec.priority <= self._class.priority
             and self._is_fair([occupant], need)
         )
 
-    def _is_fair(self, way: Way, need: Need) -> bool:
+    def _is_fair(self, way: Way, need: Requirements) -> bool:
         taken: defaultdict[str, Resources] = defaultdict(Resources)
         peers = set()
         for occupant in way:
             assert occupant.container is not None
             spec = occupant.container.spec
             taken[spec.user] += occupant.claim.resources
-            if spec.priority == self._line.priority:
+            if spec.priority == self._class.priority:
                 peers.add(spec.user)
-        user = self._line.user
+        user = self._class.user
         ours = self._share(user, need.resources, NOTHING) if peers else 0
         return all(
             peer != user and self._share(peer, NOTHING, taken[peer]) >= ours for peer in peers
         )
 
     def _share(self, user: str, more: Resources, less: Resources) -> float:
-        amount = self._shares.used(user) + self._gaining[user] + more
+        amount = self._view.state.usage.of(user) + self._gaining[user] + more
         return self._shares.share(user, amount.beyond(self._losing[user] + less))
 
     def _cost(self, way: Way) -> tuple[int, int, float]:
-        """How many victims, the highest priority among them, and the work that they would lose."""
+        """Return the number of victims, their highest priority, and the work that they lose."""
         victims = [(each.container, each.size) for each in way if each.container]
         return (
             len(victims),
             max((each.spec.priority for each, _ in victims), default=0),
-            sum(size * max(self._now - each.status.started_at, 1) for each, size in victims),
+            sum(size * max(self._view.now - each.status.started_at, 1) for each, size in victims),
         )

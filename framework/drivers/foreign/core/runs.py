@@ -22,7 +22,8 @@ from stower.common.model.resources import NO_CLAIM, Claim
 from stower.common.model.values import EMPTY, Payload, Value
 from stower.common.runtime.step import Context
 from stower.common.text.units import show_seconds
-from stower.framework.core.container import Container, Phase, Removal
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.status import Desired, Phase
 from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.container_config import ContainerConfig, whole_grace
 
@@ -51,7 +52,7 @@ class Runs:
         self,
         context: Context[Value],
         cache: ClusterCache,
-        containers: Iterable[Container],
+        containers: Iterable[ContainerView],
         review: Callable[[Run], None],
     ) -> None:
         """`review` is called when a run is to be stopped, has ended or is no longer needed."""
@@ -66,20 +67,22 @@ class Runs:
         for container in containers:
             self._restore(container)
 
-    def _restore(self, container: Container) -> None:
+    def _restore(self, container: ContainerView) -> None:
         key, status = container.definition.key, container.status
-        if status.last_run and status.on_node:
-            self.last[key] = Run(status.last_run, key, status.node, status.instance, ended=True)
+        instance = status.binding.instance
+        if status.observed.task and status.has_files:
+            self.last[key] = Run(status.observed.task, key, status.node, instance, ended=True)
         if status.task:
             spec = container.spec
             task = Task(status.task, status.claim, "", spec.config, key, limited=bool(spec.flavors))
-            run = self._add(task, status.node, status.instance)
+            run = self._add(task, status.node, instance)
             if status.phase is Phase.RUNNING:
                 run.started_at, self.last[key] = status.started_at, run
-            if status.removal is not Removal.NONE:
+            if status.desired is Desired.REMOVE:
                 run.grace = 0
-            elif status.kill:
-                run.grace = _grace(run, status.kill)
+            elif status.stops:
+                kills = (Kill(status.node, status.task, s.signal, s.grace) for s in status.stops)
+                run.grace = min(_grace(run, kill) for kill in kills)
 
     def launch(self, task: Task, node: str, instance: str) -> Run:
         run = self._add(task, node, instance)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from stower.common.model.protocol import Accept, Decline, Demand, Kill, Remove, Revoke, TaskState
 from stower.common.model.values import Value
 from stower.common.runtime.step import Core
-from stower.framework.core.container import Container
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import ClusterLost
 from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.runs import Runs
@@ -17,7 +17,7 @@ from stower.framework.drivers.kubernetes.core.pods import Pods
 
 
 class KubernetesCore(Core[events.Event, Value]):
-    def __init__(self, now: float, containers: Iterable[Container]) -> None:
+    def __init__(self, now: float, containers: Iterable[ContainerView]) -> None:
         super().__init__()
         context = self.context
         context.now = now

@@ -17,7 +17,7 @@ from stower.common.model.protocol import (
 )
 from stower.common.model.values import Value
 from stower.common.runtime.step import Core
-from stower.framework.core.container import Container
+from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import ClusterLost, Confirm
 from stower.framework.drivers.foreign.core.cluster_cache import ClusterCache
 from stower.framework.drivers.foreign.core.runs import Run, Runs
@@ -32,7 +32,7 @@ LIST_SECONDS = 30.0
 
 class MesosCore(Core[events.Event, Value]):
     def __init__(
-        self, now: float, containers: Iterable[Container], settings: MesosSettings
+        self, now: float, containers: Iterable[ContainerView], settings: MesosSettings
     ) -> None:
         super().__init__()
         context = self.context

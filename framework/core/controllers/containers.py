@@ -1,0 +1,219 @@
+"""What users ask of containers. Each command is refused, or is stored and then answered."""
+
+from collections.abc import Callable
+
+from stower.common.docker.signals import HARMLESS, SIGTERM
+from stower.common.model.protocol import SIGKILL
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context
+from stower.framework.core.controllers.catalog import note_image_use
+from stower.framework.core.lifecycle.blocking import Blocking
+from stower.framework.core.lifecycle.exits import result_of_cancelling
+from stower.framework.core.lifecycle.replies import Until
+from stower.framework.core.lifecycle.runs import Lifecycle
+from stower.framework.core.model.events import (
+    Answer,
+    Code,
+    CreateContainer,
+    Effect,
+    KillContainer,
+    Refusal,
+    RemoveContainer,
+    RenameContainer,
+    StartContainer,
+    StopContainer,
+    SubmitArray,
+)
+from stower.framework.core.model.shared import SharedRecord
+from stower.framework.core.model.status import Desired, Phase, StopReason
+from stower.framework.core.placement.admission import (
+    check_name,
+    check_new,
+    check_runnable,
+    check_slot,
+    draft_of,
+    missing_network,
+)
+from stower.framework.core.placement.overlay import Overlay
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.container_index import SHORT_ID_LENGTH
+
+START_SECONDS = 30.0  # This is under the 60 s after which docker-py gives up on a call.
+KILL_SECONDS = 3.0
+
+
+class ContainerCommands:
+    def __init__(
+        self,
+        context: Context[Effect],
+        state: ClusterState,
+        view: Callable[[], Overlay],
+        lifecycle: Lifecycle,
+        blocking: Blocking,
+    ) -> None:
+        self._context = context
+        self._state = state
+        self._view = view
+        self._lifecycle = lifecycle
+        self._blocking = blocking
+        self._replies = lifecycle.replies
+
+    def create(self, command: CreateContainer) -> None:
+        container = draft_of(self._state, command, self._context.now)
+        self._add([container], check_new(self._view(), [container], command.volumes))
+        self._context.emit(Answer(command.request))
+
+    def submit(self, command: SubmitArray) -> None:
+        members = [draft_of(self._state, each, self._context.now) for each in command.members]
+        names = {each.name for each in members}
+        short_ids = {each.id[:SHORT_ID_LENGTH] for each in members}
+        if not members or min(len(names), len(short_ids)) < len(members):
+            raise Refusal(Code.INVALID, "an array needs members, with names and ids of their own")
+        volumes = check_new(self._view(), members, command.members[0].volumes, starting=True)
+        if missing := missing_network(self._state, members[0].spec):
+            raise Refusal(Code.NOT_FOUND, f"network {missing} not found")
+        self._add(members, volumes)
+        for member in members:
+            self._lifecycle.start(member)
+        self._context.emit(Answer(command.request))
+
+    def _add(self, alike: list[Container], volumes: list[SharedRecord]) -> None:
+        for volume in volumes:
+            self._state.put_record(volume)
+        note_image_use(self._state, alike[0].spec)
+        for container in alike:
+            self._state.add_container(container)
+            self._lifecycle.notify(container, "create")
+
+    def start(self, command: StartContainer) -> None:
+        container = self._startable(command.id)
+        status = container.status
+        if status.paused:
+            raise Refusal(Code.CONFLICT, "cannot start a paused container, try unpause instead")
+        if status.stops and not container.wanted:  # Its user may think that it has stopped.
+            self._lifecycle.start_again_later(container)
+            self._context.emit(Answer(command.request))
+        elif container.active:
+            raise Refusal(Code.UNCHANGED)
+        else:
+            self._start(container, command.request)
+
+    def _startable(self, reference: str) -> Container:
+        container = self._state.containers.get(reference)
+        if container.status.desired is Desired.REMOVE:
+            raise Refusal(Code.CONFLICT, "container is marked for removal and cannot be started")
+        if broken := container.status.broken_link:
+            raise Refusal(Code.CONFLICT, f"{broken}; create {container.name} again")
+        check_slot(self._state, container)
+        return container
+
+    def _start(self, container: Container, request: int) -> None:
+        check_runnable(self._view(), [container], starting=True)
+        missing = missing_network(self._state, container.spec)
+        cause = f"failed to set up container networking: network {missing} not found"
+        is_installing = container.status.phase is Phase.INSTALLING
+        if missing and is_installing:
+            raise Refusal(Code.FAILED, cause)
+        self._state.set_status(container, replace(container.status, restarts=0, quick_exits=0))
+        self._replies.add(container, Until.STARTED, request, START_SECONDS)
+        if missing:
+            self._lifecycle.fail_start(container, cause)
+        elif is_installing:
+            self._lifecycle.set_desired(container, Desired.RUN)
+        else:
+            self._lifecycle.start(container, self._blocking.earlier_services(container))
+
+    def stop(self, command: StopContainer) -> None:
+        if command.start_again:
+            self._restart(self._startable(command.id), command)
+            return
+        container = self._state.containers.get(command.id)
+        if not container.active:
+            raise Refusal(Code.UNCHANGED)
+        grace = container.spec.grace(command.timeout)
+        waits_for_ever = grace is None and not command.signal
+        seconds = None if waits_for_ever else (grace or 0) + KILL_SECONDS
+        self._replies.add(container, Until.ENDED, command.request, seconds)
+        self._end(container, command.signal, grace)
+
+    def _restart(self, container: Container, command: StopContainer) -> None:
+        if not container.active:
+            self._start(container, command.request)
+        elif container.status.task:
+            grace = container.spec.grace(command.timeout)
+            self._replies.add(
+                container, Until.STARTED, command.request, (grace or 0) + START_SECONDS
+            )
+            self._lifecycle.set_desired(container, Desired.RUN)
+            self._signal_to_end(container, command.signal, grace, Until.STARTED)
+        else:
+            if container.status.phase is Phase.RESTARTING:
+                self._lifecycle.start(container)
+            self._context.emit(Answer(command.request))
+
+    def kill(self, command: KillContainer) -> None:
+        container, signal = self._state.containers.get(command.id), command.signal
+        if not container.active:
+            raise Refusal(Code.CONFLICT, f"container {container.id} is not running")
+        is_running = container.status.phase is Phase.RUNNING
+        if signal == SIGKILL or not (is_running or signal in HARMLESS):
+            self._replies.add(container, Until.ENDED, command.request, KILL_SECONDS)
+            self._end(container, signal, None)
+            return
+        if is_running:
+            if signal != SIGTERM:
+                self._lifecycle.signal(container, signal)
+            else:  # As in Docker, its restart policy now rests, even if the process lives on.
+                if not container.starts_again:
+                    self._lifecycle.set_desired(container, Desired.STOP)
+                self._lifecycle.stop(container, StopReason.USER, signal)
+            self._lifecycle.notify(container, "kill", signal=str(signal))
+        self._context.emit(Answer(command.request))
+
+    def _end(self, container: Container, signal: int, grace: float | None) -> None:
+        """Stop an active container for good."""
+        self._lifecycle.set_desired(container, Desired.STOP)
+        if container.status.task:
+            self._signal_to_end(container, signal, grace, Until.ENDED)
+        elif container.status.phase is Phase.RESTARTING:
+            self._lifecycle.cancel_restart(container)
+            self._replies.settle(container, Until.ENDED)
+        else:
+            result = result_of_cancelling(signal or SIGTERM, "stopped", self._context.now)
+            self._lifecycle.end_run(container, result)
+
+    def _signal_to_end(
+        self, container: Container, signal: int, grace: float | None, until: Until
+    ) -> None:
+        """If the container's node is away, the user is answered at once: the order is stored."""
+        self._lifecycle.stop(container, StopReason.USER, signal, grace)
+        self._lifecycle.notify(container, "kill", signal=str(signal or SIGTERM))
+        if not self._lifecycle.is_reachable(container):
+            self._replies.settle(container, until)
+
+    def remove(self, command: RemoveContainer) -> None:
+        container = self._state.containers.get(command.id)
+        is_new = container.status.desired is not Desired.REMOVE
+        if is_new and container.active and not command.force:
+            word = "paused" if container.status.paused else container.phase.value
+            raise Refusal(
+                Code.CONFLICT,
+                f'cannot remove container "{container.name}": container is {word}: '
+                "stop the container before removing or force remove",
+            )
+        self._replies.add(container, Until.REMOVED, command.request, None)
+        if is_new:
+            if container.status.phase is Phase.RUNNING:
+                self._lifecycle.notify(container, "kill", signal=str(SIGKILL))
+            self._lifecycle.remove(container, command.volumes)
+
+    def rename(self, command: RenameContainer) -> None:
+        container = self._state.containers.get(command.id)
+        if command.name == (old := container.name):
+            message = "Renaming a container with the same name as its current name"
+            raise Refusal(Code.INVALID, message)
+        check_name(self._state, command.name, container.spec)
+        self._state.set_definition(container, replace(container.definition, name=command.name))
+        self._lifecycle.notify(container, "rename", oldName=f"/{old}")
+        self._context.emit(Answer(command.request))

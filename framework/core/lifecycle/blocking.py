@@ -1,0 +1,118 @@
+"""Decides which started containers may compete for room. The others are blocked.
+
+A container is blocked while one that it links to is starting, while an earlier service of its
+Compose project is starting, and while its gang lacks members.
+"""
+
+from collections.abc import Hashable
+
+from stower.common.model.values import replace
+from stower.framework.core.lifecycle.replies import Until
+from stower.framework.core.lifecycle.runs import Lifecycle
+from stower.framework.core.model.options import Gang
+from stower.framework.core.model.spec import CONTAINER
+from stower.framework.core.model.status import Blocked, Phase, Queued
+from stower.framework.core.model.transitions import Trigger
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.dependencies import awaited_predecessor, prerequisites
+from stower.framework.core.state.equivalence_class import class_key
+
+MOST_PREDECESSORS = 64  # A service waits for the latest so many, which wait for the earlier ones.
+
+
+def waits_for_others(state: ClusterState, container: Container) -> bool:
+    return awaited_predecessor(state, container) is not None
+
+
+class Blocking:
+    def __init__(self, state: ClusterState, lifecycle: Lifecycle) -> None:
+        self._state = state
+        self._lifecycle = lifecycle
+
+    def earlier_services(self, container: Container) -> tuple[str, ...]:
+        """Return the ids of the services that a container which is being started has to follow.
+
+        Compose starts a service when it has been told that the services before it have started.
+        So the order holds among those whose start has been answered, and not among the others.
+        """
+        if (project := container.project) is None:
+            return ()
+        state, replies = self._state, self._lifecycle.replies
+        earlier = [
+            each
+            for each in state.groups.projects.get(project, ())
+            if each.service != container.service
+            and each.status.is_starting
+            and not replies.is_pending(each, Until.STARTED)
+        ]
+        latest = earlier[-MOST_PREDECESSORS:]
+        return tuple(each.id for each in latest if container not in prerequisites(state, each))
+
+    def run(self) -> None:
+        state, changes = self._state, self._state.changes
+        due: dict[Container, None] = {}
+        for container in changes.containers.read(self):
+            if container.status.phase is Phase.BLOCKED:
+                due[container] = None
+            if not container.status.is_starting:
+                for follower in list(state.groups.followers.get(container.id, ())):
+                    self._release(follower, container)
+        for key in changes.shared.read(self):
+            if key[0] == CONTAINER:
+                due |= dict.fromkeys(state.colocation.users(key))
+
+        gangs: dict[Hashable, Gang] = {}
+        for container in due:
+            self._review(container)
+            if gang := container.spec.gang:
+                gangs[class_key(container)] = gang
+        classes = [entry[0] for entry in changes.enqueued.read(self)]
+        classes += (entry[0] for entry in changes.dequeued.read(self))
+        for eq_class in classes:
+            if eq_class.gang:
+                gangs[eq_class.key] = eq_class.gang
+        for gang_key, gang in gangs.items():
+            self._admit_whole_gangs(gang_key, gang.size)
+
+    def _release(self, follower: Container, predecessor: Container) -> None:
+        """The predecessor is no longer starting: it has run, or else it never will."""
+        run, result = follower.status.run, predecessor.status.result
+        assert isinstance(run, Blocked)
+        if predecessor.status.phase is Phase.RUNNING or (result and result.started_at):
+            run = Blocked(tuple(each for each in run.after if each != predecessor.id))
+            self._state.set_status(follower, replace(follower.status, run=run))
+        else:
+            message = f"{predecessor.name}, which was started before it, did not start"
+            self._lifecycle.fail_start(follower, message)
+
+    def _review(self, container: Container) -> None:
+        """A member of a gang is unblocked only with the rest of its gang."""
+        phase = container.status.phase
+        if waits_for_others(self._state, container):
+            if phase is Phase.QUEUED:
+                self._block(container)
+        elif phase is Phase.BLOCKED and not container.spec.gang:
+            self._unblock(container)
+
+    def _admit_whole_gangs(self, key: Hashable, size: int) -> None:
+        """Keep the number of a gang's members that are in the queue a multiple of its size."""
+        queued = self._state.queue.classes.get(key)
+        blocked = self._state.groups.blocked_gangs.get(key, {})
+        odd = len(queued) % size if queued else 0
+        ready = []
+        if odd + len(blocked) >= size:
+            ready = [each for each in blocked if not waits_for_others(self._state, each)]
+        if (total := odd + len(ready)) >= size:
+            ready.sort(key=lambda each: each.status.turn)
+            for member in ready[: len(ready) - total % size]:
+                self._unblock(member)
+        elif queued and odd:
+            for member in list(queued.starting_at(len(queued) - odd)):
+                self._block(member)
+
+    def _block(self, container: Container) -> None:
+        self._state.set_status(container, replace(container.status, run=Blocked()), Trigger.BLOCK)
+
+    def _unblock(self, container: Container) -> None:
+        self._state.set_status(container, replace(container.status, run=Queued()), Trigger.UNBLOCK)

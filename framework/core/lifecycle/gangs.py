@@ -1,0 +1,114 @@
+"""Starts a gang whole or not at all.
+
+Its members are launched gated, each on its own offer: their nodes book the room and make the
+containers, and start nothing. Once all stand at the gate, the gate is opened. If a member drops out
+before that, the others are called off, and the gang waits in its old place.
+"""
+
+from collections.abc import Collection
+
+from stower.common.model.protocol import SIGKILL, Proceed
+from stower.common.model.values import replace
+from stower.common.runtime.step import Context
+from stower.framework.core.lifecycle.runs import Lifecycle
+from stower.framework.core.model.events import Effect
+from stower.framework.core.model.status import Launching, OnNode, Phase, StopReason
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.plans import Assignment
+
+
+class Gangs:
+    def __init__(self, context: Context[Effect], state: ClusterState, lifecycle: Lifecycle) -> None:
+        self._context = context
+        self._state = state
+        self._lifecycle = lifecycle
+        self._count = 0
+        # An attempt lasts from the plans until all members have started or have been called off.
+        self._members: dict[str, list[Container]] = {}
+        self._attempt_of: dict[Container, str] = {}
+        self._env: dict[Container, tuple[str, ...]] = {}
+        for container in state.containers:
+            if isinstance(run := container.status.run, OnNode) and run.gang_attempt:
+                self._members.setdefault(run.gang_attempt, []).append(container)
+                self._attempt_of[container] = run.gang_attempt
+
+    def begin_attempt(self, assignments: list[Assignment]) -> None:
+        assignments = sorted(assignments, key=lambda each: _seniority(each.container))
+        members = [each.container for each in assignments]
+        self._count += 1
+        attempt = f"{members[0].id[:12]}.{self._context.now:.3f}.{self._count}"
+        hosts = (each.node.info.address or each.node.name for each in assignments if each.node.info)
+        common = (f"STOWER_GANG_SIZE={len(members)}", f"STOWER_GANG_HOSTS={','.join(hosts)}")
+        earlier = [self._attempt_of[each] for each in members if each in self._attempt_of]
+        self._members[attempt] = members
+        for rank, container in enumerate(members):
+            self._attempt_of[container] = attempt
+            self._env[container] = (f"STOWER_RANK={rank}", *common)
+        for name in earlier:  # Those attempts have lost a member, and `run` must hear of that.
+            for container in self._members[name]:
+                self._state.refresh(container)
+
+    def launch_terms(self, container: Container) -> tuple[str, tuple[str, ...]]:
+        """Return the attempt that a planned container is part of, and its variables."""
+        return self._attempt_of.get(container, ""), self._env.get(container, ())
+
+    def run(self) -> None:
+        changes = self._state.changes
+        failed = changes.failed_starts.read(self)
+        changed, ended_plans = changes.containers.read(self), changes.ended_plans.read(self)
+        if not self._members:
+            return
+        touched = (*changed, *(container for container, _ in ended_plans))
+        for attempt in dict.fromkeys(filter(None, map(self._attempt_of.get, touched))):
+            members = [m for m in self._members[attempt] if self._attempt_of.get(m) == attempt]
+            if not self._advance(members, failed):
+                del self._members[attempt]
+                for member in members:
+                    del self._attempt_of[member]
+                    self._env.pop(member, None)
+
+    def _advance(self, members: list[Container], failed: Collection[Container]) -> bool:
+        """Return whether the attempt goes on."""
+        launching = {m: m.status.run for m in members if isinstance(m.status.run, Launching)}
+        if culprit := next((each for each in members if each in failed), None):
+            message = f"{culprit.name} of its gang did not start: {culprit.status.error}"
+            for member in members:
+                if member.wanted:
+                    self._lifecycle.abort(member, message)
+            return False
+        if not any(run.released for run in launching.values()):
+            if not self._is_whole(members):
+                self._call_off(members)
+                return False
+            if not all(each in launching and each.at_gate for each in members):
+                return True
+            for member, run in launching.items():
+                self._state.set_status(
+                    member, replace(member.status, run=replace(run, released=True))
+                )
+        for member, run in launching.items():
+            if member.at_gate:
+                member.at_gate = False
+                self._context.emit(Proceed(run.task))
+        return True
+
+    def _is_whole(self, members: list[Container]) -> bool:
+        def is_in(member: Container) -> bool:
+            status = member.status
+            is_launching = status.phase is Phase.LAUNCHING and not status.stops
+            return member in self._state.plans or (is_launching and member.wanted)
+
+        gang = members[0].spec.gang
+        return gang is not None and gang.size == sum(map(is_in, members))
+
+    def _call_off(self, members: list[Container]) -> None:
+        for member in members:
+            if member in self._state.plans:
+                self._state.revoke_plan(member)
+            elif member.status.phase is Phase.LAUNCHING and not member.status.stops:
+                self._lifecycle.stop(member, StopReason.GANG_RETRY, SIGKILL)
+
+
+def _seniority(container: Container) -> tuple[float, int, str]:
+    return (container.definition.created_at, container.spec.index, container.name)

@@ -1,0 +1,411 @@
+"""Starts, stops, ends and removes containers. `model/transitions.py` has the legal moves."""
+
+from stower.common.docker.failures import start_exit_code
+from stower.common.model.protocol import SIGKILL, VOLUME, Kill, Remove
+from stower.common.model.values import EMPTY, replace
+from stower.common.runtime.step import Context, back_off
+from stower.common.text.units import show_seconds
+from stower.framework.core.lifecycle.exits import (
+    FIRST_RESTART_SECONDS,
+    LONGEST_RESTART_SECONDS,
+    STABLE_SECONDS,
+    NextStep,
+    next_step,
+    result_of_cancelling,
+    result_of_loss,
+)
+from stower.framework.core.lifecycle.images import pin_image
+from stower.framework.core.lifecycle.replies import PendingReplies, Until
+from stower.framework.core.lifecycle.volumes import note_holder, with_slot
+from stower.framework.core.model.events import DROPPED, START_FAILED, Code, Effect, Notice
+from stower.framework.core.model.spec import Spec
+from stower.framework.core.model.status import (
+    Binding,
+    Blocked,
+    Created,
+    Desired,
+    Exited,
+    Launching,
+    Outcome,
+    Phase,
+    Queued,
+    Restarting,
+    Result,
+    Running,
+    Status,
+    Stop,
+    StopReason,
+)
+from stower.framework.core.model.transitions import Trigger
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.container_index import SHORT_ID_LENGTH
+from stower.framework.core.state.dependencies import linked_to
+
+REMOVE_SECONDS = 3.0  # A removal waits this long for its node, and then frees the name anyway.
+MOST_SIGNALS = 16  # So many are kept for a container on an unreachable node.
+
+
+class Lifecycle:
+    def __init__(self, context: Context[Effect], state: ClusterState) -> None:
+        self._context = context
+        self._state = state
+        self.replies = PendingReplies(context)
+        self._last_turn = max((each.status.turn for each in state.containers), default=0)
+
+    def restore(self, container: Container) -> None:
+        """Take up a stored container where the last framework left it."""
+        status, now = container.status, self._context.now
+        # The clock may have been set back.
+        status = replace(status, queued_at=min(status.queued_at, now), readers=0)
+        if isinstance(run := status.run, Running):
+            latest = now + (container.spec.time_limit or 0)
+            status = replace(status, run=replace(run, deadline=min(run.deadline, latest)))
+        if status.is_active:
+            status = replace(status, turn=status.turn or self.next_turn())
+        if container.status.readers:  # Their streams were cut when the last framework ended.
+            self._keep_for_its_output(container)
+        self._state.set_status(container, status)
+        if status.turn:
+            self._state.changes.submitted.add(container)
+        self.enforce_time_limit(container)
+        if status.phase is Phase.RESTARTING:
+            self._restart_after(container, 0)
+        if status.desired is Desired.REMOVE and not status.hidden:
+            self._hide_later(container)
+
+    def next_turn(self) -> int:
+        self._last_turn += 1
+        return self._last_turn
+
+    def is_reachable(self, container: Container) -> bool:
+        return self._state.ledger.node(container.status.node).ready
+
+    def notify(self, container: Container, action: str, **attributes: str) -> None:
+        if container.status.hidden and action != "destroy":
+            return  # Its user has heard the last of it.
+        now = self._context.now
+        self._context.emit(Notice(action, now, container.definition, container.status, attributes))
+
+    def set_desired(self, container: Container, desired: Desired) -> None:
+        """A removal is never called off."""
+        if container.status.desired is not Desired.REMOVE:
+            self._state.set_status(container, replace(container.status, desired=desired))
+
+    # Starting.
+
+    def start(self, container: Container, after: tuple[str, ...] = ()) -> None:
+        """Send the container to the back of the queue. `after` is as `Blocked` has it."""
+        container.node_failures = 0
+        container.pull_failed = False
+        container.suspect = None
+        status = replace(
+            container.status,
+            desired=Desired.RUN,
+            turn=self.next_turn(),
+            queued_at=self._context.now,
+        )
+        self._state.changes.submitted.add(container)
+        self._enqueue(container, status, Trigger.START, after)
+
+    def start_again_later(self, container: Container) -> None:
+        """Start a container once the run that is being stopped has ended."""
+        self._add_stop(container, Stop(StopReason.USER, self._context.now))
+        self.set_desired(container, Desired.RUN)
+
+    def retry_launch(self, container: Container) -> None:
+        self._enqueue(container, self.without_task(container), Trigger.DROP)
+
+    def _requeue(self, container: Container) -> None:
+        """The container keeps its turn, and its time-out in the queue counts afresh."""
+        self.notify(container, DROPPED)
+        status = replace(container.status, queued_at=self._context.now)
+        if status.is_waiting:
+            self._state.set_status(container, with_slot(self._state, container, status))
+        else:
+            self._enqueue(container, status, Trigger.REQUEUE)
+
+    def _enqueue(
+        self, container: Container, status: Status, trigger: Trigger, after: tuple[str, ...] = ()
+    ) -> None:
+        """A container that may have to wait for others is blocked until `Blocking` has looked."""
+        self._context.timers.cancel(("restart", container))
+        depends_on_others = container.spec.gang or after or container.linked_ids
+        status = replace(status, run=Blocked(after) if depends_on_others else Queued())
+        self._state.set_status(container, with_slot(self._state, container, status), trigger)
+        note_holder(self._state, container)
+        pin_image(self._state, container)
+
+    def _restart_after(self, container: Container, seconds: float) -> None:
+        self._context.after(seconds, ("restart", container), lambda: self.start(container))
+
+    # Stopping.
+
+    def stop(
+        self,
+        container: Container,
+        reason: StopReason,
+        signal: int = 0,
+        grace: float | None = None,
+        message: str = "",
+    ) -> None:
+        """Order a container's task to end. A node keeps to the earliest deadline that it gets."""
+        self._add_stop(container, Stop(reason, self._context.now, signal, grace, message))
+        self._context.emit(Kill(container.status.node, container.status.task, signal, grace))
+
+    def interrupt(self, container: Container, reason: StopReason, message: str = "") -> None:
+        """Stop a container that its user has not asked to stop, within the operator's ceiling."""
+        grace = self._state.policy.forced_grace(container.spec)
+        self.stop(container, reason, grace=grace, message=message)
+
+    def preempt(self, victim: Container, preemptor: Container) -> None:
+        status = victim.status
+        self._state.set_status(victim, replace(status, preemptions=status.preemptions + 1))
+        self.interrupt(victim, StopReason.EVICTION)
+        self.notify(victim, "preempt", preemptor=victim.name_of(preemptor))
+
+    def abort(self, container: Container, message: str) -> None:
+        """End a container, in whichever active phase, because of another container."""
+        if container.status.is_waiting:
+            self.fail_start(container, message)
+        elif container.status.phase is Phase.RESTARTING:
+            self.cancel_restart(container, message)
+        elif container.active:
+            self.interrupt(container, StopReason.DEPENDENCY, message)
+
+    def signal(self, container: Container, signal: int) -> None:
+        """Send a running container a signal that need not end it."""
+        status = container.status
+        if isinstance(run := status.run, Running) and not self.is_reachable(container):
+            run = replace(run, signals=(*run.signals, signal)[-MOST_SIGNALS:])
+            self._state.set_status(container, replace(status, run=run))
+        self._context.emit(Kill(status.node, status.task, signal))
+
+    def enforce_time_limit(self, container: Container) -> None:
+        """The limit applies whatever else has ordered the run to stop."""
+
+        def expire() -> None:
+            if not container.status.is_stopping_for(StopReason.TIME_LIMIT):
+                limit = show_seconds(container.spec.time_limit or 0)
+                message = f"it reached its time limit of {limit}"
+                self.interrupt(container, StopReason.TIME_LIMIT, message)
+
+        run = container.status.run
+        if isinstance(run, Running) and run.deadline and not container.is_remnant:
+            self._context.timers.set(("limit", container), run.deadline, expire)
+
+    def _add_stop(self, container: Container, stop: Stop) -> None:
+        """Of the stops for one reason, only the one with the earliest deadline is kept."""
+        run = container.status.run
+        assert isinstance(run, Launching | Running)
+        same = [each for each in run.stops if each.reason is stop.reason]
+        others = [each for each in run.stops if each.reason is not stop.reason]
+        stops = (*others, min([stop, *same], key=lambda each: each.deadline))
+        self._state.set_status(container, replace(container.status, run=replace(run, stops=stops)))
+
+    # Ending.
+
+    def end_run(self, container: Container, result: Result) -> None:
+        """Every run ends here, whether it has run or was stopped on the way there."""
+        step = next_step(container, result)
+        status = replace(self.without_task(container), run=Exited(), result=result)
+        if step is NextStep.FINISH:
+            status = _at_rest(status)
+        self._state.set_status(container, status, Trigger.END)
+        match step:
+            case NextStep.REQUEUE:
+                self._requeue(container)
+                return
+            case NextStep.RELOCATE:
+                self.relocate(container, "was preempted or moved")
+                return
+            case NextStep.START_AGAIN:
+                self.start(container)
+            case NextStep.RESTART_LATER:
+                self._back_off(container, result)
+        self.notify(container, "die", exitCode=str(result.exit_code))
+        self.replies.settle(container, Until.ENDED)
+        if step is not NextStep.START_AGAIN:
+            self.replies.settle(container, Until.STARTED)
+            self._remove_if_due(container)
+
+    def fail_start(self, container: Container, message: str) -> None:
+        """The start will never happen. If its user was told that it would, it ends as an exit."""
+        self._state.changes.failed_starts.add(container)
+        self.set_desired(container, Desired.STOP)
+        status = container.status
+        result = Result(Outcome.FAILED, start_exit_code(message), message, status.node)
+        if not self.replies.is_pending(container, Until.STARTED):
+            self.end_run(container, replace(result, finished_at=self._context.now))
+            return
+        if status.started_at:  # As in Docker, it looks as it did before, apart from the error.
+            result = replace(result, finished_at=status.finished_at or self._context.now)
+        run = Exited() if status.started_at else Created()
+        status = replace(self.without_task(container), run=run, result=result)
+        self._state.set_status(container, status, Trigger.FAIL_START)
+        self.replies.settle(container, Until.STARTED, Code.FAILED, message)
+        self.replies.settle(container, Until.ENDED)
+        self.notify(container, START_FAILED)
+        self._remove_if_due(container)
+
+    def cancel_restart(self, container: Container, message: str = "") -> None:
+        status = _at_rest(self.without_task(container))
+        if message and status.result:
+            status = replace(status, result=replace(status.result, error=message))
+        self._state.set_status(container, replace(status, run=Exited()), Trigger.END)
+        self.notify(container, DROPPED)
+
+    def end_installation(self, container: Container) -> None:
+        status = self.without_task(container)
+        run = Exited() if status.finished_at else Created()
+        self._state.set_status(container, replace(status, run=run), Trigger.INSTALLED)
+        if status.desired is Desired.RUN:
+            self.start(container)
+
+    def without_task(self, container: Container) -> Status:
+        """Drop what is kept for the current run. Return the status for the caller's next phase."""
+        status = container.status
+        self._context.timers.cancel(("limit", container))
+        self._context.timers.cancel(("restart", container))
+        container.at_gate = False
+        container.delay = ""
+        self.replies.settle(container, Until.RESERVED, Code.CONFLICT, "it has just ended")
+        # A node removes a container that failed to start, unless it had run there before.
+        if not status.has_files and status.desired is not Desired.REMOVE:
+            return replace(status, binding=Binding())
+        return status
+
+    def _back_off(self, container: Container, result: Result) -> None:
+        status = container.status
+        was_stable = result.finished_at - result.started_at >= STABLE_SECONDS
+        quick_exits = 1 if was_stable else status.quick_exits + 1
+        status = replace(
+            status, run=Restarting(), restarts=status.restarts + 1, quick_exits=quick_exits
+        )
+        self._state.set_status(container, status, Trigger.BACK_OFF)
+        self._restart_after(
+            container, back_off(quick_exits, FIRST_RESTART_SECONDS, LONGEST_RESTART_SECONDS)
+        )
+
+    # Moving.
+
+    def relocate(self, container: Container, why: str) -> None:
+        """Queue a container as if it had never been on its node, under a new key.
+
+        What it leaves there, with any task, becomes a remnant that is removed when it can be.
+        """
+        state, definition = self._state, container.definition
+        remnant = _remnant_of(container)
+        status = replace(
+            self.without_task(container),
+            binding=Binding(),
+            observed=replace(container.status.observed, health="", details=EMPTY),
+        )
+        if status.task:
+            result = result_of_loss(container.status, "", self._context.now)
+            state.set_status(container, replace(status, run=Exited(), result=result), Trigger.END)
+        else:
+            state.set_status(container, status)
+        key = f"{definition.name[:100]}.{definition.id[:SHORT_ID_LENGTH]}-{status.attempts}"
+        state.set_definition(container, replace(definition, key=key))
+        state.add_container(remnant)
+        if self.is_reachable(remnant):
+            self.send_remove(remnant)
+        self._requeue(container)
+        # An engine knows a link, a namespace or `--volumes-from` only by the key that is gone.
+        for dependent in linked_to(state, container):
+            message = f"{dependent.name_of(container)}, which it shares with or links to, {why}"
+            state.set_status(dependent, replace(dependent.status, broken_link=message))
+            self.abort(dependent, message)
+
+    # Removing.
+
+    def remove(self, container: Container, volumes: bool) -> None:
+        status = replace(container.status, desired=Desired.REMOVE, remove_volumes=volumes)
+        self._state.set_status(container, status)
+        if not status.node:
+            self.forget(container)
+            return
+        if status.is_active and not status.task:
+            self.end_run(container, result_of_cancelling(SIGKILL, "removed", self._context.now))
+        self.send_remove(container)
+        if self.is_reachable(container):
+            self._hide_later(container)
+        else:
+            self.hide(container)
+
+    def send_remove(self, container: Container) -> None:
+        status = container.status
+        self._context.emit(Remove(status.node, container.definition.key, status.remove_volumes))
+
+    def hide(self, container: Container) -> None:
+        """From now on the container is gone for its user, and its name is free."""
+        self._context.timers.cancel(("hide", container))
+        if not container.status.hidden:
+            self._state.set_status(container, replace(container.status, hidden=True))
+            self.notify(container, "destroy")
+        for until in Until:
+            self.replies.settle(container, until)
+
+    def forget(self, container: Container) -> None:
+        """The container is on no node any more, and neither is its task."""
+        self.set_desired(container, Desired.REMOVE)
+        if container.status.phase is Phase.INSTALLING:
+            self.end_installation(container)
+        elif container.active:
+            self.end_run(container, result_of_cancelling(SIGKILL, "removed", self._context.now))
+        self.hide(container)
+        self._state.remove_container(container)
+
+    def _hide_later(self, container: Container) -> None:
+        self._context.after(REMOVE_SECONDS, ("hide", container), lambda: self.hide(container))
+
+    # `--rm` waits for those who read the container's output.
+
+    def output_opened(self, container: Container) -> None:
+        status = container.status
+        self._state.set_status(container, replace(status, readers=status.readers + 1))
+
+    def output_closed(self, container: Container, cut: bool) -> None:
+        status = container.status
+        self._state.set_status(container, replace(status, readers=status.readers - 1))
+        if cut:
+            self._keep_for_its_output(container)
+        self._remove_if_due(container)
+
+    def _remove_if_due(self, container: Container) -> None:
+        status = container.status
+        if container.removal_due and not status.readers and status.desired is not Desired.REMOVE:
+            self.remove(container, volumes=True)
+
+    def _keep_for_its_output(self, container: Container) -> None:
+        """Call off `--rm`, which would delete output that a client asked for and did not get."""
+        has_been_started = container.status.turn or container.status.started_at
+        if has_been_started:
+            self._state.set_spec(container, replace(container.spec, auto_remove=False))
+
+
+def _at_rest(status: Status) -> Status:
+    return replace(status, desired=Desired.STOP) if status.desired is Desired.RUN else status
+
+
+def _remnant_of(container: Container) -> Container:
+    definition, status = container.definition, container.status
+    spec = Spec(  # The remnant may still be writing to its volumes.
+        definition.spec.image,
+        definition.spec.resources,
+        uses=tuple(key for key in container.uses if key[0] == VOLUME),
+        writes=container.writes,
+    )
+    return Container(
+        replace(definition, id=f"{definition.id}.{status.attempts}", spec=spec),
+        replace(
+            status,
+            desired=Desired.REMOVE,
+            run=status.run if status.task else Exited(),
+            hidden=True,
+            slot=None,
+            claimed=(),
+            readers=0,
+        ),
+    )

@@ -1,0 +1,141 @@
+"""A container: what its user asked for, and what has become of it."""
+
+from dataclasses import dataclass
+
+from stower.common.model.protocol import VOLUME
+from stower.common.model.values import Value
+from stower.framework.core.model.shared import Key, SharedRecord
+from stower.framework.core.model.spec import CONTAINER, Spec
+from stower.framework.core.model.status import Desired, Phase, Status, StopReason
+
+OTHER_USERS_CONTAINER = "another user's container"
+_COMPOSE_PROJECT, _COMPOSE_SERVICE = "com.docker.compose.project", "com.docker.compose.service"
+
+
+class Definition(Value, frozen=True):
+    """This is stored in the table "containers"."""
+
+    id: str
+    name: str
+    key: str  # Its name on a node. A key is never used again, and changes only when it moves.
+    created_at: float
+    spec: Spec
+
+
+@dataclass(slots=True, eq=False)
+class ContainerView:
+    """The latest definition and status of one container. Later changes show up in it."""
+
+    definition: Definition
+    status: Status
+
+    @property
+    def id(self) -> str:
+        return self.definition.id
+
+    @property
+    def name(self) -> str:
+        return self.definition.name
+
+    @property
+    def spec(self) -> Spec:
+        return self.definition.spec
+
+    @property
+    def phase(self) -> Phase:
+        """The phase as users are told it."""
+        return self.status.public_phase
+
+    @property
+    def active(self) -> bool:
+        return self.status.is_active
+
+    @property
+    def group(self) -> str:
+        spec = self.spec
+        return spec.group or spec.array or (spec.gang.name if spec.gang else self.name)
+
+    @property
+    def project(self) -> tuple[str, str] | None:
+        """Its user and its Compose project, if it is of one."""
+        spec = self.definition.spec
+        name = spec.labels.get(_COMPOSE_PROJECT)
+        return (spec.user, name) if name else None
+
+    @property
+    def service(self) -> str:
+        return self.spec.labels.get(_COMPOSE_SERVICE, self.name)
+
+    @property
+    def uses(self) -> tuple[Key, ...]:
+        uses, claimed = self.definition.spec.uses, self.status.claimed
+        return (*uses, *((VOLUME, name) for _, name in claimed)) if claimed else uses
+
+    @property
+    def linked_ids(self) -> list[str]:
+        """The containers that it links to, or whose namespaces or volumes it shares."""
+        return [name for kind, name in self.definition.spec.uses if kind == CONTAINER]
+
+    @property
+    def writes(self) -> tuple[str, ...]:
+        """The volumes that it mounts writable, by their own names."""
+        if not self.spec.sticky:
+            return self.spec.writes
+        names = {each.name: "" for each in self.spec.sticky} | dict(self.status.claimed)
+        return tuple(filter(None, (names.get(name, name) for name in self.spec.writes)))
+
+    @property
+    def unclaimed(self) -> tuple[SharedRecord, ...]:
+        """The templates of its sticky volumes that have yet to be found or made."""
+        if not self.spec.sticky:
+            return ()
+        claimed = dict(self.status.claimed)
+        return tuple(each for each in self.spec.sticky if each.name not in claimed)
+
+    @property
+    def rank(self) -> tuple[int, int]:
+        """Its place among its user's waiting containers. The lowest rank goes first."""
+        return (-self.definition.spec.priority, self.status.turn)
+
+    @property
+    def wanted(self) -> bool:
+        """Whether it is active, and nothing has ordered its run to end for good."""
+        status = self.status
+        if status.desired is not Desired.RUN or not status.is_active:
+            return False
+        stop = status.first_stop
+        if stop is None:
+            return True
+        runs_again = stop.reason in (StopReason.EVICTION, StopReason.GANG_RETRY)
+        return runs_again and not status.is_stopping_for(StopReason.USER)
+
+    @property
+    def starts_again(self) -> bool:
+        """Whether its user has asked for a start that follows the end of its current task."""
+        status = self.status
+        is_due = status.phase is Phase.INSTALLING or status.is_stopping_for(StopReason.USER)
+        return status.desired is Desired.RUN and is_due
+
+    @property
+    def movable(self) -> bool:
+        """Whether it is to be replaced when its node goes."""
+        return self.spec.reschedule_after is not None and self.wanted
+
+    @property
+    def is_being_evicted(self) -> bool:
+        return self.status.is_stopping_for(StopReason.EVICTION)
+
+    @property
+    def removal_due(self) -> bool:
+        """Whether it has ended, and `--rm` removes it as soon as its output has been read."""
+        status = self.status
+        return self.spec.auto_remove and status.result is not None and not status.is_active
+
+    @property
+    def is_remnant(self) -> bool:
+        """Whether this is only what a container that has moved has left on its former node."""
+        return "." in self.definition.id
+
+    def name_of(self, other: "ContainerView") -> str:
+        """Return what this container's user may be told of another container."""
+        return other.name if self.spec.knows(other.spec) else OTHER_USERS_CONTAINER

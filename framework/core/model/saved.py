@@ -1,0 +1,43 @@
+"""The tables that the framework stores."""
+
+import msgspec
+
+from stower.common.model import protocol
+from stower.common.model.values import Value
+from stower.common.runtime.step import EpochRecord, Tables
+from stower.framework.core.model import events
+from stower.framework.core.model.container import Definition
+from stower.framework.core.model.images import Tag
+from stower.framework.core.model.machines import MachineRecord, PoolRecord
+from stower.framework.core.model.shared import Abandoned, SharedRecord
+from stower.framework.core.model.status import Status
+
+
+class Saved(Value, frozen=True):
+    """The records as they were found at start."""
+
+    containers: dict[str, Definition] = msgspec.field(default_factory=dict)
+    statuses: dict[str, Status] = msgspec.field(default_factory=dict)
+    shared: dict[str, SharedRecord] = msgspec.field(default_factory=dict)
+    tags: dict[str, Tag] = msgspec.field(default_factory=dict)
+    epoch: int = 0
+    revocations: dict[str, protocol.Revoke] = msgspec.field(default_factory=dict)
+    abandoned: dict[str, Abandoned] = msgspec.field(default_factory=dict)
+    machines: dict[str, MachineRecord] = msgspec.field(default_factory=dict)
+    pool: PoolRecord = PoolRecord()
+    driver: dict[str, events.Remember] = msgspec.field(default_factory=dict)
+
+    @classmethod
+    def load(cls, tables: Tables) -> "Saved":
+        return cls(
+            tables.load("containers", Definition),
+            tables.load("statuses", Status),
+            tables.load("shared", SharedRecord),
+            tables.load("tags", Tag),
+            tables.load("framework", EpochRecord).get("epoch", EpochRecord()).epoch,
+            tables.load("revocations", protocol.Revoke),
+            tables.load("abandoned", Abandoned),
+            tables.load("machines", MachineRecord),
+            tables.load("pool", PoolRecord).get("pool", PoolRecord()),
+            tables.load("driver", events.Remember),
+        )

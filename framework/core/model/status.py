@@ -1,0 +1,273 @@
+"""What has become of a container. A status keeps three things apart:
+
+- `desired` is what the user wants: run, stop or remove.
+- `run` is the current run. It has one class for each phase, with the data of that phase alone.
+- `result` says how the last run ended.
+
+`transitions.py` lists the moves from one phase to another.
+"""
+
+import math
+from enum import Enum
+from typing import ClassVar
+
+from stower.common.model.protocol import SIGKILL
+from stower.common.model.resources import NO_CLAIM, NOTHING, Claim, Resources
+from stower.common.model.values import EMPTY, Payload, Value
+from stower.framework.core.model.shared import Slot
+
+
+class Desired(Enum):
+    RUN = "run"
+    STOP = "stop"
+    REMOVE = "remove"
+
+
+class Phase(Enum):
+    CREATED = "created"
+    INSTALLING = "installing"
+    BLOCKED = "blocked"
+    QUEUED = "queued"
+    LAUNCHING = "launching"
+    RUNNING = "running"
+    RESTARTING = "restarting"
+    EXITED = "exited"
+
+    __hash__ = object.__hash__  # An Enum's own hash is written in Python, and is slow.
+
+
+# Users are told that a blocked container is queued, and are not told of an installation.
+PUBLIC_PHASES = tuple(each for each in Phase if each not in (Phase.INSTALLING, Phase.BLOCKED))
+_AT_REST = (Phase.CREATED, Phase.INSTALLING, Phase.EXITED)
+_WAITING = (Phase.BLOCKED, Phase.QUEUED)
+
+
+class StopReason(Enum):
+    USER = "user"
+    TIME_LIMIT = "time-limit"
+    EVICTION = "eviction"  # A preemption, a drain or a spot notice. The container runs again.
+    DEPENDENCY = "dependency"  # Its gang has failed, or a container that it shares with has moved.
+    GANG_RETRY = "gang-retry"  # Its gang's launch is called off, and will be tried again.
+
+
+class Stop(Value, frozen=True):
+    """One order to end a run. A run may have several, and the earliest deadline decides."""
+
+    reason: StopReason
+    at: float = 0.0
+    signal: int = 0  # 0 stands for the container's own stop signal.
+    grace: float | None = None  # SIGKILL follows after so many seconds, or with None never.
+    message: str = ""  # This becomes the error of the result.
+
+    @property
+    def deadline(self) -> float:
+        if self.signal == SIGKILL:
+            return self.at
+        return math.inf if self.grace is None else self.at + self.grace
+
+
+class Run(Value, frozen=True, tag_field="phase", tag=str.lower):
+    phase: ClassVar[Phase]
+
+
+class Created(Run, frozen=True):
+    phase = Phase.CREATED
+
+
+class Installing(Run, frozen=True):
+    """A task is putting the container's files on a node, and will not run it."""
+
+    phase = Phase.INSTALLING
+    task: str
+
+
+class Blocked(Run, frozen=True):
+    """The container has been started, but may not compete for room yet. It holds nothing."""
+
+    phase = Phase.BLOCKED
+    after: tuple[str, ...] = ()  # The ids of the containers of its project that must start first.
+
+
+class Queued(Run, frozen=True):
+    phase = Phase.QUEUED
+
+
+class OnNode(Run, frozen=True):
+    """The phases in which a task claims room on a node."""
+
+    task: str
+    claim: Claim = NO_CLAIM
+    stops: tuple[Stop, ...] = ()
+    gang_attempt: str = ""  # The members of a gang that were launched together share this id.
+
+
+class Launching(OnNode, frozen=True):
+    phase = Phase.LAUNCHING
+    released: bool = False  # Every member of its gang has been told to start.
+
+
+class Running(OnNode, frozen=True):
+    phase = Phase.RUNNING
+    deadline: float = 0.0  # When its time limit ends, by the framework's clock. 0 if it has none.
+    pid: int = 0
+    paused: bool = False
+    signals: tuple[int, ...] = ()  # These are sent once, when its unreachable node returns.
+
+
+class Restarting(Run, frozen=True):
+    """The container waits out the pause before its restart policy starts it again."""
+
+    phase = Phase.RESTARTING
+
+
+class Exited(Run, frozen=True):
+    phase = Phase.EXITED
+
+
+AnyRun = Created | Installing | Blocked | Queued | Launching | Running | Restarting | Exited
+
+
+class Outcome(Enum):
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    TIMED_OUT = "timed-out"
+    OUT_OF_MEMORY = "out-of-memory"
+    STOPPED = "stopped"
+    PREEMPTED = "preempted"
+    LOST = "lost"
+
+
+class Result(Value, frozen=True):
+    outcome: Outcome
+    exit_code: int = 0
+    error: str = ""
+    node: str = ""
+    started_at: float = 0.0  # 0 if the run ended before its process began.
+    finished_at: float = 0.0
+
+
+class Binding(Value, frozen=True):
+    """The node that has a container's task, or else its files."""
+
+    node: str = ""
+    instance: str = ""
+    has_files: bool = False  # The container then runs on no other node.
+    devices: tuple[int, ...] = ()  # The GPUs that its files were created with.
+    gpu_ids: tuple[str, ...] = ()  # The same cards by UUID, which outlasts a renumbering.
+
+
+class Observed(Value, frozen=True):
+    """What a node last reported of the container's process. This outlasts the run."""
+
+    task: str = ""  # This is kept only where each run has files and logs of its own.
+    started_at: float = 0.0
+    oom_killed: bool = False
+    health: str = ""
+    details: Payload = EMPTY
+    lost: bool = False  # The node no longer knew of that run, but may yet find it.
+
+
+class Choice(Value, frozen=True):
+    """Why a container was placed where it was."""
+
+    ground: str = ""  # This names a strategy, or the rule that went before the strategy.
+    free: Resources = NOTHING  # The node had this much free just before.
+    flavor: str = ""
+    site: str = ""  # This is set only for the member of a group that is split among sites.
+
+
+class Status(Value, frozen=True):
+    """This is stored in the table "statuses"."""
+
+    desired: Desired = Desired.STOP
+    run: AnyRun = Created()
+    result: Result | None = None
+
+    binding: Binding = Binding()
+    observed: Observed = Observed()
+    choice: Choice = Choice()
+    slot: Slot | None = None  # A container with sticky volumes takes a slot at its first start.
+    claimed: tuple[tuple[str, str], ...] = ()  # Each sticky volume's given name, and its own.
+
+    turn: int = 0  # Its place in the queue, among the containers of its priority.
+    queued_at: float = 0.0
+    attempts: int = 0  # This numbers its tasks.
+    restarts: int = 0
+    quick_exits: int = 0  # Each one in a row lengthens the pause before a restart.
+    preemptions: int = 0
+
+    readers: int = 0  # Automatic removal waits for these streams of its output.
+    broken_link: str = ""  # Why it can never start again, once a container that it uses has moved.
+    remove_volumes: bool = False
+    hidden: bool = False  # It is gone for its user, but its node has yet to confirm the removal.
+
+    @property
+    def phase(self) -> Phase:
+        return self.run.phase
+
+    @property
+    def public_phase(self) -> Phase:
+        phase = self.run.phase
+        if phase is Phase.INSTALLING:
+            return Phase.EXITED if self.finished_at else Phase.CREATED
+        return Phase.QUEUED if phase is Phase.BLOCKED else phase
+
+    @property
+    def is_active(self) -> bool:
+        """Whether it has been started and has not ended. Docker calls that running."""
+        return self.run.phase not in _AT_REST
+
+    @property
+    def is_waiting(self) -> bool:
+        return self.run.phase in _WAITING
+
+    @property
+    def is_starting(self) -> bool:
+        return self.run.phase in _WAITING or self.run.phase is Phase.LAUNCHING
+
+    @property
+    def node(self) -> str:
+        return self.binding.node
+
+    @property
+    def has_files(self) -> bool:
+        return self.binding.has_files
+
+    @property
+    def task(self) -> str:
+        return self.run.task if isinstance(self.run, (OnNode, Installing)) else ""
+
+    @property
+    def claim(self) -> Claim:
+        return self.run.claim if isinstance(self.run, OnNode) else NO_CLAIM
+
+    @property
+    def stops(self) -> tuple[Stop, ...]:
+        return self.run.stops if isinstance(self.run, OnNode) else ()
+
+    @property
+    def first_stop(self) -> Stop | None:
+        return min(self.stops, key=lambda stop: stop.deadline, default=None)
+
+    def is_stopping_for(self, reason: StopReason) -> bool:
+        return any(stop.reason is reason for stop in self.stops)
+
+    @property
+    def paused(self) -> bool:
+        return isinstance(self.run, Running) and self.run.paused
+
+    @property
+    def started_at(self) -> float:
+        return self.observed.started_at
+
+    @property
+    def finished_at(self) -> float:
+        return self.result.finished_at if self.result else 0.0
+
+    @property
+    def exit_code(self) -> int:
+        return self.result.exit_code if self.result and not isinstance(self.run, Running) else 0
+
+    @property
+    def error(self) -> str:
+        return self.result.error if self.result and not isinstance(self.run, Running) else ""

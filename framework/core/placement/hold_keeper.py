@@ -1,0 +1,159 @@
+"""When holds are made, widened and dropped. `holds.py` says where they go and whom they bar."""
+
+from collections.abc import Callable
+
+from stower.common.runtime.step import Context
+from stower.framework.core.model.events import Effect
+from stower.framework.core.placement.holds import (
+    HoldFinder,
+    Search,
+    can_come_true,
+    has_been_drawn_away,
+    is_within_budget,
+)
+from stower.framework.core.placement.overlay import Overlay
+from stower.framework.core.placement.parking import Parking, Signal
+from stower.framework.core.placement.quotas import OverQuota, QuotaGate, asked_by
+from stower.framework.core.placement.round import hold_candidates, standing
+from stower.framework.core.placement.selector import front_members
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.equivalence_class import EquivalenceClass
+from stower.framework.core.state.holds import Hold
+from stower.framework.core.state.node import NodeState
+
+REST_SECONDS = 1.0  # A class for which no hold was found does not search again so soon.
+# A hold that has lasted this long takes one more node, and so on at doubling intervals, since it
+# may be waiting for a container that never ends.
+WIDEN_SECONDS, LONGEST_WIDEN_SECONDS = 600.0, 30 * 86400.0
+
+
+class HoldKeeper:
+    def __init__(
+        self,
+        context: Context[Effect],
+        state: ClusterState,
+        parking: Parking,
+        view: Callable[[], Overlay],
+    ) -> None:
+        self._context = context
+        self._state = state
+        self._holds = state.holds
+        self._parking = parking
+        self._view = view
+        self._searches: dict[EquivalenceClass, Search | None] = {}
+        self._checked_at = -1  # This is a length of the change log.
+
+    # Making holds.
+
+    def hold_for_overtaken(self, overtaker: EquivalenceClass, quotas: QuotaGate) -> bool:
+        """Let the classes that are ahead of this one hold room. Return whether any now does."""
+        if not self._parking.hold_candidates.by_user:
+            return False
+        view, made = self._view(), False
+        limit = standing(view, overtaker)
+        for eq_class in hold_candidates(view, self._parking):
+            if standing(view, eq_class) >= limit or not is_within_budget(view, eq_class.priority):
+                break
+            if not self._holds.of(eq_class) and self._hold(eq_class, quotas):
+                made = True
+        return made
+
+    def hold_for_first(self, quotas: QuotaGate) -> None:
+        view = self._view()
+        for eq_class in hold_candidates(view, self._parking):
+            if self._holds.of(eq_class) or not is_within_budget(view, eq_class.priority):
+                break
+            if self._hold(eq_class, quotas):
+                break
+
+    def make_firm(self, eq_class: EquivalenceClass, firm: list[Hold]) -> None:
+        """Victims are about to be stopped for these holds, which replace the class's others."""
+        if firm:
+            self._state.remove_holds(hold for hold in self._holds.of(eq_class) if not hold.firm)
+            self._add(firm)
+
+    def _hold(self, eq_class: EquivalenceClass, quotas: QuotaGate) -> bool:
+        if over := quotas.check(eq_class):
+            self.park_over_quota(eq_class, over)
+            return False
+        view = self._view()
+        finder = HoldFinder(view, eq_class, self._searches.get(eq_class))
+        found = finder.find(front_members(view, eq_class))
+        self._searches[eq_class] = finder.last_search
+        if found:
+            self._add(found)
+            self._widen_later(found[0], WIDEN_SECONDS)
+        else:
+            self._parking.rest(eq_class, self._context.now + REST_SECONDS)
+        return bool(found)
+
+    def _add(self, holds: list[Hold]) -> None:
+        self._holds.add(holds)
+        if holds[0].eq_class.gang:  # The arrangement that was found for it may be free already.
+            self._state.ledger.wake(holds[0].node)
+
+    def _widen_later(self, first: Hold, seconds: float) -> None:
+        def widen() -> None:
+            # The class may have lost its containers in the events of this very step.
+            is_held = first in self._holds.of(first.eq_class) and first.eq_class
+            if is_held and seconds < LONGEST_WIDEN_SECONDS:
+                finder = HoldFinder(self._view(), first.eq_class)
+                self._holds.add(finder.find([(first.container, first.need)]))
+                self._widen_later(first, 2 * seconds)
+
+        if not (first.eq_class.gang and first.need.uses):  # A tied member has no use for a node.
+            self._context.after(seconds, ("widen", first.eq_class), widen)
+
+    # Dropping holds.
+
+    def member_left(
+        self, eq_class: EquivalenceClass, container: Container, planned_on: NodeState | None
+    ) -> None:
+        if not eq_class:
+            self._searches.pop(eq_class, None)
+            self._context.timers.cancel(("widen", eq_class))
+        if not (holds := self._holds.of(eq_class)):
+            return
+        used = [hold for hold in holds if hold.firm and hold.node is planned_on]
+        was_holder = any(not hold.firm and hold.container is container for hold in holds)
+        if eq_class.gang or was_holder or not eq_class:
+            self._state.remove_holds(holds)
+        else:
+            self._state.remove_holds(used[:1] or holds[len(eq_class) :])
+
+    def drop_unsound(self) -> None:
+        """Drop the holds that can no longer come true."""
+        if not self._holds.by_class or self._checked_at == self._state.changes.length:
+            return
+        view = self._view()
+        for hold in list(self._holds):
+            if hold in self._holds.on(hold.node) and not self._is_sound(view, hold):
+                self._state.remove_holds(
+                    self._holds.of(hold.eq_class) if hold.eq_class.gang else [hold]
+                )
+        self._checked_at = self._state.changes.length
+
+    def _is_sound(self, view: Overlay, hold: Hold) -> bool:
+        if (hold.need.uses or hold.need.split) and has_been_drawn_away(view, hold):
+            return False
+        if hold.checked == hold.node.revision:
+            return True
+        hold.checked = hold.node.revision
+        return can_come_true(view, hold)
+
+    def drop_over_quota(self) -> None:
+        if self._holds.by_class:
+            quotas = QuotaGate(self._view())
+            for eq_class in list(self._holds.by_class):
+                if over := quotas.check(eq_class):
+                    self.park_over_quota(eq_class, over)
+
+    def park_over_quota(self, eq_class: EquivalenceClass, over: OverQuota) -> None:
+        """A class that waits for a quota holds no room."""
+        self._state.remove_holds(self._holds.of(eq_class))
+        if over.excess:
+            asked = asked_by(eq_class, self._view().caches.shares)
+            self._parking.park_for_quota(eq_class, asked.amounts())
+        else:
+            self._parking.park_for(eq_class, (Signal.SUPERVISORS, Signal.ANY_NODE))

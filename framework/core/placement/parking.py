@@ -1,0 +1,221 @@
+"""Keeps each class that cannot be placed under what blocks it, so that only a change that can help
+it brings it before the scheduler again. kube-scheduler's unschedulable pods are kept alike.
+
+| the class lacks                     | it is tried again when                                    |
+|-------------------------------------|-----------------------------------------------------------|
+| room                                | a node that it may use opens, with room for its size      |
+| quota                               | its user's use falls, and no earlier class takes the gain |
+| a volume, an image, a group's place | that thing changes: see `Signal`                          |
+
+All other classes are active: the scheduler has yet to try them.
+"""
+
+import itertools
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from enum import Enum
+from typing import Any, NamedTuple
+
+from sortedcontainers import SortedDict
+
+from stower.framework.core.model.options import Split
+from stower.framework.core.model.policy import UNLIMITED
+from stower.framework.core.model.rules import Rule
+from stower.framework.core.placement.overlay import Overlay
+from stower.framework.core.placement.resolve import resolve
+from stower.framework.core.placement.selector import front_members
+from stower.framework.core.placement.size_index import Size, SizeIndex
+from stower.framework.core.state.collections import add_member, remove_member
+from stower.framework.core.state.equivalence_class import EquivalenceClass, Rank
+from stower.framework.core.state.requirements import Requirements
+
+BEFORE_ALL: Rank = (-UNLIMITED, 0, 0)
+
+
+class Blocker(Enum):
+    ROOM = "room"
+    QUOTA = "quota"
+    OTHER = "other"
+
+
+class Signal(Enum):
+    """A class may also wait for the key of a network or volume, or for the name of a node."""
+
+    ANY_ROOM = "any node has opened"
+    ANY_NODE = "any node has changed in what it suits"
+    ANY_SHARED = "any network or volume has changed"
+    SUPERVISORS = "there may be more places for supervisors"
+    IMAGE_COPIES = "the class's image can be copied again"
+
+
+class Lot(NamedTuple):
+    """The classes of a lot lack room, and may use the same nodes."""
+
+    user: str
+    constraints: tuple[Rule, ...]
+    has_time_limit: bool
+    node: str = ""  # If this is set, no other node will do.
+
+
+class _Spot(NamedTuple):
+    rank: Rank  # The class had this rank when it was put here.
+    blocker: Blocker | None = None  # This is None for an active class.
+    lot: Lot | None = None
+    signals: tuple[Hashable, ...] = ()
+
+
+class _RankedClasses:
+    """Some classes of each user, in order."""
+
+    def __init__(self) -> None:
+        self.by_user: dict[str, SortedDict[Rank, EquivalenceClass]] = {}
+
+    def add(self, eq_class: EquivalenceClass, rank: Rank) -> None:
+        if eq_class.user not in self.by_user:
+            self.by_user[eq_class.user] = SortedDict()
+        self.by_user[eq_class.user][rank] = eq_class
+
+    def discard(self, eq_class: EquivalenceClass, rank: Rank) -> None:
+        if (ranked := self.by_user.get(eq_class.user)) is not None:
+            ranked.pop(rank, None)
+            if not ranked:
+                del self.by_user[eq_class.user]
+
+    def first(self, user: str, after: Rank = BEFORE_ALL) -> EquivalenceClass | None:
+        if (ranked := self.by_user.get(user)) is None:
+            return None
+        at = ranked.bisect_right(after)
+        return ranked.peekitem(at)[1] if at < len(ranked) else None
+
+
+class Parking:
+    def __init__(self) -> None:
+        self._spots: dict[EquivalenceClass, _Spot] = {}
+        self.active = _RankedClasses()
+        self.lots: dict[str, dict[Lot, SizeIndex]] = {}  # The outer key is `Lot.node`.
+        self.over_quota: dict[str, SizeIndex] = {}  # The key is a user.
+        self._waiting: dict[Hashable, dict[EquivalenceClass, None]] = {}  # The key is a signal.
+        # Whoever overtakes one of these classes must first let it try for a hold.
+        self.hold_candidates = _RankedClasses()
+        self._resting: dict[EquivalenceClass, float] = {}  # These found no hold. See `rest`.
+        # These classes have failed on every node, so only a node that opens need be looked at.
+        self.unschedulable: set[EquivalenceClass] = set()
+
+    def blocker(self, eq_class: EquivalenceClass) -> Blocker | None:
+        return self._spots[eq_class].blocker
+
+    def waiting_for(self, signal: Hashable) -> Collection[EquivalenceClass]:
+        return self._waiting.get(signal, ())
+
+    def lacking_room(self) -> list[EquivalenceClass]:
+        return [each for each, spot in self._spots.items() if spot.blocker is Blocker.ROOM]
+
+    def activate(self, eq_class: EquivalenceClass, on_all_nodes: bool = False) -> None:
+        """Call this too after a class has gained or lost a container. An empty one is dropped."""
+        self._vacate(eq_class)
+        if on_all_nodes or not eq_class:
+            self.unschedulable.discard(eq_class)
+        if eq_class:
+            self._spots[eq_class] = _Spot(eq_class.rank)
+            self.active.add(eq_class, eq_class.rank)
+        else:
+            self._resting.pop(eq_class, None)
+
+    def wake(self, signal: Hashable) -> None:
+        for eq_class in list(self._waiting.get(signal, ())):
+            self.activate(eq_class, on_all_nodes=True)
+
+    def park_for_room(
+        self, eq_class: EquivalenceClass, lot: Lot, size: Size, signals: Iterable[Hashable]
+    ) -> None:
+        self._park(eq_class, _Spot(eq_class.rank, Blocker.ROOM, lot, tuple(signals)))
+        self.lots.setdefault(lot.node, {}).setdefault(lot, SizeIndex()).add(
+            eq_class.rank, size, eq_class
+        )
+        self.unschedulable.add(eq_class)
+        if eq_class not in self._resting:
+            self.hold_candidates.add(eq_class, eq_class.rank)
+
+    def park_for_quota(self, eq_class: EquivalenceClass, size: Size) -> None:
+        self._park(eq_class, _Spot(eq_class.rank, Blocker.QUOTA))
+        self.over_quota.setdefault(eq_class.user, SizeIndex()).add(eq_class.rank, size, eq_class)
+
+    def park_for(self, eq_class: EquivalenceClass, signals: Iterable[Hashable]) -> None:
+        self._park(eq_class, _Spot(eq_class.rank, Blocker.OTHER, signals=tuple(signals)))
+
+    def rest(self, eq_class: EquivalenceClass, until: float) -> None:
+        """No room could be held for the class. Spare it the search for a while."""
+        self._resting[eq_class] = until
+        self.hold_candidates.discard(eq_class, self._spots[eq_class].rank)
+
+    def end_rests(self, now: float) -> None:
+        ended = itertools.takewhile(lambda each: self._resting[each] <= now, self._resting)
+        for eq_class in list(ended):
+            del self._resting[eq_class]
+            if (spot := self._spots[eq_class]).blocker is Blocker.ROOM:
+                self.hold_candidates.add(eq_class, spot.rank)
+
+    def _park(self, eq_class: EquivalenceClass, spot: _Spot) -> None:
+        self._vacate(eq_class)
+        self.unschedulable.discard(eq_class)
+        self._spots[eq_class] = spot
+        for signal in spot.signals:
+            add_member(self._waiting, signal, eq_class)
+
+    def _vacate(self, eq_class: EquivalenceClass) -> None:
+        if (spot := self._spots.pop(eq_class, None)) is None:
+            return
+        for signal in spot.signals:
+            remove_member(self._waiting, signal, eq_class)
+        if spot.blocker is None:
+            self.active.discard(eq_class, spot.rank)
+        elif spot.blocker is Blocker.QUOTA:
+            _remove(self.over_quota, eq_class.user, spot.rank)
+        elif spot.lot is not None:
+            self.hold_candidates.discard(eq_class, spot.rank)
+            _remove(self.lots[spot.lot.node], spot.lot, spot.rank)
+            if not self.lots[spot.lot.node]:
+                del self.lots[spot.lot.node]
+
+
+def _remove(indexes: dict[Any, SizeIndex], key: object, rank: Rank) -> None:
+    indexes[key].remove(rank)
+    if not indexes[key]:
+        del indexes[key]
+
+
+def park(view: Overlay, parking: Parking, eq_class: EquivalenceClass) -> None:
+    """Work out what could help a class that has just found no node, and park it under that."""
+    if eq_class.gang:
+        needs = [need for _, need in front_members(view, eq_class)]
+    else:
+        needs = [resolve(view, eq_class.need, eq_class.first)]
+    signals = dict.fromkeys(signal for need in needs for signal in _signals(view, need))
+    if any(need.waits for need in needs):
+        parking.park_for(eq_class, signals)
+        return
+    has_time_limit = eq_class.shortest is not None
+    if eq_class.gang:
+        lot = Lot(eq_class.user, (), has_time_limit)
+        if any(need.affinities for need in needs):  # One member's node may open another's.
+            signals[Signal.ANY_ROOM] = None
+    else:
+        lot = Lot(eq_class.user, needs[0].constraints, has_time_limit, needs[0].node)
+    sizes = {sized.resources.amounts() for need in needs for sized in need.sizes()}
+    cpus, memory, gpus = map(min, zip(*sizes, strict=True))
+    parking.park_for_room(eq_class, lot, (cpus, memory, gpus), signals)
+
+
+def _signals(view: Overlay, need: Requirements) -> Iterator[Hashable]:
+    """Yield the changes that can help a container, other than room for it on a node that opens."""
+    yield from need.uses
+    if not all(map(view.location, need.uses)):  # The container's companions decide where it goes.
+        yield from (Signal.ANY_SHARED, Signal.ANY_NODE)
+    if need.waits and need.node:
+        yield need.node
+    if need.copy_blocker:
+        yield Signal.IMAGE_COPIES
+    # For these containers, a change on one node may open the other nodes.
+    sized_by_quota = (need.flavors or need.all_gpus) and view.state.policy.has_quotas
+    seeks_its_like = any(not rule.negated for rule in need.self_affinities)
+    if sized_by_quota or seeks_its_like or need.split is Split.ONE_REGION:
+        yield Signal.ANY_ROOM

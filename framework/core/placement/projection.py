@@ -1,0 +1,146 @@
+"""A node as it would be once some of its containers have gone and some waiting ones have come."""
+
+import copy
+import math
+from bisect import bisect_left
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from stower.common.model.resources import Claim, Resources, gpus_fit, tightest_devices
+from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.spec import CONTAINER, Restart
+from stower.framework.core.model.status import Desired, Running
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.node import NodeState, is_named_by
+from stower.framework.core.state.requirements import Requirements
+
+
+class Occupant(NamedTuple):
+    claim: Claim
+    container: Container | None  # This is None if the claim is not ours.
+    ends: float  # It ends by then at the latest. This is infinite if nobody knows.
+    size: float  # This is its dominant share of the node.
+
+
+class NodeProjection:
+    def __init__(self, state: ClusterState, node: NodeState, now: float) -> None:
+        room = node.resources
+        self.node = node
+        self.due = now  # By then, all the containers that are to go will have gone.
+        self._added: list[Container] = []
+        # These amounts may be negative, since others may have overfilled the node.
+        pairs = zip(room.capacity.amounts(), room.used.amounts(), strict=True)
+        self._free = [have - used for have, used in pairs]
+        self._gaps = list(room.gaps)
+        self.occupants: list[Occupant] = []
+        for key, claim in room.claims.items():
+            container = (
+                key if isinstance(key, Container) else state.containers.by_task.get(str(key))
+            )
+            ends = _latest_end(container, state.policy, now) if container else math.inf
+            size = claim.resources.dominant_share(room.capacity)
+            self.occupants.append(Occupant(claim, container, ends, size))
+        self.remove(
+            [each for each in self.occupants if each.container and each.container.is_being_evicted]
+        )
+
+    @property
+    def free(self) -> Resources:
+        return Resources(*(max(amount, 0) for amount in self._free))
+
+    def fits(self, asked: Resources, without: Iterable[Occupant] = ()) -> bool:
+        free, gaps = self._free.copy(), self._gaps.copy()
+        for each in without:
+            _add(free, gaps, each.claim, 1)
+        enough = all(have >= need for have, need in zip(free, asked.amounts(), strict=True) if need)
+        return enough and gpus_fit(asked.milli_gpus, gaps)
+
+    def welcomes(self, need: Requirements) -> bool:
+        """Return whether a container could share the node with those that have been added."""
+        return not any(repels(need, other) for other in self._added)
+
+    def enough_of(self, asked: Resources, ordered: Sequence[Occupant]) -> list[Occupant] | None:
+        """Return the first occupants whose going makes the room, less any that can stay."""
+        if not self.fits(asked, ordered):
+            return None
+        count = bisect_left(range(len(ordered)), True, key=lambda n: self.fits(asked, ordered[:n]))
+        chosen = list(ordered[:count])
+        trial = copy.copy(self)
+        trial._free, trial._gaps = self._free.copy(), self._gaps.copy()
+        for each in chosen:
+            _add(trial._free, trial._gaps, each.claim, 1)
+        needed = []
+        for each in reversed(chosen):
+            _add(trial._free, trial._gaps, each.claim, -1)
+            if not trial.fits(asked):
+                _add(trial._free, trial._gaps, each.claim, 1)
+                needed.append(each)
+        return needed
+
+    def to_outwait(self, need: Requirements) -> list[Occupant] | None:
+        """Return whose ends to wait for. Known ends go first, and then small containers."""
+        ending = (each for each in self.occupants if not _stays(each) and not is_needed(each, need))
+        return self.enough_of(
+            need.resources, sorted(ending, key=lambda each: (each.ends, each.size))
+        )
+
+    def remove(self, occupants: Iterable[Occupant]) -> None:
+        gone = set()
+        for each in occupants:
+            gone.add(id(each))
+            _add(self._free, self._gaps, each.claim, 1)
+            self.due = max(self.due, each.ends)
+        self.occupants = [each for each in self.occupants if id(each) not in gone]
+
+    def add(self, container: Container, asked: Resources) -> None:
+        self._added.append(container)
+        _add(
+            self._free,
+            self._gaps,
+            Claim(asked, (), tightest_devices(asked.milli_gpus, self._gaps)),
+            -1,
+        )
+
+
+def _add(free: list[int], gaps: list[int], claim: Claim, sign: int) -> None:
+    for dimension, amount in enumerate(claim.resources.amounts()):
+        free[dimension] += sign * amount
+    for device in claim.devices:
+        if device < len(gaps):
+            gaps[device] += sign * claim.per_device
+
+
+def is_needed(occupant: Occupant, need: Requirements) -> bool:
+    """Return whether a waiting container has to be beside this occupant."""
+    other = occupant.container
+    return other is not None and (
+        (CONTAINER, other.id) in need.uses
+        or any(
+            not rule.negated and not rule.soft and is_named_by(rule, other)
+            for rule in need.affinities
+        )
+    )
+
+
+def repels(need: Requirements, other: Container) -> bool:
+    """Return whether the other container's coming would rule the node out."""
+    return any(
+        rule.negated and not rule.soft and is_named_by(rule, other) for rule in need.affinities
+    ) or any(ours.conflicts_with(theirs) for ours in need.ports for theirs in other.spec.ports)
+
+
+def _latest_end(container: Container, policy: Policy, now: float) -> float:
+    run, stop = container.status.run, container.status.first_stop
+    by_limit = now + policy.longest_run(container.spec)
+    if isinstance(run, Running) and run.deadline:
+        by_limit = run.deadline + policy.forced_grace(container.spec)
+    return min(by_limit, stop.deadline) if stop else by_limit
+
+
+def _stays(occupant: Occupant) -> bool:
+    """Return whether the occupant is a service, for whose end there is no use in waiting."""
+    container = occupant.container
+    if container is None or occupant.ends < math.inf or container.status.desired is not Desired.RUN:
+        return False
+    return container.spec.restart in (Restart.ALWAYS, Restart.UNLESS_STOPPED)

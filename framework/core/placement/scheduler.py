@@ -1,0 +1,226 @@
+"""Serves the queue in its order. It chooses among all nodes, before any node is offered.
+
+A class that finds no room may have victims stopped for it. Otherwise it is parked. It gets a hold
+before any class behind it is placed, or once it has stood first for a moment.
+
+The scheduler makes plans and holds itself. What concerns a container's life it leaves to its
+caller, as a `Decision`.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from stower.common.runtime.step import Context
+from stower.framework.core.model.events import Effect
+from stower.framework.core.placement.hold_keeper import HoldKeeper
+from stower.framework.core.placement.image_copies import ImageCopier, copy_blocker
+from stower.framework.core.placement.overlay import Caches, Overlay
+from stower.framework.core.placement.parking import Parking, Signal, park
+from stower.framework.core.placement.plan_keeper import PlanKeeper
+from stower.framework.core.placement.preemption import find_evictions
+from stower.framework.core.placement.quotas import QuotaGate
+from stower.framework.core.placement.round import Round
+from stower.framework.core.placement.selector import NodeSelector
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.equivalence_class import EquivalenceClass
+from stower.framework.core.state.node import NodeState
+from stower.framework.core.state.plans import Assignment
+from stower.framework.core.state.requirements import Requirements
+
+# No more plans are open at once, which bounds the length of a step and of a demand.
+MOST_PLANS = 400
+# So long after a change, the classes that still wait look again for victims, and the first gets a
+# hold. A queue that moves faster than this is spared that work.
+REVIEW_SECONDS = 1.0
+
+
+class GangPlanned(NamedTuple):
+    assignments: list[Assignment]
+
+
+class Preempt(NamedTuple):
+    victim: Container
+    preemptor: Container
+
+
+Decision = GangPlanned | Preempt
+
+
+class Scheduler:
+    def __init__(self, context: Context[Effect], state: ClusterState) -> None:
+        self._context = context
+        self._state = state
+        self.caches = Caches(state)
+        self.parking = Parking()
+        self.copies = ImageCopier(context, state)
+        self.plans = PlanKeeper(context, state, self.copies)
+        self._holds = HoldKeeper(context, state, self.parking, self.view)
+        self.is_behind = False  # Too many plans are open, so some classes have not been served.
+        self._is_review_due = False
+        # The next round has to serve these. They outlast a step only while it is behind.
+        self._opened: dict[NodeState, None] = {}
+        self._eased: set[str] = set()
+        self._may_preempt: set[EquivalenceClass] = set()
+
+    def view(self) -> Overlay:
+        return Overlay(self._state, self.caches, self._context.now)
+
+    def run(self) -> Iterator[Decision]:
+        """Plan for all that fits. The caller carries out each decision before it takes the next."""
+        self.plans.revoke_broken()
+        self._read_changes()
+        if self.is_behind and len(self._state.plans.awaiting_offer) > MOST_PLANS // 2:
+            return
+        self.is_behind = False
+        if self._opened or self._eased or self._is_review_due or self.parking.active.by_user:
+            yield from self._run_round()
+
+    def serve_first(self, node: NodeState, containers: Iterable[Container]) -> None:
+        """A machine that was bought for these has joined. They go before the rest of the queue."""
+        self._read_changes()
+        self.caches.ranking.learn()
+        for container in containers:
+            view, eq_class = self.view(), self._state.queue.class_of.get(container)
+            if eq_class is None or eq_class.gang or QuotaGate(view).check(eq_class):
+                continue
+            if assignment := NodeSelector(view, eq_class).select_on(node, container):
+                self._make_plans([assignment])
+
+    # Following the change log.
+
+    def _read_changes(self) -> None:
+        changes, parking = self._state.changes, self.parking
+        self.plans.read_changes()
+        self._read_queue_changes()
+        for node in changes.removed_nodes.read(self):
+            self.caches.ranking.forget(node)
+            self.caches.site_room.forget(node)
+            self.caches.projections.pop(node.name, None)
+        for container in changes.submitted.read(self):
+            self.caches.ranking.note(container.spec)
+        for container in changes.containers.read(self):
+            if container.spec.preemptible and self._state.queue:
+                self._review_later()
+        for key in changes.shared.read(self):
+            parking.wake(key)
+            parking.wake(Signal.ANY_SHARED)
+        for node in changes.redescribed_nodes.read(self):
+            parking.wake(node.name)
+            parking.wake(Signal.ANY_NODE)
+            self._eased.update(parking.over_quota)  # What `--gpus all` asks for may have changed.
+        for user in changes.eased_users.read(self):
+            self._ease(user)
+        for eq_class in list(parking.waiting_for(Signal.IMAGE_COPIES)):
+            needs = map(Requirements.of, eq_class.front())
+            if not any(need.local_image and copy_blocker(self._state, need) for need in needs):
+                parking.activate(eq_class, on_all_nodes=True)
+        self._holds.drop_unsound()
+        for node in changes.opened_nodes.read(self):
+            self._open(node)
+
+    def _read_queue_changes(self) -> None:
+        changes = self._state.changes
+        for eq_class, container, node in changes.dequeued.read(self):
+            self._holds.member_left(eq_class, container, node)
+            self.parking.activate(eq_class, on_all_nodes=eq_class.gang is not None)
+            if not eq_class:
+                self._may_preempt.discard(eq_class)
+            if node is None:  # Other classes may have waited behind it for a quota.
+                self._ease(eq_class.user)
+        for eq_class, container in changes.enqueued.read(self):
+            may_backfill = container.spec.time_limit is not None
+            self.parking.activate(eq_class, on_all_nodes=may_backfill or eq_class.gang is not None)
+            if eq_class:
+                self._may_preempt.add(eq_class)
+
+    def _ease(self, user: str | None) -> None:
+        if user is None:
+            self._eased.update(self.parking.over_quota)
+            self.parking.wake(Signal.SUPERVISORS)
+        elif user in self.parking.over_quota:
+            self._eased.add(user)
+        for hold in self._state.holds:  # A hold may now yield to the user.
+            if hold.eq_class.user != user:
+                self._open(hold.node)
+
+    def _open(self, node: NodeState) -> None:
+        if self._state.queue:
+            self._opened[node] = None
+            self.parking.wake(Signal.ANY_ROOM)
+            for hold in self._state.holds.on(node):  # Only its holder may use all of the room.
+                self.parking.activate(hold.eq_class)
+
+    # A round.
+
+    def _run_round(self) -> Iterator[Decision]:
+        state, parking = self._state, self.parking
+        self.caches.ranking.learn()
+        parking.end_rests(self._context.now)
+        if self._is_review_due and state.running_preemptible:
+            self._activate_preemptors()
+        opened, self._opened = self._opened, {}
+        eased, self._eased = self._eased, set()
+        this_round = Round(self.view(), parking, list(opened), eased)
+        for eq_class in this_round:
+            if len(state.plans.awaiting_offer) >= MOST_PLANS:
+                self.is_behind = True
+                self._opened |= opened
+                self._eased |= eased
+                return
+            yield from self._serve(eq_class, this_round)
+        self._holds.drop_over_quota()
+        if self._is_review_due:
+            self._is_review_due = False
+            self._holds.hold_for_first(this_round.quotas)
+        elif parking.lots:
+            self._review_later()
+
+    def _serve(self, eq_class: EquivalenceClass, this_round: Round) -> Iterator[Decision]:
+        """Place the next container or gang of a class, or else park the class."""
+        if eq_class.is_incomplete:
+            self.parking.park_for(eq_class, ())
+            return
+        if over := this_round.quotas.check(eq_class):
+            self._holds.park_over_quota(eq_class, over)
+            return
+        among = this_round.among if eq_class in self.parking.unschedulable else None
+        assignments = NodeSelector(self.view(), eq_class).select(among)
+        if assignments and self._holds.hold_for_overtaken(eq_class, this_round.quotas):
+            assignments = NodeSelector(self.view(), eq_class).select(among)
+        if assignments:
+            self._make_plans(assignments)
+            if eq_class.gang:
+                yield GangPlanned(assignments)
+            return
+        park(self.view(), self.parking, eq_class)
+        if eq_class in self._may_preempt:
+            self._may_preempt.remove(eq_class)
+            if self._state.running_preemptible:
+                yield from self._preempt(eq_class)
+
+    def _make_plans(self, assignments: list[Assignment]) -> None:
+        for assignment in assignments:
+            self.plans.make(assignment)
+        self._read_queue_changes()
+
+    def _preempt(self, eq_class: EquivalenceClass) -> Iterator[Preempt]:
+        evictions = find_evictions(self.view(), eq_class)
+        self._holds.make_firm(eq_class, [eviction.hold for eviction in evictions])
+        for hold, victims in evictions:
+            for victim in victims:
+                yield Preempt(victim, hold.container)
+
+    def _activate_preemptors(self) -> None:
+        lowest = min(each.spec.priority for each in self._state.running_preemptible)
+        for eq_class in self.parking.lacking_room():
+            if eq_class.priority >= lowest:
+                self._may_preempt.add(eq_class)
+                self.parking.activate(eq_class)
+
+    def _review_later(self) -> None:
+        def review() -> None:
+            self._is_review_due = True
+
+        if "review" not in self._context.timers:
+            self._context.after(REVIEW_SECONDS, "review", review)

@@ -1,0 +1,60 @@
+"""Containers, as they are stored."""
+
+from collections import Counter
+
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.shared import Key
+from stower.framework.core.model.status import Phase
+from stower.framework.core.queries.stored import StoredRecords
+from stower.framework.core.state.cluster import ClusterState
+
+
+class ContainerQueries:
+    def __init__(self, state: ClusterState, stored: StoredRecords) -> None:
+        self._state = state
+        self._stored = stored
+        self._index = stored.containers
+
+    def find(self, reference: str, user: str | None) -> ContainerView:
+        """Raise a Refusal unless the reference names one of the user's. None is every user."""
+        return self._index.find(reference, user)
+
+    def by_id(self, container_id: str) -> ContainerView | None:
+        return self._index.by_id.get(container_id)
+
+    def by_key(self, key: str) -> ContainerView | None:
+        return self._index.by_key.get(key)
+
+    def of_user(self, user: str | None) -> list[ContainerView]:
+        """The oldest comes first. None stands for every user."""
+        return list(self._index.of_user(user))
+
+    def on_node(self, node: str) -> list[ContainerView]:
+        return list(self._stored.on_node.get(node, ()))
+
+    def using(self, key: Key) -> list[ContainerView]:
+        """Return the containers that use a network or volume."""
+        users = (self.by_key(each.definition.key) for each in self._state.colocation.users(key))
+        return [each for each in users if each and key in each.uses]
+
+    def array_names(self) -> list[str]:
+        return list(self._index.arrays)
+
+    def array(self, name: str) -> list[ContainerView]:
+        return list(self._index.arrays.get(name, ()))
+
+    def count_by_phase(self) -> Counter[tuple[Phase, bool]]:
+        """The flag beside the phase says whether the containers are paused."""
+        return self._stored.phases.copy()
+
+    # The answers below count what is still being stored too. They are for checks, not for showing.
+
+    def is_name_taken(self, name: str) -> bool:
+        return self._state.containers.has_name(name)
+
+    def weight(self, user: str | None) -> int:
+        """Return the sum of `Spec.weight` over a user's containers, or with None over all."""
+        return self._state.weights[user]
+
+    def all_accepted(self) -> list[ContainerView]:
+        return list(self._state.containers)

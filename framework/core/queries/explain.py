@@ -1,0 +1,173 @@
+"""Answers `stower why`: why a container waits, or why it runs where it does."""
+
+import math
+from collections.abc import Iterator
+
+from stower.common.model.values import replace
+from stower.common.text.units import plural, show_seconds, some
+from stower.framework.core.model.answers import Ahead, Cause, Explanation
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.slices import Sliced
+from stower.framework.core.model.status import Choice, Phase, Running
+from stower.framework.core.placement.diagnosis import MOST_NAMED
+from stower.framework.core.placement.holds import hold_due
+from stower.framework.core.placement.preemption import find_evictions
+from stower.framework.core.queries.advice import what_would_help
+from stower.framework.core.queries.queue import QueueQueries
+from stower.framework.core.queries.reasons import Reasons
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.equivalence_class import EquivalenceClass, class_key
+
+_GROUNDS = {
+    "pack": "the node that fits with the least loss of room that others could use",
+    "spread": "the emptiest node that fits",
+    "best-fit": "the node that fits with the least left over",
+    "group": "the node with most room for those that share its network or volume",
+    "image": "a node with both room and its image",
+    "spare": "a node with room and with a volume that it could claim",
+    "site": "the best node of the site whose turn it was in its group",
+    "offer": "a node with room that was on offer",
+    "hold": "the node that was held for it",
+    "preemption": "the node on which others were preempted for it",
+}
+_COUNTED_AT_ONCE = 500
+
+
+def show_choice(choice: Choice, node: str) -> str:
+    kind, _, tie = choice.ground.partition(":")
+    if not kind:
+        return f"started directly on {node}"
+    flavor = f", as the flavor {choice.flavor}" if choice.flavor else ""
+    return f"{f'where {tie}' if tie else _GROUNDS[kind]}, with {choice.free} free before it{flavor}"
+
+
+class Explainer:
+    def __init__(self, reasons: Reasons, queue: QueueQueries) -> None:
+        self.reasons = reasons
+        self.view = reasons.view
+        self._queue = queue
+
+    def why(self, stored: ContainerView) -> Sliced[Explanation]:
+        status, name = stored.status, stored.name
+        if status.is_starting:
+            container = self.reasons.live(stored)
+            if container and container.status.phase is Phase.BLOCKED:
+                return (
+                    yield from self.blocked(container, "queued", self.reasons.blocked(container))
+                )
+            if container and (eq_class := self.view.state.queue.class_of.get(container)):
+                return (yield from self.waiting(eq_class, container, "queued"))
+            return Explanation(name, "starting", (yield from self.reasons.of(stored)), status.node)
+        if stored.phase is Phase.CREATED:
+            return Explanation(name, "created", status.error or "it has not been started")
+        reason, notes = show_choice(status.choice, status.node), self._notes(stored)
+        if stored.phase is not Phase.RUNNING:
+            if status.node:
+                notes.append(f"It ran on {status.node}: {reason}.")
+            reason = status.error or f"it exited with {status.exit_code}"
+        return Explanation(name, stored.phase.value, reason, status.node, notes=tuple(notes))
+
+    def blocked(
+        self, container: Container, state: str, reason: str, newcomers: int = 0
+    ) -> Sliced[Explanation]:
+        notes, advice = self._notes(container), []
+        if gang := container.spec.gang:
+            groups = self.view.state.groups
+            missing = (
+                gang.size - len(groups.blocked_gangs.get(class_key(container), ())) - newcomers
+            )
+            if missing > 0:
+                advice.append(f"starting {missing} more with stower.gang={gang.name}:{gang.size}")
+                running = [m.name for m in groups.gang_of(container.spec) if m.status.task]
+                if running and container.status.started_at:
+                    notes.append(f"A gang starts only as a whole, so restart {some(running)} too.")
+        explanation = Explanation(
+            container.name, state, reason, notes=tuple(notes), help=tuple(advice)
+        )
+        return (yield from self._with_position(explanation, container))
+
+    def waiting(
+        self, eq_class: EquivalenceClass, container: Container, state: str
+    ) -> Sliced[Explanation]:
+        notes = (*self._notes(container), *self._hold_notes(eq_class, container))
+        reason, over, diagnosis = yield from self.reasons.judge(eq_class, container)
+        causes = diagnosis.causes if diagnosis else []
+        explanation = Explanation(
+            container.name,
+            state,
+            self.reasons.with_pool(container, reason),
+            ruled_out=tuple(
+                Cause(c.obstacle.value, len(c.nodes), c.text, c.details) for c in causes
+            ),
+            notes=notes,
+        )
+        explanation = yield from self._with_position(explanation, container)
+        advice = list(what_would_help(self.view, eq_class, container, over, diagnosis))
+        if explanation.ahead and over is None:
+            leave = ", if the operator allows you one" if container.spec.confined else ""
+            highest = self._queue.highest_priority()
+            advice.append(f"a priority above {highest}, which would put it first{leave}")
+        sites, known = {}, self.view.state.ledger.sites
+        if diagnosis and causes and not diagnosis.need.node and len(known) > 1:
+            for site in sorted(known)[:MOST_NAMED]:
+                if eq_class:  # The class may have been placed during a pause.
+                    sites[site] = str(
+                        (yield from self.reasons.diagnose(eq_class, container, site))[1]
+                    )
+        return replace(explanation, help=tuple(advice), sites=sites)
+
+    def _with_position(self, explanation: Explanation, container: Container) -> Sliced[Explanation]:
+        is_draft = container not in self.view.state.containers
+        length, position, ahead = len(self._queue) + is_draft, 1, []
+        for other in self._queue.in_order(container if is_draft else None):
+            if other.id == container.id:
+                break
+            if position <= MOST_NAMED:
+                ahead.append(_ahead(other, container))
+            position += 1
+            if position % _COUNTED_AT_ONCE == 0:
+                yield
+        return replace(explanation, position=position, queue_length=length, ahead=tuple(ahead))
+
+    def _notes(self, container: ContainerView) -> list[str]:
+        status, notes = container.status, []
+        if status.task and not self.view.node(status.node).ready:
+            notes.append(
+                f"{status.node} is unreachable. This lasts until it returns or is forgotten."
+            )
+        if status.preemptions:
+            notes.append(f"It has been preempted {plural(status.preemptions, 'time')}.")
+        if container.is_being_evicted and container.wanted:
+            notes.append("It is being stopped, and will join the queue again.")
+        if isinstance(status.run, Running) and status.run.deadline:
+            left = show_seconds(max(status.run.deadline - self.view.now, 0))
+            notes.append(f"Its time limit ends in {left}.")
+        notes += (f"Its sticky volume {given} is {name}." for given, name in status.claimed)
+        if status.claim.devices:
+            notes.append(f"It has GPU {', '.join(map(str, status.claim.devices))}.")
+        return notes
+
+    def _hold_notes(self, eq_class: EquivalenceClass, container: Container) -> Iterator[str]:
+        view = self.view
+        if own := view.holds.of(eq_class):
+            nodes = some(sorted({hold.node.name for hold in own}), MOST_NAMED)
+            holder = "its gang" if eq_class.gang else eq_class.first.name
+            left = hold_due(view, eq_class) - view.now
+            when = "once containers that have no time limit end"
+            if left < math.inf:
+                when = f"within {show_seconds(max(left, 0))}"
+            yield f"Room is held on {nodes} for {holder}, and will be free {when}."
+        if container not in view.state.containers:
+            evictions = find_evictions(view, eq_class)
+            if victims := [container.name_of(v) for each in evictions for v in each.victims]:
+                yield f"It would preempt {some(victims, MOST_NAMED)}."
+
+
+def _ahead(other: ContainerView, container: ContainerView) -> Ahead:
+    spec = other.spec
+    if spec.priority > container.spec.priority:
+        because = "higher priority"
+    else:
+        because = "earlier" if other.status.turn < container.status.turn else "smaller share"
+    user = spec.user if container.spec.knows(spec) else ""
+    return Ahead(container.name_of(other), user, spec.priority, because)

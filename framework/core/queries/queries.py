@@ -1,0 +1,69 @@
+"""The one way in which the API reads the core."""
+
+from collections.abc import Sequence
+
+from stower.common.trust.identity import Identity
+from stower.framework.core.autoscaler.autoscaler import Autoscaler
+from stower.framework.core.model.answers import Explanation
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.events import CreateContainer
+from stower.framework.core.model.slices import Sliced
+from stower.framework.core.placement.overlay import Overlay
+from stower.framework.core.placement.scheduler import Scheduler
+from stower.framework.core.queries.containers import ContainerQueries
+from stower.framework.core.queries.explain import Explainer
+from stower.framework.core.queries.images import ImageQueries
+from stower.framework.core.queries.nodes import NodeQueries
+from stower.framework.core.queries.pool import PoolQueries
+from stower.framework.core.queries.preview import preview
+from stower.framework.core.queries.queue import QueueQueries
+from stower.framework.core.queries.reasons import Reasons
+from stower.framework.core.queries.shared import SharedQueries
+from stower.framework.core.queries.stored import StoredRecords
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.revocations import FrameworkRevocations
+
+
+class Queries:
+    def __init__(
+        self,
+        state: ClusterState,
+        stored: StoredRecords,
+        scheduler: Scheduler,
+        autoscaler: Autoscaler,
+        revocations: FrameworkRevocations,
+    ) -> None:
+        self._state = state
+        self._stored = stored
+        self._scheduler = scheduler
+        self._autoscaler = autoscaler
+        self._revocations = revocations
+        self.containers = ContainerQueries(state, stored)
+        self.queue = QueueQueries(state, stored, scheduler.caches.shares)
+        self.nodes = NodeQueries(state, stored, scheduler.caches)
+        self.images = ImageQueries(state, stored)
+        self.shared = SharedQueries(state, stored)
+        self.pool = PoolQueries(autoscaler, stored, self.nodes)
+
+    def reasons(self, now: float) -> Reasons:
+        """A listing keeps one of these, so that it looks at the nodes once for each class."""
+        return Reasons(self._view(now), self._autoscaler.says)
+
+    def why(self, container: ContainerView, now: float) -> Sliced[Explanation]:
+        return self._explainer(now).why(container)
+
+    def preview(self, members: Sequence[CreateContainer], now: float) -> Sliced[Explanation]:
+        """Say what would become of these if they were started now. Raise what that would raise."""
+        return preview(self._explainer(now), self._scheduler.parking, members)
+
+    def is_revoked(self, identity: Identity) -> bool:
+        return self._revocations.covers(identity)
+
+    def has_unconfirmed_revocations(self) -> bool:
+        return bool(self._revocations.unconfirmed())
+
+    def _view(self, now: float) -> Overlay:
+        return Overlay(self._state, self._scheduler.caches, now)
+
+    def _explainer(self, now: float) -> Explainer:
+        return Explainer(self.reasons(now), self.queue)

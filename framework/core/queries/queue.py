@@ -1,0 +1,59 @@
+"""The containers that wait, their order, and each user's share."""
+
+from collections.abc import Iterator
+
+from stower.common.model.resources import NOTHING, Resources
+from stower.framework.core.model.answers import OfferRecord, UserShare
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.policy import UNLIMITED
+from stower.framework.core.model.spec import Spec
+from stower.framework.core.placement.shares import Shares
+from stower.framework.core.queries.stored import StoredRecords
+from stower.framework.core.state.cluster import ClusterState
+
+
+class QueueQueries:
+    def __init__(self, state: ClusterState, stored: StoredRecords, shares: Shares) -> None:
+        self._state = state
+        self._stored = stored
+        self._shares = shares
+
+    def __len__(self) -> int:
+        return sum(map(len, self._stored.waiting.values()))
+
+    def in_order(self, newcomer: ContainerView | None = None) -> Iterator[ContainerView]:
+        """Yield the containers that wait now. The caller may pause between two of them."""
+        rows = [list(each.values()) for each in self._stored.waiting.values()]
+        return self._shares.forecast([*rows, [newcomer] if newcomer else []])
+
+    def highest_priority(self) -> int:
+        return max((each.spec.priority for each in self._firsts()), default=0)
+
+    def longest_wait(self, now: float) -> float:
+        """Return how long the container that is next for any user has waited."""
+        return now - min((each.status.queued_at for each in self._firsts()), default=now)
+
+    def least_size(self, container: ContainerView) -> Resources:
+        return self._shares.least(container)
+
+    def gpu_limit(self, spec: Spec) -> int | None:
+        """Return the most GPUs that the quota allows a container with `--gpus all`."""
+        most, _ = self._shares.gpu_limits(spec)
+        return None if most == UNLIMITED else most
+
+    def shares(self) -> list[UserShare]:
+        stored, policy, rows = self._stored, self._state.policy, []
+        for user in sorted({*stored.waiting, *stored.claimed_by}):
+            used = stored.claimed_by.get(user, NOTHING)
+            share = used.dominant_share(self._state.ledger.capacity)
+            waiting = len(stored.waiting.get(user, ()))
+            rows.append(
+                UserShare(user, policy.weight(user), share, used, policy.quota(user), waiting)
+            )
+        return rows
+
+    def recent_offers(self) -> list[OfferRecord]:
+        return list(self._state.offer_history)
+
+    def _firsts(self) -> Iterator[ContainerView]:
+        return (each.peekitem(0)[1] for each in self._stored.waiting.values())

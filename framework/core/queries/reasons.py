@@ -1,0 +1,168 @@
+"""Says in one line why a container that has been started does not run yet.
+
+Nothing is kept for this while containers wait. A reason is worked out when it is asked for.
+"""
+
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
+
+from stower.common.text.units import show_bytes, show_milli, some
+from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.slices import Sliced
+from stower.framework.core.model.status import Blocked, Launching
+from stower.framework.core.placement.diagnosis import NO_NODES, Diagnosis, diagnose, why_no_node
+from stower.framework.core.placement.holds import barring_hold
+from stower.framework.core.placement.overlay import Overlay
+from stower.framework.core.placement.quotas import OverQuota, QuotaGate
+from stower.framework.core.placement.resolve import homes_for, is_unsettled, requirements_of
+from stower.framework.core.placement.selector import NodeSelector, hardest_first
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.dependencies import awaited_predecessor
+from stower.framework.core.state.equivalence_class import EquivalenceClass, class_key
+from stower.framework.core.state.node import NodeState
+
+BEING_STORED = "a change to it is being stored"
+
+
+class Judgement(NamedTuple):
+    reason: str
+    over_quota: OverQuota | None = None
+    diagnosis: Diagnosis | None = None  # This is None if the nodes are not what stands in the way.
+
+
+class Reasons:
+    def __init__(self, view: Overlay, pool_says: Callable[[Container], str]) -> None:
+        self.view = view
+        self._state = view.state
+        self._pool_says = pool_says
+        self._quotas = QuotaGate(view)
+        self._quotas_as_of = view.state.changes.length
+        self._known: dict[Hashable, str] = {}
+
+    def live(self, stored: ContainerView) -> Container | None:
+        """Return the core's own container, unless that has moved on to a phase not yet stored."""
+        container = self._state.containers.by_id.get(stored.id)
+        return container if container and container.phase is stored.phase else None
+
+    def of(self, stored: ContainerView) -> Sliced[str]:
+        """Return "" unless the container is queued or launching."""
+        if not stored.status.is_starting:
+            return ""
+        if (container := self.live(stored)) is None:
+            return BEING_STORED
+        return (yield from self.of_live(container))
+
+    def of_live(self, container: Container) -> Sliced[str]:
+        state = self._state
+        if isinstance(run := container.status.run, Launching):
+            return self._launching(container, run)
+        if isinstance(run, Blocked):
+            return self.blocked(container)
+        if plan := state.plans.awaiting_image.get(container):
+            return f"copying the image {container.spec.image} to {plan.node.name}"
+        if plan := state.plans.awaiting_offer.get(container):
+            return f"waiting for an offer of {plan.node.name}"
+        key: Hashable = (eq_class := state.queue.class_of[container])
+        if state.holds.by_node:  # A hold may bar some containers of a class, and not others.
+            spec = container.spec
+            key = (eq_class, state.policy.longest_run(spec), spec.confined, *spec.labels.items())
+        if key not in self._known:
+            self._known[key] = (yield from self.judge(eq_class, container)).reason
+        return self.with_pool(container, self._known[key])
+
+    def with_pool(self, container: Container, reason: str) -> str:
+        said = self._pool_says(container) if self._state.ledger.connected else ""
+        return said if said and reason == NO_NODES else "; ".join(filter(None, (said, reason)))
+
+    def _launching(self, container: Container, run: Launching) -> str:
+        text = f"starting on {container.status.node}"
+        if not self.view.node(container.status.node).ready:
+            return f"{text}, which is unreachable"
+        if container.delay:
+            return f"{text}: {container.delay}"
+        is_gated = container.spec.gang and not run.released
+        return f"{text}, with the rest of its gang" if is_gated else text
+
+    def blocked(self, container: Container, newcomers: int = 0) -> str:
+        """Return "" if nothing blocks it. `newcomers` more members of its gang are assumed."""
+        state, gang = self._state, container.spec.gang
+        if other := awaited_predecessor(state, container):
+            return f"it waits for {container.name_of(other)} to start"
+        if gang is None:
+            return ""
+        members = state.groups.blocked_gangs.get(class_key(container), {})
+        if (count := len(members) + newcomers) < gang.size:
+            return f"gang {gang.name} has {count} of its {gang.size} members"
+        for member in members:
+            if other := awaited_predecessor(state, member):
+                return f"{member.name} of its gang waits for {container.name_of(other)} to start"
+        return ""
+
+    def over_quota(self, eq_class: EquivalenceClass) -> OverQuota | None:
+        if self._quotas_as_of != (length := self._state.changes.length):
+            self._quotas, self._quotas_as_of = QuotaGate(self.view), length
+        return self._quotas.check(eq_class)
+
+    def judge(self, eq_class: EquivalenceClass, container: Container) -> Sliced[Judgement]:
+        over = self.over_quota(eq_class)
+        text = why_no_node(requirements_of(self.view, container), self._state.ledger)
+        if text and not (text == NO_NODES and over):
+            return Judgement(text, over)
+        if over is not None:
+            return Judgement(self._quota(eq_class, over), over)
+        placed, diagnosis = yield from self.diagnose(eq_class, container)
+        text = str(diagnosis)
+        if (gang := eq_class.gang) and placed < gang.size:
+            text = f"gang {gang.name} has room for {placed} of {gang.size}; then {text}"
+        if firm := {hold.node.name for hold in self.view.holds.of(eq_class) if hold.firm}:
+            text += f"; preempting on {some(sorted(firm))}"
+        return Judgement(text, None, diagnosis)
+
+    def diagnose(
+        self, eq_class: EquivalenceClass, container: Container, site: str | None = None
+    ) -> Sliced[tuple[int, Diagnosis]]:
+        """For a gang, look at its first member that finds no room, and count those before it."""
+        view = self.view.fork()
+        selector = NodeSelector(view, eq_class)
+        for member in hardest_first(eq_class.front()) if eq_class.gang else ():
+            sizes = [each.resources for each in member.spec.flavors]
+            least = sizes.index(member.spec.least) if sizes else None
+            container = member
+            if not selector.try_assume(member, flavor=least):
+                break
+        placed = len(view.assignments)
+        if view.assignments and view.assignments[-1].container is container:
+            view.take_back()  # All have found room, so the last is not in its own way.
+        need = requirements_of(view, container)
+
+        def held_for(node: NodeState) -> str:
+            if (hold := barring_hold(view, eq_class, container, need, node)) is None:
+                return ""
+            holder = hold.eq_class.first if hold.eq_class else hold.container
+            if hold.eq_class.gang and container.spec.knows(holder.spec):
+                return f"gang {hold.eq_class.gang.name}"
+            return container.name_of(holder)
+
+        homes = None
+        if is_unsettled(need):
+            homes = {node.name for node in homes_for(view, need, container)}
+        return placed, (yield from diagnose(view, need, held_for, site, homes))
+
+    def _quota(self, eq_class: EquivalenceClass, over: OverQuota) -> str:
+        policy, usage, user = self._state.policy, self._state.usage, eq_class.user
+        if not over.excess:
+            part, count = policy.supervisor_fraction, usage.supervisors.total()
+            return f"supervisors may take {part:.0%} of the cluster, and that is used up by {count}"
+        used, quota = usage.of(user), policy.quota(user)
+        assert quota is not None
+        limits = []
+        if over.excess.milli_cpus:
+            limits.append(f"{show_milli(used.milli_cpus)} of {show_milli(quota.milli_cpus)} CPU")
+        if over.excess.memory:
+            limits.append(f"{show_bytes(used.memory)} of {show_bytes(quota.memory)}")
+        if over.excess.milli_gpus:
+            limits.append(f"{show_milli(used.milli_gpus)} of {show_milli(quota.milli_gpus)} GPU")
+        text = f"over quota: {user} has {' and '.join(limits)}"
+        if over.eq_class is not eq_class:
+            text += f", and {over.eq_class.first.name} is next for it"
+        return text

@@ -1,0 +1,38 @@
+"""Which containers have to start before another can."""
+
+from collections.abc import Iterator
+
+from stower.framework.core.model.options import Gang
+from stower.framework.core.model.spec import CONTAINER
+from stower.framework.core.model.status import Blocked
+from stower.framework.core.state.cluster import ClusterState
+from stower.framework.core.state.container import Container
+
+
+def predecessors(state: ClusterState, container: Container) -> list[Container]:
+    """Return the containers that it links to, and those of its project that it starts after."""
+    run = container.status.run
+    ids = (*container.linked_ids, *(run.after if isinstance(run, Blocked) else ()))
+    return [state.containers.by_id[each] for each in ids if each in state.containers.by_id]
+
+
+def awaited_predecessor(state: ClusterState, container: Container) -> Container | None:
+    return next((each for each in predecessors(state, container) if each.status.is_starting), None)
+
+
+def prerequisites(state: ClusterState, container: Container) -> Iterator[Container]:
+    """Yield the container, and all that must start before it or with it, however indirectly."""
+    found, seen = [container], {container}
+    expanded: set[Gang] = set()
+    for each in found:
+        yield each
+        others = predecessors(state, each)
+        if each.spec.gang and each.spec.gang not in expanded:
+            expanded.add(each.spec.gang)
+            others += state.groups.gang_of(each.spec)
+        found += (other for other in dict.fromkeys(others) if other not in seen)
+        seen.update(others)
+
+
+def linked_to(state: ClusterState, target: Container) -> list[Container]:
+    return list(state.colocation.users((CONTAINER, target.id)))

@@ -1,0 +1,124 @@
+"""All that decides where a container can run. Containers with equal requirements wait together."""
+
+from collections.abc import Sequence
+from enum import Enum
+
+from stower.common.model.protocol import VOLUME, runtime_for
+from stower.common.model.resources import WHOLE, Port, Resources
+from stower.common.model.values import Value, replace
+from stower.framework.core.model.options import Split
+from stower.framework.core.model.policy import UNLIMITED
+from stower.framework.core.model.rules import Rule
+from stower.framework.core.model.shared import Key, SharedRecord
+from stower.framework.core.model.spec import Flavor
+from stower.framework.core.state.container import Container
+from stower.framework.core.state.node import NodeState, is_named_by
+
+
+class CopyBlocker(Enum):
+    """Why an image cannot be copied to one more node at present."""
+
+    NO_SOURCE = "no source"
+    BUSY = "busy"
+
+
+class Requirements(Value, frozen=True, cache_hash=True):
+    runtime: str
+    resources: Resources
+    ports: tuple[Port, ...] = ()
+    node: str = ""  # If this is set, no other node will do.
+    image_ids: tuple[str, ...] = ()  # A node that has one of these images is preferred.
+    image_fingerprint: str = ""
+    image_architecture: str = ""
+    local_image: str = ""  # The image's name, if a node that lacks it needs a copy from another.
+    uses: tuple[Key, ...] = ()
+    devices: tuple[int, ...] = ()  # If these are set, no other GPUs will do.
+    gpu_ids: tuple[str, ...] = ()  # The same cards by UUID. `on` finds their positions.
+    all_gpus: bool = False  # `resources` is then the least that the container could get.
+    not_on: str = ""  # This node has just failed the container's launch.
+    constraints: tuple[Rule, ...] = ()
+    affinities: tuple[Rule, ...] = ()
+    self_affinities: tuple[Rule, ...] = ()  # These affinities also name the container itself.
+    strategy: str = ""
+    confined: bool = False
+    interruptible: bool = False  # The container would lose nothing but time with a spot machine.
+    supervisor: bool = False
+    writes: tuple[str, ...] = ()
+    sticky: tuple[SharedRecord, ...] = ()  # The container has yet to claim these volumes.
+    flavors: tuple[Flavor, ...] = ()  # The preferred comes first. `resources` is then the least.
+    split: Split | None = None
+    group: tuple[str, str] = ("", "")  # The user and the name of the group that is split.
+
+    # The rest depends on the cluster. `placement/resolve.py` fills it in, and may set `node`.
+    disk: int = 0  # The volumes that it uses and that have no node yet take this much.
+    region: str | None = None
+    tied_by: str = "its files are"  # These words say why only `node` will do.
+    must_hold: tuple[Key, ...] = ()  # Its node must have these networks and volumes already.
+    waits: str = ""  # Why no node will do at present.
+    most_gpus: int = UNLIMITED  # The user's quota allows `all_gpus` no more than this.
+    gpus_left: int = UNLIMITED  # So much of that quota is left at present.
+    copy_blocker: CopyBlocker | None = None
+
+    @classmethod
+    def of(cls, container: Container) -> "Requirements":
+        spec, binding = container.spec, container.status.binding
+        pinned = binding.has_files and not spec.fresh_runs
+        pull_failed = container.pull_failed and bool(spec.image_ids)
+        local = not pinned and (spec.image_is_local or pull_failed)
+        need = cls(
+            runtime_for(spec.image),
+            spec.resources.at_least(container.reserved) if container.reserved else spec.resources,
+            spec.ports,
+            node=binding.node if pinned else "",
+            image_ids=() if pinned else spec.image_ids,
+            image_fingerprint="" if pinned else spec.image_fingerprint,
+            image_architecture=spec.image_architecture if local else "",
+            local_image=spec.image if local else "",
+            uses=container.uses,
+            devices=binding.devices if pinned else (),
+            gpu_ids=binding.gpu_ids if pinned else spec.gpu_ids,
+            not_on=container.suspect.node if container.suspect and not pinned else "",
+            constraints=spec.constraints,
+            affinities=spec.affinities,
+            self_affinities=tuple(r for r in spec.affinities if is_named_by(r, container)),
+            strategy=spec.strategy,
+            confined=spec.confined,
+            interruptible=spec.interruptible and not _has_volumes(container),
+            supervisor=spec.supervisor,
+            writes=container.writes,
+        )
+        if spec.sticky:
+            sticky = container.unclaimed
+            rules = (rule for each in sticky for rule in each.terms.constraints)
+            need = replace(need, sticky=sticky, constraints=(*need.constraints, *rules))
+        if spec.flavors and not pinned:
+            need = replace(need, flavors=spec.flavors, resources=spec.least)
+        if spec.all_gpus and not pinned:
+            need = replace(need, all_gpus=True, resources=replace(need.resources, milli_gpus=WHOLE))
+        if spec.split and not pinned:
+            need = replace(need, split=spec.split, group=(spec.user, container.group))
+        return need
+
+    @property
+    def image_key(self) -> str:
+        return self.image_fingerprint or self.image_ids[0]
+
+    def on(self, node: NodeState) -> "Requirements":
+        """Return the requirements on one node: with the number of GPUs, or the very cards."""
+        if self.all_gpus:
+            gpus = max(min(node.resources.capacity.milli_gpus, self.most_gpus), WHOLE)
+            return replace(self, resources=replace(self.resources, milli_gpus=gpus))
+        if self.gpu_ids:
+            return replace(self, devices=node.devices_named(self.gpu_ids))
+        return self
+
+    def narrowed(self, flavor: Flavor) -> "Requirements":
+        return replace(self, resources=flavor.resources, flavors=(flavor,))
+
+    def sizes(self) -> Sequence["Requirements"]:
+        """Return the requirements in each of the flavors, with the preferred one first."""
+        return list(map(self.narrowed, self.flavors)) if self.flavors else (self,)
+
+
+def _has_volumes(container: Container) -> bool:
+    return bool(container.spec.sticky) or any(kind == VOLUME for kind, _ in container.uses)

@@ -1,0 +1,58 @@
+"""Asks the framework every kind of question, at moments when it is busy."""
+
+from random import Random
+
+from stower.framework.core.model.events import CreateContainer, Refusal
+from stower.framework.core.model.saved import Saved
+from stower.framework.core.model.slices import complete
+from stower.framework.core.model.status import Status
+from tests.sim.violation import require
+
+
+class Reader:
+    def __init__(self, world, seed):
+        self._world = world
+        self._random = Random(seed)  # The world's own source must not notice a reader.
+
+    def read_around(self, seconds):
+        if self._random.random() < 0.3:
+            self._world.clock.later(seconds + self._random.expovariate(300), self._read)
+
+    def _read(self):
+        framework = self._world.framework
+        if not framework.up:
+            return
+        queries, now = framework.core.queries, framework.reactor.seconds()
+        containers = queries.containers.of_user(None)
+        self._check_stored(containers)
+        reasons = queries.reasons(now)
+        for container in containers:
+            reason = complete(reasons.of(container))
+            require(
+                bool(reason) == container.status.is_starting, "a reason is missing", container.name
+            )
+        for container in self._random.sample(containers, min(len(containers), 2)):
+            complete(queries.why(container, now))
+            self._preview(queries, container.spec, now)
+        queries.queue.shares()
+        list(queries.queue.in_order())
+        list(map(queries.nodes.status, queries.nodes.names()))
+
+    def _check_stored(self, containers):
+        saved = Saved.load(self._world.framework.disk)
+        stored = {
+            key: (definition, saved.statuses.get(key, Status()))
+            for key, definition in saved.containers.items()
+        }
+        visible = {key: pair for key, pair in stored.items() if not pair[1].hidden}
+        shown = {each.id: (each.definition, each.status) for each in containers}
+        require(shown == visible, "what is shown is not what is stored")
+
+    def _preview(self, queries, spec, now):
+        count = self._random.randint(1, 3)
+        members = [CreateContainer(f"{n}dry".ljust(64, "0"), f"dry{n}", spec) for n in range(count)]
+        if not spec.array:
+            try:
+                complete(queries.preview(members, now))
+            except Refusal:
+                return

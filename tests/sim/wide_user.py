@@ -1,0 +1,182 @@
+"""A user who gives every command, and combines every option with every other."""
+
+from stower.common.model.protocol import NETWORK, VOLUME
+from stower.common.model.resources import NOTHING, Port
+from stower.common.model.values import replace
+from stower.framework.core.model import events
+from stower.framework.core.model.options import Gang, Split
+from stower.framework.core.model.rules import parse_rules
+from stower.framework.core.model.shared import SharedRecord
+from stower.framework.core.model.spec import CONTAINER, Flavor, Restart
+from tests.sim.user import ONE_PER_NODE, USERS, Job, User, may_be_outlived
+from tests.sim.world import room
+from tests.support.volumes import mounts
+
+FLAVORS = (Flavor("large", room(2)), Flavor("small", room(0.5)))
+NETWORKS = ("front", "back")
+
+# Each job option of `JobOptions` has some values here, or is chosen in `_options`.
+VALUES = {
+    "priority": [1, -1],
+    "queue_timeout": [0.0, 5.0, 50.0],
+    "time_limit": [2.0, 30.0],
+    "constraints": [parse_rules("disk==ssd"), parse_rules("disk!=~ssd"), parse_rules("site==s0")],
+    "affinities": [parse_rules("app==~web"), parse_rules("app==web")],
+    "strategy": ["spread", "best-fit"],
+    "preemptible": [True],
+    "supervisor": [True],
+    "split": list(Split),
+    "group": ["team"],
+    "user": USERS,
+    "stop_timeout": [-1, 0, 9999],
+    "reschedule_after": [5.0],
+    "auto_remove": [True],
+    "ports": [(Port(80),)],
+}
+ODDS = {"time_limit": 0.3, "preemptible": 0.3, "stop_timeout": 0.3, "user": 1, "priority": 0.3}
+
+
+class WideUser(User):
+    has_simple_rules = False
+
+    def _chance(self, odds):
+        return self._random.random() < odds
+
+    def _options(self):
+        random = self._random
+        options = {
+            name: random.choice(values)
+            for name, values in VALUES.items()
+            if self._chance(ODDS.get(name, 0.1))
+        }
+        options["cpus"] = random.choice([0.5, 1, 1, 2])
+        if self._chance(0.15):
+            options |= {"flavors": FLAVORS, "cpus": 0.5}
+        elif self._chance(0.2):
+            options["gpus"] = random.choice([2, 1, 0.5])
+        if self._chance(0.1):
+            options |= ONE_PER_NODE
+        if self._chance(0.2):
+            options |= mounts("many")
+        elif self._chance(0.3):
+            options |= self._volumes()
+        if self._chance(0.25):
+            options["uses"] = (*options.get("uses", ()), (NETWORK, self._network()))
+        return options
+
+    def _job(self):
+        return {
+            "seconds": self._random.choice([0.001, 0.5, 3, 20, None]),
+            "exit": self._random.choice([0, 0, 1]),
+            "stubborn": self._chance(0.3),
+            "graceful": self._chance(0.3),
+            "unstartable": self._chance(0.03),
+        }
+
+    def _network(self):
+        name = self._random.choice(NETWORKS)
+        self.ask(events.CreateShared(SharedRecord(NETWORK, name, name, 0.0)))
+        return name
+
+    def _with_link(self, options):
+        if not (self.jobs and self._chance(0.15)):
+            return options
+        target = self._world.ids[self._random.choice(list(self.jobs)[-3:])]
+        return options | {"uses": (*options.get("uses", ()), (CONTAINER, target))}
+
+    def _with_extras(self, options):
+        extras = super()._with_extras(dict(options))
+        return options if "flavors" in options and extras.get("gpus") else extras
+
+    def _add_job(self, name, request, options, gang=()):
+        reschedule = "reschedule_after" in options
+        may_repeat = reschedule or "preemptible" in options or "restart" in options
+        job = Job(request, "auto_remove" in options, reschedule, may_repeat, gang)
+        self.jobs[name] = job
+        return job
+
+    def _create_and_start(self, name, options, gang=()):
+        options = {"image": "job", "job": self._job()} | options
+        job = self._add_job(name, self._create(name, **options), options, gang)
+        if gang or self._chance(0.9):
+            job.starts.append(self.ask(events.StartContainer(name)))
+
+    def _submit_any(self):
+        kinds = [self._submit, self._submit_gang, self._submit_array, self._submit_service]
+        self._random.choices(kinds, weights=[5, 2, 1, 2])[0]()
+
+    def _submit(self):
+        options = self._with_link(self._options())
+        if "auto_remove" not in options and self._chance(0.15):
+            options |= {"restart": Restart.ON_FAILURE, "restart_limit": 2}
+        elif "auto_remove" not in options and self._chance(0.05):
+            options |= {"restart": Restart.ALWAYS, "job": self._job() | {"seconds": None}}
+        self._create_and_start(f"job{len(self.jobs)}", options)
+
+    def _submit_service(self):
+        name = f"job{len(self.jobs)}"
+        labels = {"com.docker.compose.project": "app", "com.docker.compose.service": name}
+        options = self._options() | {"user": "ann", "labels": labels}
+        if "sticky" not in options:
+            self._create_and_start(name, self._with_link(options))
+
+    def _submit_gang(self):
+        name = f"gang{len(self.jobs)}"
+        members = tuple(f"{name}-{rank}" for rank in range(self._random.randint(2, 3)))
+        alike = self._options() | {"gang": Gang(name, len(members))}
+        for refused in ("preemptible", "reschedule_after"):  # A gang may have neither.
+            alike.pop(refused, None)
+        for member in members:
+            size = {} if "flavors" in alike else {"cpus": self._random.choice([alike["cpus"], 1])}
+            self._create_and_start(member, self._with_link(alike | size), members)
+
+    def _submit_array(self):
+        name, options = f"array{len(self.jobs)}", self._options()
+        if "sticky" in options:
+            options["group"] = name
+        request = self._world.submit_array(name, 3, self._random.choice([0.5, 20]), **options)
+        self.requests[request] = self._world.framework.reactor
+        for index in range(3):
+            self._add_job(f"{name}-{index}", request, options).starts.append(request)
+
+    def _command(self, name):
+        acts = [super()._command, self._signal, self._rename, self._resize, self._tidy]
+        self._random.choices(acts, weights=[5, 3, 1, 1, 1])[0](name)
+
+    def _signal(self, name):
+        command = self._random.choice(
+            [
+                events.KillContainer(name, signal=15),
+                events.KillContainer(name, signal=10),
+                events.StopContainer(name, timeout=9999),
+                events.StopContainer(name, timeout=-1),
+            ]
+        )
+        assert may_be_outlived(command)
+        self.jobs[name].signalled = True
+        self._world.ask(command)  # Its answer may wait for as long as the container runs.
+
+    def _rename(self, name):
+        """The judge follows containers by name, so the old one is given back at once."""
+        container_id = self._world.ids[name]
+        loop = self._world.framework.loop
+        renames = (events.RenameContainer(container_id, each) for each in ("other", name))
+        numbered = [replace(each, request=self._world.next_request()) for each in renames]
+        self._world.framework.reactor.deliver(lambda: loop.submit(*numbered))
+
+    def _resize(self, name):
+        """Room is booked for an update that then leaves the size as it was."""
+        self.ask(events.ReserveRoom(name, room(3)))
+        if container := self._world.framework.core.state.containers.by_name.get(name):
+            self.ask(events.ChangeContainer(name, container.spec))
+        self.ask(events.ReserveRoom(name, NOTHING))
+
+    def _tidy(self, _name):
+        commands = [
+            events.RemoveShared(NETWORK, self._random.choice(NETWORKS)),
+            events.CreateShared(SharedRecord(VOLUME, "many", "many", 0.0), place=True),
+            events.TagImage("other:latest", ("sha256:other",)),
+            events.NoteDigest("other:latest", "sha256:digest"),
+            events.RevokeCertificates("user", "eve"),
+        ]
+        self.ask(self._random.choice(commands))
