@@ -1,11 +1,10 @@
 """What a core is: events in, one step out. It owns no disk, network or clock."""
 
+import heapq
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Generic, Protocol, TypeVar
-
-from sortedcontainers import SortedList
+from typing import Generic, Protocol, TypeVar
 
 from stower.common.model.values import Message, Value
 
@@ -26,36 +25,45 @@ class Step(Generic[Effect]):
     wake: float | None = None  # The core must be called again by this time, with or without events.
 
 
+# The second item counts the timers. It breaks ties, and so keeps keys from being compared.
+_Timer = tuple[float, int, Hashable, Callable[[], object]]
+_MOST_CANCELLED = 64
+
+
 class Timers:
     """Calls that are due at a time. Each has a key, by which it is replaced or cancelled."""
 
     def __init__(self) -> None:
-        self._order: SortedList[tuple[float, int, Any]] = SortedList()
-        self._entries: dict[Hashable, tuple[tuple[float, int, Any], Callable[[], object]]] = {}
-        # The count breaks ties in the order of setting, so that keys are never compared.
+        # A cancelled timer stays in the heap until it comes to the top, or the heap is rebuilt.
+        self._heap: list[_Timer] = []
+        self._by_key: dict[Hashable, _Timer] = {}
         self._count = 0
 
     def __contains__(self, key: Hashable) -> bool:
-        return key in self._entries
+        return key in self._by_key
 
     def set(self, key: Hashable, due: float, call: Callable[[], object]) -> None:
-        self.cancel(key)
         self._count += 1
-        entry = (due, self._count, key)
-        self._entries[key] = (entry, call)
-        self._order.add(entry)
+        timer = self._by_key[key] = (due, self._count, key, call)
+        heapq.heappush(self._heap, timer)
 
     def cancel(self, key: Hashable) -> None:
-        if (found := self._entries.pop(key, None)) is not None:
-            self._order.remove(found[0])
+        self._by_key.pop(key, None)
 
     def next_due(self) -> float | None:
-        return self._order[0][0] if self._order else None
+        if len(self._heap) > 2 * len(self._by_key) + _MOST_CANCELLED:
+            self._heap = sorted(self._by_key.values())
+        heap = self._heap
+        while heap and self._by_key.get(heap[0][2]) is not heap[0]:
+            heapq.heappop(heap)
+        return heap[0][0] if heap else None
 
     def fire(self, now: float) -> None:
-        while self._order and self._order[0][0] <= now:
-            _, call = self._entries.pop(self._order.pop(0)[2])
-            call()
+        while self._heap and self._heap[0][0] <= now:
+            _, _, key, call = timer = heapq.heappop(self._heap)
+            if self._by_key.get(key) is timer:
+                del self._by_key[key]
+                call()
 
 
 class Context(Generic[Effect]):

@@ -1,7 +1,6 @@
 """The framework's state machine. One step applies the events, and then runs the stages in order."""
 
 import functools
-from collections.abc import Callable
 from typing import assert_never
 
 from stower.common.model import protocol
@@ -17,6 +16,7 @@ from stower.framework.core.controllers.containers import ContainerCommands
 from stower.framework.core.controllers.evacuation import Evacuation
 from stower.framework.core.controllers.offers import Offers
 from stower.framework.core.controllers.resyncs import Resyncs
+from stower.framework.core.controllers.stages import Stages, StepStage
 from stower.framework.core.controllers.updates import UpdateCommands
 from stower.framework.core.controllers.waiting import Waiting
 from stower.framework.core.lifecycle.blocking import Blocking
@@ -88,21 +88,26 @@ class FrameworkCore(Core[Event, Effect]):
         self._resyncs = Resyncs(context, state)
         waiting = Waiting(context, state, scheduler, lifecycle, self._resyncs, self.queries.reasons)
 
-        # A stage runs only when those before it have nothing left to do.
-        self._stages: tuple[Callable[[], None], ...] = (
-            Evacuation(context, state, view, lifecycle).run,
-            functools.partial(pin_waiting_images, state),
-            functools.partial(refund_failed_launches, state),
-            functools.partial(follow_slots, state),
-            self._gangs.run,
-            blocking.run,
-            self.autoscaler.serve_arrivals,
-            self._schedule,
-            self._offers.run,
-            waiting.run,
-            self.autoscaler.run,
-            self._copy_images,
-            self._nodes.prune,
+        evacuation = Evacuation(context, state, view, lifecycle)
+
+        log, autoscaler, partial = state.changes, self.autoscaler, functools.partial
+        queue_topics = (log.enqueued, log.dequeued, log.ended_plans, log.holds)
+        self._stages = Stages(
+            log,
+            StepStage(evacuation.run, (log.containers, log.redescribed_nodes)),
+            StepStage(partial(pin_waiting_images, state), (log.images,)),
+            StepStage(partial(refund_failed_launches, state), (log.shared,)),
+            StepStage(partial(follow_slots, state), (log.slots,)),
+            StepStage(self._gangs.run, (log.gang_members,)),
+            StepStage(blocking.run, (log.dependents, log.gang_members, log.shared)),
+            StepStage(autoscaler.serve_arrivals, (log.redescribed_nodes,)),
+            StepStage(self._schedule, scheduler.topics, scheduler.has_work),
+            StepStage(self._offers.run, (), self._offers.has_work),
+            StepStage(waiting.run, (log.containers, *queue_topics), waiting.has_work),
+            StepStage(autoscaler.run, autoscaler.topics, autoscaler.has_work),
+            StepStage(self._copy_images, (log.image_copies,)),
+            StepStage(self._nodes.prune, (log.undescribed_nodes,)),
+            StepStage(self._tell_master, (log.redescribed_nodes, *queue_topics), self._may_ask),
         )
         for container in list(state.containers.by_key.values()):
             lifecycle.restore(container)
@@ -120,21 +125,18 @@ class FrameworkCore(Core[Event, Effect]):
         return isinstance(effect, protocol.Demand)  # A demand ends with the stream.
 
     def _decide(self) -> None:
-        while self._run_until_a_change():
-            pass
+        self._stages.run()
+
+    def _may_ask(self) -> bool:
+        """Timers and connections change what is asked for only while something waits."""
+        state = self.state
+        return bool(state.queue or state.plans.awaiting_offer)
+
+    def _tell_master(self) -> None:
         self._resyncs.ask_late_nodes()
         if (demand := self._demand.current()) != self._last_demand:
             self._last_demand = demand
             self.context.emit(demand)
-
-    def _run_until_a_change(self) -> bool:
-        changes = self.state.changes
-        length = changes.length
-        for stage in self._stages:
-            stage()
-            if changes.length != length:
-                return True
-        return False
 
     def _schedule(self) -> None:
         for decision in self.scheduler.run():

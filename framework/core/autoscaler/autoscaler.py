@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 from stower.common.config.settings import PoolSettings
 from stower.common.model.protocol import NodeChanged
@@ -24,6 +25,7 @@ from stower.framework.core.model.spec import Restart
 from stower.framework.core.placement.filters import never, places
 from stower.framework.core.placement.resolve import requirements_of
 from stower.framework.core.placement.scheduler import Scheduler
+from stower.framework.core.state.changes import Topic
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.equivalence_class import EquivalenceClass
@@ -71,8 +73,13 @@ class Autoscaler:
         self._passed_at = -math.inf
         self._pass_soon = True
         self._pass_at_once = False
+        self.topics: tuple[Topic[Any], ...] = ()
         if settings.types:
+            self.topics = (state.changes.containers, state.changes.nodes)
             self._offer_types()
+
+    def has_work(self) -> bool:
+        return bool(self.settings.types)
 
     def note_event(self) -> None:
         self._pass_soon = True

@@ -37,9 +37,10 @@ class Offers:
         self.in_hand[offer.id] = offer
         self._scheduler.plans.offered(self._state.ledger.node(offer.node))
 
+    def has_work(self) -> bool:
+        return bool(self.in_hand)
+
     def run(self) -> None:
-        if not self.in_hand:
-            return
         by_node: dict[str, list[Offer]] = {}
         for offer in self.in_hand.values():
             by_node.setdefault(offer.node, []).append(offer)

@@ -33,6 +33,9 @@ class Waiting:
         self._reasons = reasons
         self._unjudged: dict[Container, None] = {}  # The scheduler may have yet to try these.
 
+    def has_work(self) -> bool:
+        return bool(self._unjudged)
+
     def run(self) -> None:
         state = self._state
         for _, container in state.changes.enqueued.read(self):

@@ -9,7 +9,6 @@ from collections.abc import Hashable
 from stower.common.model.values import replace
 from stower.framework.core.lifecycle.replies import Until
 from stower.framework.core.lifecycle.runs import Lifecycle
-from stower.framework.core.model.options import Gang
 from stower.framework.core.model.spec import CONTAINER
 from stower.framework.core.model.status import Blocked, Phase, Queued
 from stower.framework.core.model.transitions import Trigger
@@ -52,7 +51,7 @@ class Blocking:
     def run(self) -> None:
         state, changes = self._state, self._state.changes
         due: dict[Container, None] = {}
-        for container in changes.containers.read(self):
+        for container in changes.dependents.read(self):
             if container.status.phase is Phase.BLOCKED:
                 due[container] = None
             if not container.status.is_starting:
@@ -62,16 +61,10 @@ class Blocking:
             if key[0] == CONTAINER:
                 due |= dict.fromkeys(state.colocation.users(key))
 
-        gangs: dict[Hashable, Gang] = {}
         for container in due:
             self._review(container)
-            if gang := container.spec.gang:
-                gangs[class_key(container)] = gang
-        classes = [entry[0] for entry in changes.enqueued.read(self)]
-        classes += (entry[0] for entry in changes.dequeued.read(self))
-        for eq_class in classes:
-            if eq_class.gang:
-                gangs[eq_class.key] = eq_class.gang
+        members = (*due, *changes.gang_members.read(self))
+        gangs = {class_key(each): each.spec.gang for each in members if each.spec.gang}
         for gang_key, gang in gangs.items():
             self._admit_whole_gangs(gang_key, gang.size)
 

@@ -56,10 +56,7 @@ class Gangs:
     def run(self) -> None:
         changes = self._state.changes
         failed = changes.failed_starts.read(self)
-        changed, ended_plans = changes.containers.read(self), changes.ended_plans.read(self)
-        if not self._members:
-            return
-        touched = (*changed, *(container for container, _ in ended_plans))
+        touched = changes.gang_members.read(self)
         for attempt in dict.fromkeys(filter(None, map(self._attempt_of.get, touched))):
             members = [m for m in self._members[attempt] if self._attempt_of.get(m) == attempt]
             if not self._advance(members, failed):

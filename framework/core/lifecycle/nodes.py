@@ -117,7 +117,7 @@ class NodeLifecycle:
 
     def prune(self) -> None:
         """Take a node out of the ledger once it is not described and nothing refers to it."""
-        for node in self._state.changes.nodes.read(self):
+        for node in self._state.changes.undescribed_nodes.read(self):
             if node.info is None and self._is_unused(node):
                 self._ledger.remove(node)
 

@@ -33,6 +33,7 @@ class ImageCopier:
     def __init__(self, context: Context[Effect], state: ClusterState) -> None:
         self._context = context
         self._ledger = state.ledger
+        self._changes = state.changes
         self._images = state.images
         self._inventory = state.inventory
         self._copies = state.inventory.copies
@@ -42,7 +43,7 @@ class ImageCopier:
         if (target, need.image_key) not in self._copies:
             target.incoming_images.add(need.image_key)
             self._copies[target, need.image_key] = ImageCopy(need, spec)
-            self._ledger.touch(target)
+            self._changes.image_copies.add(target)
 
     def replicate(self, name: str) -> None:
         """Copy an image from a pool's machine to a node that stays, if there is one to take it."""
@@ -59,8 +60,6 @@ class ImageCopier:
 
         Only a gang asks for more copies than may run, since its members are placed together.
         """
-        if not self._copies:
-            return []
         sources = Counter(copy.source for copy in self._copies.values() if copy.source)
         failures = []
         for (target, key), copy in self._copies.items():
@@ -93,6 +92,7 @@ class ImageCopier:
         else:
             self._avoid(target, event.key, event.error or "its engine does not list the image")
         self._ledger.inventory_changed(target)
+        self._changes.image_copies.add(target)
         return target
 
     def _avoid(self, target: NodeState, key: str, cause: str) -> None:

@@ -11,11 +11,11 @@ All other classes are active: the scheduler has yet to try them.
 """
 
 import itertools
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from enum import Enum
+from operator import itemgetter
 from typing import Any, NamedTuple
-
-from sortedcontainers import SortedDict
 
 from stower.framework.core.model.options import Split
 from stower.framework.core.model.policy import UNLIMITED
@@ -29,6 +29,7 @@ from stower.framework.core.state.equivalence_class import EquivalenceClass, Rank
 from stower.framework.core.state.requirements import Requirements
 
 BEFORE_ALL: Rank = (-UNLIMITED, 0, 0)
+_rank = itemgetter(0)
 
 
 class Blocker(Enum):
@@ -67,24 +68,23 @@ class _RankedClasses:
     """Some classes of each user, in order."""
 
     def __init__(self) -> None:
-        self.by_user: dict[str, SortedDict[Rank, EquivalenceClass]] = {}
+        self.by_user: dict[str, list[tuple[Rank, EquivalenceClass]]] = {}
 
     def add(self, eq_class: EquivalenceClass, rank: Rank) -> None:
-        if eq_class.user not in self.by_user:
-            self.by_user[eq_class.user] = SortedDict()
-        self.by_user[eq_class.user][rank] = eq_class
+        insort(self.by_user.setdefault(eq_class.user, []), (rank, eq_class), key=_rank)
 
     def discard(self, eq_class: EquivalenceClass, rank: Rank) -> None:
-        if (ranked := self.by_user.get(eq_class.user)) is not None:
-            ranked.pop(rank, None)
+        ranked = self.by_user.get(eq_class.user, [])
+        at = bisect_left(ranked, rank, key=_rank)
+        if at < len(ranked) and ranked[at][1] is eq_class:
+            del ranked[at]
             if not ranked:
                 del self.by_user[eq_class.user]
 
     def first(self, user: str, after: Rank = BEFORE_ALL) -> EquivalenceClass | None:
-        if (ranked := self.by_user.get(user)) is None:
-            return None
-        at = ranked.bisect_right(after)
-        return ranked.peekitem(at)[1] if at < len(ranked) else None
+        ranked = self.by_user.get(user, [])
+        at = bisect_right(ranked, after, key=_rank)
+        return ranked[at][1] if at < len(ranked) else None
 
 
 class Parking:
@@ -115,8 +115,8 @@ class Parking:
         if on_all_nodes or not eq_class:
             self.unschedulable.discard(eq_class)
         if eq_class:
-            self._spots[eq_class] = _Spot(eq_class.rank)
-            self.active.add(eq_class, eq_class.rank)
+            spot = self._spots[eq_class] = _Spot(eq_class.rank)
+            self.active.add(eq_class, spot.rank)
         else:
             self._resting.pop(eq_class, None)
 

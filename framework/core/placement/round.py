@@ -30,7 +30,7 @@ class Round:
     def __init__(
         self, view: Overlay, parking: Parking, opened: list[NodeState], eased: Collection[str]
     ) -> None:
-        self._view = view
+        self.view = view
         self._parking = parking
         self._opened = {node.name: node for node in opened if node.ready}
         self._eased = eased
@@ -46,8 +46,8 @@ class Round:
 
     def __iter__(self) -> Iterator[EquivalenceClass]:
         users = {*self._parking.active.by_user, *self._lots, *self._eased}
-        heads = (self._next_of(user, BEFORE_ALL) for user in users)
-        heap = [(self._standing(each), each) for each in heads if each is not None]
+        heads = list(filter(None, (self._next_of(user, BEFORE_ALL) for user in users)))
+        heap = [(self._standing(each, len(heads) > 1), each) for each in heads]
         heapq.heapify(heap)
         while heap:
             _, eq_class = heapq.heappop(heap)
@@ -58,19 +58,21 @@ class Round:
             if self.among is not None or has_missed:
                 self._measure_again()
             if (head := self._next_of(eq_class.user, rank)) is not None:
-                heapq.heappush(heap, (self._standing(head), head))
+                heapq.heappush(heap, (self._standing(head, bool(heap)), head))
 
-    def _standing(self, eq_class: EquivalenceClass) -> Standing:
-        return standing(self._view, eq_class)
+    def _standing(self, eq_class: EquivalenceClass, has_rivals: bool) -> Standing:
+        return standing(self.view, eq_class) if has_rivals else (0, 0.0, BEFORE_ALL)
 
     def _measure_again(self) -> None:
-        if self._rooms_as_of != (length := self._view.state.changes.length):
+        if self._rooms_as_of != (length := self.view.state.changes.length):
             self._rooms = {}
             self._rooms_as_of = length
 
     def _next_of(self, user: str, after: Rank) -> EquivalenceClass | None:
         parking = self._parking
         found = [parking.active.first(user)]
+        if user not in self._lots and user not in self._eased:
+            return found[0]
         for lot in self._lots.get(user, ()):
             if index := parking.lots.get(lot.node, {}).get(lot):
                 if lot not in self._rooms:
@@ -86,7 +88,7 @@ class Round:
         rooms = set()
         for node in [self._opened[lot.node]] if lot.node else self._opened.values():
             if not (lot.constraints and node.broken_constraint(lot.constraints)):
-                most = most_beside_holds(self._view, node, lot.user, priority, lot.has_time_limit)
+                most = most_beside_holds(self.view, node, lot.user, priority, lot.has_time_limit)
                 rooms.add((most.milli_cpus, most.memory, min(most.milli_gpus, _usable_gpus(node))))
         if len(rooms) <= MOST_SORTED:
             return rooms

@@ -8,7 +8,7 @@ caller, as a `Decision`.
 """
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from stower.common.runtime.step import Context
 from stower.framework.core.model.events import Effect
@@ -21,6 +21,7 @@ from stower.framework.core.placement.preemption import find_evictions
 from stower.framework.core.placement.quotas import QuotaGate
 from stower.framework.core.placement.round import Round
 from stower.framework.core.placement.selector import NodeSelector
+from stower.framework.core.state.changes import Topic
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.equivalence_class import EquivalenceClass
@@ -62,6 +63,16 @@ class Scheduler:
         self._opened: dict[NodeState, None] = {}
         self._eased: set[str] = set()
         self._may_preempt: set[EquivalenceClass] = set()
+        log = state.changes
+        self.topics: tuple[Topic[Any], ...] = (
+            *(log.submitted, log.enqueued, log.dequeued, log.ended_plans, log.eased_users),
+            *(log.opened_nodes, log.disturbed_nodes, log.redescribed_nodes, log.removed_nodes),
+            *(log.shared, log.holds),
+        )
+
+    def has_work(self) -> bool:
+        """While containers wait, any change to a node or a container may bear on a hold."""
+        return bool(self._state.queue) or self._is_review_due
 
     def view(self) -> Overlay:
         return Overlay(self._state, self.caches, self._context.now)
@@ -185,15 +196,17 @@ class Scheduler:
             self._holds.park_over_quota(eq_class, over)
             return
         among = this_round.among if eq_class in self.parking.unschedulable else None
-        assignments = NodeSelector(self.view(), eq_class).select(among)
+        # Only a gang is tried out on its overlay, so all other classes can share one.
+        view = self.view() if eq_class.gang else this_round.view
+        assignments = NodeSelector(view, eq_class).select(among)
         if assignments and self._holds.hold_for_overtaken(eq_class, this_round.quotas):
-            assignments = NodeSelector(self.view(), eq_class).select(among)
+            assignments = NodeSelector(view, eq_class).select(among)
         if assignments:
             self._make_plans(assignments)
             if eq_class.gang:
                 yield GangPlanned(assignments)
             return
-        park(self.view(), self.parking, eq_class)
+        park(this_round.view, self.parking, eq_class)
         if eq_class in self._may_preempt:
             self._may_preempt.remove(eq_class)
             if self._state.running_preemptible:

@@ -23,7 +23,7 @@ class QueueQueries:
 
     def in_order(self, newcomer: ContainerView | None = None) -> Iterator[ContainerView]:
         """Yield the containers that wait now. The caller may pause between two of them."""
-        rows = [list(each.values()) for each in self._stored.waiting.values()]
+        rows = [sorted(each, key=each.__getitem__) for each in self._stored.waiting.values()]
         return self._shares.forecast([*rows, [newcomer] if newcomer else []])
 
     def highest_priority(self) -> int:
@@ -56,4 +56,4 @@ class QueueQueries:
         return list(self._state.offer_history)
 
     def _firsts(self) -> Iterator[ContainerView]:
-        return (each.peekitem(0)[1] for each in self._stored.waiting.values())
+        return (min(each, key=each.__getitem__) for each in self._stored.waiting.values())

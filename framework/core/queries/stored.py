@@ -4,9 +4,7 @@ being committed, and a crash would take those steps back. So what users are show
 
 from collections import Counter
 
-from sortedcontainers import SortedDict
-
-from stower.common.model.resources import NOTHING, Resources
+from stower.common.model.resources import Resources
 from stower.common.model.values import Value, replace
 from stower.common.runtime.step import Writes
 from stower.framework.core.model.container import ContainerView, Definition
@@ -18,7 +16,7 @@ from stower.framework.core.model.status import Desired, Phase, Status
 from stower.framework.core.state.collections import add_member, remove_member
 from stower.framework.core.state.container_index import ContainerIndex
 
-_WaitingKey = tuple[int, int, str]  # This is `ContainerView.rank`, and then the id.
+_ABSENT = Status(hidden=True)
 
 
 class StoredRecords:
@@ -26,7 +24,7 @@ class StoredRecords:
         self.commits = 0
         self.containers: ContainerIndex[ContainerView] = ContainerIndex()
         self.phases: Counter[tuple[Phase, bool]] = Counter()  # The flag says whether it is paused.
-        self.waiting: dict[str, SortedDict[_WaitingKey, ContainerView]] = {}  # By user.
+        self.waiting: dict[str, dict[ContainerView, tuple[int, int]]] = {}  # By user, with ranks.
         self.on_node: dict[str, dict[ContainerView, None]] = {}
         self.claimed_on: dict[str, Resources] = {}  # By node.
         self.claimed_by: dict[str, Resources] = {}  # By user.
@@ -60,7 +58,7 @@ class StoredRecords:
 
     def _delete(self, table: str, key: str) -> None:
         if table == "containers" and (container := self._by_id.pop(key, None)):
-            self._count(container, -1)
+            self._recount(container, container.status, _ABSENT)
             self.containers.remove(container)
             container.status = replace(container.status, desired=Desired.REMOVE, hidden=True)
         elif table == "shared":
@@ -74,52 +72,52 @@ class StoredRecords:
     def _add(self, container: ContainerView) -> None:
         self._by_id[container.id] = container
         self.containers.add(container)
-        self._count(container, 1)
+        self._recount(container, _ABSENT, container.status)
 
     def _set_definition(self, definition: Definition, status: Value | None) -> None:
         if (container := self._by_id.get(definition.id)) is None:
             self._add(ContainerView(definition, status if isinstance(status, Status) else Status()))
         else:
-            self._count(container, -1)
             self.containers.set_definition(container, definition)
-            self._count(container, 1)
+            self._recount(container, container.status, container.status)
 
     def _set_status(self, container_id: str, status: Status) -> None:
         container = self._by_id.get(container_id)
         if container is not None and container.status is not status:
-            self._count(container, -1)
+            before = container.status
             self.containers.set_status(container, status)
-            self._count(container, 1)
+            self._recount(container, before, status)
 
-    def _count(self, container: ContainerView, sign: int) -> None:
-        status, user = container.status, container.spec.user
-        if not status.hidden:
-            self.phases[status.public_phase, status.paused] += sign
-        if status.is_waiting:
-            self._count_waiting(container, sign)
-        if node := status.node:
-            if sign > 0:
-                add_member(self.on_node, node, container)
-            else:
-                remove_member(self.on_node, node, container)
-        if claimed := status.claim.resources:
-            _add_resources(self.claimed_on, node, claimed, sign)
-            if not container.is_remnant:
-                _add_resources(self.claimed_by, user, claimed, sign)
+    def _recount(self, container: ContainerView, before: Status, after: Status) -> None:
+        user, old_node, node = container.spec.user, before.binding.node, after.binding.node
+        if not before.hidden:
+            self.phases[before.public_phase, before.paused] -= 1
+        if not after.hidden:
+            self.phases[after.public_phase, after.paused] += 1
 
-    def _count_waiting(self, container: ContainerView, sign: int) -> None:
-        user, key = container.spec.user, (*container.rank, container.id)
-        if sign < 0:
-            del self.waiting[user][key]
+        if after.is_waiting:
+            self.waiting.setdefault(user, {})[container] = container.rank
+        elif before.is_waiting:
+            del self.waiting[user][container]
             if not self.waiting[user]:
                 del self.waiting[user]
-        elif user in self.waiting:
-            self.waiting[user][key] = container
-        else:
-            self.waiting[user] = SortedDict({key: container})
+
+        if old_node != node:
+            remove_member(self.on_node, old_node, container)
+            if node:
+                add_member(self.on_node, node, container)
+
+        old_size, size = before.claim.resources, after.claim.resources
+        if old_size != size or old_node != node:
+            _move(self.claimed_on, old_node, old_size, node, size)
+            if not container.is_remnant:
+                _move(self.claimed_by, user, old_size, user, size)
 
 
-def _add_resources(sums: dict[str, Resources], key: str, amount: Resources, sign: int) -> None:
-    before = sums.pop(key, NOTHING)
-    if after := before + amount if sign > 0 else before - amount:
-        sums[key] = after
+def _move(
+    sums: dict[str, Resources], old_key: str, old_size: Resources, key: str, size: Resources
+) -> None:
+    if old_size and (left := sums.pop(old_key) - old_size):
+        sums[old_key] = left
+    if size:
+        sums[key] = sums[key] + size if key in sums else size

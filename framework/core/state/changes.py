@@ -1,7 +1,7 @@
 """The log of what has changed in the current step.
 
-Only the state writes to the log. Each stage of the core reads the topics that concern it, from
-where it last stopped, and the core empties the log at the end of the step.
+A change is logged under a topic. That makes the stages due which read the topic (`core.py` lists
+them), and each reads on from where it last stopped. The core empties the log after each step.
 
 Between steps the log is closed. Every change to the state is logged, so a query that tried to make
 one would raise.
@@ -23,12 +23,13 @@ class WriteOutsideStep(Exception):
 
 
 class Topic(Generic[T]):
-    __slots__ = ("_entries", "_log", "_positions")
+    __slots__ = ("_entries", "_log", "_positions", "stages")
 
     def __init__(self, log: "ChangeLog") -> None:
         self._log = log
         self._entries: list[T] = []
         self._positions: dict[object, int] = {}
+        self.stages = 0  # This has a bit for each stage that reads the topic.
 
     def add(self, entry: T) -> None:
         log = self._log
@@ -38,6 +39,7 @@ class Topic(Generic[T]):
             log.used_topics.append(self)
         self._entries.append(entry)
         log.length += 1
+        log.due_stages |= self.stages
 
     def read(self, reader: object) -> Collection[T]:
         """Return the distinct entries that this reader has not seen, oldest first."""
@@ -55,9 +57,12 @@ class ChangeLog:
     def __init__(self) -> None:
         self.is_open = True
         self.length = 0  # This counts all entries ever made.
+        self.due_stages = 0
         self.used_topics: list[Topic[Any]] = []
 
         self.containers: Topic[Container] = Topic(self)
+        self.gang_members: Topic[Container] = Topic(self)  # This includes changes to their plans.
+        self.dependents: Topic[Container] = Topic(self)  # These are blocked, or have followers.
         self.submitted: Topic[Container] = Topic(self)  # These have been started anew.
         self.failed_starts: Topic[Container] = Topic(self)
 
@@ -72,9 +77,11 @@ class ChangeLog:
         self.opened_nodes: Topic[NodeState] = Topic(self)  # They may now take a waiting container.
         self.disturbed_nodes: Topic[NodeState] = Topic(self)  # Their plans may no longer be sound.
         self.redescribed_nodes: Topic[NodeState] = Topic(self)  # They may suit other containers.
+        self.undescribed_nodes: Topic[NodeState] = Topic(self)
         self.removed_nodes: Topic[NodeState] = Topic(self)
 
         self.images: Topic[str] = Topic(self)  # A node has gained or lost the image with this id.
+        self.image_copies: Topic[NodeState] = Topic(self)  # A copy to it is due or has ended.
         self.shared: Topic[Key] = Topic(self)  # A network or volume, or its users, have changed.
         self.slots: Topic[Slot] = Topic(self)  # These slots have gained or lost a volume.
 

@@ -142,23 +142,29 @@ class ClusterState:
         add_count(self.weights, container.spec.user, weight)
 
     def _reindex(self, container: Container, before: Status) -> None:
+        definition, status = container.definition, container.status
+        phase = status.run.phase
         self.changes.containers.add(container)
-        self._file(container)
-        self._book(container, before)
+        if phase is Phase.QUEUED:
+            self._file(container)
+        elif container in self._filed:
+            self._unfile(container)
+        if status.binding.node or before.binding.node:
+            self._book(container, before)
         self._count(container, before)
-        self.sticky.update_member(container)
-        status = container.status
-        is_running = status.phase is Phase.RUNNING
-        _keep(self.running_preemptible, container, is_running and container.spec.preemptible)
-        _keep(self.leaving, container, status.desired is Desired.REMOVE and not status.hidden)
-        if self.colocation.users(key := (CONTAINER, container.id)):
+        if status.slot is not None:
+            self.sticky.update_member(container, status.slot)
+        if definition.spec.preemptible:
+            _keep(self.running_preemptible, container, phase is Phase.RUNNING)
+        if status.desired is Desired.REMOVE:
+            _keep(self.leaving, container, not status.hidden)
+        if phase is Phase.BLOCKED or definition.id in self.groups.followers:
+            self.changes.dependents.add(container)
+        if self.colocation.users(key := (CONTAINER, definition.id)):
             self.changes.shared.add(key)
 
     def _file(self, container: Container) -> None:
         """A queued container is in the queue or has a plan, and no other container has either."""
-        if container.status.phase is not Phase.QUEUED:
-            self._unfile(container)
-            return
         need = Requirements.of(container)
         if self._filed.get(container) != need:
             self._unfile(container)
@@ -178,19 +184,20 @@ class ClusterState:
     def _book(self, container: Container, before: Status) -> None:
         """Bring the container's node up to date, and the node that it had before."""
         status, ledger = container.status, self.ledger
-        if before.node:
-            node = ledger.nodes[before.node]
-            if before.task and (before.task, before.node) != (status.task, status.node):
-                ledger.set_claim(node, before.task, None)
-            if before.node != status.node:
+        old_name, name = before.binding.node, status.binding.node
+        if old_name:
+            node, old_task = ledger.nodes[old_name], before.task
+            if old_task and (old_task, old_name) != (status.task, name):
+                ledger.set_claim(node, old_task, None)
+            if old_name != name:
                 node.containers.remove(container)
                 self._neighbour_changed(node)
-        if status.node:
-            node = ledger.ensure(status.node)
-            if before.node != status.node:
+        if name:
+            node = ledger.ensure(name)
+            if old_name != name:
                 node.containers.put(container)
-            if isinstance(status.run, OnNode):
-                ledger.set_claim(node, status.task, status.run.claim.at_least(container.reserved))
+            if isinstance(run := status.run, OnNode):
+                ledger.set_claim(node, run.task, run.claim.at_least(container.reserved))
             self._neighbour_changed(node)
 
     def _neighbour_changed(self, node: NodeState) -> None:
@@ -201,14 +208,18 @@ class ClusterState:
 
     def _count(self, container: Container, before: Status) -> None:
         """Update the indexes in which a plan counts as a task does."""
-        plan, run = self.plans.get(container), container.status.run
+        spec, run = container.definition.spec, container.status.run
+        plan = self.plans.get(container) if run.phase is Phase.QUEUED else None
         taken = NOTHING
         if plan is not None:
             taken = plan.claim.resources
         elif isinstance(run, OnNode) and not container.is_remnant:
             taken = run.claim.at_least(container.reserved).resources
         self.usage.set(container, taken)
-        self.groups.update(container, before, plan)
+        if spec.gang:
+            self.changes.gang_members.add(container)
+        if spec.gang or spec.labels or spec.split:
+            self.groups.update(container, before, plan)
         for key in self.colocation.update(container, plan):
             self._reindex_shared(key)
 

@@ -9,7 +9,8 @@ from stower.framework.core.state.container import Container
 from stower.framework.core.state.requirements import Requirements
 
 Rank = tuple[int, int, int]  # The negated priority, the turn, and a serial number against ties.
-_Entry = tuple[float, int, str, Container]  # The id keeps two containers from being compared.
+# This is a longest run, a turn, and an id, which keeps two containers from being compared.
+_Entry = tuple[float, int, str, Container]
 
 
 def class_key(container: Container, need: Requirements | None = None) -> Hashable:
@@ -26,7 +27,7 @@ class EquivalenceClass:
         self.priority = first.spec.priority
         self.gang = first.spec.gang
         self._serial = serial
-        self._by_turn: SortedList[_Entry] = SortedList()
+        self._by_turn: SortedList[tuple[int, str, Container]] = SortedList()
         self._by_duration: SortedList[_Entry] | None = None  # This has only those with a limit.
         self._entries: dict[Container, _Entry] = {}
 
@@ -40,7 +41,7 @@ class EquivalenceClass:
         return (entry[-1] for entry in self._by_turn.islice(start, stop))
 
     def index(self, container: Container) -> int:
-        return self._by_turn.index((0.0, *self._entries[container][1:]))
+        return self._by_turn.index(self._entries[container][1:])
 
     @property
     def first(self) -> Container:
@@ -53,7 +54,7 @@ class EquivalenceClass:
 
     @property
     def rank(self) -> Rank:
-        return (-self.priority, self._by_turn[0][1], self._serial)
+        return (-self.priority, self._by_turn[0][0], self._serial)
 
     @property
     def is_incomplete(self) -> bool:
@@ -67,7 +68,7 @@ class EquivalenceClass:
     def add(self, container: Container, duration: float) -> None:
         entry = (duration, container.status.turn, container.id, container)
         self._entries[container] = entry
-        self._by_turn.add((0.0, *entry[1:]))
+        self._by_turn.add(entry[1:])
         if duration < math.inf:
             if self._by_duration is None:
                 self._by_duration = SortedList()
@@ -75,6 +76,6 @@ class EquivalenceClass:
 
     def remove(self, container: Container) -> None:
         entry = self._entries.pop(container)
-        self._by_turn.remove((0.0, *entry[1:]))
+        self._by_turn.remove(entry[1:])
         if self._by_duration is not None:
             self._by_duration.discard(entry)

@@ -189,6 +189,8 @@ class Ledger:
         if self.nodes.get(node.name) is not node:
             return False
         self._changes.nodes.add(node)
+        if node.info is None:
+            self._changes.undescribed_nodes.add(node)
         self.revision += 1
         node.revision = self.revision
         self._by_revision.pop(node, None)

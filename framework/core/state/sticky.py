@@ -94,9 +94,7 @@ class StickyIndex:
 
     # Updates.
 
-    def update_member(self, container: Container) -> None:
-        if (slot := container.status.slot) is None:
-            return
+    def update_member(self, container: Container, slot: Slot) -> None:
         if container.status.hidden:
             remove_member(self.members, slot, container)
         else:
