@@ -156,11 +156,15 @@ def places(need: Requirements, node: NodeState, empty: bool = False) -> int:
         if need.devices:
             gaps = [gap for device, gap in enumerate(gaps) if device in need.devices]
         count = min(count, sum(max(gap, 0) // part for gap in gaps) // devices)
-    if node.info and (size := sum(each.terms.size for each in need.sticky)):
-        spares = min(len(node.spares.get(each.family, ())) for each in need.sticky)
-        on_disk = node.info.disk // size if empty else node.free_disk // size + spares
-        count = min(count, max(on_disk, 1))
-    return count
+    return min(count, sticky_places(need, node, empty))
+
+
+def sticky_places(need: Requirements, node: NodeState, empty: bool = False) -> int:
+    """Return for how many such containers a node has sticky volumes, or the disk to make them."""
+    if node.info is None or not (size := sum(each.terms.size for each in need.sticky)):
+        return COUNTLESS
+    spares = min(len(node.spares.get(each.family, ())) for each in need.sticky)
+    return max(node.info.disk // size if empty else node.free_disk // size + spares, 1)
 
 
 def own_gaps(need: Requirements, node: NodeState) -> list[int]:

@@ -7,15 +7,16 @@ from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.holds import (
     HoldFinder,
     Search,
+    are_free_already,
     can_come_true,
-    has_been_drawn_away,
     is_within_budget,
+    no_longer_suits,
 )
 from stower.framework.core.placement.overlay import Overlay
 from stower.framework.core.placement.parking import Parking, Signal
 from stower.framework.core.placement.quotas import OverQuota, QuotaGate, asked_by
 from stower.framework.core.placement.round import hold_candidates, standing
-from stower.framework.core.placement.selector import front_members
+from stower.framework.core.placement.selector import NodeSelector, front_members
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.equivalence_class import EquivalenceClass
@@ -81,6 +82,10 @@ class HoldKeeper:
         finder = HoldFinder(view, eq_class, self._searches.get(eq_class))
         found = finder.find(front_members(view, eq_class))
         self._searches[eq_class] = finder.last_search
+        if found and are_free_already(found):  # A class that cannot use this room never will.
+            view.assume_holds(found)
+            if not NodeSelector(view, eq_class).select():
+                found = []
         if found:
             self._add(found)
             self._widen_later(found[0], WIDEN_SECONDS)
@@ -90,7 +95,7 @@ class HoldKeeper:
 
     def _add(self, holds: list[Hold]) -> None:
         self._holds.add(holds)
-        if holds[0].eq_class.gang:  # The arrangement that was found for it may be free already.
+        if are_free_already(holds):  # As their holder, the class may now use that room.
             self._state.ledger.wake(holds[0].node)
 
     def _widen_later(self, first: Hold, seconds: float) -> None:
@@ -135,12 +140,17 @@ class HoldKeeper:
         self._checked_at = self._state.changes.length
 
     def _is_sound(self, view: Overlay, hold: Hold) -> bool:
-        if (hold.need.uses or hold.need.split) and has_been_drawn_away(view, hold):
+        if no_longer_suits(view, hold):
             return False
         if hold.checked == hold.node.revision:
             return True
         hold.checked = hold.node.revision
         return can_come_true(view, hold)
+
+    def drop_unused(self, eq_class: EquivalenceClass) -> None:
+        """The class has found no node. If its room is free already, it lacks something else."""
+        if (holds := self._holds.of(eq_class)) and are_free_already(holds):
+            self._state.remove_holds(holds)
 
     def drop_over_quota(self) -> None:
         if self._holds.by_class:

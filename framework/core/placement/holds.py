@@ -7,13 +7,15 @@ before the hold is due.
 
 import itertools
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
-from stower.common.model.resources import NOTHING, Resources
+from stower.common.model.node_resources import NodeResources
+from stower.common.model.resources import NOTHING, Claim, Resources, tightest_devices
 from stower.common.model.values import replace
 from stower.framework.core.placement.colocation import Member, fit_together, tied_members
-from stower.framework.core.placement.filters import lacks_only_room, unsuited
+from stower.framework.core.placement.filters import lacks_only_room, sticky_places, unsuited
 from stower.framework.core.placement.overlay import Overlay
 from stower.framework.core.placement.projection import NodeProjection, Occupant, repels
 from stower.framework.core.placement.resolve import homes_for, is_unsettled, requirements_of
@@ -60,6 +62,7 @@ class HoldFinder:
         self._class = eq_class
         self._projections: dict[NodeState, NodeProjection] = {}
         self._ways: dict[NodeState, list[Occupant]] = {}  # Whose ends to wait for, on each node.
+        self._sticky_members: Counter[NodeState] = Counter()  # Each needs volumes of its own.
         self.last_search = last_search
 
     def find(self, members: Sequence[Member]) -> list[Hold]:
@@ -82,6 +85,8 @@ class HoldFinder:
             sized, projection = need.on(node), self._projections[node]
             projection.remove(self._ways.pop(node))
             projection.add(container, sized.resources)
+            if need.sticky:
+                self._sticky_members[node] += 1
             self._note_way(node, need)
             anchors |= {each: node.name for each, _ in tied}
             found.append(Hold(self._class, container, sized, node))
@@ -129,6 +134,8 @@ class HoldFinder:
 
     def _note_way(self, node: NodeState, need: Requirements) -> None:
         need, projection = need.on(node), self._project(node)
+        if need.sticky and self._sticky_members[node] >= sticky_places(need, node):
+            return
         if projection.welcomes(need) and (way := projection.to_outwait(need)) is not None:
             self._ways[node] = way
 
@@ -154,13 +161,28 @@ def can_come_true(view: Overlay, hold: Hold) -> bool:
     return False
 
 
-def has_been_drawn_away(view: Overlay, hold: Hold) -> bool:
-    """Return whether the holder's volumes or group now keep it off the node that is held for it."""
+def no_longer_suits(view: Overlay, hold: Hold) -> bool:
+    """Return whether the holder's volumes, group or image now keep it off the held node."""
+    if not (hold.need.uses or hold.need.split or hold.need.local_image):
+        return False
     container = hold.container if hold.eq_class.gang else hold.eq_class.first
     need = requirements_of(view, container)
     if unsuited(need, hold.node):
         return True
     return is_unsettled(need) and hold.node not in homes_for(view, need, container)
+
+
+def are_free_already(holds: Iterable[Hold]) -> bool:
+    """Return whether the room of all these holds is free together, as things are."""
+    rooms: dict[NodeState, NodeResources] = {}
+    for hold in holds:
+        if hold.node not in rooms:
+            rooms[hold.node] = hold.node.resources.copy()
+        room, size = rooms[hold.node], hold.need.resources
+        if not room.fits(size):
+            return False
+        room.set(hold, Claim(size, (), tightest_devices(size.milli_gpus, room.gaps)))
+    return True
 
 
 def hold_due(view: Overlay, eq_class: EquivalenceClass) -> float:

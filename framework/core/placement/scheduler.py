@@ -207,6 +207,7 @@ class Scheduler:
                 yield GangPlanned(assignments)
             return
         park(this_round.view, self.parking, eq_class)
+        self._holds.drop_unused(eq_class)
         if eq_class in self._may_preempt:
             self._may_preempt.remove(eq_class)
             if self._state.running_preemptible:
