@@ -37,8 +37,6 @@ def run():
                 each = 1e6 * seconds / load.CONTAINERS
                 yield cost(f"CPU time of the {name} for a container, {way}", each, "µs")
     yield from largest()
-    each = scale.behind(1000, unlike=True) / 1000
-    yield cost("CPU time for a task, with 1,000 waiting and no two alike", each, "ms")
 
 
 def largest():

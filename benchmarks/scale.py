@@ -114,6 +114,11 @@ def run():
     work = "CPU time for a placement, 100,000 waiting"
     yield compare(work, most, few, "µs", "1,000", at_most=1.5)
     yield compare(work, most, more, "µs", "10,000", at_most=1.5)
+    ten, unlike = least(
+        lambda unlike: behind(1000, unlike, kinds=100 if unlike else 10), (False, True)
+    )
+    work = "CPU time for a placement, 1,000 waiting and no two alike"
+    yield compare(work, unlike, ten, "µs", "10 shapes", at_most=3)
     yield from largest()
 
 
@@ -144,7 +149,7 @@ def reconnection(cluster, state):
 
 def listing(cluster, cause, label, rule):
     client = cluster.connect()
-    for number in range(20):  # Each line has a rule of its own, and so its own reason.
+    for number in range(20):  # Each class has a rule of its own, and so its own reason.
         waiting = config(20) | {
             "Labels": {label: rule.format(number), "stower.priority": str(number)}
         }
@@ -152,5 +157,5 @@ def listing(cluster, cause, label, rule):
     with longest_wait(cluster) as waits:
         client.call("GET", "/containers/json?all=1")
     return under(
-        f"longest wait during `ps -a`, with 20 lines queued {cause}", max(waits), 100, "ms"
+        f"longest wait during `ps -a`, with 20 classes queued {cause}", max(waits), 100, "ms"
     )

@@ -29,7 +29,7 @@ Time = Annotated[float, msgspec.Meta(ge=0, le=1e11)]
 
 
 class Decision(Value, frozen=True):
-    action: str  # "accept", "decline", "kill", "remove" or "refuse".
+    action: str  # This is "accept", "decline", "kill", "remove" or "refuse".
     node: str = ""
     offers: tuple[str, ...] = ()
     tasks: tuple[str, ...] = ()
@@ -44,7 +44,7 @@ class Decision(Value, frozen=True):
 
 
 class Header(Value, frozen=True):
-    """Begins a recording, and again each time that a framework goes on with the same file."""
+    """A header begins a recording, and recurs whenever a framework goes on with the same file."""
 
     stower_recording: int
     at: Time = 0.0
@@ -55,11 +55,11 @@ class Header(Value, frozen=True):
 class Entry(Value, frozen=True):
     at: Time
     events: tuple[Event, ...] = ()
-    decisions: tuple[Decision, ...] | None = None  # None if its author expects nothing special.
+    decisions: tuple[Decision, ...] | None = None  # None expects nothing in particular.
 
 
 def decisions_in(effects: Iterable[Effect]) -> Iterator[tuple[Decision, str]]:
-    """Each decision among the effects, with its explanation, if it has one."""
+    """Yield each decision among the effects, with its explanation, if it has one."""
     for effect in effects:
         match effect:
             case protocol.Accept(node=node, offers=offers, tasks=tasks):
@@ -109,7 +109,7 @@ class Recorder:
 
 
 def read(path: Path) -> Iterator[tuple[int, Header | Entry]]:
-    """Each line with its number. Blank lines and those that begin with # are skipped."""
+    """Yield each line with its number. Blank lines and those that begin with # are skipped."""
     latest: float | None = None
     with open_text(path) as file:
         for number, text in enumerate(iter(lambda: file.readline(LONGEST_LINE), ""), 1):

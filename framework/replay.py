@@ -16,8 +16,8 @@ from stower.framework.recording import Decision, Header
 @dataclass(frozen=True, slots=True)
 class Replayed:
     line: int
-    at: float  # Seconds since the recording began.
-    decisions: list[tuple[Decision, str]]  # With their explanations.
+    at: float  # This counts seconds since the recording began.
+    decisions: list[tuple[Decision, str]]  # Each has its explanation.
     recorded: tuple[Decision, ...] | None
 
     @property

@@ -48,12 +48,12 @@ log = logging.getLogger(__name__)
 class Options:
     home: Home
     driver: DriverFactory
-    masters: list[str | Endpoint]  # For the pool's machines to join.
+    masters: list[str | Endpoint]  # The pool's machines join these.
     listen: str
     record: Path | None
     settings: FrameworkSettings
     pool: PoolSettings
-    executor_flags: list[str]  # For those machines, which then have these runtimes.
+    executor_flags: list[str]  # Those machines get these flags, and then have these runtimes.
     runtimes: tuple[str, ...]
 
 
@@ -156,7 +156,7 @@ async def _lead(
 
 
 def _check_fit(saved: Saved, last_driver: str, options: Options) -> None:
-    """Whether what was stored goes with the options of this start."""
+    """Raise unless what was stored goes with the options of this start."""
     if saved.containers and last_driver != (driver := options.driver.abilities.driver):
         raise StowerError(
             f"its containers were made with --driver {last_driver}, not {driver}: "

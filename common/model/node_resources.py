@@ -20,7 +20,7 @@ class NodeResources:
         self.claims: dict[Hashable, Claim] = {}
         self.used = NOTHING
         self._ports: dict[int, list[Port]] = {}
-        self._devices: Counter[int] = Counter()  # Thousandths that are taken of each.
+        self._devices: Counter[int] = Counter()  # So many thousandths are taken of each GPU.
 
     def copy(self) -> "NodeResources":
         other = NodeResources(self._capacity)
@@ -48,7 +48,7 @@ class NodeResources:
 
     @property
     def gaps(self) -> tuple[int, ...]:
-        """How much of each GPU is free. Less than nothing, if others have overfilled it."""
+        """How much of each GPU is free. That is negative if others have overfilled the GPU."""
         if self._gaps is None:
             devices = range(self._capacity.milli_gpus // WHOLE)
             self._gaps = tuple(WHOLE - self._devices.get(device, 0) for device in devices)
@@ -86,14 +86,14 @@ class NodeResources:
         return old is not None
 
     def taken_port(self, ports: Iterable[Port]) -> Port | None:
-        """The first of `ports` that conflicts with a claim here."""
+        """Return the first of `ports` that conflicts with a claim here."""
         for port in ports:
             if any(port.conflicts_with(held) for held in self._ports.get(port.number, ())):
                 return port
         return None
 
     def taken_device(self, claim: Claim) -> int | None:
-        """The first of its GPUs that has no room for its part."""
+        """Return the first of a claim's GPUs that has no room for the claim's part."""
         return next((d for d in claim.devices if self._devices[d] + claim.per_device > WHOLE), None)
 
     def free_devices(self) -> tuple[int, ...]:

@@ -25,6 +25,8 @@ def typed_status(old: Json) -> Json:
     new["hidden"] = old.get("removal") == "unconfirmed"
     if old.get("finished_at") or old.get("exit_code") or old.get("error"):
         result = _picked(old, "exit_code", "error", "node", "started_at", "finished_at")
+        if old.get("phase", "created") == "created":  # A time of finishing now means an exit.
+            result.pop("finished_at", None)
         new["result"] = result | {"outcome": _outcome(old)}
     return new
 

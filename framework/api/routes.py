@@ -32,7 +32,7 @@ Serve = Callable[..., Coroutine[Any, Any, Response]]
 
 
 def _whole(serve: Serve) -> Serve:
-    """For a change of several steps: it is finished even if its client hangs up."""
+    """Wrap a route whose change has several steps, so that it ends even if its client hangs up."""
     return lambda *arguments: to_the_end(serve(*arguments))
 
 
@@ -99,7 +99,7 @@ FOR_USERS: dict[str, Serve] = {
     "GET /stower/v1/nodes": cluster.nodes,
     "POST /stower/v1/certificate": trust.renew,
     "GET /stower/v1/sites": sites.list_sites,
-    "GET /stower/v1/volumes": volumes.books,
+    "GET /stower/v1/volumes": volumes.list_with_claims,
     "GET /stower/v1/queue": cluster.queue,
     "GET /stower/v1/shares": cluster.shares,
     "GET /stower/v1/why/{}": cluster.why,
@@ -133,7 +133,7 @@ FOR_OPERATORS: dict[str, Serve] = {
     "POST /stower/v1/revocations": _whole(trust.revoke),
 }
 
-# By a word in the path: the features that an engine has and we do not.
+# An engine has these features, and we do not. The key is a word of the path.
 _FEATURES = {
     **dict.fromkeys(("swarm", "services", "tasks", "nodes", "secrets", "configs"), "swarm mode"),
     "plugins": "plugins",

@@ -133,6 +133,7 @@ class Storm:
         world, core = self.world, self.world.framework.core
         require(not self._cloud.alive(), f"leaked: {self._cloud.alive()}")
         require(not len(core.autoscaler.machines), "a machine is left in the books")
+        require(not core.state.ledger.nodes, "a node is left in the ledger")
         require(not world.master.core.cluster.nodes, "a node is left with the master")
         twice = [name for name, n in Counter(m.name for m in self._cloud.bought).items() if n > 1]
         require(not twice, f"bought twice: {twice}")

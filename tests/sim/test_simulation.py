@@ -15,6 +15,7 @@ from stower.framework.core.controllers import evacuation
 from stower.framework.core.lifecycle import exits, reports, runs
 from stower.framework.core.lifecycle import nodes as framework_nodes
 from stower.framework.core.model.events import AnyCommand, HoldMachine
+from stower.framework.core.model.options import JobOptions
 from stower.framework.core.model.shared import Slot
 from stower.framework.core.model.status import Desired, Outcome
 from stower.framework.core.placement import admission, holds, parking, volumes
@@ -25,6 +26,7 @@ from stower.master.core import tasks as master_tasks
 from tests.sim import run as simulation
 from tests.sim.faults import Faults
 from tests.sim.violation import Violation
+from tests.sim.wide_user import VALUES
 from tests.support.tools import ROOT, environment, run
 
 pytestmark = pytest.mark.usefixtures("quiet")
@@ -67,6 +69,12 @@ def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():
         ]
         if not reached[what]
     ] == []
+
+
+def test_the_random_user_sets_every_job_option():
+    assert set(JobOptions.__struct_fields__) - set(VALUES) == {
+        "gang"
+    }  # A gang has several members.
 
 
 def test_a_seed_gives_the_same_trace_under_any_hash_seed():

@@ -15,7 +15,7 @@ from tests.support.volumes import mounts
 FLAVORS = (Flavor("large", room(2)), Flavor("small", room(0.5)))
 NETWORKS = ("front", "back")
 
-# Each job option of `JobOptions` has some values here, or is chosen in `_options`.
+# These are the values that the user chooses from, by field of `Spec`.
 VALUES = {
     "priority": [1, -1],
     "queue_timeout": [0.0, 5.0, 50.0],

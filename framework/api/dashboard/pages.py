@@ -21,7 +21,7 @@ from stower.framework.core.model.status import Phase
 T = TypeVar("T")
 
 NODES_ON_A_PAGE, ROWS_ON_A_PAGE = 48, 50
-MOST_DRAWN = 40  # Containers on one node. The smaller ones are drawn as one.
+MOST_DRAWN = 40  # So many containers are drawn on a node. The smaller ones are drawn as one.
 MOST_TERMS = 8
 LONGEST_COMMAND = 2000
 _TOLD = {
@@ -66,7 +66,7 @@ async def _phases(context: RequestContext) -> Counter[Phase]:
 
 
 async def nodes(context: RequestContext, request: Request) -> Response:
-    """With a map of all that match: a digit for how full each is, or `!` if it is not ready."""
+    """List a page of nodes, and map all that match: a digit for how full each is, or `!`."""
     entries, wanted = (await context.app.node_summary.take()).nodes, _terms(request)
 
     def matches(entry: NodeStatus) -> bool:
@@ -193,7 +193,7 @@ async def story(context: RequestContext, request: Request, reference: str) -> Re
 
 
 def _events(context: RequestContext, container: ContainerView) -> list[Json]:
-    """Its record has the latest of each kind. The cluster's recent events may have more."""
+    """A container's record has its latest event of each kind. The event log may have more."""
     status = container.status
     told = [(container.definition.created_at, "created"), (status.queued_at, "joined the queue")]
     notices = [each for each in context.app.events.about(container.id) if each.action != "create"]
@@ -238,5 +238,5 @@ async def _page(
 
 
 def _page_number(request: Request, total: int, size: int) -> int:
-    """From 0. One past the end stands for the last, since lists shrink while they are read."""
+    """Count from 0. A page past the end means the last, since lists shrink while they are read."""
     return max(min((request.integer("page") or 1) - 1, (total - 1) // size), 0)

@@ -60,7 +60,7 @@ async def read_spec(
     warnings += about_capacity
     warnings += _about_grace(spec, context.settings.max_stop_timeout)
     for other in inherited:
-        if not other.active and not dry:  # One that is there only for its volumes never runs.
+        if not other.active and not dry:  # A container may exist only for its volumes.
             await require_files(context, other)
     spec = replace(
         spec,
@@ -181,7 +181,7 @@ async def prune(context: RequestContext, request: Request) -> Response:
             and filters.has_labels(labels)
         ):
             size = (await on_engine(context, container, size=True) or {}).get("SizeRw") or 0
-            with contextlib.suppress(HttpError):  # It was started or removed meanwhile.
+            with contextlib.suppress(HttpError):  # The container was started or removed meanwhile.
                 await context.ask(events.RemoveContainer(container.id))
                 deleted.append(container.id)
                 reclaimed += size

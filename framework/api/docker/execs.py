@@ -107,7 +107,7 @@ async def _inspect(context: RequestContext, reference: str) -> Json:
 
 
 def _command_line(program: str = "", *arguments: str) -> str:
-    return f"{program} {' '.join(arguments)}"  # To the space, as an engine's events have it.
+    return f"{program} {' '.join(arguments)}"  # An engine's events have the same spaces.
 
 
 def _find(context: RequestContext, reference: str) -> tuple[ContainerView, str]:

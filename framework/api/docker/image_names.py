@@ -9,7 +9,7 @@ from stower.framework.core.model.images import Tag
 
 
 def claim(context: RequestContext, request: Request, name: str) -> None:
-    """Refuse, unless the caller may have this name stand for a new image."""
+    """Raise unless the caller may have this name stand for a new image."""
     if (user := context.user) is None:
         return
     _check_own(context, name)
@@ -28,21 +28,23 @@ def claim(context: RequestContext, request: Request, name: str) -> None:
 
 def check_pull(context: RequestContext, name: str, every_tag: bool = False) -> None:
     """Anyone may bring a name back to what its registry has, unless that takes an image away."""
+    if context.user is None:
+        return
     catalog, repository = context.queries.images, split_name(name)[0]
     names = (
         [n for n in catalog.all_names() if split_name(n)[0] == repository] if every_tag else [name]
     )
-    for each in names if context.user is not None else ():
+    for each in names:
         if "@" not in each and catalog.has_name(each) and not catalog.digest_of(each):
-            if not catalog.giver(each).owner:  # An operator made it.
+            if not catalog.giver(each).owner:  # An operator made the image.
                 _check_own(context, each)
             _check_unshared(context, each, {each}, set())
 
 
 def after_pull(context: RequestContext, name: str, before: Tag | None, ids: list[str]) -> TagImage:
-    """`before` is None for a new name. One that two users have pulled is neither's."""
+    """`before` is None for a new name. A name that two users have pulled belongs to neither."""
     if before and before.owner and not before.pulled and set(ids) <= set(before.ids):
-        return TagImage(name, tuple(ids), before.owner)  # It is what its maker has pushed.
+        return TagImage(name, tuple(ids), before.owner)  # Its maker has pushed this image.
     alone = before is None or before.owner == context.user
     return TagImage(name, tuple(ids), (context.user or "") if alone else "", pulled=True)
 
@@ -62,7 +64,7 @@ def check_removal(context: RequestContext, reference: str) -> None:
 
 
 def unnamed(context: RequestContext, and_named: bool) -> list[str]:
-    """What the caller's prune may take: the images that they made, if those have no name."""
+    """Return what the caller's prune may take: the images without a name that the caller made."""
     catalog = context.queries.images
     ids = [id for id in catalog.all_ids() if not catalog.names([id])]
     references = [*(catalog.all_names() if and_named else ()), *ids]

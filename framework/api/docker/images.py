@@ -18,7 +18,7 @@ _PRUNE_FILTERS = ("dangling", "label", "label!", "until")
 
 
 def holders(context: RequestContext, reference: str) -> list[str]:
-    """The reachable nodes on which `reference` names the image that it stands for."""
+    """Return the reachable nodes that have the image which `reference` means in the cluster."""
     catalog = context.queries.images
     if not (ids := catalog.ids(reference)):
         known = reference if is_image_id(reference) else full_name(reference)
@@ -31,7 +31,7 @@ def holders(context: RequestContext, reference: str) -> list[str]:
 
 
 def nodes_with(context: RequestContext, name: str) -> list[str]:
-    """The reachable nodes that have any image by this full name, outdated or not."""
+    """Return the reachable nodes that have any image by this full name, outdated or not."""
     named = context.queries.images.named(name)
     return [node for node in context.nodes.engines() if node in named]
 
@@ -64,7 +64,7 @@ async def to_any_engine(context: RequestContext, request: Request, *_: str) -> R
 
 async def inspect(context: RequestContext, request: Request, reference: str) -> Response:
     nodes, images = holders(context, reference), context.queries.images
-    listed = set(images.holders(images.ids(reference)[:1]))  # As `images` shows.
+    listed = set(images.holders(images.ids(reference)[:1]))  # `docker images` shows this id.
     found = await context.nodes.call(max(nodes, key=listed.__contains__), request.again())
     return Response.of(_with_all_names(context, found) | {"Nodes": nodes})
 
@@ -90,7 +90,7 @@ async def list_images(context: RequestContext, request: Request) -> Response:
             images.append(image | {"RepoTags": unlisted})
         elif not tags:
             images.append(image)
-        elif not current and not by_name:  # In the cluster, its names mean other images.
+        elif not current and not by_name:  # In the cluster, this image's names mean others.
             images.append(image | {"RepoTags": ["<none>:<none>"]})
     return Response.of(images)
 
@@ -134,7 +134,7 @@ async def _remove(context: RequestContext, request: Request, reference: str) -> 
     # Nodes on which the name stands for an older image lose it too.
     references = dict.fromkeys([*nodes, *nodes_with(context, name)], reference)
     images, engines = context.queries.images, context.nodes.engines()
-    if not images.has_name(name):  # It is an id, and other image stores have another for the image.
+    if not images.has_name(name):  # The reference is an id, and ids differ among image stores.
         ids = images.ids_by_node(images.ids(reference)[0])
         references = {node: ids[node] for node in ids.keys() & engines} | references
     nodes = sorted(references)
@@ -164,7 +164,7 @@ def _check_unused(context: RequestContext, reference: str) -> None:
     ids = set(catalog.ids(reference))
     tags = {name for name in catalog.names(ids) if "@" not in name}
     if full_name(reference) in tags and len(tags) > 1:
-        return  # It only loses a name.
+        return  # The image only loses a name.
     every_id = ids.union(*(catalog.ids_by_node(each).values() for each in ids))
     shown = full_name(reference) if full_name(reference) in tags else reference
     for container in context.queries.containers.all_accepted():
@@ -185,7 +185,7 @@ async def _forget_makers(context: RequestContext, entries: list[tuple[str, str]]
 async def _prune_own(context: RequestContext, request: Request) -> Response:
     everything, deleted = Filters(request, ("dangling",)).flag("dangling") is False, []
     for reference in image_names.unnamed(context, and_named=everything):
-        with contextlib.suppress(HttpError):  # It is in use.
+        with contextlib.suppress(HttpError):  # The image is in use.
             deleted += await _remove(
                 context, Request.of("DELETE", f"/images/{reference}"), reference
             )
@@ -212,7 +212,7 @@ async def prune(context: RequestContext, request: Request) -> Response:
                 f"{spec.image}, which no registry has",
             )
     for name, node in catalog.outdated_names():
-        with contextlib.suppress(HttpError):  # It is in use, or its node is away.
+        with contextlib.suppress(HttpError):  # The image is in use, or its node is away.
             await context.nodes.call(node, Request.of("DELETE", f"/images/{name}"))
     nodes = context.nodes.engines()
     answers = await context.nodes.call_each(nodes, request, seconds=600, all_must=True)

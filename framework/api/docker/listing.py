@@ -41,15 +41,20 @@ async def list_containers(context: RequestContext, request: Request) -> Response
     async def pages() -> AsyncIterator[list[views.Json]]:
         left = limit or len(candidates)
         async for page in pages_of(context.reactor, rows()):
-            for each in page[:left] if request.flag("size") else ():
-                if container := context.queries.containers.by_id(each["Id"]):
-                    found = await on_engine(context, container, size=True) or {}
-                    each.update((n, found[n]) for n in ("SizeRw", "SizeRootFs") if found.get(n))
+            if request.flag("size"):
+                await _add_sizes(context, page[:left])
             yield page[:left]
             if (left := left - len(page)) <= 0:
                 return
 
     return Response(200, json_list(pages()), {"content-type": "application/json"})
+
+
+async def _add_sizes(context: RequestContext, rows: list[views.Json]) -> None:
+    for row in rows:
+        if container := context.queries.containers.by_id(row["Id"]):
+            found = await on_engine(context, container, size=True) or {}
+            row.update((name, found[name]) for name in ("SizeRw", "SizeRootFs") if found.get(name))
 
 
 def _check(filters: Filters) -> None:

@@ -73,7 +73,7 @@ def _sized(record: SharedRecord, size: int) -> SharedRecord:
 
 
 def _existing(context: RequestContext, name: str, config: Json) -> SharedRecord:
-    """One that has no record yet belongs to the runtime that made it."""
+    """A volume that has no record yet belongs to the runtime that made it."""
     record = shared.new_record(context, VOLUME, name, config)
     found = shared.look_up(context, VOLUME, name)
     if found and not found.record:
@@ -105,7 +105,7 @@ def _template(context: RequestContext, spec: Spec, name: str, config: Json) -> S
 
 
 def _inherited(context: RequestContext, host: Json) -> Iterator[tuple[str, bool]]:
-    """The volumes of `--volumes-from`, and whether it may write to each."""
+    """Yield the volumes of `--volumes-from`, and whether the container may write to each."""
     for entry in host.get("VolumesFrom") or ():
         key, _, mode = entry.partition(":")
         other = context.queries.containers.by_key(key)

@@ -148,7 +148,7 @@ async def connect(context: RequestContext, request: Request, reference: str) -> 
             message = f"endpoint with name {container.name} already exists in network {found.name}"
             raise HttpError(403, message)
         before = container.spec
-        await _set_endpoint(context, container, found.name, endpoint)  # Refused if it is elsewhere.
+        await _set_endpoint(context, container, found.name, endpoint)  # The core may refuse this.
         try:
             if container.status.has_files:
                 if found.record:
@@ -216,7 +216,7 @@ async def _set_endpoint(
         if is_user_network(name):
             uses += ((NETWORK, name),)
     if views.first_network(config) not in endpoints:
-        if is_user_network(views.first_network(config)):  # There they were only names in DNS.
+        if is_user_network(views.first_network(config)):  # There, links were only names in DNS.
             config["HostConfig"].pop("Links", None)
         config["HostConfig"]["NetworkMode"] = next(iter(endpoints), "none")
     config["NetworkingConfig"] = {"EndpointsConfig": endpoints}

@@ -31,12 +31,15 @@ class Progress:
     """What an engine's stream of progress has told so far."""
 
     failed: bool = False
-    built: str = ""  # The image's id.
-    loaded: list[str] = field(default_factory=list)  # Names or ids.
-    digests: dict[str, str] = field(default_factory=dict)  # Pushed, by tag; pulled, under "".
+    built: str = ""  # This is the id of the image that was built.
+    loaded: list[str] = field(default_factory=list)  # These are names or ids.
+    digests: dict[str, str] = field(
+        default_factory=dict
+    )  # A pushed tag is its own key, and a pull has "".
 
     def read(self, message: Message) -> None:
-        self.failed |= "error" in message
+        if "error" in message:
+            self.failed = True
         self.built = (message.get("aux") or {}).get("ID") or self.built
         self.loaded += re.findall(r"^Loaded image(?: ID)?: (\S+)", message.get("stream", ""))
         if match := re.match(r"(?:(\S+): d|D)igest: (sha256:\w+)", message.get("status", "")):
@@ -74,13 +77,13 @@ async def _with_progress(
 
 
 async def _note_maker(context: RequestContext, image_id: str) -> None:
-    """So that they can remove it when it has no name."""
+    """Record who made an image, so that the user can remove it when it has no name."""
     if context.user is not None:
         await context.ask(TagImage(image_id, (image_id,), context.user))
 
 
 def _remember_credentials(context: RequestContext, request: Request, name: str) -> None:
-    """They worked, so a node may pull with them for this user's containers. Only in memory."""
+    """Keep credentials that worked, in memory, so that nodes can pull this user's images."""
     known, key = context.app.credentials, (context.caller.name, split_name(name)[0])
     known.pop(key, None)
     known[key] = Payload(request.headers.get("x-registry-auth", "").encode("latin-1"))
@@ -93,7 +96,7 @@ async def create(context: RequestContext, request: Request) -> Response:
 
 
 async def _pull(context: RequestContext, request: Request) -> Response:
-    """On one node. The others pull when a container needs it, or find theirs is out of date."""
+    """Pull on one node. Another node pulls when a container needs the image there."""
     name = full_name(request.text("fromImage"), request.text("tag"))
     if name == full_name(HOST):
         raise StowerError("the image 'host' stands for a plain process, and cannot be pulled")
@@ -127,14 +130,16 @@ async def _import(context: RequestContext, request: Request) -> Response:
     node = [*images.nodes_with(context, name), context.nodes.any_engine()][0]
 
     async def finish(_: Progress) -> None:
-        for image_id in await images.note_name(context, name, [node]) if name else ():
+        if not name:
+            return
+        for image_id in await images.note_name(context, name, [node]):
             images.publish(context, "import", image_id, image_id)
 
     return await _with_progress(context, node, request, finish)
 
 
 async def load(context: RequestContext, request: Request) -> Response:
-    """On every node that answers: this is how to spread an image without a registry."""
+    """Load an image on every node that answers, which spreads it without a registry."""
     first = context.nodes.any_engine()
     if context.user is not None:
         for name in await uploads.names_to_load(context.reactor, request):
@@ -161,7 +166,7 @@ async def push(context: RequestContext, request: Request, reference: str) -> Res
     every_tag = [n for n in catalog.all_names() if "@" not in n and split_name(n)[0] == repository]
     names = [full_name(reference, tag)] if tag or version else every_tag
     if not any(catalog.has_name(name) for name in names):
-        return await images.to_any_engine(context, request)  # It says so in its own words.
+        return await images.to_any_engine(context, request)  # The engine words the error.
     node = await images.gather(context, names)
 
     async def finish(progress: Progress) -> None:
@@ -182,7 +187,7 @@ async def commit(context: RequestContext, request: Request) -> Response:
     await require_files(context, container)
     node, request.query["container"] = container.status.node, [container.definition.key]
     created = await context.nodes.call(node, request.again(await request.json()), 3600)
-    await context.nodes.refresh(node, container)  # It was paused meanwhile.
+    await context.nodes.refresh(node, container)  # The commit has paused the container.
     await context.nodes.refresh(node)
     if name:
         await images.note_name(context, name, [node])
@@ -208,10 +213,11 @@ async def build(context: RequestContext, request: Request) -> Response:
     for name in names:
         image_names.claim(context, request, name)
     bases = await uploads.bases_of_build(context.reactor, request)
-    for base in bases if request.flag("pull") else ():
-        image_names.check_pull(context, full_name(base))
+    if request.flag("pull"):
+        for base in bases:
+            image_names.check_pull(context, full_name(base))
     catalog = context.queries.images
-    # Where its base images are, or else where its cache is.
+    # The build runs where its base images are, or else where its cache is.
     earlier = [node for name in names for node in images.nodes_with(context, name)]
     preferred = [*earlier, context.nodes.any_engine()][0]
     node = await images.gather(context, [base for base in bases if catalog.ids(base)], preferred)

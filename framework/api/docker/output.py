@@ -168,5 +168,5 @@ def _discard(attaching: Deferred[Body]) -> None:
 
 
 async def _first(notices: Pipe[Notice], *actions: str) -> Notice:
-    """The next notice that has one of these actions, or says that the container will not run."""
+    """Return the next notice that has one of these actions, or that rules out a run."""
     return await next_notice(notices, *actions, "die", START_FAILED, "destroy")

@@ -72,7 +72,7 @@ def check_options(body: dict[str, Any]) -> None:
 
 
 def check_known(options: dict[str, Any], known: Collection[str]) -> None:
-    """Those that are unknown and empty are taken out, as even that may mean something."""
+    """Refuse unknown options. Empty ones are taken out, since even those may mean something."""
     for name in [name for name in options if name.casefold() not in known]:
         if is_set(options.pop(name)):
             raise HttpError(

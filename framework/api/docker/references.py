@@ -62,7 +62,7 @@ class References:
             host["NetworkMode"] = self._network(host["NetworkMode"])
         for reference in list(endpoints):
             endpoint = endpoints.pop(reference) or {}
-            endpoint.pop("NetworkID", None)  # Ours means nothing to an engine.
+            endpoint.pop("NetworkID", None)  # Our id means nothing to an engine.
             name = (
                 self._network(reference)
                 if is_user_network(reference) or reference == "host"
@@ -75,7 +75,7 @@ class References:
     def _network(self, reference: str) -> str:
         context = self._gateway
         name = shared.network_name(context, reference) or reference
-        if name == "host":  # By its id, so `policy` has not seen it.
+        if name == "host":  # It was named by its id, so `permissions` has not seen it.
             permissions.require("host-namespaces", "NetworkMode=host", context.allowed)
         if is_user_network(name):
             if context.user is not None and not shared.look_up(context, NETWORK, name):
@@ -101,7 +101,7 @@ class References:
     def _container(self, reference: str) -> str:
         try:
             other = self._gateway.find(reference)
-        except HttpError as error:  # Not a 404, which a client would take to be about the image.
+        except HttpError as error:  # A client would take a 404 to be about the image.
             raise StowerError(str(error)) from None
         if runtime_for(other.spec.image) != DOCKER:
             raise StowerError(f"{other.name} is a plain process, and has nothing to share")

@@ -16,9 +16,9 @@ from stower.framework.core.model.status import Phase
 
 
 class Action(NamedTuple):
-    running: bool  # It needs the container to be running. Otherwise it needs only its files.
-    event: str = ""  # For `docker events`.
-    refresh: bool = False  # It changes what the node reports of the container.
+    running: bool  # If this is false, the action needs only the container's files.
+    event: str = ""  # `docker events` shows this.
+    refresh: bool = False  # The action changes what the node reports of the container.
 
 
 ACTIONS = {
@@ -74,7 +74,7 @@ def require_running(container: ContainerView) -> None:
 
 
 async def require_files(context: RequestContext, container: ContainerView) -> None:
-    """One that has never run is put on a node for this, and will run there."""
+    """A container that has never run is put on a node for this, and will run there."""
     if not container.status.has_files:
         await context.ask(InstallContainer(container.id))
 

@@ -29,7 +29,7 @@ class Found(NamedTuple):
     name: str
     record: SharedRecord | None
     nodes: list[str]
-    listed: Json  # What its engine says; empty while it has none.
+    listed: Json  # This is what its engine lists, and is empty while it is on no engine.
 
     @property
     def id(self) -> str:
@@ -46,7 +46,7 @@ class Found(NamedTuple):
 
 
 def checked_name(kind: str, name: str, for_engine: bool = True) -> str:
-    if kind == VOLUME and for_engine and len(name) == 1:  # Docker takes it for a drive's letter.
+    if kind == VOLUME and for_engine and len(name) == 1:  # Docker takes that for a drive letter.
         raise StowerError(
             f"create {name!a}: volume name is too short, "
             "names should be at least two alphanumeric characters"
@@ -69,7 +69,7 @@ def look_up(context: RequestContext, kind: str, name: str) -> Found | None:
 
 
 def _is_callers(context: RequestContext, volume: Found) -> bool:
-    """It is for one of the caller's containers, or was theirs before a backup was restored."""
+    """Return whether a volume is of the caller's container, or was theirs before a restore."""
     if len(volume.nodes) == 1 and (volume.listed.get("Labels") or {}).get(OWNER) == context.user:
         return True
     near = (each for node in volume.nodes for each in context.queries.containers.on_node(node))
@@ -100,7 +100,7 @@ def every(context: RequestContext, kind: str) -> list[Found]:
 
 
 def network_name(context: RequestContext, reference: str) -> str | None:
-    """By name, or by the unique beginning of an id."""
+    """Find a network by its name, or by the unique beginning of its id."""
     if look_up(context, NETWORK, reference):
         return reference
     matches = [each.name for each in every(context, NETWORK) if each.id.startswith(reference)]
@@ -108,10 +108,10 @@ def network_name(context: RequestContext, reference: str) -> str | None:
 
 
 def new_record(context: RequestContext, kind: str, name: str, config: Json) -> SharedRecord:
-    """For the caller. The core refuses it if the name is another's by then."""
+    """Make a record for the caller. The core refuses it if another user has the name by then."""
     found = look_up(context, kind, name)
     if context.user is not None and not found and context.queries.shared.exists((kind, name)):
-        # Not 409, which Compose takes to mean that it is there to be used.
+        # Compose would take a 409 to mean that the network or volume is there to be used.
         raise HttpError(403, f"the {kind} name {name} is in use by another user")
     return unchecked_record(context, kind, name, config, secrets.token_hex(32), new=not found)
 
@@ -120,14 +120,14 @@ def unchecked_record(
     context: RequestContext, kind: str, name: str, config: Json, record_id: str, new: bool = True
 ) -> SharedRecord:
     terms, labels = read_terms(config) if kind == VOLUME else Terms(), {}
-    if kind == NETWORK:  # So that a node can tell it from a former network of that name.
+    if kind == NETWORK:  # The id tells the network from a former one of that name.
         labels[NETWORK_ID] = record_id
     if (user := context.user) is not None and new:
         if context.queries.shared.count_owned(user) >= (
             limit := context.settings.max_user_containers
         ):
             raise HttpError(503, f"busy: {user} has {limit} networks and volumes; remove some")
-        labels[OWNER] = user  # So that a node that was away gives it nobody else's.
+        labels[OWNER] = user  # A node that was away must not reuse another user's.
     if labels:
         config["Labels"] = (config.get("Labels") or {}) | labels
     payload, now = Payload(msgspec.json.encode(config)), context.reactor.seconds()
@@ -159,7 +159,8 @@ async def remove(context: RequestContext, kind: str, found: Found, force: bool =
         raise HttpError(403 if kind == NETWORK else error.status, str(error)) from None
     state = queries.shared.volume_state(record) if record and kind == VOLUME else None
     never_made = state and record and not (found.listed or record.made)
-    for node in () if never_made or state is VolumeState.LOST else found.nodes:
+    holders = [] if never_made or state is VolumeState.LOST else found.nodes
+    for node in holders:
         if kind == VOLUME and node in away:
             if force:
                 continue

@@ -19,7 +19,7 @@ _ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
 
 
 def api_version(context: RequestContext) -> Version:
-    """That of the oldest engine, so that a client refuses an option that a node would ignore."""
+    """Return the oldest engine's version, so that clients refuse what a node would ignore."""
     engines = context.queries.nodes.api_versions()
     return min([NEWEST_API, *map(read_version, engines)])
 
@@ -27,7 +27,7 @@ def api_version(context: RequestContext) -> Version:
 async def ping(context: RequestContext, request: Request) -> Response:
     headers = {
         "api-version": show_version(api_version(context)),
-        "builder-version": "1",  # Steers clients to the classic builder.
+        "builder-version": "1",  # This steers clients to the classic builder.
         "cache-control": "no-cache, no-store, must-revalidate",
         "content-type": "text/plain; charset=utf-8",
         "swarm": "inactive",

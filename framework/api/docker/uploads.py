@@ -45,7 +45,7 @@ async def names_to_load(reactor: Reactor, request: Request) -> list[str]:
 
 
 def _names(file: IO[bytes]) -> set[str]:
-    """Every name in every list of images, wherever it lies: links could make any of them count."""
+    """Return every name in every list of images, since a link could make any list count."""
     names, lists = set[str](), 0
 
     def note(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -93,7 +93,7 @@ async def bases_of_build(reactor: Reactor, request: Request) -> list[str]:
 
 
 def _dockerfile(file: IO[bytes], name: str) -> str:
-    """Empty if it cannot be found. The engine will say what is wrong, if anything is."""
+    """Return "" if there is no Dockerfile. The engine will say what is wrong, if anything is."""
     try:
         with tarfile.open(fileobj=file) as archive:
             for member in archive:

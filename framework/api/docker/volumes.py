@@ -80,7 +80,7 @@ async def prune(context: RequestContext, request: Request) -> Response:
         for each in shared.every(context, VOLUME)
         if filters.has_labels(each.labels)
         and (named_too or re.fullmatch("[0-9a-f]{64}", each.name))
-        and not (each.record and each.record.claim)  # It waits for a replacement.
+        and not (each.record and each.record.claim)  # A claimed volume waits for a replacement.
     ]
     sizes: dict[str, int] = {}
     for node in {node for each in chosen for node in each.nodes} & set(context.nodes.engines()):
@@ -91,8 +91,8 @@ async def prune(context: RequestContext, request: Request) -> Response:
     return Response.of({"VolumesDeleted": deleted, "SpaceReclaimed": reclaimed})
 
 
-async def books(context: RequestContext, request: Request) -> Response:
-    """For `stower volumes`."""
+async def list_with_claims(context: RequestContext, request: Request) -> Response:
+    """List the volumes with their claims, for `stower volumes`."""
 
     def row(name: str) -> Json | None:
         if (found := shared.look_up(context, VOLUME, name)) is None:

@@ -15,7 +15,7 @@ from stower.framework.core.model.events import START_FAILED, Notice
 from stower.framework.core.model.status import Phase, Status
 
 _ENDS = ("destroy", "die", START_FAILED)
-_OTHER_READERS_SECONDS = 5  # How long another client's unread stream may hold up `run --rm`.
+_OTHER_READERS_SECONDS = 5  # Another client's unread stream holds up `run --rm` this long.
 
 
 async def wait(context: RequestContext, request: Request, reference: str) -> Response:
@@ -65,7 +65,7 @@ async def _until_auto_removed(
         notice.status.public_phase not in (Phase.CREATED, Phase.EXITED)
         and notice.action != "destroy"
     ):
-        notice = await next_notice(notices, *_ENDS)  # It is being restarted.
+        notice = await next_notice(notices, *_ENDS)  # The container is being restarted.
     await attached.outcome()
     if notice.action != "destroy" and container.spec.auto_remove:
         with contextlib.suppress(TimeoutError):

@@ -83,7 +83,7 @@ class AppState:
         self.deliveries = Deliveries()
         self.cut_revoked: Callable[[], object] = lambda: None
         self.naming: dict[str, list[str]] = {}  # These users are about to give each image name.
-        self.credentials: dict[tuple[str, str], Payload] = {}  # By user and repository.
+        self.credentials: dict[tuple[str, str], Payload] = {}  # The key is a user and a repository.
         self.sizes: dict[ContainerView, dict[str, int]] = {}  # These terminals have yet to start.
         self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
 

@@ -12,7 +12,7 @@ WAIT_SECONDS = (0.01, 0.1, 1, 10, 60, 600, 3600, 6 * 3600, 86400)
 class Counters:
     def __init__(self) -> None:
         self.events = dict.fromkeys(EVENTS, 0)
-        self.statuses: Counter[int] = Counter()  # Of answers, by their first digit.
+        self.statuses: Counter[int] = Counter()  # This counts answers by their first digit.
         self.waits = [0] * (len(WAIT_SECONDS) + 1)
         self.waited = 0.0
 

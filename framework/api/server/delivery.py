@@ -115,7 +115,7 @@ def client_of(request: Request) -> Hashable:
 
 @dataclass(slots=True)
 class ExecOutcome:
-    owner: str  # Of its container.
+    owner: str  # This user owns the exec's container.
     was_cut: bool = False
     exit_code: int | None = None
 
@@ -127,7 +127,7 @@ class Deliveries:
 
     def __init__(self) -> None:
         self._attached: dict[ContainerView, list[Delivery]] = {}
-        self.execs: dict[str, ExecOutcome] = {}  # The latest that this process has started, by id.
+        self.execs: dict[str, ExecOutcome] = {}  # These are the latest execs, by id.
 
     def add_attached(self, container: ContainerView, delivery: Delivery, request: Request) -> None:
         deliveries = self._attached.setdefault(container, [])

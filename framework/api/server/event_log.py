@@ -52,18 +52,19 @@ class EventLog:
                 reader.put(event)
 
     def about(self, container_id: str) -> list[Notice]:
-        """Those that are still remembered."""
+        """Return those notices about a container that are still remembered."""
         notices = (entry for _, entry in self._history if isinstance(entry, Notice))
         return [each for each in notices if each.definition.id == container_id]
 
     def stream(self, reactor: Reactor, request: Request, user: str | None) -> Response:
-        """Of one user's things, or with None of everyone's."""
+        """Stream the events of one user's things, or with None of everyone's."""
         filters = Filters(request, _FILTERS)
         since = read_timestamp("since", request.text("since"))
         until = read_timestamp("until", request.text("until"))
         reader: Pipe[Event] = Pipe()
-        seen = (entry for owner, entry in self._history if user in (None, owner))
-        for event in map(_as_event, seen) if since or until else ():
+        history = self._history if since or until else ()
+        seen = (entry for owner, entry in history if user in (None, owner))
+        for event in map(_as_event, seen):
             at = event["timeNano"] / 1e9
             if since <= at <= (until or at) and _matches(event, filters):
                 reader.put(event)

@@ -12,7 +12,7 @@ class Watchers:
         self._pipes: dict[str, list[Pipe[Notice]]] = {}
 
     def watch(self, container: ContainerView, scope: ExitStack) -> Pipe[Notice]:
-        """The container's notices from now on. They end with its removal."""
+        """Return the container's notices from now on. They end with its removal."""
         return self._watch(container.id, scope)
 
     def watch_array(self, name: str, scope: ExitStack) -> Pipe[Notice]:

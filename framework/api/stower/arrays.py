@@ -22,7 +22,7 @@ from stower.framework.core.model.container import ContainerView, Definition
 from stower.framework.core.model.status import Phase, Status
 
 LARGEST_ARRAY = 100_000
-MOST_BYTES = 256 << 20  # Of a request's body, times the count.
+MOST_BYTES = 256 << 20  # This limits a request's body times the count.
 # How many members are being stopped or removed at once. The first bounds the length of a step of
 # the core. The second keeps a node's disk and engine free for the launches of others.
 _AT_A_TIME, _AT_A_TIME_ON_A_NODE = 100, 8
@@ -45,7 +45,7 @@ async def _members(
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
     if spec.gang and count > spec.gang.size and count % spec.gang.size:
         raise StowerError(f"count: {count} is not a multiple of the gang's size, {spec.gang.size}")
-    context.app.container_limit.check(spec, count, context.user)  # Before the members take memory.
+    context.app.container_limit.check(spec, count, context.user)  # The members take no memory yet.
     spec = replace(spec, array=name, labels=spec.labels | {LABEL: name})
     members = (
         events.CreateContainer(
@@ -121,7 +121,7 @@ async def inspect(context: RequestContext, request: Request, name: str) -> Respo
 
 
 async def wait(context: RequestContext, request: Request, name: str) -> Response:
-    """A line with the count, and then one for each member as it comes to rest."""
+    """Stream a line with the count, and then one for each member as it comes to rest."""
     members = find(context, name)
     ended = [_member(each.definition, each.status) for each in members if not each.active]
     awaited = {each.id for each in members if each.active}
@@ -174,7 +174,7 @@ async def _ask_each(
         try:
             await context.ask(command(member.id))
         except HttpError as error:
-            if error.status not in (404, 409):  # It has gone, or has ended already.
+            if error.status not in (404, 409):  # The member has gone, or has ended already.
                 raise
 
     async def ask_in_turn(member: ContainerView) -> None:

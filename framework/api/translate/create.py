@@ -152,7 +152,7 @@ def restart_policy(given: forms.RestartPolicyForm | None, auto_remove: bool) -> 
 
 
 def name_host(body: dict[str, Any], container_id: str) -> None:
-    """After the container, as an engine does, unless it has a host name or shares another's."""
+    """Name the host after the container, as an engine does, unless it has or shares a name."""
     host = body["HostConfig"]
     network = host.get("NetworkMode") or ""
     shares = network == "host" or network.startswith("container:") or host.get("UTSMode") == "host"
@@ -161,7 +161,7 @@ def name_host(body: dict[str, Any], container_id: str) -> None:
 
 
 def _ports(host: forms.HostConfigForm) -> Iterator[Port]:
-    """The host ports that were named. One that the engine chooses is learned once it runs."""
+    """Yield the host ports that were named. A port that the engine chooses is learned later."""
     named: dict[int, list[Port]] = {}
     for exposed, bindings in (host.PortBindings or {}).items():
         protocol = exposed.partition("/")[2].lower() or "tcp"

@@ -5,7 +5,7 @@ import string
 
 
 def base_images(dockerfile: str, arguments: dict[str, str]) -> list[str]:
-    """What FROM and COPY --from name. Earlier stages are among them, and are no images."""
+    """Return what FROM and COPY --from name. That includes earlier stages, which are no images."""
     values: dict[str, str] = {}
     bases = []
     for line in re.sub(r"\\[ \t\r]*\n", " ", dockerfile).splitlines():

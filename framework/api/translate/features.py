@@ -16,7 +16,7 @@ from stower.framework.api.translate.permissions import given_options
 from stower.framework.core.model.spec import Spec
 from stower.framework.drivers.abilities import NATIVE, Abilities, Feature
 
-# By a word of the route. The first that it has counts.
+# A route needs the feature of the first of its words that is listed here.
 _OF_ROUTES = {
     **dict.fromkeys(("images", "build", "auth", "distribution"), Feature.IMAGES),
     **dict.fromkeys(("archive", "changes", "export", "commit"), Feature.FILES),
@@ -44,7 +44,7 @@ def check_route(abilities: Abilities, route: str) -> None:
 
 
 def for_driver(abilities: Abilities, request: Request, body: Mapping[str, Any], spec: Spec) -> Spec:
-    """The spec of a create request, if the driver can do all that it asks."""
+    """Return the spec of a create request, or raise if the driver cannot do all that it asks."""
     if abilities is NATIVE:
         return spec
     if request.text("platform"):
@@ -68,7 +68,7 @@ def for_driver(abilities: Abilities, request: Request, body: Mapping[str, Any], 
 
 
 def signal_of(abilities: Abilities, request: Request, default: int) -> int:
-    """Where there are no signals, those that ask for an end stop it. So Ctrl-C works."""
+    """If the driver has no signals, INT and TERM stop the container, so that Ctrl-C works."""
     if not (text := request.text("signal")):
         return default
     signal = parse_signal(text)

@@ -50,7 +50,7 @@ class Filters:
         return words <= {"true", "1"} if words else None
 
     def until(self, now: float) -> float:
-        """The time that `until` names, as a timestamp, a date or an age."""
+        """Return the time that `until` names, as a timestamp, a date or an age."""
         if len(self["until"]) > 1:
             raise StowerError("more than one until filter specified")
         return read_moment(self["until"][0], now) if self["until"] else now

@@ -182,7 +182,9 @@ def _respeller(shape: msgspec.inspect.Type) -> Callable[[Any], None]:
         elif isinstance(value, dict):
             for inner, item in itertools.product(in_dict, value.values()):
                 inner(item)
-            for given in list(value) if fields else ():
+            if not fields:
+                return
+            for given in list(value):
                 if (field := fields.get(given.casefold())) is not None:
                     name, inner = field
                     value[name] = value.pop(given)

@@ -68,7 +68,7 @@ def _powers(host: HostConfigForm) -> Iterator[tuple[str, str]]:
 
 
 def _lesser_powers(host: HostConfigForm) -> Iterator[tuple[str, str]]:
-    """Those that only an ordinary user needs leave for."""
+    """Yield the options for which only an ordinary user needs leave."""
     if host.Runtime not in (None, "", "runc", "nvidia"):
         yield "unconfined", "--runtime"
     if host.OomKillDisable or (host.OomScoreAdj or 0) < 0:
@@ -122,7 +122,7 @@ def check_host_runtime(body: Mapping[str, Any]) -> None:
 
 
 def given_options(body: Mapping[str, Any]) -> list[str]:
-    """The names of those that a create request really asks for."""
+    """Return the names of the options that a create request really asks for."""
     return [
         name
         for name, value in (*body.items(), *body["HostConfig"].items())

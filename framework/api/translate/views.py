@@ -16,7 +16,7 @@ from stower.framework.core.queries.queries import Queries
 
 Json = dict[str, Any]
 
-# What an engine fills in. Clients index these without looking.
+# An engine fills in these fields, and clients index them without looking.
 _CONFIG: Json = {
     **dict.fromkeys(("Hostname", "Domainname", "User", "WorkingDir"), ""),
     **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr", "Tty"), False),

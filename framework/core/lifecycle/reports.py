@@ -264,10 +264,10 @@ class Reports:
             avoid_node(self._context, self._state.ledger, update.node, update.message)
         elif update.fault is Fault.IMAGE:
             # After a failed pull the container can still run where the image is, if it is anywhere.
-            is_hopeless |= container.pull_failed or not container.spec.image_ids
+            is_hopeless = is_hopeless or container.pull_failed or not container.spec.image_ids
             container.pull_failed = True
         elif update.fault is Fault.UNKNOWN:  # One other node gets to show whose fault it is.
-            is_hopeless |= container.suspect is not None
+            is_hopeless = is_hopeless or container.suspect is not None
             container.suspect = Suspect(update.node, update.message)
             key = ("suspect", container)
             self._context.after(SUSPICION_SECONDS, key, lambda: self._allow_any_node(container))

@@ -44,7 +44,7 @@ class Policy(Value, frozen=True):
         return cls(**given, pool=pool)
 
     def region(self, site: str) -> str:
-        """A site that is in none is a region by itself."""
+        """A site that is in no region is a region by itself."""
         return (self.sites[site].region if site in self.sites else "") or site
 
     def with_site(self, node: Node) -> Node:

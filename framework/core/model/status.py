@@ -253,6 +253,10 @@ class Status(Value, frozen=True):
         return any(stop.reason is reason for stop in self.stops)
 
     @property
+    def after(self) -> tuple[str, ...]:
+        return self.run.after if isinstance(self.run, Blocked) else ()
+
+    @property
     def paused(self) -> bool:
         return isinstance(self.run, Running) and self.run.paused
 

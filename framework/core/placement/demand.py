@@ -105,7 +105,9 @@ class _SuitedNodes:
         self._consider(self._ledger.nodes.values())
 
     def _consider(self, nodes: Iterable[NodeState], only_to_fill: bool = False) -> None:
-        for node in nodes if self._ledger.ready else ():
+        if not self._ledger.ready:  # No node would be offered, so none need be looked at.
+            nodes = ()
+        for node in nodes:
             enough = len(self._some) == MOST_NAMED_NODES
             if enough and (only_to_fill or self._other is not None):
                 break

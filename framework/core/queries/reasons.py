@@ -124,7 +124,8 @@ class Reasons:
         """For a gang, look at its first member that finds no room, and count those before it."""
         view = self.view.fork()
         selector = NodeSelector(view, eq_class)
-        for member in hardest_first(eq_class.front()) if eq_class.gang else ():
+        members = hardest_first(eq_class.front()) if eq_class.gang else []
+        for member in members:
             sizes = [each.resources for each in member.spec.flavors]
             least = sizes.index(member.spec.least) if sizes else None
             container = member

@@ -4,15 +4,13 @@ from collections.abc import Iterator
 
 from stower.framework.core.model.options import Gang
 from stower.framework.core.model.spec import CONTAINER
-from stower.framework.core.model.status import Blocked
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
 
 
 def predecessors(state: ClusterState, container: Container) -> list[Container]:
     """Return the containers that it links to, and those of its project that it starts after."""
-    run = container.status.run
-    ids = (*container.linked_ids, *(run.after if isinstance(run, Blocked) else ()))
+    ids = (*container.linked_ids, *container.status.after)
     return [state.containers.by_id[each] for each in ids if each in state.containers.by_id]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stower.framework.core.model.spec import Spec
-from stower.framework.core.model.status import Blocked, Phase, Status
+from stower.framework.core.model.status import Phase, Status
 from stower.framework.core.state.collections import add_count, add_member, remove_member
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.equivalence_class import class_key
@@ -43,9 +43,9 @@ class Groups:
             )
         if spec.labels and (project := container.project):
             _keep(self.projects, project, container, status.is_active and not status.hidden)
-            for predecessor in before.run.after if isinstance(before.run, Blocked) else ():
+            for predecessor in before.after:
                 remove_member(self.followers, predecessor, container)
-            for predecessor in status.run.after if isinstance(status.run, Blocked) else ():
+            for predecessor in status.after:
                 add_member(self.followers, predecessor, container)
         if spec.split is not None:
             self._update_split(container, plan)
