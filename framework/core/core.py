@@ -99,7 +99,7 @@ class FrameworkCore(Core[Event, Effect]):
             StepStage(partial(refund_failed_launches, state), (log.shared,)),
             StepStage(partial(follow_slots, state), (log.slots,)),
             StepStage(self._gangs.run, (log.gang_members,)),
-            StepStage(blocking.run, (log.dependents, log.gang_members, log.shared)),
+            StepStage(blocking.run, (log.dependents, log.gang_members)),
             StepStage(autoscaler.serve_arrivals, (log.redescribed_nodes,)),
             StepStage(self._schedule, scheduler.topics, scheduler.has_work),
             StepStage(self._offers.run, (), self._offers.has_work),

@@ -238,4 +238,4 @@ def test_a_recording_replays_without_a_difference_and_holds_no_secret(start_clus
     output = run("stower", "replay", recording).stdout
     assert output.count(": accept ") == 4 and "none differs" in output
     assert "hunter2" not in recording.read_text()
-    assert json.loads(recording.read_text().splitlines()[0])["stower_recording"] == 1
+    assert json.loads(recording.read_text().splitlines()[0])["stower_recording"] == 2

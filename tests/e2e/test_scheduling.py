@@ -155,7 +155,7 @@ def test_preemption_quotas_and_time_limits(cluster):
         "-l",
         "stower.user=bob",
     )
-    assert "time limit" in cluster.stower("run", *urgent, "host", "sleep", "99", status=143).stderr
+    assert "time limit" in cluster.stower("run", *urgent, "host", "sleep", "99", status=124).stderr
     assert cluster.inspect("urgent")["State"]["Error"] == "it reached its time limit of 1s"
     until(lambda: cluster.show("arrays")[0]["running"] == 2)
     assert sum(cluster.inspect(f"low-{n}")["Stower"]["Preemptions"] for n in (0, 1)) == 1

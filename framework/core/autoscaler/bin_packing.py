@@ -13,7 +13,7 @@ from typing import NamedTuple
 from stower.common.model.resources import Claim, tightest_devices
 from stower.framework.core.autoscaler.limits import Allowance
 from stower.framework.core.autoscaler.machine_types import NodeTemplate
-from stower.framework.core.placement.filters import disk_asked, obstacle, unmet_wishes
+from stower.framework.core.placement.filters import disk_asked, obstacle, unmet_preferences
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.equivalence_class import EquivalenceClass
 from stower.framework.core.state.node import NodeState
@@ -147,7 +147,7 @@ class BinPacker:
         least = max(each.value for each in options) / self._factor if large else 0
         return max(
             (each for each in options if each.value >= least),
-            key=lambda d: (-unmet_wishes(head.need, d.node), d.worth if large else 0, d.value),
+            key=lambda d: (-unmet_preferences(head.need, d.node), d.worth if large else 0, d.value),
         )
 
     def _merged(self, drafts: list[MachineDraft]) -> list[MachineDraft]:

@@ -7,17 +7,18 @@ Compose project is starting, and while its gang lacks members.
 from collections.abc import Hashable
 
 from stower.common.model.values import replace
+from stower.framework.core.lifecycle.images import pin_image
 from stower.framework.core.lifecycle.replies import Until
 from stower.framework.core.lifecycle.runs import Lifecycle
-from stower.framework.core.model.spec import CONTAINER
 from stower.framework.core.model.status import Blocked, Phase, Queued
 from stower.framework.core.model.transitions import Trigger
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
-from stower.framework.core.state.dependencies import awaited_predecessor, prerequisites
+from stower.framework.core.state.dependencies import awaited_predecessor, linked_to, prerequisites
 from stower.framework.core.state.equivalence_class import class_key
+from stower.framework.core.state.node import is_named_by
 
-MOST_PREDECESSORS = 64  # A service waits for the latest so many, which wait for the earlier ones.
+MOST_PREDECESSORS = 64  # A service waits for no more than the latest so many.
 
 
 def waits_for_others(state: ClusterState, container: Container) -> bool:
@@ -45,8 +46,19 @@ class Blocking:
             and each.status.is_starting
             and not replies.is_pending(each, Until.STARTED)
         ]
-        latest = earlier[-MOST_PREDECESSORS:]
-        return tuple(each.id for each in latest if container not in prerequisites(state, each))
+        if self._would_deadlock(container, *earlier):
+            earlier = [each for each in earlier if not self._would_deadlock(container, each)]
+        # A service need not name those that its other predecessors wait for.
+        implied = {each_id for each in earlier for each_id in each.status.after}
+        return tuple(each.id for each in earlier if each.id not in implied)[-MOST_PREDECESSORS:]
+
+    def _would_deadlock(self, container: Container, *predecessors: Container) -> bool:
+        """Return whether any of these cannot start before the container has."""
+        for other in prerequisites(self._state, *predecessors):
+            sought = (rule for rule in other.spec.affinities if not (rule.negated or rule.soft))
+            if other is container or any(is_named_by(rule, container) for rule in sought):
+                return True
+        return False
 
     def run(self) -> None:
         state, changes = self._state, self._state.changes
@@ -57,9 +69,7 @@ class Blocking:
             if not container.status.is_starting:
                 for follower in list(state.groups.followers.get(container.id, ())):
                     self._release(follower, container)
-        for key in changes.shared.read(self):
-            if key[0] == CONTAINER:
-                due |= dict.fromkeys(state.colocation.users(key))
+            due |= dict.fromkeys(linked_to(state, container))
 
         for container in due:
             self._review(container)
@@ -109,3 +119,4 @@ class Blocking:
 
     def _unblock(self, container: Container) -> None:
         self._state.set_status(container, replace(container.status, run=Queued()), Trigger.UNBLOCK)
+        pin_image(self._state, container)  # A node may have reported its image meanwhile.

@@ -40,14 +40,17 @@ class Gangs:
         attempt = f"{members[0].id[:12]}.{self._context.now:.3f}.{self._count}"
         hosts = (each.node.info.address or each.node.name for each in assignments if each.node.info)
         common = (f"STOWER_GANG_SIZE={len(members)}", f"STOWER_GANG_HOSTS={','.join(hosts)}")
-        earlier = [self._attempt_of[each] for each in members if each in self._attempt_of]
+        earlier = dict.fromkeys(filter(None, map(self._attempt_of.get, members)))
         self._members[attempt] = members
         for rank, container in enumerate(members):
             self._attempt_of[container] = attempt
             self._env[container] = (f"STOWER_RANK={rank}", *common)
-        for name in earlier:  # Those attempts have lost a member, and `run` must hear of that.
+        for name in earlier:  # Those attempts have lost members to this one.
+            self._members[name] = [m for m in self._members[name] if self._attempt_of[m] == name]
             for container in self._members[name]:
                 self._state.refresh(container)
+            if not self._members[name]:
+                del self._members[name]
 
     def launch_terms(self, container: Container) -> tuple[str, tuple[str, ...]]:
         """Return the attempt that a planned container is part of, and its variables."""
@@ -58,7 +61,7 @@ class Gangs:
         failed = changes.failed_starts.read(self)
         touched = changes.gang_members.read(self)
         for attempt in dict.fromkeys(filter(None, map(self._attempt_of.get, touched))):
-            members = [m for m in self._members[attempt] if self._attempt_of.get(m) == attempt]
+            members = self._members[attempt]
             if not self._advance(members, failed):
                 del self._members[attempt]
                 for member in members:

@@ -40,7 +40,7 @@ from stower.framework.core.model.transitions import Trigger
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.container_index import SHORT_ID_LENGTH
-from stower.framework.core.state.dependencies import linked_to
+from stower.framework.core.state.dependencies import linked_to, may_be_blocked
 
 REMOVE_SECONDS = 3.0  # A removal waits this long for its node, and then frees the name anyway.
 MOST_SIGNALS = 16  # So many are kept for a container on an unreachable node.
@@ -130,8 +130,9 @@ class Lifecycle:
     ) -> None:
         """A container that may have to wait for others is blocked until `Blocking` has looked."""
         self._context.timers.cancel(("restart", container))
-        depends_on_others = container.spec.gang or after or container.linked_ids
-        status = replace(status, run=Blocked(after) if depends_on_others else Queued())
+        status = replace(
+            status, run=Blocked(after) if may_be_blocked(container, after) else Queued()
+        )
         self._state.set_status(container, with_slot(self._state, container, status), trigger)
         note_holder(self._state, container)
         pin_image(self._state, container)

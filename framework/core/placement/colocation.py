@@ -14,7 +14,7 @@ from stower.common.model.resources import Claim, tightest_devices
 from stower.common.model.values import replace
 from stower.framework.core.model.shared import Key
 from stower.framework.core.model.spec import CONTAINER
-from stower.framework.core.placement.filters import never
+from stower.framework.core.placement.filters import Obstacle, never
 from stower.framework.core.placement.overlay import Overlay
 from stower.framework.core.placement.projection import repels
 from stower.framework.core.state.container import Container
@@ -81,9 +81,14 @@ def tied_members(view: Overlay, members: Sequence[Member]) -> dict[Container, li
 def fit_together(members: Sequence[Member], node: NodeState) -> bool:
     """Return whether the node could hold all of these at once, if it were empty."""
     room = NodeResources(node.resources.capacity)
+    # No machine with GPUs is bought for a container without, unless it comes along with others.
+    allowed: list[Obstacle | None] = [None]
+    if any(need.resources.milli_gpus for _, need in members):
+        allowed = [None, Obstacle.HAS_GPUS]
     for container, need in members:
         size = need.on(node).resources
-        if need.node not in ("", node.name) or never(need, node) or not room.fits(size):
+        is_suited = need.node in ("", node.name) and never(need, node) in allowed
+        if not (is_suited and room.fits(size)):
             return False
         room.set(container, Claim(size, (), tightest_devices(size.milli_gpus, room.gaps)))
     choosy = [member for member in members if member[1].ports or member[1].affinities]

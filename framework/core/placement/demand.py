@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable
 from stower.common.model import protocol
 from stower.common.model.protocol import Demand, Shape
 from stower.framework.core.placement.filters import unsuited
-from stower.framework.core.placement.parking import Parking, Signal
+from stower.framework.core.placement.parking import Parking, WakeUp
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.equivalence_class import EquivalenceClass
 from stower.framework.core.state.ledger import Ledger
@@ -61,7 +61,7 @@ class DemandBuilder:
             return None  # The class may lack something other than room, so it waits for a plan.
         if need.all_gpus or need.gpu_ids or need.sticky or need.split:
             return None  # No shape can say which GPUs, volumes or site it needs.
-        if eq_class in self._parking.waiting_for(Signal.IMAGE_COPIES):
+        if eq_class in self._parking.waiting_for(WakeUp.IMAGE_COPIES):
             return None  # A node that lacks its image would be offered in vain.
         if need not in self._suited:
             self._suited[need] = _SuitedNodes(need, self._ledger)

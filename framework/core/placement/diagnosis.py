@@ -92,7 +92,10 @@ def diagnose(
     site: str | None = None,
     homes: Collection[str] | None = None,
 ) -> Sliced["Diagnosis"]:
-    """`held_for` names whoever holds a node against the container. `homes` is of `homes_for`."""
+    """`held_for` names whoever holds a node against the container.
+
+    `homes` is what `colocation_nodes` returned for it.
+    """
     ledger = view.state.ledger
     nodes: Iterable[NodeState]
     if need.waits:

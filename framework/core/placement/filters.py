@@ -200,7 +200,7 @@ def broken_affinity(need: Requirements, node: NodeState) -> Rule | None:
     return None
 
 
-def unmet_wishes(need: Requirements, node: NodeState) -> int:
+def unmet_preferences(need: Requirements, node: NodeState) -> int:
     """Return how many of a container's soft rules a node fails."""
     info = node.info
     return sum(rule.soft and not (info and rule.admits(info)) for rule in need.constraints) + sum(

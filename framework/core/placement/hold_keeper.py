@@ -13,7 +13,7 @@ from stower.framework.core.placement.holds import (
     no_longer_suits,
 )
 from stower.framework.core.placement.overlay import Overlay
-from stower.framework.core.placement.parking import Parking, Signal
+from stower.framework.core.placement.parking import Parking, WakeUp
 from stower.framework.core.placement.quotas import OverQuota, QuotaGate, asked_by
 from stower.framework.core.placement.round import hold_candidates, standing
 from stower.framework.core.placement.selector import NodeSelector, front_members
@@ -166,4 +166,4 @@ class HoldKeeper:
             asked = asked_by(eq_class, self._view().caches.shares)
             self._parking.park_for_quota(eq_class, asked.amounts())
         else:
-            self._parking.park_for(eq_class, (Signal.SUPERVISORS, Signal.ANY_NODE))
+            self._parking.park_for(eq_class, (WakeUp.SUPERVISORS, WakeUp.ANY_NODE))

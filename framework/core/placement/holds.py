@@ -18,7 +18,7 @@ from stower.framework.core.placement.colocation import Member, fit_together, tie
 from stower.framework.core.placement.filters import lacks_only_room, sticky_places, unsuited
 from stower.framework.core.placement.overlay import Overlay
 from stower.framework.core.placement.projection import NodeProjection, Occupant, repels
-from stower.framework.core.placement.resolve import homes_for, is_unsettled, requirements_of
+from stower.framework.core.placement.resolve import colocation_nodes, is_unsettled, requirements_of
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.equivalence_class import EquivalenceClass
 from stower.framework.core.state.holds import Hold
@@ -114,7 +114,7 @@ class HoldFinder:
         if need.node:
             nodes = [view.node(need.node)]
         elif is_unsettled(need):
-            nodes = homes_for(view, need, container)
+            nodes = colocation_nodes(view, need, container)
         elif last is None or last.need != need:
             nodes = view.in_order(ranking.emptiest_first)
         else:
@@ -169,7 +169,7 @@ def no_longer_suits(view: Overlay, hold: Hold) -> bool:
     need = requirements_of(view, container)
     if unsuited(need, hold.node):
         return True
-    return is_unsettled(need) and hold.node not in homes_for(view, need, container)
+    return is_unsettled(need) and hold.node not in colocation_nodes(view, need, container)
 
 
 def are_free_already(holds: Iterable[Hold]) -> bool:

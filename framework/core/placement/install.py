@@ -3,9 +3,9 @@
 from stower.framework.core.model.events import Code, Refusal
 from stower.framework.core.model.status import Phase
 from stower.framework.core.placement.diagnosis import why_waiting
-from stower.framework.core.placement.filters import lacks_local_image, obstacle, unmet_wishes
+from stower.framework.core.placement.filters import lacks_local_image, obstacle, unmet_preferences
 from stower.framework.core.placement.overlay import Overlay
-from stower.framework.core.placement.resolve import homes_for
+from stower.framework.core.placement.resolve import colocation_nodes
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.node import NodeState
 from stower.framework.core.state.requirements import Requirements
@@ -33,11 +33,11 @@ def node_for_files(view: Overlay, container: Container, need: Requirements) -> N
             not lacks_local_image(need, node),
             bool(need.local_image) and need.image_key in node.incoming_images,
             not obstacle(need, node),
-            -unmet_wishes(need, node),
+            -unmet_preferences(need, node),
             _cpus_left(node),
         )
 
-    if (best := max(homes_for(view, need, container), key=merit, default=None)) is None:
+    if (best := max(colocation_nodes(view, need, container), key=merit, default=None)) is None:
         raise Refusal(Code.FAILED, f"no node can take it: {why_waiting(view, need)}")
     return best
 

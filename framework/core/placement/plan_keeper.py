@@ -72,7 +72,7 @@ class PlanKeeper:
 
     def revoke_broken(self) -> None:
         """A node is planned afresh, so that whoever is first in the queue keeps what is left."""
-        for node in self._state.changes.disturbed_nodes.read(self):
+        for node in self._state.changes.plans_in_doubt.read(self):
             in_doubt = (
                 claim.ports
                 or claim.devices
@@ -83,7 +83,7 @@ class PlanKeeper:
             if node.resources.excess or node.withheld or any(in_doubt):
                 for container in list(node.plans):
                     self._state.revoke_plan(container)
-        self._state.changes.disturbed_nodes.read(self)  # Revoking disturbs only the same nodes.
+        self._state.changes.plans_in_doubt.read(self)  # Revoking adds only the same nodes again.
         opened = self._state.changes.opened_nodes.read(self)
         if opened and self._plans.awaiting_image:
             self._recall_from_copies([node for node in opened if not self._state.holds.on(node)])

@@ -18,7 +18,7 @@ from stower.framework.core.placement.filters import lacks_only_room
 from stower.framework.core.placement.holds import barring_hold, seeks_itself
 from stower.framework.core.placement.overlay import Overlay
 from stower.framework.core.placement.projection import NodeProjection, Occupant, is_needed, repels
-from stower.framework.core.placement.resolve import homes_for, is_unsettled, resolve
+from stower.framework.core.placement.resolve import colocation_nodes, is_unsettled, resolve
 from stower.framework.core.placement.selector import front_members
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
@@ -30,7 +30,7 @@ from stower.framework.core.state.requirements import Requirements
 MOST_NODES = 256  # So many nodes with a solution are compared.
 MOST_COMBINATIONS = 300  # With more combinations of victims on a node, the largest are taken first.
 
-Way = list[Occupant]  # The going of these occupants makes room on one node.
+Departures = list[Occupant]  # The going of these occupants makes room on one node.
 
 
 class Eviction(NamedTuple):
@@ -55,7 +55,7 @@ def find_evictions(view: Overlay, eq_class: EquivalenceClass) -> list[Eviction]:
         return found if len(found) == eq_class.gang.size else []
     need = resolve(view, eq_class.need, eq_class.first)
     if is_unsettled(need):  # The container may go only where its companions can follow.
-        homes = set(homes_for(view, need, eq_class.first))
+        homes = set(colocation_nodes(view, need, eq_class.first))
         nodes = [node for node in nodes if node in homes]
     most = view.caches.shares.supervisor_places(need.resources) if need.supervisor else None
     return list(
@@ -100,7 +100,7 @@ class _Search:
     ) -> Iterator[Eviction]:
         """Yield an eviction for each member in turn, until there is none for one of them."""
         user = self._class.user
-        ways: dict[NodeState, Way] = {}
+        ways: dict[NodeState, Departures] = {}
         anchors: dict[Container, str] = {}  # A member's node follows from that of an earlier one.
         last, unseen = None, iter(nodes)
         for container, own_need in members:
@@ -128,7 +128,7 @@ class _Search:
             self._solve(ways, node, need)
 
     def _best(
-        self, ways: dict[NodeState, Way], unseen: Iterator[NodeState], need: Requirements
+        self, ways: dict[NodeState, Departures], unseen: Iterator[NodeState], need: Requirements
     ) -> NodeState | None:
         while True:
             while len(ways) < MOST_NODES and (node := next(unseen, None)):
@@ -141,7 +141,9 @@ class _Search:
             del ways[best]  # The shares have moved since that node was solved.
             self._solve(ways, best, need)
 
-    def _solve(self, ways: dict[NodeState, Way], node: NodeState, need: Requirements) -> None:
+    def _solve(
+        self, ways: dict[NodeState, Departures], node: NodeState, need: Requirements
+    ) -> None:
         if self._tied and not fit_together(self._tied, node):
             return
         need = need.on(node)
@@ -167,7 +169,7 @@ class _Search:
                     projection.add(hold.container, hold.need.resources)
         return self._projections[node]
 
-    def _victims(self, projection: NodeProjection, need: Requirements) -> Way | None:
+    def _victims(self, projection: NodeProjection, need: Requirements) -> Departures | None:
         if projection.fits(need.resources):
             return []
         able = [each for each in projection.occupants if self._may_go(each, need)]
@@ -197,7 +199,7 @@ class _Search:
             and self._is_fair([occupant], need)
         )
 
-    def _is_fair(self, way: Way, need: Requirements) -> bool:
+    def _is_fair(self, way: Departures, need: Requirements) -> bool:
         taken: defaultdict[str, Resources] = defaultdict(Resources)
         peers = set()
         for occupant in way:
@@ -216,7 +218,7 @@ class _Search:
         amount = self._view.state.usage.of(user) + self._gaining[user] + more
         return self._shares.share(user, amount.beyond(self._losing[user] + less))
 
-    def _cost(self, way: Way) -> tuple[int, int, float]:
+    def _cost(self, way: Departures) -> tuple[int, int, float]:
         """Return the number of victims, their highest priority, and the work that they lose."""
         victims = [(each.container, each.size) for each in way if each.container]
         return (

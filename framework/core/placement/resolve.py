@@ -47,7 +47,9 @@ def resolve(view: Overlay, need: Requirements, container: Container) -> Requirem
     return with_region(view, need, container) if need.split else need
 
 
-def homes_for(view: Overlay, need: Requirements, container: Container) -> Iterator[NodeState]:
+def colocation_nodes(
+    view: Overlay, need: Requirements, container: Container
+) -> Iterator[NodeState]:
     """Yield the nodes on which the first user of a network or volume could settle, best first.
 
     The other users will have to follow. So the first goes where there is most room, on a node that

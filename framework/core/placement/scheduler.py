@@ -7,7 +7,7 @@ The scheduler makes plans and holds itself. What concerns a container's life it 
 caller, as a `Decision`.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from stower.common.runtime.step import Context
@@ -15,7 +15,7 @@ from stower.framework.core.model.events import Effect
 from stower.framework.core.placement.hold_keeper import HoldKeeper
 from stower.framework.core.placement.image_copies import ImageCopier, copy_blocker
 from stower.framework.core.placement.overlay import Caches, Overlay
-from stower.framework.core.placement.parking import Parking, Signal, park
+from stower.framework.core.placement.parking import Parking, WakeUp, park
 from stower.framework.core.placement.plan_keeper import PlanKeeper
 from stower.framework.core.placement.preemption import find_evictions
 from stower.framework.core.placement.quotas import QuotaGate
@@ -61,17 +61,17 @@ class Scheduler:
         self._is_review_due = False
         # The next round has to serve these. They outlast a step only while it is behind.
         self._opened: dict[NodeState, None] = {}
-        self._eased: set[str] = set()
+        self._quota_freed: set[str] = set()
         self._may_preempt: set[EquivalenceClass] = set()
         log = state.changes
         self.topics: tuple[Topic[Any], ...] = (
-            *(log.submitted, log.enqueued, log.dequeued, log.ended_plans, log.eased_users),
-            *(log.opened_nodes, log.disturbed_nodes, log.redescribed_nodes, log.removed_nodes),
+            *(log.submitted, log.enqueued, log.dequeued, log.ended_plans, log.usage_fell),
+            *(log.opened_nodes, log.plans_in_doubt, log.redescribed_nodes, log.removed_nodes),
             *(log.shared, log.holds),
         )
 
     def has_work(self) -> bool:
-        """While containers wait, any change to a node or a container may bear on a hold."""
+        """While containers wait, any event may bear on a hold or bring a victim."""
         return bool(self._state.queue) or self._is_review_due
 
     def view(self) -> Overlay:
@@ -84,7 +84,7 @@ class Scheduler:
         if self.is_behind and len(self._state.plans.awaiting_offer) > MOST_PLANS // 2:
             return
         self.is_behind = False
-        if self._opened or self._eased or self._is_review_due or self.parking.active.by_user:
+        if self._opened or self._quota_freed or self._is_review_due or self.parking.active.by_user:
             yield from self._run_round()
 
     def serve_first(self, node: NodeState, containers: Iterable[Container]) -> None:
@@ -115,20 +115,20 @@ class Scheduler:
                 self._review_later()
         for key in changes.shared.read(self):
             parking.wake(key)
-            parking.wake(Signal.ANY_SHARED)
+            parking.wake(WakeUp.ANY_SHARED)
         for node in changes.redescribed_nodes.read(self):
             parking.wake(node.name)
-            parking.wake(Signal.ANY_NODE)
-            self._eased.update(parking.over_quota)  # What `--gpus all` asks for may have changed.
-        for user in changes.eased_users.read(self):
-            self._ease(user)
-        for eq_class in list(parking.waiting_for(Signal.IMAGE_COPIES)):
+            parking.wake(WakeUp.ANY_NODE)
+            # What `--gpus all` asks for may have changed.
+            self._quota_freed.update(parking.over_quota)
+        for user in changes.usage_fell.read(self):
+            self._usage_fell(user)
+        for eq_class in list(parking.waiting_for(WakeUp.IMAGE_COPIES)):
             needs = map(Requirements.of, eq_class.front())
             if not any(need.local_image and copy_blocker(self._state, need) for need in needs):
                 parking.activate(eq_class, on_all_nodes=True)
         self._holds.drop_unsound()
-        for node in changes.opened_nodes.read(self):
-            self._open(node)
+        self._open(changes.opened_nodes.read(self))
 
     def _read_queue_changes(self) -> None:
         changes = self._state.changes
@@ -138,29 +138,35 @@ class Scheduler:
             if not eq_class:
                 self._may_preempt.discard(eq_class)
             if node is None:  # Other classes may have waited behind it for a quota.
-                self._ease(eq_class.user)
+                self._usage_fell(eq_class.user)
+            elif self._state.holds.by_class and len(self._state.usage.by_user) > 1:
+                # The user's holds may now yield to others, who have fallen further behind.
+                self._open([h.node for h in self._state.holds if h.eq_class.user == eq_class.user])
         for eq_class, container in changes.enqueued.read(self):
             may_backfill = container.spec.time_limit is not None
             self.parking.activate(eq_class, on_all_nodes=may_backfill or eq_class.gang is not None)
             if eq_class:
                 self._may_preempt.add(eq_class)
 
-    def _ease(self, user: str | None) -> None:
+    def _usage_fell(self, user: str | None) -> None:
         if user is None:
-            self._eased.update(self.parking.over_quota)
-            self.parking.wake(Signal.SUPERVISORS)
+            self._quota_freed.update(self.parking.over_quota)
+            self.parking.wake(WakeUp.SUPERVISORS)
         elif user in self.parking.over_quota:
-            self._eased.add(user)
-        for hold in self._state.holds:  # A hold may now yield to the user.
-            if hold.eq_class.user != user:
-                self._open(hold.node)
+            self._quota_freed.add(user)
+        # The holds of other users may now yield to this one.
+        self._open([hold.node for hold in self._state.holds if hold.eq_class.user != user])
 
-    def _open(self, node: NodeState) -> None:
-        if self._state.queue:
-            self._opened[node] = None
-            self.parking.wake(Signal.ANY_ROOM)
-            for hold in self._state.holds.on(node):  # Only its holder may use all of the room.
-                self.parking.activate(hold.eq_class)
+    def _open(self, nodes: Collection[NodeState]) -> None:
+        if not (nodes and self._state.queue):
+            return
+        holds = self._state.holds
+        self._opened |= dict.fromkeys(nodes)
+        self.parking.wake(WakeUp.ANY_ROOM)
+        for holder in dict.fromkeys(hold.eq_class for node in nodes for hold in holds.on(node)):
+            self.parking.activate(holder)  # Only the holder may use all of the room.
+            # Its holds may now be due at a known time, so that its other nodes can be backfilled.
+            self._opened |= dict.fromkeys(hold.node for hold in holds.of(holder))
 
     # A round.
 
@@ -171,20 +177,20 @@ class Scheduler:
         if self._is_review_due and state.running_preemptible:
             self._activate_preemptors()
         opened, self._opened = self._opened, {}
-        eased, self._eased = self._eased, set()
-        this_round = Round(self.view(), parking, list(opened), eased)
+        quota_freed, self._quota_freed = self._quota_freed, set()
+        this_round = Round(self.view(), parking, list(opened), quota_freed)
         for eq_class in this_round:
             if len(state.plans.awaiting_offer) >= MOST_PLANS:
                 self.is_behind = True
                 self._opened |= opened
-                self._eased |= eased
+                self._quota_freed |= quota_freed
                 return
             yield from self._serve(eq_class, this_round)
         self._holds.drop_over_quota()
         if self._is_review_due:
             self._is_review_due = False
             self._holds.hold_for_first(this_round.quotas)
-        elif parking.lots:
+        elif parking.by_scope:
             self._review_later()
 
     def _serve(self, eq_class: EquivalenceClass, this_round: Round) -> Iterator[Decision]:

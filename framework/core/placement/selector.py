@@ -6,11 +6,16 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from stower.common.model.resources import NOTHING
 from stower.framework.core.model.status import Choice
 from stower.framework.core.placement.colocation import Member
-from stower.framework.core.placement.filters import COUNTLESS, held_image, obstacle, unmet_wishes
+from stower.framework.core.placement.filters import (
+    COUNTLESS,
+    held_image,
+    obstacle,
+    unmet_preferences,
+)
 from stower.framework.core.placement.holds import barring_hold
 from stower.framework.core.placement.overlay import Overlay
 from stower.framework.core.placement.resolve import (
-    homes_for,
+    colocation_nodes,
     is_unsettled,
     requirements_of,
     resolve,
@@ -142,7 +147,7 @@ class NodeSelector:
         if need.node:
             return best([view.node(need.node)]), f"tie:{need.tied_by}"
         if need.uses and not is_arranged:
-            node, ground = best(homes_for(view, need, container)), "group"
+            node, ground = best(colocation_nodes(view, need, container)), "group"
         elif need.split:
             node, ground = best(self._site_by_site(need, strategy, among)), "site"
         elif among is None:
@@ -209,8 +214,10 @@ def assignment_on(
 
 def is_indifferent(view: Overlay, need: Requirements) -> bool:
     """Return whether any node that fits is nearly as good for a container as the best node."""
-    has_wishes = any(rule.soft for rule in (*need.constraints, *need.affinities))
-    is_choosy = has_wishes or need.sticky or need.flavors or need.split or need.resources.milli_gpus
+    has_preferences = any(rule.soft for rule in (*need.constraints, *need.affinities))
+    is_choosy = (
+        has_preferences or need.sticky or need.flavors or need.split or need.resources.milli_gpus
+    )
     return not (is_choosy or is_unsettled(need) or strategy_of(view, need) == "spread")
 
 
@@ -237,8 +244,8 @@ def hardest_first(containers: Iterable[Container]) -> list[Container]:
 
 def _objection(need: Requirements, node: NodeState) -> tuple[bool, int]:
     """A node whose last launch failed is the last resort, or it would attract all the work."""
-    wishes = unmet_wishes(need, node) if need.constraints or need.affinities else 0
-    return (bool(node.failures), wishes)
+    preferences = unmet_preferences(need, node) if need.constraints or need.affinities else 0
+    return (bool(node.failures), preferences)
 
 
 def _least_objection(need: Requirements, nodes: Iterable[NodeState]) -> NodeState | None:

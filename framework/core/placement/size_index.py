@@ -54,8 +54,12 @@ class SizeIndex:
         return bool(self._blocks)
 
     @property
-    def highest_priority(self) -> int:
-        return self._blocks[0].entries[0].eq_class.priority
+    def first_rank(self) -> Rank:
+        return self._blocks[0].entries[0].rank
+
+    def may_fit(self, rooms: Collection[Size]) -> bool:
+        """Return False if certainly no class is small enough for one of the rooms."""
+        return any(_fits(block.least, rooms) for block in self._blocks)
 
     def add(self, rank: Rank, size: Size, eq_class: EquivalenceClass) -> None:
         entry = _Entry(rank, size, eq_class)

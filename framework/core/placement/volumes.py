@@ -96,9 +96,11 @@ def place_volume(ledger: Ledger, record: SharedRecord) -> SharedRecord:
         if cause := _rules_out(record, node):
             causes[cause] += 1
         else:
-            wishes = sum(rule.admits(info) for rule in record.terms.constraints)
+            preferences = sum(rule.admits(info) for rule in record.terms.constraints)
             spares = len(node.spares.get(record.family, ()))
-            able.append((-wishes, DOCKER not in info.runtimes, spares, -node.free_disk, node.name))
+            able.append(
+                (-preferences, DOCKER not in info.runtimes, spares, -node.free_disk, node.name)
+            )
     if able:
         return replace(record, node=min(able)[-1])
     of_types = [_rules_out(record, each) for each in ledger.for_sale]

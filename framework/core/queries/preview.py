@@ -22,13 +22,20 @@ from stower.framework.core.state.requirements import Requirements
 
 _LAST_TURN = 1 << 60
 _MOST_HOLDS_TRIED = 64
+_MOST_PLACED = 1000  # An overlay does not outlast a pause, so no more members are tried on one.
 
 
 def preview(
     explainer: Explainer, parking: Parking, members: Sequence[CreateContainer]
 ) -> Sliced[Explanation]:
     view, state = explainer.view, explainer.view.state
-    drafts = [draft_of(state, each, view.now) for each in members]
+    gang = members[0].spec.gang
+    tried = max(_MOST_PLACED // gang.size, 1) * gang.size if gang else _MOST_PLACED
+    for count, member in enumerate(members[tried:]):  # These are checked only for their names.
+        draft_of(state, member, view.now)
+        if count % _MOST_PLACED == 0:
+            yield
+    drafts = [draft_of(state, each, view.now) for each in members[:tried]]
     for turn, draft in enumerate(drafts, _LAST_TURN):
         slot = state.sticky.slot_for(draft) if draft.spec.sticky else None
         draft.status = Status(turn=turn, claimed=state.sticky.claimed(draft, slot) if slot else ())
@@ -48,7 +55,10 @@ def preview(
     notes = []
     if len(drafts) > 1:
         nodes = plural(len({each.node for each in assignments}), "node")
-        notes.append(f"{len(assignments)} of {len(drafts)} would start at once, on {nodes}.")
+        at_least = "At least " if len(assignments) == len(drafts) < len(members) else ""
+        notes.append(
+            f"{at_least}{len(assignments)} of {len(members)} would start at once, on {nodes}."
+        )
     _, node, _, choice = assignments[0]
     reason = show_choice(choice, node.name)
     return Explanation(first.name, "would start", reason, node.name, notes=tuple(notes))

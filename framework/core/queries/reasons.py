@@ -14,7 +14,7 @@ from stower.framework.core.placement.diagnosis import NO_NODES, Diagnosis, diagn
 from stower.framework.core.placement.holds import barring_hold
 from stower.framework.core.placement.overlay import Overlay
 from stower.framework.core.placement.quotas import OverQuota, QuotaGate
-from stower.framework.core.placement.resolve import homes_for, is_unsettled, requirements_of
+from stower.framework.core.placement.resolve import colocation_nodes, is_unsettled, requirements_of
 from stower.framework.core.placement.selector import NodeSelector, hardest_first
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.dependencies import awaited_predecessor
@@ -146,7 +146,7 @@ class Reasons:
 
         homes = None
         if is_unsettled(need):
-            homes = {node.name for node in homes_for(view, need, container)}
+            homes = {node.name for node in colocation_nodes(view, need, container)}
         return placed, (yield from diagnose(view, need, held_for, site, homes))
 
     def _quota(self, eq_class: EquivalenceClass, over: OverQuota) -> str:

@@ -62,7 +62,7 @@ class ChangeLog:
 
         self.containers: Topic[Container] = Topic(self)
         self.gang_members: Topic[Container] = Topic(self)  # This includes changes to their plans.
-        self.dependents: Topic[Container] = Topic(self)  # These are blocked, or have followers.
+        self.dependents: Topic[Container] = Topic(self)  # These wait, or others may wait for them.
         self.submitted: Topic[Container] = Topic(self)  # These have been started anew.
         self.failed_starts: Topic[Container] = Topic(self)
 
@@ -71,11 +71,11 @@ class ChangeLog:
         self.dequeued: Topic[tuple[EquivalenceClass, Container, NodeState | None]] = Topic(self)
         self.ended_plans: Topic[tuple[Container, NodeState]] = Topic(self)
         self.holds: Topic[str] = Topic(self)  # These nodes have gained or lost a hold.
-        self.eased_users: Topic[str | None] = Topic(self)  # Their use has fallen. None is everyone.
+        self.usage_fell: Topic[str | None] = Topic(self)  # Their use has fallen. None is everyone.
 
         self.nodes: Topic[NodeState] = Topic(self)
         self.opened_nodes: Topic[NodeState] = Topic(self)  # They may now take a waiting container.
-        self.disturbed_nodes: Topic[NodeState] = Topic(self)  # Their plans may no longer be sound.
+        self.plans_in_doubt: Topic[NodeState] = Topic(self)  # Their plans may no longer be sound.
         self.redescribed_nodes: Topic[NodeState] = Topic(self)  # They may suit other containers.
         self.undescribed_nodes: Topic[NodeState] = Topic(self)
         self.removed_nodes: Topic[NodeState] = Topic(self)
@@ -84,6 +84,10 @@ class ChangeLog:
         self.image_copies: Topic[NodeState] = Topic(self)  # A copy to it is due or has ended.
         self.shared: Topic[Key] = Topic(self)  # A network or volume, or its users, have changed.
         self.slots: Topic[Slot] = Topic(self)  # These slots have gained or lost a volume.
+
+    def require_open(self) -> None:
+        if not self.is_open:
+            raise WriteOutsideStep
 
     def open(self) -> None:
         self.is_open = True

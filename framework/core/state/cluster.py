@@ -73,7 +73,10 @@ class ClusterState:
         for record in saved.shared.values():
             self._index_record(record.key, record)
         for definition in saved.containers.values():
-            self._index(Container(definition, saved.statuses.get(definition.id, Status())))
+            container = Container(definition, saved.statuses.get(definition.id, Status()))
+            self._index(container)
+            if container.status.is_starting:  # Format 2 stored a blocked container as queued.
+                self.changes.dependents.add(container)
 
     def containers_on(self, node: str) -> list[Container]:
         return list(self.ledger.nodes[node].containers) if node in self.ledger.nodes else []
@@ -81,6 +84,7 @@ class ClusterState:
     # Containers.
 
     def add_container(self, container: Container) -> None:
+        self.changes.require_open()
         self._index(container)
         self._write("containers", container.id, container.definition)
         if container.status != Status():
@@ -98,6 +102,7 @@ class ClusterState:
         self._reindex(container, container.status)
 
     def set_definition(self, container: Container, definition: Definition) -> None:
+        self.changes.require_open()
         spec_changed = definition.spec != container.spec
         self._weigh(container, -1)
         self.containers.set_definition(container, definition)
@@ -120,6 +125,7 @@ class ClusterState:
         check_transition(before.phase, trigger, status.phase)
         if status == before:
             return
+        self.changes.require_open()
         self.containers.set_status(container, status)
         self._write("statuses", container.id, status)
         if status.turn != before.turn:
@@ -162,6 +168,8 @@ class ClusterState:
             self.changes.dependents.add(container)
         if self.colocation.users(key := (CONTAINER, definition.id)):
             self.changes.shared.add(key)
+            if status.is_starting != before.is_starting:
+                self.changes.dependents.add(container)
 
     def _file(self, container: Container) -> None:
         """A queued container is in the queue or has a plan, and no other container has either."""
@@ -249,7 +257,7 @@ class ClusterState:
         if container in self.sticky.picks:
             self.sticky.release(container, node)
         if not task and any(each.spec.affinities for each in node.plans):
-            self.ledger.disturb(node)  # Those plans may have counted on this neighbour.
+            self.ledger.recheck_plans(node)  # Those plans may have counted on this neighbour.
         self.changes.ended_plans.add((container, node))
 
     def remove_holds(self, holds: Iterable[Hold]) -> None:

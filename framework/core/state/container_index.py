@@ -89,7 +89,7 @@ class ContainerIndex(Generic[C]):
         if definition.key != before.key:
             _remove_entry(self.by_key, before.key, container)
             self.by_key[definition.key] = container
-        if definition.name != before.name:
+        if definition.name != before.name and not container.status.hidden:
             _remove_entry(self.by_name, before.name, container)
             self.by_name[definition.name] = container
 

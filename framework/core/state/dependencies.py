@@ -14,13 +14,18 @@ def predecessors(state: ClusterState, container: Container) -> list[Container]:
     return [state.containers.by_id[each] for each in ids if each in state.containers.by_id]
 
 
+def may_be_blocked(container: Container, after: tuple[str, ...]) -> bool:
+    """Return whether `lifecycle/blocking.py` has to look at a container before it is queued."""
+    return bool(container.spec.gang or after or container.linked_ids)
+
+
 def awaited_predecessor(state: ClusterState, container: Container) -> Container | None:
     return next((each for each in predecessors(state, container) if each.status.is_starting), None)
 
 
-def prerequisites(state: ClusterState, container: Container) -> Iterator[Container]:
-    """Yield the container, and all that must start before it or with it, however indirectly."""
-    found, seen = [container], {container}
+def prerequisites(state: ClusterState, *containers: Container) -> Iterator[Container]:
+    """Yield the containers, and all that must start before or with them, however indirectly."""
+    found, seen = list(containers), set(containers)
     expanded: set[Gang] = set()
     for each in found:
         yield each

@@ -101,13 +101,13 @@ class Ledger:
         for node in self.nodes.values():
             node.ready = False
             self._changes.redescribed_nodes.add(node)
-            self.disturb(node)
+            self.recheck_plans(node)
 
     def set_for_sale(self, for_sale: dict[NodeState, int], machine_quota: int | None) -> None:
         if (for_sale, machine_quota) != (self.for_sale, self.machine_quota):
             self.for_sale = for_sale
             self.machine_quota = machine_quota
-            self._changes.eased_users.add(None)  # The limit on supervisors depends on both.
+            self._changes.usage_fell.add(None)  # The limit on supervisors depends on both.
 
     def _count(self, node: NodeState, info: Node) -> None:
         self.descriptions += 1
@@ -151,7 +151,7 @@ class Ledger:
         if node.resources.set(key, claim):
             self.wake(node)
         if claim is not None:
-            self.disturb(node)
+            self.recheck_plans(node)
 
     def set_other_claim(self, name: str, key: str, claim: Claim | None) -> None:
         node = self.ensure(name)
@@ -202,10 +202,10 @@ class Ledger:
         if self.touch(node):
             self._changes.opened_nodes.add(node)
 
-    def disturb(self, node: NodeState) -> None:
+    def recheck_plans(self, node: NodeState) -> None:
         """The plans that are on the node may no longer be sound."""
         if self.touch(node) and node.plans:
-            self._changes.disturbed_nodes.add(node)
+            self._changes.plans_in_doubt.add(node)
 
     def inventory_changed(self, node: NodeState) -> None:
         """The node has gained or lost an image, a network or a volume."""
@@ -215,4 +215,4 @@ class Ledger:
     def standing_changed(self, node: NodeState) -> None:
         """The node has changed in whether it can be used, or for what."""
         self.inventory_changed(node)
-        self.disturb(node)
+        self.recheck_plans(node)

@@ -26,7 +26,7 @@ class Usage:
         _put(self._counted, container, resources)
         _put(self.by_user, spec.user, self.of(spec.user) + resources - before)
         if before:
-            self._changes.eased_users.add(None if spec.supervisor else spec.user)
+            self._changes.usage_fell.add(None if spec.supervisor else spec.user)
         if spec.supervisor:
             for size, change in ((before, -1), (resources, 1)):
                 if size:
