@@ -143,7 +143,7 @@ class ExecutorCore(Core[Event, Effect]):
                 self._master_epoch = order.master_epoch
                 self._admitted = True
                 for name in self.state.relisted:
-                    tasks.resume_starts(name)
+                    tasks.resume(name)
             case Refused(reset=True):
                 self._resetting = True
                 tasks.remove_all()
@@ -203,7 +203,7 @@ class ExecutorCore(Core[Event, Effect]):
                 state.relisted[event.runtime] = None
                 self._removals.resume(event.runtime)
                 if self._admitted:
-                    tasks.resume_starts(event.runtime)
+                    tasks.resume(event.runtime)
                 self._set_health(event.runtime, "")
             case runtime.Progressed() if attempt := state.attempt(event.task):
                 attempt.pulling = event.pulling

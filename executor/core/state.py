@@ -1,6 +1,5 @@
 """What an executor stores, and how it reports to the master."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
@@ -50,6 +49,7 @@ class ContainerRecord(Value, frozen=True):
     kept: bool = False
     started_at: float = 0.0  # The start of the latest run that has been accounted for.
     barred: bool = False  # A start was given up. If it happens after all, the container is killed.
+    kill_at: float | None = None  # The grace period of the current run ends then.
 
 
 @dataclass(frozen=True, slots=True)
@@ -93,7 +93,6 @@ class Attempt:
     start_done: bool = False
     # Kills that were asked for while the start was under way.
     kills: list[Kill] = field(default_factory=list)
-    deadline: float = math.inf  # The time at which SIGKILL is sent.
 
 
 class State:
@@ -136,6 +135,8 @@ class State:
     def end(self, attempt: Attempt, update: Update) -> None:
         del self.attempts[attempt.container]
         self.context.timers.cancel(attempt)
+        if (record := self.containers.get(attempt.container)) and record.kill_at is not None:
+            self.change(record.name, kill_at=None)
         self.publish(update)
 
     def change(self, container: str, **changes: object) -> ContainerRecord:

@@ -40,7 +40,7 @@ class Tasks:
         self._removals = removals
         self._context = state.context
         self._launch_timeout = launch_timeout
-        # These attempts may have been stored and then never started.
+        # An earlier executor stored these attempts, and may never have started or killed them.
         self.to_resume = dict(state.attempts)
 
     # From a launch to a start.
@@ -147,7 +147,7 @@ class Tasks:
         self._context.emit(Start(record.runtime, record.name, attempt.id))
         self.progressed(attempt)
 
-    def resume_starts(self, runtime: str) -> None:
+    def resume(self, runtime: str) -> None:
         """Call this only once registered: a node that was declared gone must start nothing."""
         for name, attempt in list(self.to_resume.items()):
             if self._state.attempts.get(name) is not attempt:
@@ -156,6 +156,8 @@ class Tasks:
                 del self.to_resume[name]
                 if self._state.updates[attempt.id].state is TaskState.STARTING:
                     self._order_start(attempt)
+                elif (kill_at := self._state.containers[name].kill_at) is not None:
+                    self._send_sigkill_at(attempt, kill_at)
 
     # Launches that end without a start.
 
@@ -217,14 +219,23 @@ class Tasks:
             return
         record = self._state.containers[attempt.container]
         self._context.emit(SendSignal(record.runtime, record.name, kill.signal))
-        wait = REPEAT_SECONDS if kill.signal == SIGKILL else kill.grace_seconds
         now = self._context.now
-        # An earlier deadline stays in force.
-        if wait is not None and not now < attempt.deadline < now + wait:
-            attempt.deadline = now + wait
-            self._context.after(
-                wait, attempt, lambda: self.kill(attempt, Kill(kill.node, kill.task))
-            )
+        if kill.signal == SIGKILL:
+            self._set_deadline(attempt, now)
+            self._send_sigkill_at(attempt, now + REPEAT_SECONDS)
+        elif kill.grace_seconds is not None:
+            self._set_deadline(attempt, now + kill.grace_seconds)
+
+    def _set_deadline(self, attempt: Attempt, deadline: float) -> None:
+        """An earlier deadline stays in force. It is stored, so a restart does not put it off."""
+        kill_at = self._state.containers[attempt.container].kill_at
+        if kill_at is None or deadline < kill_at:
+            self._state.change(attempt.container, kill_at=deadline)
+            self._send_sigkill_at(attempt, deadline)
+
+    def _send_sigkill_at(self, attempt: Attempt, when: float) -> None:
+        order = Kill(self._state.node, attempt.id, SIGKILL)
+        self._context.timers.set(attempt, when, lambda: self.kill(attempt, order))
 
     def remove(self, order: Remove) -> None:
         record = self._state.containers.get(order.container)

@@ -2,7 +2,12 @@
 
 import pytest
 
-from stower.framework.core.model.events import ForgetNode, KillContainer, StopContainer
+from stower.framework.core.model.events import (
+    ForgetNode,
+    KillContainer,
+    StartContainer,
+    StopContainer,
+)
 from stower.framework.core.model.policy import Policy
 from tests.sim.world import ROUND, World
 
@@ -150,3 +155,30 @@ def test_countdowns_go_on_while_nothing_happens(world):
         ("Room is held on n1 for b, and will be free within 8m40s.",),
     )
     world.run(600 + ROUND)
+
+
+@pytest.mark.parametrize("down", [0, 20])
+def test_a_restart_of_the_executor_does_not_lengthen_the_grace_period(world, down):
+    world.submit("a", time_limit=5.0, stop_timeout=20, job=STUBBORN)
+    world.run(20)
+    world.nodes["n1"].crash()
+    world.run(down)
+    world.nodes["n1"].start()
+    world.run(6)
+    assert result(world, "a") == ("timed-out", 124)
+
+
+def test_the_deadline_of_one_run_does_not_end_the_next(world):
+    world.submit("a", job=STUBBORN)
+    world.run(1)
+    world.ask(StopContainer("a", timeout=1))
+    world.run(2)
+    world.ask(StartContainer("a"))
+    world.run(1)
+    world.nodes["n1"].restart()
+    world.run(10)
+    world.ask(StopContainer("a", timeout=5))
+    world.run(4)
+    assert world.running() == ["a"]
+    world.run(2)
+    assert world.running() == []

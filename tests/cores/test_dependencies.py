@@ -11,6 +11,7 @@ from stower.framework.core.model.events import (
     StopContainer,
 )
 from stower.framework.core.model.options import Gang
+from stower.framework.core.model.rules import parse_rules
 from stower.framework.core.model.shared import SharedRecord
 from stower.framework.core.model.spec import CONTAINER, Restart
 from stower.framework.core.model.status import Phase
@@ -116,7 +117,7 @@ def test_why_tells_a_restarted_member_that_it_lacks_its_gang_and_nothing_else(wo
     world.run(1)
     why = world.why("g-0")
     assert (why.reason, why.ruled_out) == ("gang g has 1 of its 2 members", ())
-    assert why.notes == ("A gang starts only as a whole, so restart g-1 too.",)
+    assert (why.notes, why.help) == (("A gang starts only as a whole.",), ("restarting g-1 too",))
     world.ask(StopContainer("g-1", start_again=True))
     world.run(1)
     assert world.running() == ["g-0", "g-1"]
@@ -209,3 +210,26 @@ def test_a_project_settles_on_a_node_that_can_hold_all_of_it(world):
     for name in ("a", "b"):
         assert world.answer(StartContainer(name)).code is Code.DONE
     assert [run.node for run in world.runs] == ["large", "large"]
+
+
+# Faults of combinations.
+
+
+@pytest.mark.parametrize(("priority", "running"), [(1, ["urgent"]), (2, ["reader", "target"])])
+def test_a_dependent_that_outranks_the_preemptor_shields_its_target(world, priority, running):
+    world.add_node("n1", cpus=4)
+    world.submit("target", cpus=2, preemptible=True)
+    world.run(1)
+    world.submit("reader", priority=priority, **link(world, "target"))
+    world.run(1)
+    world.submit("urgent", cpus=3, priority=1)
+    world.run(30)
+    assert world.running() == running
+
+
+def test_a_service_does_not_wait_for_an_earlier_one_that_seeks_it_as_a_neighbour(world):
+    world.add_node("n1", cpus=4)
+    service(world, "app", affinities=parse_rules("container==db"))
+    service(world, "db")
+    world.run(1)
+    assert world.running() == ["app", "db"]

@@ -4,7 +4,16 @@ import sys
 
 import pytest
 
-from stower.common.model.protocol import Accept, Demand, Launch, NodeChanged, Offer, Proceed, Update
+from stower.common.model.protocol import (
+    VOLUME,
+    Accept,
+    Demand,
+    Launch,
+    NodeChanged,
+    Offer,
+    Proceed,
+    Update,
+)
 from stower.common.model.values import replace
 from stower.framework.core.model import events
 from stower.framework.core.model.policy import Policy
@@ -14,6 +23,7 @@ from stower.framework.core.model.spec import Spec
 from stower.framework.core.placement.holds import HoldFinder
 from tests.sim.world import room
 from tests.support.pair import KINDS, Pair, Storing, node
+from tests.support.volumes import mounts
 
 
 def lines_run(work):
@@ -124,10 +134,10 @@ def test_losing_a_node_costs_the_same_among_ten_times_the_nodes_while_work_waits
         pair.submit(3 * nodes)
         return lines_run(lambda: pair.framework.handle(0.0, NodeChanged(node(1), unreachable=True)))
 
-    assert cost(3000) < 2.5 * cost(300)  # It depends on how many lines had named that node.
+    assert cost(3000) < 2.5 * cost(300)  # It depends on how many classes had named that node.
 
 
-def test_a_listing_looks_at_the_nodes_once_for_each_line_however_they_change():
+def test_a_listing_looks_at_the_nodes_once_for_each_class_however_they_change():
     pair = Pair(100)
     pair.submit(300)
     queries = pair.framework.queries
@@ -219,3 +229,19 @@ def test_a_vain_search_for_room_to_hold_is_repeated_only_on_nodes_that_changed()
         return lines_run(lambda: again.find([(waiting, eq_class.need)]))
 
     assert cost(2000) < 1.2 * cost(100)
+
+
+def test_freed_room_costs_the_same_with_ten_times_the_classes_that_each_have_a_new_volume():
+    def cost(waiting):
+        pair = Pair(20)
+        for number in range(waiting):
+            name = f"{number:012x}"
+            spec = Spec("image", room(5), uses=((VOLUME, name),))
+            pair.down += (
+                events.CreateContainer(name, name, spec, mounts(name)["volumes"]),
+                events.StartContainer(name),
+            )
+        pair.settle()
+        return lines_run(lambda: [pair.end_one() for _ in range(10)])
+
+    assert cost(1000) < 1.5 * cost(100)

@@ -203,3 +203,15 @@ def test_a_digest_counts_only_if_it_is_known_to_be_a_registrys(world, images):
     put_image(n0, "rebuilt", "built:latest", f"built@{image_id(n0.engine, 'rebuilt')}")
     world.run(ROUND)
     assert images.digest_of("built") == ""
+
+
+def test_a_blocked_container_is_pinned_to_an_image_that_appears_while_it_waits(world):
+    node = world.add_node("n1", cpus=2)
+    world.submit("g0", image="app", gang=Gang("g", 2))
+    world.run(1)
+    put_image(node, "app", "app:latest", architecture="amd64")
+    world.submit("busy", cpus=2)
+    world.run(1)
+    world.submit("g1", image="app", gang=Gang("g", 2))
+    world.run(1)
+    assert world.container("g0").spec.image_ids

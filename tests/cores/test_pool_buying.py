@@ -539,3 +539,17 @@ def test_a_refusal_of_one_type_leaves_the_others_and_a_volume_keeps_off_spot_mac
     world.submit("keeps-data", cpus=4, preemptible=True, **sticky("data"))
     world.run(BOOT)
     assert world.running() == ["keeps-data"]
+
+
+def test_a_project_with_one_gpu_service_gets_a_gpu_machine_for_all_of_it():
+    world = pooled({"cpu": kind(4, 0.1), "gpu": kind(8, 1.0, gpus=1)})
+    world.answer(CreateShared(SharedRecord(NETWORK, "net", "net", 0.0)))
+    for name, gpus in (("db", 0), ("train", 1)):
+        labels = {"com.docker.compose.project": "app", "com.docker.compose.service": name}
+        world.create(name, gpus=gpus, labels=labels, uses=((NETWORK, "net"),))
+    for name in ("db", "train"):
+        world.ask(StartContainer(name))
+        world.run(0.3)
+    world.run(60)
+    assert world.running() == ["db", "train"]
+    assert [each.name.partition("-")[0] for each in world.cloud.bought] == ["gpu"]

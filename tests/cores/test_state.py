@@ -6,6 +6,7 @@ import pytest
 
 from stower.common.model.protocol import VOLUME
 from stower.framework.core.core import FrameworkCore
+from stower.framework.core.model import events
 from stower.framework.core.model.events import (
     Code,
     CreateContainer,
@@ -26,6 +27,7 @@ from stower.framework.core.state.changes import WriteOutsideStep
 from stower.framework.core.state.container import Container
 from tests.sim.images import put_image
 from tests.sim.world import ROUND, World, room
+from tests.support.pair import Pair
 
 
 def test_a_phase_changes_only_by_a_move_of_the_table():
@@ -131,3 +133,15 @@ def test_a_node_that_is_declared_gone_leaves_the_ledger_for_good(world):
     world.master.restart()
     world.run(2)
     assert world.framework.core.state.ledger.nodes == {}
+
+
+def test_a_name_is_free_after_a_rename_and_a_removal_in_one_commit():
+    pair = Pair(1)
+    pair.submit(1)
+    core = pair.framework
+    (container,) = core.state.containers
+    core.committed(core.handle(0.0, events.ClusterLost()).writes)
+    rename = events.RenameContainer(container.id, "new")
+    step = core.handle(0.0, rename, events.RemoveContainer(container.id, force=True))
+    core.committed(step.writes)
+    assert not core._stored.containers.by_name

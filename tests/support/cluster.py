@@ -60,9 +60,9 @@ class Cluster:
 
     def background(self, *command):
         pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        process = subprocess.Popen(
-            [str(word) for word in command], env=self.env, text=True, **pipes
-        )
+        # A shell that starts the tests with `&` makes them ignore SIGINT, which children inherit.
+        words = ["env", "--default-signal=INT", *map(str, command)]
+        process = subprocess.Popen(words, env=self.env, text=True, **pipes)
         self._background.append(process)
         return process
 

@@ -144,11 +144,9 @@ def _is_seen(context: RequestContext, container: ContainerView) -> bool:
 
 def _phase(container: ContainerView) -> str:
     status = container.status
-    return (
-        "failed"
-        if status.public_phase is Phase.EXITED and status.exit_code
-        else status.public_phase.value
-    )
+    if status.public_phase is Phase.EXITED and status.exit_code:
+        return "failed"
+    return status.public_phase.value
 
 
 def _rows(context: RequestContext, containers: Sequence[ContainerView]) -> Iterator[Json | None]:

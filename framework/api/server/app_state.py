@@ -88,8 +88,8 @@ class AppState:
         self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
 
     async def ask(self, command: Command, user: str | None) -> Answer:
-        if isinstance(command, _NEW_WORK) and (trouble := self._trouble()):
-            raise HttpError(*trouble)
+        if isinstance(command, _NEW_WORK):
+            self.require_working_store()
 
         def send(number: int) -> None:
             with self.container_limit.arriving(command, user):
@@ -102,6 +102,10 @@ class AppState:
         if isinstance(command, _CREATIONS) and answer.code is Code.DONE:
             self._last_refusal = None
         return answer
+
+    def require_working_store(self) -> None:
+        if trouble := self._trouble():
+            raise HttpError(*trouble)
 
     def write_refused(self) -> None:
         """Answer every request that waits, since none of them could be told of success now."""

@@ -64,6 +64,7 @@ async def submit(context: RequestContext, request: Request) -> Response:
 
 async def preview(context: RequestContext, request: Request) -> Response:
     members, warnings = await _members(context, request, dry=True)
+    context.app.require_working_store()  # A real run would be refused too.
     try:
         found = await in_slices(
             context.reactor, context.queries.preview(members, context.reactor.seconds())

@@ -22,6 +22,7 @@ from stower.framework.core.placement.resolve import colocation_nodes, is_unsettl
 from stower.framework.core.placement.selector import front_members
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
+from stower.framework.core.state.dependencies import linked_to
 from stower.framework.core.state.equivalence_class import EquivalenceClass
 from stower.framework.core.state.holds import Hold
 from stower.framework.core.state.node import NodeState
@@ -47,9 +48,8 @@ def find_evictions(view: Overlay, eq_class: EquivalenceClass) -> list[Eviction]:
     if eq_class.gang:
         if served or seeks_itself(eq_class):
             return []
-        nodes = list(
-            dict.fromkeys([*nodes, *view.state.ledger.nodes.values()])
-        )  # Some may fit now.
+        # Some members may fit now, on nodes that have no victims.
+        nodes = list(dict.fromkeys([*nodes, *view.state.ledger.nodes.values()]))
         members = front_members(view, eq_class)
         found = list(search.serve(members, nodes, tied_members(view, members)))
         return found if len(found) == eq_class.gang.size else []
@@ -100,7 +100,7 @@ class _Search:
     ) -> Iterator[Eviction]:
         """Yield an eviction for each member in turn, until there is none for one of them."""
         user = self._class.user
-        ways: dict[NodeState, Departures] = {}
+        solutions: dict[NodeState, Departures] = {}
         anchors: dict[Container, str] = {}  # A member's node follows from that of an earlier one.
         last, unseen = None, iter(nodes)
         for container, own_need in members:
@@ -108,41 +108,44 @@ class _Search:
             self._member = container
             self._tied = [] if container in anchors else ties.get(container, [])
             if need != last or self._tied:
-                ways, last, unseen = {}, need, iter(nodes)
+                solutions, last, unseen = {}, need, iter(nodes)
             if self._shares.over_quota(user, self._gaining[user] + need.resources):
                 return
-            if (node := self._best(ways, unseen, need)) is None:
+            if (node := self._best(solutions, unseen, need)) is None:
                 return
             sized = need.on(node)
             if self._shares.over_quota(user, self._gaining[user] + sized.resources):
                 return
-            way, projection = ways.pop(node), self._projections[node]
-            projection.remove(way)
+            departures, projection = solutions.pop(node), self._projections[node]
+            projection.remove(departures)
             projection.add(container, sized.resources)
-            victims = [each.container for each in way if each.container]
+            victims = [each.container for each in departures if each.container]
             for victim in victims:
                 self._losing[victim.spec.user] += victim.status.claim.resources
             self._gaining[user] += sized.resources
             anchors |= {each: node.name for each, _ in self._tied}
             yield Eviction(Hold(self._class, container, sized, node, firm=True), victims)
-            self._solve(ways, node, need)
+            self._solve(solutions, node, need)
 
     def _best(
-        self, ways: dict[NodeState, Departures], unseen: Iterator[NodeState], need: Requirements
+        self,
+        solutions: dict[NodeState, Departures],
+        unseen: Iterator[NodeState],
+        need: Requirements,
     ) -> NodeState | None:
         while True:
-            while len(ways) < MOST_NODES and (node := next(unseen, None)):
-                self._solve(ways, node, need)
-            if not ways:
+            while len(solutions) < MOST_NODES and (node := next(unseen, None)):
+                self._solve(solutions, node, need)
+            if not solutions:
                 return None
-            best = min(ways, key=lambda each: self._cost(ways[each]))
-            if self._is_fair(ways[best], need.on(best)):
+            best = min(solutions, key=lambda each: self._cost(solutions[each]))
+            if self._is_fair(solutions[best], need.on(best)):
                 return best
-            del ways[best]  # The shares have moved since that node was solved.
-            self._solve(ways, best, need)
+            del solutions[best]  # The shares have moved since that node was solved.
+            self._solve(solutions, best, need)
 
     def _solve(
-        self, ways: dict[NodeState, Departures], node: NodeState, need: Requirements
+        self, solutions: dict[NodeState, Departures], node: NodeState, need: Requirements
     ) -> None:
         if self._tied and not fit_together(self._tied, node):
             return
@@ -152,8 +155,11 @@ class _Search:
         barred = held and (node.resources.fits(need.resources) or repels(held.need, self._member))
         if lacks_only_room(need, node) and not barred:
             projection = self._projection(node)
-            if projection.welcomes(need) and (way := self._victims(projection, need)) is not None:
-                ways[node] = way
+            if (
+                projection.welcomes(need)
+                and (departures := self._victims(projection, need)) is not None
+            ):
+                solutions[node] = departures
 
     def _projection(self, node: NodeState) -> NodeProjection:
         if node not in self._projections:
@@ -178,11 +184,17 @@ class _Search:
         for count in range(1, len(able) + 1):
             if count > 1 and math.comb(len(able), count) > MOST_COMBINATIONS:
                 able.sort(key=lambda each: (-each.size, self._cost([each])))
-                way = projection.enough_of(need.resources, able)
-                return way if way is not None and self._is_fair(way, need) else None
-            for way in sorted(map(list, itertools.combinations(able, count)), key=self._cost):
-                if projection.fits(need.resources, way) and self._is_fair(way, need):
-                    return way
+                departures = projection.enough_of(need.resources, able)
+                return (
+                    departures
+                    if departures is not None and self._is_fair(departures, need)
+                    else None
+                )
+            for departures in sorted(
+                map(list, itertools.combinations(able, count)), key=self._cost
+            ):
+                if projection.fits(need.resources, departures) and self._is_fair(departures, need):
+                    return departures
         return None
 
     def _may_go(self, occupant: Occupant, need: Requirements) -> bool:
@@ -196,13 +208,19 @@ class _Search:
             and each.status.desired is not Desired.REMOVE
             and (stop is None or stop.deadline > self._view.now + grace)
             and each.spec.priority <= self._class.priority
+            and not self._is_shielded(each)
             and self._is_fair([occupant], need)
         )
 
-    def _is_fair(self, way: Departures, need: Requirements) -> bool:
+    def _is_shielded(self, victim: Container) -> bool:
+        """What links to a victim ends with it, so it must not outrank the preemptor."""
+        dependents = linked_to(self._view.state, victim)
+        return any(each.active and each.spec.priority > self._class.priority for each in dependents)
+
+    def _is_fair(self, departures: Departures, need: Requirements) -> bool:
         taken: defaultdict[str, Resources] = defaultdict(Resources)
         peers = set()
-        for occupant in way:
+        for occupant in departures:
             assert occupant.container is not None
             spec = occupant.container.spec
             taken[spec.user] += occupant.claim.resources
@@ -218,9 +236,9 @@ class _Search:
         amount = self._view.state.usage.of(user) + self._gaining[user] + more
         return self._shares.share(user, amount.beyond(self._losing[user] + less))
 
-    def _cost(self, way: Departures) -> tuple[int, int, float]:
+    def _cost(self, departures: Departures) -> tuple[int, int, float]:
         """Return the number of victims, their highest priority, and the work that they lose."""
-        victims = [(each.container, each.size) for each in way if each.container]
+        victims = [(each.container, each.size) for each in departures if each.container]
         return (
             len(victims),
             max((each.spec.priority for each, _ in victims), default=0),

@@ -8,7 +8,7 @@ from stower.common.text.units import plural, show_seconds, some
 from stower.framework.core.model.answers import Ahead, Cause, Explanation
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.slices import Sliced
-from stower.framework.core.model.status import Choice, Phase, Running
+from stower.framework.core.model.status import Choice, Phase, Running, StopReason
 from stower.framework.core.placement.diagnosis import MOST_NAMED
 from stower.framework.core.placement.holds import hold_due
 from stower.framework.core.placement.preemption import find_evictions
@@ -77,10 +77,14 @@ class Explainer:
                 gang.size - len(groups.blocked_gangs.get(class_key(container), ())) - newcomers
             )
             if missing > 0:
-                advice.append(f"starting {missing} more with stower.gang={gang.name}:{gang.size}")
                 running = [m.name for m in groups.gang_of(container.spec) if m.status.task]
                 if running and container.status.started_at:
-                    notes.append(f"A gang starts only as a whole, so restart {some(running)} too.")
+                    notes.append("A gang starts only as a whole.")
+                    advice.append(f"restarting {some(running)} too")
+                else:
+                    advice.append(
+                        f"starting {missing} more with stower.gang={gang.name}:{gang.size}"
+                    )
         explanation = Explanation(
             container.name, state, reason, notes=tuple(notes), help=tuple(advice)
         )
@@ -139,7 +143,9 @@ class Explainer:
             notes.append(f"It has been preempted {plural(status.preemptions, 'time')}.")
         if container.is_being_evicted and container.wanted:
             notes.append("It is being stopped, and will join the queue again.")
-        if isinstance(status.run, Running) and status.run.deadline:
+        if status.is_stopping_for(StopReason.TIME_LIMIT):
+            notes.append("It has reached its time limit, and is being stopped.")
+        elif isinstance(status.run, Running) and status.run.deadline:
             left = show_seconds(max(status.run.deadline - self.view.now, 0))
             notes.append(f"Its time limit ends in {left}.")
         notes += (f"Its sticky volume {given} is {name}." for given, name in status.claimed)
