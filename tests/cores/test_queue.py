@@ -295,12 +295,12 @@ def test_backfill_counts_the_time_that_a_container_has_to_stop(world):
 def test_a_holders_other_nodes_are_backfilled_once_its_hold_is_due_at_a_known_time(world):
     world.add_node("n1", cpus=4)
     world.add_node("n2", cpus=4)
-    world.submit("a", cpus=2, time_limit=3000.0, constraints=parse_rules("node==n1"))
+    world.submit("a", cpus=2, time_limit=200.0, constraints=parse_rules("node==n1"))
     world.submit("b", cpus=4, seconds=20, constraints=parse_rules("node==n2"))
     world.run(1)
     world.submit_array("g", 2, cpus=4, gang=Gang("g", 2))
     world.run(3)
-    world.submit("short", cpus=1, time_limit=600.0, constraints=parse_rules("node==n1"))
+    world.submit("short", cpus=1, time_limit=60.0, constraints=parse_rules("node==n1"))
     world.run(3)
     assert world.running() == ["a", "b"]
     world.run(20)

@@ -253,6 +253,10 @@ class Faults:
         )
         self._soon(peer.crash)
 
+    def outside_container_in_offered_room(self):
+        self.hoarder()
+        self._world.clock.later(0.1, self.outside_container)
+
     def rival(self):
         """It launches short tasks, answers each offer twice, and acknowledges only at the end."""
         peer = self._world.add_peer(f"rival{self._random.getrandbits(20)}", wait=False)

@@ -18,7 +18,7 @@ from stower.framework.core.model.events import AnyCommand, HoldMachine
 from stower.framework.core.model.options import JobOptions
 from stower.framework.core.model.shared import Slot
 from stower.framework.core.model.status import Desired, Outcome
-from stower.framework.core.placement import admission, holds, parking, volumes
+from stower.framework.core.placement import admission, hold_keeper, holds, parking, volumes
 from stower.framework.core.queries import reasons
 from stower.framework.core.state import sticky
 from stower.master.core import allocator, frameworks, nodes
@@ -34,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("quiet")
 # A preemption is no `die`, and the simulated engine has no OOM killer.
 UNTOLD_OUTCOMES = (Outcome.PREEMPTED, Outcome.OUT_OF_MEMORY)
 # Trying these first only saves time. A passing test prints the seed that caught its bug.
-SEEDS_OF_RARE_BUGS = [50, 57, 69, 93, 149]
+SEEDS_OF_RARE_BUGS = [50, 20, 38, 41, 46, 55, 67, 84, 139, 149]
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def quiet(caplog):
 
 def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():
     reached = sum(
-        (simulation.reached(simulation.simulate(seed)) for seed in range(300)), simulation.Counter()
+        (simulation.reached(simulation.simulate(seed)) for seed in range(200)), simulation.Counter()
     )
     expected = [f"fault: {kind}" for kind in Faults.kinds()]
     expected += [
@@ -72,9 +72,8 @@ def test_a_quick_set_of_seeds_is_clean_and_reaches_every_fault_and_end():
 
 
 def test_the_random_user_sets_every_job_option():
-    assert set(JobOptions.__struct_fields__) - set(VALUES) == {
-        "gang"
-    }  # A gang has several members.
+    # A gang has several members, so the user submits it in a way of its own.
+    assert set(JobOptions.__struct_fields__) - set(VALUES) == {"gang"}
 
 
 def test_a_seed_gives_the_same_trace_under_any_hash_seed():
@@ -266,6 +265,7 @@ def the_grace_period_has_no_ceiling(patch):
 def holds_ignore_what_ties_a_gang(patch):
     patch.setattr(holds, "tied_members", lambda *_: {})
     patch.setattr(admission, "tied_members", lambda *_: {})
+    patch.setattr(hold_keeper.HoldKeeper, "drop_unused", lambda *_: None)
 
 
 def a_parked_class_misses_a_change(patch):

@@ -124,6 +124,8 @@ class WideUser(User):
         name = f"gang{len(self.jobs)}"
         members = tuple(f"{name}-{rank}" for rank in range(self._random.randint(2, 3)))
         alike = self._options() | {"gang": Gang(name, len(members))}
+        if self._chance(0.3):  # These members must share a node, and may be too many for one.
+            alike = mounts("many") | {"cpus": 2, "gang": alike["gang"]}
         for refused in ("preemptible", "reschedule_after"):  # A gang may have neither.
             alike.pop(refused, None)
         for member in members:
