@@ -143,6 +143,7 @@ class OrderRunner:
 
     async def _inspect(self, order: events.Inspect) -> None:
         """Inspect without the container's lock, which a hanging start would hold."""
+        self._report(events.InspectionBegan(order.container))
         inspecting = self._runtimes[order.runtime].inspect(order.container)
         try:
             await within(self._reactor, _CALL_SECONDS, inspecting)

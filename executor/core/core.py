@@ -208,6 +208,8 @@ class ExecutorCore(Core[Event, Effect]):
             case runtime.Progressed() if attempt := state.attempt(event.task):
                 attempt.pulling = event.pulling
                 tasks.progressed(attempt)
+            case runtime.InspectionBegan() if attempt := state.attempts.get(event.container):
+                tasks.inspection_began(attempt)
             case runtime.Prepared() if attempt := state.attempt(event.task):
                 tasks.prepared(attempt)
             case runtime.Attached() if attempt := state.attempts.get(event.container):

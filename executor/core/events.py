@@ -79,6 +79,12 @@ class Progressed(Value, frozen=True):
     pulling: bool = True
 
 
+class InspectionBegan(Value, frozen=True):
+    """The order `Inspect` has reached the runtime, and so have all the orders before it."""
+
+    container: str
+
+
 class Prepared(Value, frozen=True):
     task: str
 
@@ -118,6 +124,7 @@ RuntimeEvent = (
     | RuntimeDown
     | Relisted
     | Progressed
+    | InspectionBegan
     | Prepared
     | Attached
     | Started

@@ -167,25 +167,32 @@ class Tasks:
             self.give_up(attempt, state, event.message, event.fault)
 
     def _time_out(self, attempt: Attempt) -> None:
-        message = f"no progress on {self._state.node} for {self._launch_timeout:g} s"
-        # The task may have run unobserved. An observation cancels this time-out.
-        if attempt.start_ordered:
+        message = self._no_progress()
+        if attempt.start_ordered:  # The task may have run unobserved.
             self._context.emit(Inspect(self._runtime_of(attempt), attempt.container))
-            self._context.time_out(
-                INSPECT_SECONDS, attempt, lambda: self._give_up_start(attempt, message)
-            )
         elif attempt.pulling:
             self.give_up(attempt, TaskState.DROPPED, f"the pull made {message}", Fault.IMAGE)
         else:
             self.give_up(attempt, TaskState.DROPPED, f"the launch made {message}", Fault.NODE)
 
-    def _give_up_start(self, attempt: Attempt, message: str) -> None:
+    def inspection_began(self, attempt: Attempt) -> None:
+        """The wait counts only from now, since a slow disk holds orders back.
+
+        An observation cancels this time-out.
+        """
+        if attempt.start_ordered and self._state.updates[attempt.id].state is TaskState.STARTING:
+            self._context.time_out(INSPECT_SECONDS, attempt, lambda: self._give_up_start(attempt))
+
+    def _give_up_start(self, attempt: Attempt) -> None:
         if attempt.start_done or self._runtime_of(attempt) not in self._state.relisted:
             self.progressed(attempt)  # The task has run, or only the runtime's return can tell.
             return
         # The start may still happen, so the task must not be tried on another node.
         self._state.change(attempt.container, barred=True)
-        self.give_up(attempt, TaskState.FAILED, f"the start made {message}")
+        self.give_up(attempt, TaskState.FAILED, f"the start made {self._no_progress()}")
+
+    def _no_progress(self) -> str:
+        return f"no progress on {self._state.node} for {self._launch_timeout:g} s"
 
     def _runtime_of(self, attempt: Attempt) -> str:
         return self._state.containers[attempt.container].runtime

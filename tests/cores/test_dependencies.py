@@ -7,6 +7,7 @@ from stower.framework.core.model.events import (
     Code,
     CreateShared,
     DrainNode,
+    RemoveContainer,
     StartContainer,
     StopContainer,
 )
@@ -233,3 +234,20 @@ def test_a_service_does_not_wait_for_an_earlier_one_that_seeks_it_as_a_neighbour
     service(world, "db")
     world.run(1)
     assert world.running() == ["app", "db"]
+
+
+def test_a_service_ends_when_its_predecessor_is_removed_from_an_unreachable_node(world):
+    node = world.add_node("n1", cpus=4)
+    world.submit("first", cpus=4, seconds=5)
+    world.run(1)
+    node.engine.hangs = True
+    service(world, "db")
+    service(world, "app")
+    world.run(5)
+    node.crash()
+    world.run(1)
+    assert world.container("db").status.task
+    world.answer(RemoveContainer("db", force=True))
+    assert world.container("app").status.error == "db, which was started before it, did not start"
+    node.engine.hangs = False
+    node.start()

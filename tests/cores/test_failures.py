@@ -18,7 +18,7 @@ from stower.framework.core.model.events import (
 )
 from stower.framework.core.model.shared import SharedRecord
 from tests.sim.processes import Framework, Master
-from tests.sim.world import ROUND
+from tests.sim.world import ROUND, World
 
 MOVABLE = {"reschedule_after": 30.0}
 
@@ -391,3 +391,15 @@ def test_files_are_not_put_on_a_node_that_lost_its_disk_while_the_order_was_on_i
     assert [each.state for each in peer.got(Update)] == [
         TaskState.DROPPED
     ] and not node.engine.boxes
+
+
+def test_a_start_that_a_slow_disk_holds_back_does_not_time_out():
+    world = World(launch_timeout=15)
+    node = world.add_node("n1", cpus=1)
+    world.submit("a")
+    world.run(1, until=lambda: node.engine.boxes)
+    node.disk.latency = 25
+    world.run(1)
+    node.disk.latency = 0.001
+    world.run(60)
+    assert world.running() == ["a"]

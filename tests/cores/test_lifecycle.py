@@ -4,6 +4,7 @@ import pytest
 
 from stower.framework.core.model.events import (
     Code,
+    ForgetNode,
     KillContainer,
     RemoveContainer,
     RenameContainer,
@@ -208,3 +209,16 @@ def test_a_queue_timeout_does_not_end_a_restart_policy(world):
     world.submit("b", seconds=10)
     world.run(12)
     assert len(world.runs_of("a")) == 2
+
+
+def test_a_start_is_not_told_of_the_failure_of_a_restart_that_overtook_it(world):
+    node = world.add_node("n1", cpus=1)
+    start = world.submit("a", queue_timeout=0.0, job={"stubborn": True})
+    world.run(1, until=node.engine.running)
+    restart = world.ask(StopContainer("a", timeout=5, start_again=True))
+    world.run(0.1)
+    node.crash()
+    world.run(0.1)
+    world.answer(ForgetNode("n1"))
+    world.run(0.1)
+    assert (world.answers[start].code, world.answers[restart].code) == (Code.DONE, Code.FAILED)

@@ -2,7 +2,8 @@
 
 import pytest
 
-from stower.common.model.protocol import VOLUME
+from stower.common.model.protocol import VOLUME, NodeChanged
+from stower.common.model.values import replace
 from stower.common.text.units import GIB
 from stower.framework.core.model.events import (
     Code,
@@ -18,7 +19,7 @@ from stower.framework.core.model.events import (
 )
 from stower.framework.core.model.options import Gang
 from stower.framework.core.model.rules import parse_rules
-from stower.framework.core.model.shared import Access
+from stower.framework.core.model.shared import Access, VolumeState
 from stower.framework.core.model.spec import Spec
 from tests.sim.world import ROUND, room
 from tests.support.volumes import mounts, record, sticky
@@ -477,3 +478,34 @@ def test_a_dry_run_leaves_no_trace(world):
     spec = Spec("job", room(1), uses=((VOLUME, "v"),))
     assert world.preview(CreateContainer("0" * 64, "a", spec)).node == "n1"
     assert world.answer(RemoveShared(VOLUME, "v")).code is Code.DONE
+
+
+def test_a_volume_that_is_used_and_lost_before_the_framework_hears_of_it_counts_as_lost(world):
+    nodes(world, count=1)
+    node = world.nodes["n1"]
+    world.submit("a", seconds=0.001, **mounts("v"))
+    world.run(1, until=lambda: node.engine.boxes or node.core.state.attempts)
+    world.framework.crash()
+    world.run(1)
+    node.crash()
+    node.disk.tables.clear()
+    node.engine.boxes.clear()
+    node.engine.volumes.clear()
+    node.start()
+    world.run(1)
+    world.framework.start()
+    world.run(10)
+    catalog = world.framework.core.state.catalog
+    assert catalog.volume_state(volume(world, "v")) is VolumeState.LOST
+
+
+def test_a_volume_keeps_its_node_when_a_long_gone_instance_is_told_of_during_a_launch(world):
+    nodes(world, count=1)
+    world.nodes["n1"].engine.pull_seconds = 5
+    world.submit("a", **mounts("v"))
+    world.run(1)
+    assert (world.phase("a"), volume(world, "v").made) == ("launching", False)
+    earlier = replace(world.nodes["n1"].core.node, instance="earlier")
+    world.framework.loop.submit(NodeChanged(earlier, unreachable=True, forgotten=True))
+    world.run(0.0001)
+    assert volume(world, "v").node == "n1"

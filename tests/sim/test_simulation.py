@@ -317,14 +317,3 @@ def test_a_planted_bug_is_caught_with_a_seed_that_replays_it(monkeypatch, plant)
         simulation.simulate(seed)
     assert str(again.value) == str(first.value)
     print(str(first.value).partition("\n")[0])
-
-
-@pytest.mark.parametrize(
-    "seed",
-    [
-        pytest.param(1669, id="a node has room, and would not do for those that must follow"),
-        pytest.param(8748, id="an instance that is long gone is told of again during a launch"),
-    ],
-)
-def test_a_rare_case(seed):
-    assert simulation.simulate(seed).runs

@@ -142,6 +142,8 @@ class ContainerCommands:
             self._start(container, command.request)
         elif container.status.task:
             grace = container.spec.grace(command.timeout)
+            # An earlier `start` must not be told of a failure of the run that follows its own.
+            self._replies.settle(container, Until.STARTED)
             self._replies.add(
                 container, Until.STARTED, command.request, (grace or 0) + START_SECONDS
             )

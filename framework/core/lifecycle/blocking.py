@@ -66,7 +66,7 @@ class Blocking:
         for container in changes.dependents.read(self):
             if container.status.phase is Phase.BLOCKED:
                 due[container] = None
-            if not container.status.is_starting:
+            if container.status.hidden or not container.status.is_starting:
                 for follower in list(state.groups.followers.get(container.id, ())):
                     self._release(follower, container)
             due |= dict.fromkeys(linked_to(state, container))

@@ -35,7 +35,12 @@ def bind_shared(state: ClusterState, container: Container, tentative: bool = Fal
         if record.kind == VOLUME and bound.node == binding.node:
             bound = replace(bound, runtime=runtime_for(container.spec.image))
             if not tentative:
-                bound = replace(bound, tentative=False, used=True)
+                # An earlier instance of the node may have gone before it reported the volume.
+                info = state.ledger.node(binding.node).info
+                made = bound.made or (info is not None and info.instance != binding.instance)
+                bound = replace(
+                    bound, instance=binding.instance, tentative=False, used=True, made=made
+                )
         if bound != record:
             state.put_record(bound)
 
@@ -72,11 +77,17 @@ def inventory_changed(state: ClusterState, change: HoldingChanged) -> None:
 
 
 def unbind_from_changed_node(state: ClusterState, event: NodeChanged) -> None:
-    """A network is no longer bound to a node that has lost its data, or is gone."""
+    """A network is no longer bound to a node that has lost its data, or is gone.
+
+    A volume that was used there counts as made, reported or not, so that its loss is noticed.
+    """
     info = event.node
     for record in state.catalog.bound_to(info.name):
-        if record.kind == NETWORK and (record.instance == info.instance) == event.forgotten:
+        has_gone = (record.instance == info.instance) == event.forgotten
+        if has_gone and record.kind == NETWORK:
             state.put_record(replace(record, node="", instance=""))
+        elif has_gone and record.used and not record.made:
+            state.put_record(replace(record, made=True))
     if not event.unreachable:
         for name in list(state.catalog.abandoned.get(info.name, ())):
             state.set_abandoned(info.name, name, False)

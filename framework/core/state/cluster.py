@@ -168,7 +168,7 @@ class ClusterState:
             self.changes.dependents.add(container)
         if self.colocation.users(key := (CONTAINER, definition.id)):
             self.changes.shared.add(key)
-            if status.is_starting != before.is_starting:
+            if (status.is_starting, status.hidden) != (before.is_starting, before.hidden):
                 self.changes.dependents.add(container)
 
     def _file(self, container: Container) -> None:
