@@ -1,7 +1,5 @@
 """The executor's state machine."""
 
-from msgspec.structs import replace
-
 from stower.common.config.settings import ExecutorSettings
 from stower.common.model.protocol import (
     IMAGE,
@@ -25,7 +23,7 @@ from stower.common.model.protocol import (
     runtime_for,
 )
 from stower.common.model.resources import Claim
-from stower.common.model.values import Message
+from stower.common.model.values import Message, replace
 from stower.common.runtime.step import (
     Connected,
     Core,

@@ -4,10 +4,9 @@ Only an observation says that a task runs or has ended. So a run that the execut
 that somebody started directly on the engine are followed in the same way.
 """
 
-from msgspec.structs import replace
-
 from stower.common.model.protocol import SIGKILL, Fault, Kill, TaskState, Update
 from stower.common.model.resources import Claim, Resources
+from stower.common.model.values import replace
 from stower.executor.core.events import Abort, ContainerObserved, ContainerVanished
 from stower.executor.core.removals import Removals
 from stower.executor.core.state import Attempt, ContainerRecord, State, ended
@@ -47,7 +46,8 @@ class Observations:
         before = state.containers[name]
         # The framework was told that this container's start had failed.
         disowned = before.barred and not before.kept
-        record = state.change(name, started_at=observed.started_at, kept=not disowned)
+        record = replace(state.containers[name], started_at=observed.started_at, kept=not disowned)
+        state.put_record(record)
         attempt = state.attempts.get(name)
         if attempt is not None:
             update = state.updates[attempt.id]
@@ -73,7 +73,7 @@ class Observations:
         self._context.timers.cancel(attempt)
         state.updates[attempt.id] = replace(state.updates[attempt.id], state=TaskState.RUNNING)
         if record.barred:
-            state.change(name, barred=False)
+            state.put_record(replace(state.containers[name], barred=False))
             attempt.kills.append(Kill(state.node, attempt.id))
         if observed.running:
             for kill in attempt.kills:

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 
-from msgspec.structs import replace
-
 from stower.common.docker.gpu_requests import is_uuid
 from stower.common.model.resources import Claim
+from stower.common.model.values import replace
 from stower.executor.core.state import State
 
 
@@ -24,7 +23,7 @@ def renumber_gpus(state: State, before: Sequence[str], now: Sequence[str]) -> No
 
     for record in list(state.containers.values()):
         if record.claim.devices:
-            state.change(record.name, claim=renumbered(record.claim))
+            state.put_record(replace(record, claim=renumbered(record.claim)))
     for update in list(state.updates.values()):
         if update.claim.devices:
             state.publish(replace(update, claim=renumbered(update.claim)))

@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from msgspec.structs import replace
-
 from stower.common.model.protocol import (
     DOCKER,
     HOST,
@@ -17,7 +15,7 @@ from stower.common.model.protocol import (
     Update,
 )
 from stower.common.model.resources import Claim
-from stower.common.model.values import Value
+from stower.common.model.values import Value, replace
 from stower.common.runtime.step import Context, Send, Tables
 from stower.executor.core.events import Order, Prepare
 
@@ -136,13 +134,12 @@ class State:
         del self.attempts[attempt.container]
         self.context.timers.cancel(attempt)
         if (record := self.containers.get(attempt.container)) and record.kill_at is not None:
-            self.change(record.name, kill_at=None)
+            self.put_record(replace(record, kill_at=None))
         self.publish(update)
 
-    def change(self, container: str, **changes: object) -> ContainerRecord:
-        record = self.containers[container] = replace(self.containers[container], **changes)
-        self.context.write("containers", container, record)
-        return record
+    def put_record(self, record: ContainerRecord) -> None:
+        self.containers[record.name] = record
+        self.context.write("containers", record.name, record)
 
 
 def ended(update: Update, state: TaskState, message: str, fault: Fault = Fault.NONE) -> Update:

@@ -5,8 +5,6 @@ running, observe its end. A task is stored before it is started, so a task that 
 does not know has never run. From the start on, `observations.py` follows the task.
 """
 
-from msgspec.structs import replace
-
 from stower.common.model.protocol import (
     SIGKILL,
     VOLUME,
@@ -18,6 +16,7 @@ from stower.common.model.protocol import (
     Update,
     runtime_for,
 )
+from stower.common.model.values import replace
 from stower.executor.core.events import (
     Abort,
     Inspect,
@@ -88,7 +87,7 @@ class Tasks:
         state.report(update)
         self._context.timers.cancel(("delete", name))
         if kept is not None:
-            state.change(name, claim=task.claim)
+            state.put_record(replace(kept, claim=task.claim))
             self.prepared(attempt)
             return
         runtime = runtime_for(task.image)
@@ -135,7 +134,7 @@ class Tasks:
         if able and attempt.gated and not attempt.confirmed:
             self._state.report(replace(self._state.updates[attempt.id], at_gate=True))
         elif ready and attempt.create_only:
-            self._state.change(attempt.container, kept=True)
+            self._state.put_record(replace(self._record_of(attempt), kept=True))
             self._state.end(attempt, ended(self._state.updates[attempt.id], TaskState.CREATED, ""))
         elif ready and not attempt.start_ordered:
             attempt.start_ordered = True
@@ -143,7 +142,8 @@ class Tasks:
             self._order_start(attempt)
 
     def _order_start(self, attempt: Attempt) -> None:
-        record = self._state.change(attempt.container, barred=False)
+        record = replace(self._record_of(attempt), barred=False)
+        self._state.put_record(record)
         self._context.emit(Start(record.runtime, record.name, attempt.id))
         self.progressed(attempt)
 
@@ -169,7 +169,7 @@ class Tasks:
     def _time_out(self, attempt: Attempt) -> None:
         message = self._no_progress()
         if attempt.start_ordered:  # The task may have run unobserved.
-            self._context.emit(Inspect(self._runtime_of(attempt), attempt.container))
+            self._context.emit(Inspect(self._record_of(attempt).runtime, attempt.container))
         elif attempt.pulling:
             self.give_up(attempt, TaskState.DROPPED, f"the pull made {message}", Fault.IMAGE)
         else:
@@ -184,18 +184,18 @@ class Tasks:
             self._context.time_out(INSPECT_SECONDS, attempt, lambda: self._give_up_start(attempt))
 
     def _give_up_start(self, attempt: Attempt) -> None:
-        if attempt.start_done or self._runtime_of(attempt) not in self._state.relisted:
+        if attempt.start_done or self._record_of(attempt).runtime not in self._state.relisted:
             self.progressed(attempt)  # The task has run, or only the runtime's return can tell.
             return
         # The start may still happen, so the task must not be tried on another node.
-        self._state.change(attempt.container, barred=True)
+        self._state.put_record(replace(self._record_of(attempt), barred=True))
         self.give_up(attempt, TaskState.FAILED, f"the start made {self._no_progress()}")
 
     def _no_progress(self) -> str:
         return f"no progress on {self._state.node} for {self._launch_timeout:g} s"
 
-    def _runtime_of(self, attempt: Attempt) -> str:
-        return self._state.containers[attempt.container].runtime
+    def _record_of(self, attempt: Attempt) -> ContainerRecord:
+        return self._state.containers[attempt.container]
 
     def drop_unconfirmed(self) -> None:
         for attempt in [each for each in self._state.attempts.values() if not each.confirmed]:
@@ -235,9 +235,9 @@ class Tasks:
 
     def _set_deadline(self, attempt: Attempt, deadline: float) -> None:
         """An earlier deadline stays in force. It is stored, so a restart does not put it off."""
-        kill_at = self._state.containers[attempt.container].kill_at
-        if kill_at is None or deadline < kill_at:
-            self._state.change(attempt.container, kill_at=deadline)
+        record = self._record_of(attempt)
+        if record.kill_at is None or deadline < record.kill_at:
+            self._state.put_record(replace(record, kill_at=deadline))
             self._send_sigkill_at(attempt, deadline)
 
     def _send_sigkill_at(self, attempt: Attempt, when: float) -> None:
