@@ -324,6 +324,8 @@ class Node(_message.Message):
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
     ENGINE_LACKS_FIELD_NUMBER: _builtins.int
     WARNINGS_FIELD_NUMBER: _builtins.int
+    DISK_FREE_FIELD_NUMBER: _builtins.int
+    DISK_PRESSURE_FIELD_NUMBER: _builtins.int
     name: _builtins.str
     """Required. Unique in the cluster."""
     instance: _builtins.str
@@ -341,6 +343,10 @@ class Node(_message.Message):
     """If set, the node follows no events. It reports ended tasks this often, and when sent Resync."""
     architecture: _builtins.str
     """The engine's architecture, such as "amd64"."""
+    disk_free: _builtins.int
+    """The bytes that are really free where containers write. Absent if the node does not measure it."""
+    disk_pressure: _builtins.str
+    """If set, the node is short of disk and is not offered. It says why."""
     @_builtins.property
     def capacity(self) -> Global___Resources:
         """Required."""
@@ -386,12 +392,16 @@ class Node(_message.Message):
         architecture: _builtins.str = ...,
         engine_lacks: _abc.Iterable[_builtins.str] | None = ...,
         warnings: _abc.Iterable[_builtins.str] | None = ...,
+        disk_free: _builtins.int | None = ...,
+        disk_pressure: _builtins.str = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["capacity", b"capacity"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_disk_free", b"_disk_free", "capacity", b"capacity", "disk_free", b"disk_free"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["address", b"address", "api_version", b"api_version", "architecture", b"architecture", "capacity", b"capacity", "disk", b"disk", "engine_lacks", b"engine_lacks", "gpu_ids", b"gpu_ids", "instance", b"instance", "labels", b"labels", "name", b"name", "report_seconds", b"report_seconds", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble", "warnings", b"warnings"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_disk_free", b"_disk_free", "address", b"address", "api_version", b"api_version", "architecture", b"architecture", "capacity", b"capacity", "disk", b"disk", "disk_free", b"disk_free", "disk_pressure", b"disk_pressure", "engine_lacks", b"engine_lacks", "gpu_ids", b"gpu_ids", "instance", b"instance", "labels", b"labels", "name", b"name", "report_seconds", b"report_seconds", "runtimes", b"runtimes", "runtimes_down", b"runtimes_down", "site", b"site", "trouble", b"trouble", "warnings", b"warnings"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    def WhichOneof(self, oneof_group: _Never) -> None: ...
+    _WhichOneofReturnType__disk_free: _TypeAlias = _typing.Literal["disk_free"]  # noqa: Y015
+    _WhichOneofArgType__disk_free: _TypeAlias = _typing.Literal["_disk_free", b"_disk_free"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__disk_free) -> _WhichOneofReturnType__disk_free | None: ...
 
 Global___Node: _TypeAlias = Node  # noqa: Y015
 
@@ -422,6 +432,7 @@ class Task(_message.Message):
     ENV_FIELD_NUMBER: _builtins.int
     GATED_FIELD_NUMBER: _builtins.int
     LIMITED_FIELD_NUMBER: _builtins.int
+    USER_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework, unique in the cluster, never used again. Like `container`, it is up
     to 200 letters, digits, "_", "." and "-", and starts with a letter or digit.
@@ -466,6 +477,8 @@ class Task(_message.Message):
     """
     limited: _builtins.bool
     """The claim's CPUs and memory are its limits, whatever `config` says."""
+    user: _builtins.str
+    """The container's owner. On the default network, it reaches only that user's other containers."""
     @_builtins.property
     def claim(self) -> Global___Claim:
         """Required."""
@@ -499,10 +512,11 @@ class Task(_message.Message):
         env: _abc.Iterable[_builtins.str] | None = ...,
         gated: _builtins.bool = ...,
         limited: _builtins.bool = ...,
+        user: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "env", b"env", "first_run", b"first_run", "gated", b"gated", "id", b"id", "image", b"image", "limited", b"limited", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "env", b"env", "first_run", b"first_run", "gated", b"gated", "id", b"id", "image", b"image", "limited", b"limited", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -138,6 +138,7 @@ class Task(Value, frozen=True):
     env: tuple[str, ...] = ()
     gated: bool = False
     limited: bool = False
+    user: str = ""
 
 
 class Accept(Message, frozen=True):
@@ -250,6 +251,8 @@ class Node(Value, frozen=True):
     architecture: str = ""
     engine_lacks: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    disk_free: int | None = None
+    disk_pressure: str = ""
 
 
 class NodeChanged(Message, frozen=True):

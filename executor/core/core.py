@@ -191,6 +191,10 @@ class ExecutorCore(Core[Event, Effect]):
                 self._relist(event.runtime)
             case runtime.EngineDescribed():
                 self._describe_engine(event)
+            case runtime.DiskMeasured():
+                self._set_node(
+                    replace(self.node, disk_free=event.free, disk_pressure=event.pressure)
+                )
             case runtime.RuntimeDown():
                 self._relisted_at.pop(event.runtime, None)
                 state.relisted.pop(event.runtime, None)
@@ -234,6 +238,9 @@ class ExecutorCore(Core[Event, Effect]):
             engine_lacks=event.lacks,
             warnings=(*self._machine_warnings, *event.warnings),
         )
+        self._set_node(node)
+
+    def _set_node(self, node: Node) -> None:
         if node != self.node:
             self.node = node
             self.state.report(NodeChanged(node))

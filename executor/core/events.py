@@ -63,6 +63,13 @@ class EngineDescribed(Value, frozen=True):
     warnings: tuple[str, ...]
 
 
+class DiskMeasured(Value, frozen=True):
+    """The state of the node's disk. The fields are `disk_free` and `disk_pressure` of `Node`."""
+
+    free: int
+    pressure: str
+
+
 class RuntimeDown(Value, frozen=True):
     runtime: str
     trouble: str = ""
@@ -121,6 +128,7 @@ RuntimeEvent = (
     | RefreshDone
     | RuntimeUp
     | EngineDescribed
+    | DiskMeasured
     | RuntimeDown
     | Relisted
     | Progressed

@@ -54,7 +54,7 @@ class NodeEntry:
 
     @property
     def schedulable(self) -> bool:
-        return self.link is not None and not self.draining
+        return self.link is not None and not self.draining and not self.info.disk_pressure
 
     @property
     def event(self) -> NodeChanged:

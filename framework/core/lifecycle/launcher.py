@@ -71,6 +71,7 @@ class Launcher:
             env=tuple(env),
             limited=bool(spec.flavors),
             gated=spec.gang is not None,
+            user=spec.user,
         )
 
     def _to_provide(self, container: Container) -> tuple[Shared, ...]:
