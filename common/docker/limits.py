@@ -7,6 +7,8 @@ from typing import Any
 from stower.common.model.resources import WHOLE, Resources
 
 SHARES_PER_CPU = 1024
+# The memory that a task uses beyond its booking is a claim, whose id is this and the task's id.
+OVERUSE_PREFIX = "overuse:"
 _DEFAULT_PERIOD = 100_000
 
 

@@ -24,6 +24,7 @@ class ContainerObserved(Value, frozen=True):
     limits: Resources = NOTHING  # A limit that the container does not declare is zero.
     ports: tuple[Port, ...] = ()
     details: Payload = EMPTY
+    eviction: str = ""  # Why the executor has killed the latest run, if it has.
 
 
 class ContainerVanished(Value, frozen=True):
@@ -66,7 +67,7 @@ class EngineDescribed(Value, frozen=True):
 class DiskMeasured(Value, frozen=True):
     """The state of the node's disk. The fields are `disk_free` and `disk_pressure` of `Node`."""
 
-    free: int
+    free: int | None
     pressure: str
 
 
@@ -174,6 +175,7 @@ class Start(Value, frozen=True):
     runtime: str
     container: str
     task: str
+    user: str = ""  # This is `Task.user`, unless an earlier executor took the task.
 
 
 class Abort(Value, frozen=True):

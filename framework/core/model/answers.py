@@ -29,7 +29,16 @@ class ClusterStatus(Value, frozen=True):
     ready_nodes: int
 
 
-NODE_STATES = ("ready", "degraded", "overcommitted", "closed", "draining", "drained", "unreachable")
+NODE_STATES = (
+    "ready",
+    "degraded",
+    "overcommitted",
+    "disk-pressure",
+    "closed",
+    "draining",
+    "drained",
+    "unreachable",
+)
 
 
 class NodeStatus(Value, frozen=True):
@@ -40,6 +49,7 @@ class NodeStatus(Value, frozen=True):
     used: Resources
     disk_used: int
     other_claims: int
+    overuse: int  # The part of the memory in `used` that containers use beyond their bookings.
 
 
 class NodeOpening(Value, frozen=True):

@@ -120,5 +120,5 @@ class _SuitedNodes:
     def _suits(self, node: NodeState) -> bool | None:
         """Return None if the master would not offer the node anyway."""
         fits = node.resources.capacity.covers(self._need.resources)
-        offered = fits and node.ready and not node.draining
+        offered = fits and node.ready and not (node.draining or node.disk_pressure)
         return not unsuited(self._need, node) if offered else None

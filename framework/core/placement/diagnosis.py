@@ -55,6 +55,7 @@ _PHRASES = {
     Obstacle.DRAINING: ("is drained", "are drained"),
     Obstacle.CLOSED: ("is closed ({closed})", "are closed ({first}: {closed})"),
     Obstacle.LEAVING: ("is closed by the pool", "are closed by the pool"),
+    Obstacle.DISK_PRESSURE: ("is short of disk ({pressure})", "are short of disk"),
     Obstacle.FAILED_IT: ("failed to start it", "failed to start it"),
     Obstacle.NO_IMAGE: ("lacks the image {image}", "lack the image {image}"),
     Obstacle.ARCHITECTURE: (
@@ -159,7 +160,7 @@ class Diagnosis:
 
     def _detail(self, found: Obstacle, node: NodeState) -> str:
         if found in SHORT_OF_ROOM:
-            return f"{node.resources.free} free"
+            return f"{node.resources.free} free{_overuse_note(found, [node])}"
         if found in (Obstacle.DISK, Obstacle.SMALL_DISK):
             return f"{show_bytes(node.free_disk)} of disk free"
         if found is Obstacle.TOO_SMALL:
@@ -186,6 +187,7 @@ class Diagnosis:
             runtime=need.runtime,
             first=first.name,
             closed=first.closed,
+            pressure=first.disk_pressure,
             # The failure may be about another user's container.
             failing="" if need.confined else f" ({first.last_failure})",
             port=first.resources.taken_port(need.ports),
@@ -215,7 +217,7 @@ class Diagnosis:
         else:
             needs, has = f"{show_milli(asked.milli_gpus)} GPU", show_milli(most)
         who = f"{len(nodes)} nodes have at most" if len(nodes) > 1 else f"{nodes[0].name} has"
-        return f"needs {needs}, {who} {has} free"
+        return f"needs {needs}, {who} {has} free{_overuse_note(found, nodes)}"
 
     def _free(self, found: Obstacle, node: NodeState) -> int:
         """For GPUs, return the whole ones, or the largest gap if a part of one is asked for."""
@@ -233,6 +235,14 @@ class Diagnosis:
             least = next(each.name for each in need.flavors if each.resources == need.resources)
             prefix += f"no flavor fits; as {least}: " if len(need.flavors) > 1 else f"as {least}: "
         return prefix + ("; ".join(each.text for each in self.causes) or ABOUT_TO)
+
+
+def _overuse_note(found: Obstacle, nodes: list[NodeState]) -> str:
+    """Say so if memory is short although it is not booked."""
+    if found is not Obstacle.MEMORY:
+        return ""
+    overuse = sum(sum(node.overuse().values()) for node in nodes)
+    return f" ({show_bytes(overuse)} is in use beyond bookings)" if overuse else ""
 
 
 def why_no_node(need: Requirements, ledger: Ledger) -> str:

@@ -32,6 +32,7 @@ class Obstacle(Enum):
     DRAINING = "draining"
     CLOSED = "closed"
     LEAVING = "leaving"
+    DISK_PRESSURE = "disk pressure"
     FAILED_IT = "failed it"
     NO_IMAGE = "no image"
     ARCHITECTURE = "architecture"
@@ -92,6 +93,8 @@ def unsuited(need: Requirements, node: NodeState) -> Obstacle | None:
         return Obstacle.LEAVING if node.leaving else Obstacle.DRAINING
     if node.closed:
         return Obstacle.CLOSED
+    if node.disk_pressure:
+        return Obstacle.DISK_PRESSURE
     if node.name == need.not_on:
         return Obstacle.FAILED_IT
     if lacks_local_image(need, node) and (found := _copy_obstacle(need, node)):

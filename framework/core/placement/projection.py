@@ -3,10 +3,12 @@
 import copy
 import math
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from stower.common.docker.limits import OVERUSE_PREFIX
 from stower.common.model.resources import Claim, Resources, gpus_fit, tightest_devices
+from stower.common.model.values import replace
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.spec import CONTAINER, Restart
 from stower.framework.core.model.status import Desired, Running
@@ -34,7 +36,9 @@ class NodeProjection:
         self._free = [have - used for have, used in pairs]
         self._gaps = list(room.gaps)
         self.occupants: list[Occupant] = []
-        for key, claim in room.claims.items():
+        claims, ended_overuse = _with_overuse_merged(node)
+        _add(self._free, self._gaps, Claim(Resources(memory=ended_overuse)), 1)
+        for key, claim in claims.items():
             container = (
                 key if isinstance(key, Container) else state.containers.by_task.get(str(key))
             )
@@ -101,6 +105,24 @@ class NodeProjection:
             Claim(asked, (), tightest_devices(asked.milli_gpus, self._gaps)),
             -1,
         )
+
+
+def _with_overuse_merged(node: NodeState) -> tuple[Mapping[Hashable, Claim], int]:
+    """Add what each task uses beyond its booking to its claim, since the two come free together.
+
+    Also return the overuse of tasks that have just ended, which their node is about to withdraw.
+    """
+    if not (overuse := node.overuse()):
+        return node.resources.claims, 0
+    claims, ended = node.resources.claims.copy(), 0
+    for task, memory in overuse.items():
+        del claims["other", OVERUSE_PREFIX + task]
+        key = task if task in claims else ("other", task)
+        if claim := claims.get(key):
+            claims[key] = replace(claim, resources=claim.resources + Resources(memory=memory))
+        else:
+            ended += memory
+    return claims, ended
 
 
 def _add(free: list[int], gaps: list[int], claim: Claim, sign: int) -> None:

@@ -116,6 +116,8 @@ def _rules_out(record: SharedRecord, node: NodeState) -> str:
         return f"the constraint {rule} is not met"
     if not node.ready or node.draining:
         return "drained" if node.ready else "unreachable"
+    if node.disk_pressure:
+        return "short of disk"
     if node.free_disk < record.terms.size:
         return f"less than {show_bytes(record.terms.size)} of disk is free"
     return ""

@@ -54,9 +54,17 @@ class NodeQueries:
             return None
         others = (node.resources.claims["other", key].resources for key in node.others)
         used = sum(others, self._stored.claimed_on.get(name, NOTHING))
+        overuse = node.overuse()
         state, note = _state_of(node, node.info, used)
         return NodeStatus(
-            node.info, state, note, node.draining, used, node.disk_used, len(node.others)
+            node.info,
+            state,
+            note,
+            node.draining,
+            used,
+            node.disk_used,
+            other_claims=len(node.others) - len(overuse),
+            overuse=sum(overuse.values()),
         )
 
     # Engines.
@@ -70,10 +78,13 @@ class NodeQueries:
         return bool(self._ledger.engines) if name is None else name in self._ledger.engines
 
     def lasting_engine(self) -> str | None:
-        """Return a node with an engine, and one that outlasts a pool's machines if there is any."""
-        return min(
-            self.engines(), key=lambda name: self._ledger.nodes[name].is_bought, default=None
-        )
+        """Return a node with an engine. The best has disk left, and outlasts a pool's machines."""
+        nodes = (self._ledger.nodes[name] for name in self.engines())
+        best = min(nodes, key=lambda node: (bool(node.disk_pressure), node.is_bought), default=None)
+        return best.name if best else None
+
+    def short_of_disk(self) -> list[str]:
+        return [node.name for node in self._ledger.short_of_disk]
 
     def api_versions(self) -> list[str]:
         return list(filter(None, self._ledger.api_versions))
@@ -123,7 +134,10 @@ class NodeQueries:
             flavor: free.holds(size, places(Requirements(runtime, size), node))
             for flavor, size in flavors.items()
         }
-        return NodeOpening(free, node.free_disk, counts)
+        disk = node.free_disk
+        if node.info and node.info.disk_free is not None:
+            disk = min(disk, node.info.disk_free)
+        return NodeOpening(free, disk, counts)
 
 
 def _state_of(node: NodeState, info: Node, used: Resources) -> tuple[str, str]:
@@ -131,6 +145,8 @@ def _state_of(node: NodeState, info: Node, used: Resources) -> tuple[str, str]:
         return "unreachable", "it is drained" if node.draining else ""
     if node.draining or node.leaving:
         return ("draining" if used or node.resources.claims else "drained"), ""
+    if info.disk_pressure:
+        return "disk-pressure", info.disk_pressure
     if excess := used.beyond(info.capacity):
         return "overcommitted", f"by {excess}"
     if node.closed:

@@ -46,6 +46,7 @@ class Ledger:
         self.engines_lacking: dict[str, dict[str, None]] = {}  # The nodes, by what they lack.
         self.sites: dict[str, dict[NodeState, None]] = {}  # A node that names none is under "".
         self.late: dict[NodeState, None] = {}  # These nodes follow no events, and report late.
+        self.short_of_disk: dict[NodeState, None] = {}
 
     def node(self, name: str) -> NodeState:
         """Return a blank node, which is not kept, if the name is unknown."""
@@ -119,6 +120,8 @@ class Ledger:
             add_member(self.engines_lacking, ability, node.name)
         if info.report_seconds:
             self.late[node] = None
+        if info.disk_pressure:
+            self.short_of_disk[node] = None
         if node.ready:
             self.ready += 1
             if not node.is_bought:
@@ -137,6 +140,7 @@ class Ledger:
         for ability in info.engine_lacks:
             remove_member(self.engines_lacking, ability, node.name)
         self.late.pop(node, None)
+        self.short_of_disk.pop(node, None)
         self.engines.discard(node.name)
         if node.ready:
             self.ready -= 1

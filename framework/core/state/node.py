@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from stower.common.docker.gpu_requests import names_card
 from stower.common.docker.labels import POOL_TYPE, SPOT
+from stower.common.docker.limits import OVERUSE_PREFIX
 from stower.common.model.node_resources import NodeResources
 from stower.common.model.protocol import IMAGE, Holding, Node
 from stower.common.model.resources import NOTHING, Claim, Resources
@@ -128,7 +129,21 @@ class NodeState:
 
     @property
     def free_disk(self) -> int:
+        """The room that is left for the sizes of volumes. What is really free is in `info`."""
         return max(self.info.disk - self.disk_used, 0) if self.info else 0
+
+    @property
+    def disk_pressure(self) -> str:
+        """Why the node is short of disk, if it is. The master does not offer such a node."""
+        return self.info.disk_pressure if self.info else ""
+
+    def overuse(self) -> dict[str, int]:
+        """Return, by task, the memory that is in use beyond bookings. It is among the claims."""
+        return {
+            key.removeprefix(OVERUSE_PREFIX): self.resources.claims["other", key].resources.memory
+            for key in self.others
+            if key.startswith(OVERUSE_PREFIX)
+        }
 
     @property
     def used(self) -> Resources:
