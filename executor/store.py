@@ -63,7 +63,7 @@ def _without_orphans(rows: list[Row]) -> list[Row]:
 
 
 def _is_accounted_for(task: bytes, containers: set[str]) -> bool:
-    update = decode_all(Update, [("", task)])[""]
+    update = decode_all(Update, [("tasks", "", task)])[""]
     return update.state.final or update.container in containers
 
 

@@ -10,11 +10,13 @@ from pathlib import Path
 from stower.cli.base import config
 from stower.cli.base.connection import chosen_api
 from stower.cli.base.parser import Parser, checked
-from stower.common.config.paths import AUTHORITY, CONFIG_FILE, private_dir
+from stower.common.config.paths import AUTHORITY, CONFIG_FILE, STORE_KEY, private_dir
 from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSettings, parse_store
 from stower.common.errors import StowerError
 from stower.common.stores import OfflineStore
 from stower.common.stores.opening import file_of, offline_store
+
+_OTHER_FILES = (STORE_KEY, AUTHORITY, CONFIG_FILE, "nodes.json")
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, str, list[str]]:
@@ -40,15 +42,15 @@ def backup(parser: Parser, argv: list[str]) -> None:
     if args.target.is_dir() and any(args.target.iterdir()):
         raise StowerError(f"{args.target} is not empty")
     target = private_dir(args.target)
-    for name, rows in states.items():
-        offline_store(SQLITE, target, name).fill(rows)
-    others = [name for name in (AUTHORITY, CONFIG_FILE, "nodes.json") if (source / name).exists()]
+    others = [name for name in _OTHER_FILES if (source / name).exists()]
     try:
         for name in others:
             copy = shutil.copytree if name == AUTHORITY else shutil.copy
             copy(source / name, target / name)
     except OSError as error:
         raise StowerError(f"cannot copy to {target}: {error}") from None
+    for name, rows in states.items():
+        offline_store(SQLITE, target, name).fill(rows)
     if store != SQLITE:
         config.set_in_file(target / CONFIG_FILE, {"store": SQLITE})
     copied = [*(file_of(target, name).name for name in states), *others]

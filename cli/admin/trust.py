@@ -16,6 +16,7 @@ from stower.common.config.paths import AUTHORITY, CONFIG_FILE, login_name, priva
 from stower.common.config.settings import ClusterSettings, FrameworkSettings, parse_life, parse_name
 from stower.common.errors import StowerError
 from stower.common.service.audit import Audit
+from stower.common.stores.encryption import StoreKey
 from stower.common.text.units import plural
 from stower.common.trust.authority import YEAR, Authority
 from stower.common.trust.bundle import FILES, Bundle
@@ -51,6 +52,7 @@ def init(parser: Parser, argv: list[str]) -> None:
     folder = private_dir(folder)
     values = given | {"addresses": list(cluster.addresses)}
     config.set_in_file(folder / CONFIG_FILE, values)
+    StoreKey.ensure(folder)
     Authority.create(folder)
     _record(folder, "init")
     where = f"--dir {shlex.quote(str(args.dir or folder))}"

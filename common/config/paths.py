@@ -1,5 +1,6 @@
 """Folders, lock files and Unix sockets."""
 
+import contextlib
 import fcntl
 import functools
 import os
@@ -14,6 +15,7 @@ from stower.common.errors import StowerError
 
 _LONGEST_FOLDER = 64  # A socket's path holds about 104 bytes; this leaves room for its name.
 AUTHORITY, CONFIG_FILE = "authority", "stower.toml"  # `stower init` puts these two in a folder.
+STORE_KEY = "store.key"  # The secrets in the store are encrypted with the key in this file.
 
 
 def default_dir() -> Path:
@@ -57,15 +59,41 @@ def private_dir(path: Path) -> Path:
 
 def write_private(path: Path, content: bytes) -> None:
     """Write a file atomically, so that only its owner can read it."""
-    draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        publish(draft, path)
+        publish(_write_draft(path, content), path)
     except OSError as error:
         raise StowerError(f"cannot write {path}: {error.strerror}") from None
+
+
+def create_private(path: Path, content: bytes) -> None:
+    """Like `write_private`, but raise FileExistsError instead of replacing a file."""
+    with locked_folder(path.parent):
+        if path.exists():
+            raise FileExistsError(path)
+        write_private(path, content)
+
+
+@contextlib.contextmanager
+def locked_folder(folder: Path) -> Iterator[None]:
+    """Make processes and threads take turns at reading and then replacing a file in a folder."""
+    try:
+        lock = os.open(folder / ".lock", os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise StowerError(f"cannot write in {folder}: {error.strerror}") from None
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
+def _write_draft(path: Path, content: bytes) -> Path:
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    with open(draft, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+        file.write(content)
+        file.flush()
+        os.fsync(file.fileno())
+    return draft
 
 
 def publish(draft: Path, path: Path) -> None:

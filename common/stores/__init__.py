@@ -43,7 +43,7 @@ class OfflineStore(Protocol):
     """One daemon's records as a whole, for backup and migration. Methods raise StowerError."""
 
     def rows(self) -> list[Row]:
-        """Return a consistent snapshot, in the order in which the rows were first written."""
+        """Return a consistent snapshot, decrypted, in the order of the rows' first writing."""
 
     def fill(self, rows: list[Row]) -> None: ...
 
@@ -57,6 +57,6 @@ class OfflineStore(Protocol):
         """Keep the records, but never let a daemon start on them again."""
 
 
-def decode_all(kind: type[Record], rows: Iterable[tuple[str, bytes]]) -> dict[str, Record]:
+def decode_all(kind: type[Record], rows: Iterable[Row]) -> dict[str, Record]:
     decode = msgspec.json.Decoder(kind, dec_hook=payload_from_json).decode
-    return {key: decode(value) for key, value in rows}
+    return {key: decode(value) for _, key, value in rows}

@@ -10,6 +10,7 @@ from pathlib import Path
 from stower.common.config.paths import publish
 from stower.common.errors import StowerError
 from stower.common.stores import Row, formats
+from stower.common.stores.encryption import MARKER, Encryption
 from stower.common.stores.filesystems import file_system_of
 
 log = logging.getLogger(__name__)
@@ -32,8 +33,14 @@ def unusable(path: Path, cause: object) -> StowerError:
     return StowerError(f"cannot use {path}: {cause}. It was left as it is.")
 
 
-def open_database(path: Path) -> sqlite3.Connection:
+def encryption_of(path: Path) -> Encryption:
+    """A database's key is in the same folder, and its name begins with its daemon's role."""
+    return Encryption(path.parent, path.name.partition(".")[0], str(path))
+
+
+def open_database(path: Path, encryption: Encryption | None = None) -> sqlite3.Connection:
     """Create a database, or check and migrate it. A file that fails the check is not changed."""
+    encryption = encryption or encryption_of(path)
     file_system = file_system_of(path)
     if hazard := file_system.hazard():
         raise StowerError(f"cannot use {path}: {hazard}. Give --dir a folder on a local disk")
@@ -41,36 +48,58 @@ def open_database(path: Path) -> sqlite3.Connection:
         if not path.exists():
             _create(path)
         version = _checked_version(path)
+        encryption.check(_encrypted_sample(path, encryption))
         database = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
         database.execute(f"PRAGMA journal_mode = {'TRUNCATE' if file_system.is_shared else 'WAL'}")
         database.execute(f"PRAGMA journal_size_limit = {_LOG_BYTES}")
         database.execute("PRAGMA synchronous = FULL")
         if version < formats.newest():
-            _migrate(database, version)
-        _enable_shrinking(path, database)
+            _migrate(database, version, encryption)
+        _rebuild_if_due(path, database)
     except (OSError, sqlite3.Error) as error:
         raise unusable(path, error) from None
     return database
 
 
-def _migrate(database: sqlite3.Connection, version: int) -> None:
+def _encrypted_sample(path: Path, encryption: Encryption) -> bytes | None:
+    query = "SELECT value FROM records WHERE kind = ? AND substr(value, 1, 1) = ? LIMIT 1"
+    with contextlib.closing(_open_to_read(path)) as database:
+        for table in encryption.tables:
+            if found := database.execute(query, (table, MARKER)).fetchone():
+                return bytes(found[0])
+    return None
+
+
+def _migrate(database: sqlite3.Connection, version: int, encryption: Encryption) -> None:
     with database:  # One transaction makes the migration atomic.
         database.execute("BEGIN")
         rows = database.execute(_ALL_ROWS).fetchall()
-        if (migrated := formats.migrated(rows, version)) != rows:
+        plain = list(encryption.decrypt_rows(rows))
+        if (migrated := encryption.encrypt_rows(formats.migrated(plain, version))) != rows:
             database.execute("DELETE FROM records WHERE kind != 'store'")
             database.executemany("INSERT INTO records VALUES (?, ?, ?)", migrated)
+        if encryption.tables:
+            database.execute("INSERT OR IGNORE INTO records VALUES ('store', 'rebuild', '')")
         database.execute(f"PRAGMA user_version = {formats.newest()}")
 
 
-def _enable_shrinking(path: Path, database: sqlite3.Connection) -> None:
-    """Make each commit return free pages. A file without that setting is rebuilt once."""
-    if database.execute("PRAGMA auto_vacuum").fetchone()[0]:
+def _rebuild_if_due(path: Path, database: sqlite3.Connection) -> None:
+    """Rebuild a file that does not yet return its free pages at each commit, or was migrated.
+
+    After a migration, free pages and the log may hold secrets that were not encrypted. The row that
+    says so is deleted last, so a rebuild that a crash cuts short is repeated.
+    """
+    reminder = "FROM records WHERE kind = 'store' AND key = 'rebuild'"
+    shrinks = database.execute("PRAGMA auto_vacuum").fetchone()[0]
+    if shrinks and not database.execute(f"SELECT 1 {reminder}").fetchone():
         return
     try:
         database.execute("PRAGMA auto_vacuum = FULL")
         database.execute("VACUUM")
-        database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        is_busy = database.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]
+        if not is_busy:
+            database.execute(f"DELETE {reminder}")
+            database.execute("PRAGMA wal_checkpoint(TRUNCATE)")
     except sqlite3.OperationalError as error:  # Rebuilding takes room, and the disk may be full.
         log.warning("cannot compact %s: %s; the next start will try again", path, error)
 
@@ -168,14 +197,15 @@ def read_rows(path: Path) -> list[Row]:
     try:
         version = _checked_version(path)
         with contextlib.closing(_open_to_read(path)) as database:
-            return formats.migrated(database.execute(_ALL_ROWS).fetchall(), version)
+            rows = encryption_of(path).decrypt_rows(database.execute(_ALL_ROWS).fetchall())
+            return formats.migrated(list(rows), version)
     except (OSError, sqlite3.Error) as error:
         raise unusable(path, error) from None
 
 
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
     try:
-        _create(path, rows)
+        _create(path, encryption_of(path).encrypt_rows(rows))
     except (OSError, sqlite3.Error) as error:
         raise StowerError(f"cannot write {path}: {error}") from None
 

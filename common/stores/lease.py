@@ -12,6 +12,7 @@ import psycopg
 from stower.common.errors import StowerError
 from stower.common.service.daemon import StartAfresh
 from stower.common.stores import missing, schema
+from stower.common.stores.key_check import check_key
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ class Lease:
         self.url = url
         self.name = name
         self.seconds = seconds
+        self.folder = folder
+        self.key_header = b""  # This names the key that the database is encrypted with.
         self.epoch = self.commits = 0
         self.good_until = 0.0
         self._clock = clock
@@ -54,6 +57,8 @@ class Lease:
         """Try to take the lease. Return None on success, or else the leader's host."""
         connection = self._connect()
         self._check_database(connection)
+        place = schema.describe(self.url)
+        self.key_header = check_key(connection, self.folder, place)
         connection.execute(
             "INSERT INTO stower_leases (name) VALUES (%s) ON CONFLICT DO NOTHING", [self.name]
         )
@@ -61,14 +66,12 @@ class Lease:
         values = {"name": self.name, "seconds": self.seconds, "holder": self._holder}
         if taken := connection.execute(_TAKE, values | {"host": socket.gethostname()}).fetchone():
             self.epoch, self.commits, _ = taken
-            schema.migrate(connection, self.name)
+            schema.migrate(connection, self.name, self.folder, place)
             self.good_until = began + _TRUSTED_PART * self.seconds
             return None
         query = "SELECT host FROM stower_leases WHERE name = %s AND NOT moved"
         if (host := schema.scalar(connection, query, self.name)) is None:
-            raise StowerError(
-                f"the state in {schema.describe(self.url)} was moved by `stower migrate`"
-            )
+            raise StowerError(f"the state in {place} was moved by `stower migrate`")
         return str(host)
 
     def _check_database(self, connection: schema.Connection) -> None:

@@ -27,6 +27,7 @@ async def leading(
     if not home.has_standbys:
         missing.check_sqlite(local.path)
         with contextlib.closing(SqliteStore(daemon.reactor, local.path)) as sqlite:
+            local.encrypt_retired()
             yield sqlite
         return
     if local.path.exists():
@@ -35,6 +36,7 @@ async def leading(
     from stower.common.stores.election import elected
 
     async with elected(daemon, home, name, waiting) as store:
+        local.encrypt_retired()
         yield store
 
 
@@ -44,7 +46,7 @@ def offline_store(store: str, folder: Path, name: str) -> OfflineStore:
     _require_driver()
     from stower.common.stores.postgres import OfflinePostgresStore
 
-    return OfflinePostgresStore(store, name)
+    return OfflinePostgresStore(store, folder, name)
 
 
 def _require_driver() -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 
 import psycopg
 
@@ -11,6 +12,8 @@ from stower.common.runtime.step import Record, Writes
 from stower.common.runtime.waiting import Reactor, Worker
 from stower.common.service.daemon import StartAfresh
 from stower.common.stores import Row, Trouble, decode_all, encode, formats, no_room, schema
+from stower.common.stores.encryption import Encryption
+from stower.common.stores.key_check import check_key
 from stower.common.stores.lease import Lease
 
 _WRITE = f"SELECT stower_write(%s, %s, %s, %b::text[], %b::bytea[], %b::bytea[]), {schema.DURABLY}"
@@ -23,6 +26,8 @@ class PostgresStore:
         self._worker = Worker(reactor)
         self._connection: schema.Connection | None = None
         self._commits = lease.commits
+        self._encryption = Encryption(lease.folder, lease.name, schema.describe(lease.url))
+        self._encryption.check(lease.key_header)
         self._trouble: Trouble | None = None
         self.fence = lease.fence
 
@@ -32,7 +37,8 @@ class PostgresStore:
         )
         try:
             rows = self._connect().execute(query, [self._lease.name, table], binary=True)
-            return decode_all(kind, ((key.decode(), value) for key, value in rows.fetchall()))
+            found = ((table, key.decode(), value) for key, value in rows.fetchall())
+            return decode_all(kind, self._encryption.decrypt_rows(found))
         except psycopg.Error as error:
             raise StartAfresh(f"cannot read the store: {schema.cause(error)}") from None
         except ValueError as error:
@@ -40,11 +46,14 @@ class PostgresStore:
             raise StowerError(f"cannot use {place}: its {table} are damaged ({error})") from None
 
     async def write(self, writes: Writes) -> None:
-        lease = self._lease
+        lease, encrypt = self._lease, self._encryption.encrypt
         columns = (
             [table for table, _ in writes],
             [key.encode() for _, key in writes],
-            [None if value is None else encode(value) for value in writes.values()],
+            [
+                None if value is None else encrypt(table, key, encode(value))
+                for (table, key), value in writes.items()
+            ],
         )
         values = (lease.name, lease.epoch, self._commits + 1, *columns)
         try:
@@ -76,24 +85,31 @@ class PostgresStore:
 
 
 class OfflinePostgresStore:
-    def __init__(self, url: str, name: str) -> None:
+    def __init__(self, url: str, folder: Path, name: str) -> None:
         self._url = url
+        self._folder = folder
+        self._place = schema.describe(url)
+        self._encryption = Encryption(folder, name, self._place)
         self._name = name
 
     def rows(self) -> list[Row]:
         with self._connected() as connection, connection.transaction():
             connection.execute("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ")
+            # A migration empties the table even for an earlier snapshot, so it has to wait.
+            connection.execute("LOCK TABLE stower_records IN ACCESS SHARE MODE")
             query = "SELECT NOT moved FROM stower_leases WHERE name = %s"
             if not schema.scalar(connection, query, self._name):
                 return []
             version = schema.scalar(connection, "SELECT version FROM stower_format")
-            return formats.migrated(schema.read_rows(connection, self._name), version)
+            rows = self._encryption.decrypt_rows(schema.read_rows(connection, self._name))
+            return formats.migrated(list(rows), version)
 
     def fill(self, rows: list[Row]) -> None:
         with self._connected() as connection, schema.durable_transaction(connection):
-            schema.migrate(connection, self._name)
+            check_key(connection, self._folder, self._place)
+            schema.migrate(connection, self._name, self._folder, self._place)
             self._set_moved(connection, False)
-            schema.replace_rows(connection, self._name, rows)
+            schema.replace_rows(connection, self._name, self._encryption.encrypt_rows(rows))
 
     def identity(self) -> str:
         with self._connected() as connection:
@@ -136,5 +152,4 @@ class OfflinePostgresStore:
             with schema.connect(self._url, _TIMEOUT_SECONDS) as connection:
                 yield connection
         except psycopg.Error as error:
-            place = schema.describe(self._url)
-            raise StowerError(f"cannot use {place}: {schema.cause(error)}") from None
+            raise StowerError(f"cannot use {self._place}: {schema.cause(error)}") from None

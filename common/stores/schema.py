@@ -4,6 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import psycopg
@@ -12,8 +13,10 @@ from psycopg.conninfo import conninfo_to_dict
 
 from stower.common.errors import StowerError
 from stower.common.stores import Row, formats
+from stower.common.stores.encryption import Encryption
 
 Connection = psycopg.Connection[tuple[Any, ...]]
+CLUSTER = "cluster"  # The records of this name are no one daemon's, and need no lease.
 FENCED = "ST001"  # The SQLSTATE of a write by a process that no longer leads.
 # This expression makes its transaction wait for the disk, even if the server's default is not to.
 # Nothing is ever set or prepared for a session: behind a pooler such as PgBouncer, the next
@@ -157,7 +160,7 @@ def replace_rows(connection: Connection, name: str, rows: list[Row]) -> None:
             copy.write_row((name, kind, key.encode(), value))
 
 
-def migrate(connection: Connection, own_name: str) -> None:
+def migrate(connection: Connection, own_name: str, folder: Path, place: str) -> None:
     """Bring every daemon's records to the newest format. The caller holds the lease `own_name`.
 
     A standby does not do this, so an older leader goes on working beside a newer standby.
@@ -166,13 +169,27 @@ def migrate(connection: Connection, own_name: str) -> None:
         return
     with durable_transaction(connection):
         version = scalar(connection, "SELECT version FROM stower_format FOR UPDATE")
-        for (name,) in connection.execute("SELECT name FROM stower_leases FOR UPDATE").fetchall():
-            rows = read_rows(connection, name)
-            if (migrated := formats.migrated(rows, version)) != rows:
-                replace_rows(connection, name, migrated)
-                if name != own_name:  # An older leader must not write its format over the new one.
-                    fence = "UPDATE stower_leases SET epoch = epoch + 1 WHERE name = %s"
-                    connection.execute(fence, [name])
+        if version == formats.newest():
+            return
+        # A write locks the records and then its lease, so the same order avoids a deadlock.
+        connection.execute("LOCK TABLE stower_records")
+        leases = connection.execute("SELECT name FROM stower_leases FOR UPDATE").fetchall()
+        names = connection.execute("SELECT DISTINCT name FROM stower_records").fetchall()
+        found = {name: read_rows(connection, name) for (name,) in names}
+        # Deleted rows would stay in the table's files, with secrets that were not encrypted.
+        connection.execute("TRUNCATE stower_records")
+        for name, rows in found.items():
+            migrated = rows
+            if (name,) in leases:
+                encryption = Encryption(folder, name, place)
+                plain = list(encryption.decrypt_rows(rows))
+                migrated = encryption.encrypt_rows(formats.migrated(plain, version))
+            replace_rows(connection, name, migrated)
+            # An older leader must not write its format over the new one.
+            if name != own_name and (migrated != rows or name.startswith("framework/")):
+                fence = "UPDATE stower_leases SET epoch = epoch + 1 WHERE name = %s"
+                connection.execute(fence, [name])
+        connection.execute("ANALYZE stower_records")  # The old statistics hold samples of values.
         connection.execute("UPDATE stower_format SET version = %s", [formats.newest()])
 
 

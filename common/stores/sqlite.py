@@ -1,6 +1,7 @@
 """A store in a SQLite file."""
 
 import contextlib
+import logging
 import os
 import resource
 import sqlite3
@@ -15,6 +16,7 @@ from stower.common.runtime.waiting import Reactor, Worker
 from stower.common.stores import Row, Trouble, decode_all, encode, no_room
 from stower.common.stores.database import (
     CommitCounter,
+    encryption_of,
     open_database,
     read_rows,
     unusable,
@@ -22,6 +24,8 @@ from stower.common.stores.database import (
 )
 from stower.common.stores.missing import SIDE_FILES, check_sqlite, reserve_of
 from stower.common.text.units import show_bytes
+
+log = logging.getLogger(__name__)
 
 RESERVE_BYTES = 8 << 20
 _MANY_WRITES = 1000
@@ -38,7 +42,8 @@ class SqliteStore:
         self._worker = Worker(reactor)
         self.path = path
         self._reserve = reserve_of(path)
-        self._db = open_database(path)
+        self._encryption = encryption_of(path)
+        self._db = open_database(path, self._encryption)
         self._opened = path.stat()
         self._counter = CommitCounter(path, self._db)
         self._reserved = False
@@ -46,9 +51,11 @@ class SqliteStore:
         self._take_reserve()
 
     def load(self, table: str, kind: type[Record]) -> dict[str, Record]:
-        query = "SELECT key, value FROM records WHERE kind = ? ORDER BY rowid"
+        query = "SELECT kind, key, value FROM records WHERE kind = ? ORDER BY rowid"
         try:
-            return decode_all(kind, self._db.execute(query, (table,)))
+            return decode_all(
+                kind, self._encryption.decrypt_rows(self._db.execute(query, (table,)))
+            )
         except (sqlite3.Error, ValueError) as error:
             raise unusable(self.path, f"its {table} are damaged ({error})") from None
 
@@ -98,7 +105,12 @@ class SqliteStore:
             self._db.close()
 
     async def _commit(self, writes: Writes) -> None:
-        puts = [(*place, encode(value)) for place, value in writes.items() if value is not None]
+        encrypt = self._encryption.encrypt
+        puts = [
+            (table, key, encrypt(table, key, encode(value)))
+            for (table, key), value in writes.items()
+            if value is not None
+        ]
         deletes = [place for place, value in writes.items() if value is None]
         self._db.execute("BEGIN")
         self._db.executemany(
@@ -176,6 +188,14 @@ class OfflineSqliteStore:
             yield
         finally:
             os.close(lock)
+
+    def encrypt_retired(self) -> None:
+        """Migrate the copy that an earlier `stower migrate` has left, which may be plain."""
+        if self.retired.exists():
+            try:
+                open_database(self.retired).close()
+            except StowerError as error:
+                log.warning("%s", error)
 
     def retire(self) -> None:
         if self.path.exists():

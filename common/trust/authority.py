@@ -40,6 +40,9 @@ class Authority:
         draft.rename(folder / AUTHORITY)
         return cls(folder)
 
+    def derive_secret(self, purpose: bytes) -> bytes:
+        return certificates.derive_secret(self._key, purpose)
+
     def certify(self, identity: Identity, public_key: bytes, hosts: Sequence[str] = ()) -> bytes:
         return certificates.sign(self.certificate, self._key, identity, public_key, hosts)
 

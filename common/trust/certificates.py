@@ -10,6 +10,7 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives import serialization as forms
 from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from stower.common.errors import StowerError
@@ -24,6 +25,12 @@ _FIXED = "not renewable"
 def new_key() -> bytes:
     key = ec.generate_private_key(ec.SECP256R1())
     return key.private_bytes(forms.Encoding.PEM, forms.PrivateFormat.PKCS8, forms.NoEncryption())
+
+
+def derive_secret(key: bytes, purpose: bytes) -> bytes:
+    """Return 32 bytes that only the holders of a private key can compute."""
+    number = _private(key).private_numbers().private_value
+    return HKDF(hashes.SHA256(), 32, None, purpose).derive(number.to_bytes(32))
 
 
 def public_key_of(key_or_certificate: bytes) -> bytes:

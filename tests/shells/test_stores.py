@@ -200,6 +200,7 @@ def leases(postgres, tmp_path):
     url, made = postgres.new_database(), []
     for name in "ab":
         (tmp_path / name).mkdir()
+        (tmp_path / name / "store.key").write_text("ab" * 32)
         made.append(Lease(url, "master", 600, tmp_path / name, reactor.seconds))
     assert made[0].take() is None
     return made
