@@ -6,6 +6,7 @@ import json
 import sys
 import time
 from collections.abc import Callable
+from urllib.parse import unquote
 
 from stower.cli.base.connection import add_host_option, chosen_api
 from stower.cli.base.output import add_format_option, print_json, print_rows, shorten
@@ -34,12 +35,11 @@ def _for_each(parser: Parser, argv: list[str], act: Act, on_array: Act | None = 
     kinds = "a container, or an array" if on_array else None
     parser.add_argument("containers", nargs="+", metavar="CONTAINER", help=kinds)
     args, api = _parse(parser, argv)
-    # Arrays are looked up first, since an array's name may also be a prefix of a container's id.
-    arrays = {each["name"] for each in api.call("GET", "/stower/v1/arrays")} if on_array else ()
     status = 0
     for name in args.containers:
         try:
-            if on_array and name in arrays:
+            # An array is looked for first, since its name may also begin a container's id.
+            if on_array and api.call("GET", "/stower/v1/arrays", name=name):
                 result = on_array(args, api, functools.partial(array_path, name))
             else:
                 result = act(args, api, functools.partial(container_path, name))
@@ -90,7 +90,9 @@ def wait(parser: Parser, argv: list[str]) -> int:
         parser,
         argv,
         lambda _, api, path: api.call("POST", path("wait"))["StatusCode"],
-        lambda _, api, path: "\n".join(map(str, wait_for_array(api, path("").rpartition("/")[2]))),
+        lambda _, api, path: "\n".join(
+            map(str, wait_for_array(api, unquote(path("").rpartition("/")[2])))
+        ),
     )
 
 

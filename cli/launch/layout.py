@@ -83,13 +83,6 @@ class Layout:
             for role in ("framework", "master"):
                 missing.check_sqlite(folder / f"{role}.db")
 
-    def exposes_host(self) -> bool:
-        """Whether other people could run plain processes as this user."""
-        shared = (
-            "addresses" in self._given["cluster"] or "public_socket" in self._given["framework"]
-        )
-        return shared and "allow_host" not in self._given["executor"]
-
     def dropped(self, folder: Path) -> list[str]:
         """Return the nodes that the folder had last time and that are now left out."""
         kept = {node["name"] for node in self._nodes}

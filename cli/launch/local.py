@@ -68,11 +68,6 @@ def up(parser: Parser, argv: list[str]) -> int:
         raise UsageError("give either -d or a COMMAND")
     temporary = command and not args.dir and not os.environ.get("STOWER_DIR")
     cluster = layout.Layout(args, None if temporary else chosen_dir(args.dir))
-    if cluster.exposes_host():
-        complain(
-            "warning: any user can run plain processes as you, with the image 'host', and so read "
-            "the cluster's keys; give --allow-host=false, or --allow-host to accept that"
-        )
     if temporary:
         folder = Path(tempfile.mkdtemp(prefix="stower-"))
         try:

@@ -28,6 +28,7 @@ POWERS = (
     "privileged",
     "host-mounts",
     "host-namespaces",
+    "host-processes",
     "devices",
     "capabilities",
     "unconfined",

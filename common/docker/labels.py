@@ -7,3 +7,4 @@ OWNER = "stower.owner"  # An ordinary user's networks and volumes have this labe
 # The node of a machine that a pool has bought has these labels.
 POOL_TYPE, SPOT = "pool.type", "pool.spot"
 NETWORK_ID = "stower.id"
+COMPOSE_PROJECT = "com.docker.compose.project"  # Compose puts this on all that it makes.

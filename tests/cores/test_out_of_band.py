@@ -17,7 +17,7 @@ def test_a_removed_container_frees_its_room_and_its_name(world):
     world.remove_directly("a")
     world.run(ROUND)
     assert world.running() == ["b"]
-    assert list(world.framework.core.state.containers.by_name) == ["b"]
+    assert list(world.by_name) == ["b"]
     story = [(n.action, n.status.exit_code) for n in world.notices if n.definition.name == "a"]
     assert story[-2:] == [("die", 137), ("destroy", 137)]
 

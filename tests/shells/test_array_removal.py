@@ -1,7 +1,6 @@
 """A large array is removed a few members at a time, so that other requests get their turns."""
 
 from collections import Counter
-from types import SimpleNamespace
 
 from twisted.internet.defer import Deferred
 from twisted.internet.task import Clock
@@ -24,14 +23,10 @@ class HeldContext:
             str(number): Container(Definition(str(number), "", "", 0, spec), status)
             for number, status in enumerate(statuses)
         }
-        arrays_by_name = {"a": list(self.members.values())}
-        self.queries = SimpleNamespace(containers=SimpleNamespace(array=arrays_by_name.get))
+        self.array = {"a": list(self.members.values())}.get
         self.reactor, self.waiting = Clock(), {}
         request = Request("DELETE", "/", {"force": ["1"]})
         self.removal = Deferred.fromCoroutine(arrays.remove(self, request, "a"))
-
-    def sees(self, owner):
-        return True
 
     async def ask(self, command):
         await self.waiting.setdefault(command.id, Deferred())

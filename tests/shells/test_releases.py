@@ -144,7 +144,7 @@ def check_framework(saved):
     assert (specs["anns"].confined, specs["anns"].preemptible) == (True, True)
     assert [each.name for each in specs["sweep-1"].flavors] == ["small"]
     assert (specs["train-1"].gang, specs["train-1"].index) == (Gang("train", 2), 1)
-    assert {name: len(members) for name, members in core.state.containers.arrays.items()} == {
+    assert {name: len(members) for (_, name), members in core.state.containers.arrays.items()} == {
         "sweep": 2,
         "train": 2,
         "db": 1,

@@ -125,7 +125,7 @@ def check_at_rest(world, user):
     data.check_books(world, user, healthy)
     progress.check_at_rest(world)
     for name, job in user.jobs.items():
-        _check_job(world, user, name, job, framework.state.containers.by_name.get(name), healthy)
+        _check_job(world, user, name, job, world.by_name.get(name), healthy)
     for request, life in user.requests.items():
         require(request in world.answers or not life.alive, f"request {request} has no answer")
     for name, node in healthy.items():
@@ -277,7 +277,7 @@ def _was_disturbed(user, name):
 
 def _check_gang(world, gang, started):
     """One has run. So have the others, or else the gang has failed and none of it is left."""
-    members = [world.framework.core.state.containers.by_name.get(name) for name in gang]
+    members = [world.by_name.get(name) for name in gang]
     if not all(map(world.runs_of, gang)) and not world.network.isolated:
         lost = any(each.status.observed.lost for each in members if each)
         active = [each.name for each in members if each and each.active]

@@ -14,7 +14,7 @@ class Truth:
 
     def __init__(self, world, container):
         self._world, self._container, self._spec = world, container, container.spec
-        self._everyone = world.framework.core.state.containers.by_name
+        self._everyone = world.by_name
 
     def claims(self, node):
         return [box.run.claim for box in node.engine.running()]
@@ -221,7 +221,7 @@ class Truth:
                 if c.spec.gang and f"gang {c.spec.gang.name}" == holder
             ]
         else:
-            members = [self._everyone[holder]]
+            members = [self._everyone[holder.rpartition("/")[2]]]
         return any(
             each.status.is_waiting and each.spec.priority >= self._spec.priority for each in members
         )

@@ -169,7 +169,7 @@ class WideUser(User):
     def _resize(self, name):
         """Room is booked for an update that then leaves the size as it was."""
         self.ask(events.ReserveRoom(name, room(3)))
-        if container := self._world.framework.core.state.containers.by_name.get(name):
+        if container := self._world.by_name.get(name):
             self.ask(events.ChangeContainer(name, container.spec))
         self.ask(events.ReserveRoom(name, NOTHING))
 

@@ -3,7 +3,7 @@
 import itertools
 import json
 import random
-from collections import Counter
+from collections import ChainMap, Counter
 
 from msgspec.structs import replace
 from twisted.python.failure import Failure
@@ -17,6 +17,7 @@ from stower.framework.core.model import events
 from stower.framework.core.model.policy import Policy
 from stower.framework.core.model.slices import complete
 from stower.framework.core.model.spec import Spec
+from stower.framework.core.model.viewer import ANY_OPERATOR
 from tests.sim.clock import Clock
 from tests.sim.cloud import Cloud
 from tests.sim.images import Copier
@@ -134,7 +135,12 @@ class World:
     # What is the case.
 
     def container(self, name):
-        return self.framework.core.state.containers.by_name[name]
+        return self.by_name[name]
+
+    @property
+    def by_name(self):
+        """Every user's containers. The simulated users never choose the same name."""
+        return ChainMap(*self.framework.core.state.containers.by_name.values())
 
     def phase(self, name):
         return self.container(name).phase.value
@@ -149,7 +155,7 @@ class World:
         return complete(self._queries.preview(members, self._now))
 
     def stored(self, name):
-        return self._queries.containers.find(name, None)
+        return self._queries.containers.find(name, ANY_OPERATOR)
 
     @property
     def _queries(self):

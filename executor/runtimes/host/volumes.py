@@ -12,6 +12,7 @@ import msgspec
 
 from stower.common.docker.labels import OWNER
 from stower.common.docker.mounts import Mount
+from stower.common.docker.names import given_name
 from stower.common.docker.times import show_time
 from stower.common.http.exchange import HttpError
 from stower.common.model.protocol import HOST, VOLUME, Holding, Shared
@@ -78,12 +79,13 @@ class Volumes:
         return new
 
     def variables(self, volumes: Iterable[Shared]) -> dict[str, str]:
-        return {
-            f"STOWER_VOLUME_{re.sub('[^A-Z0-9]', '_', (each.alias or each.name).upper())}": str(
-                self._root / each.name / "data"
-            )
-            for each in volumes
-        }
+        """Name each variable as the volume's user has named the volume."""
+        variables = {}
+        for each in volumes:
+            owner = (self._view(self._root / each.name)["Labels"] or {}).get(OWNER, "")
+            name = re.sub("[^A-Z0-9]", "_", (each.alias or given_name(owner, each.name)).upper())
+            variables[f"STOWER_VOLUME_{name}"] = str(self._root / each.name / "data")
+        return variables
 
     def link(self, mounts: Iterable[Mount], volumes: Iterable[Shared], scratch: Path) -> None:
         """Link each volume at its mount path, taken from the scratch folder instead of the root."""

@@ -1,6 +1,7 @@
 """The routes that create, start, stop, remove and describe containers."""
 
 import contextlib
+import functools
 import secrets
 
 import msgspec
@@ -44,17 +45,22 @@ async def read_spec(
     spec = ownership.owned(context, spec)
     check_sites(context, spec)
     inherited: list[ContainerView] = []
+    ownership.check_host_image(context, spec)
     if spec.image != HOST:
         if spec.confined:
             ownership.check_options(body)
         config = forms.read(body, forms.Config)
         if powers := permissions.check_powers(config, context.allowed, spec.confined):
             context.noted["permitted"] = powers[:20]
-        spec, referred = with_image(context, spec, must_exist=not dry), References(context, body)
+        spec, referred = (
+            with_image(context, spec, must_exist=not dry),
+            References(context, body, spec),
+        )
         spec = replace(spec, uses=referred.uses)
         inherited = list(map(context.find, referred.volumes_from))
         warnings += image_names.warnings(context, spec.image)
-    spec, volumes = mounts.with_volumes(context, spec, body["HostConfig"])
+    spec, volumes, about_volumes = mounts.with_volumes(context, spec, body["HostConfig"])
+    warnings += about_volumes
     warnings += mounts.warnings(context, spec, body["HostConfig"], bool(request.text("name")))
     spec, about_capacity = capacity.fitted(context.queries, spec, body["HostConfig"])
     warnings += about_capacity
@@ -86,7 +92,7 @@ async def create_container(context: RequestContext, request: Request) -> Respons
     given = request.text("name") and create.container_name(request.text("name"))
     container_id = secrets.token_hex(32)
     spec, volumes, warnings = await read_spec(context, request, container_id)
-    is_taken = context.queries.containers.is_name_taken
+    is_taken = functools.partial(context.queries.containers.is_name_taken, spec.user)
     while True:
         name = given or random_name(is_taken, container_id)
         try:
@@ -103,6 +109,7 @@ async def start(context: RequestContext, request: Request, reference: str) -> Re
     if request.text("checkpoint"):
         raise HttpError(501, "Stower does not support checkpoints")
     container = context.find(reference)
+    ownership.check_host_image(context, container.spec)
     return await context.ask(events.StartContainer(container.id))
 
 
@@ -111,7 +118,9 @@ async def stop(context: RequestContext, request: Request, reference: str) -> Res
 
 
 async def restart(context: RequestContext, request: Request, reference: str) -> Response:
-    return await _stop(context, request, context.find(reference), start_again=True)
+    container = context.find(reference)
+    ownership.check_host_image(context, container.spec)
+    return await _stop(context, request, container, start_again=True)
 
 
 async def _stop(
@@ -179,6 +188,7 @@ async def prune(context: RequestContext, request: Request) -> Response:
             not container.active
             and container.definition.created_at <= until
             and filters.has_labels(labels)
+            and ownership.may_be_chosen(context, filters, container.spec)
         ):
             size = (await on_engine(context, container, size=True) or {}).get("SizeRw") or 0
             with contextlib.suppress(HttpError):  # The container was started or removed meanwhile.

@@ -33,6 +33,7 @@ async def create(context: RequestContext, request: Request, reference: str) -> R
     options = forms.read(body, _ExecForm)
     if context.user is not None:
         ownership.check_known(body, ownership.EXEC)
+    ownership.check_host_image(context, container.spec)
     if options.Privileged:
         permissions.require("privileged", "exec --privileged", context.allowed)
         context.noted["permitted"] = ["--privileged"]

@@ -5,9 +5,11 @@ from collections.abc import AsyncIterator, Iterator
 
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response, json_list
+from stower.common.model.protocol import VOLUME
 from stower.common.runtime.waiting import pages_of
 from stower.framework.api.docker.containers import on_engine
-from stower.framework.api.docker.shared import network_name
+from stower.framework.api.docker.ownership import may_be_chosen
+from stower.framework.api.docker.shared import find_network
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import views
 from stower.framework.api.translate.filters import Filters
@@ -34,7 +36,9 @@ async def list_containers(context: RequestContext, request: Request) -> Response
         for container in candidates:
             if (everything or container.active) and _matches(context, container, filters):
                 reason = yield from reasons.of(container)
-                yield views.summary(context.queries, container, context.reactor.seconds(), reason)
+                row = views.summary(context.queries, container, context.reactor.seconds(), reason)
+                row["Names"] = [f"/{context.name_of(container)}"]
+                yield row
             else:
                 yield None
 
@@ -89,7 +93,8 @@ def _matches(context: RequestContext, container: ContainerView, filters: Filters
         )
 
     return (
-        filters.matches("name", f"/{container.name}", container.name)
+        filters.matches("name", f"/{container.name}", container.name, context.name_of(container))
+        and may_be_chosen(context, filters, container.spec)
         and filters.allows("id", container.id.startswith)
         and filters.has_labels(views.labels_of(container, details))
         and filters.among("status", (views.state_word(container), "queued" if queued else ""))
@@ -100,7 +105,7 @@ def _matches(context: RequestContext, container: ContainerView, filters: Filters
             lambda code: status.public_phase is Phase.EXITED and status.exit_code == int(code),
         )
         and filters.allows("ancestor", lambda image: _is_from(context, container, details, image))
-        and filters.allows("volume", lambda name: name in _volumes(container, details))
+        and filters.allows("volume", lambda name: name in _volumes(context, container, details))
         and filters.allows("network", lambda name: _is_on(context, container, name))
         and not filters.flag("is-task")
         and (
@@ -119,11 +124,18 @@ def _is_from(
 
 
 def _is_on(context: RequestContext, container: ContainerView, network: str) -> bool:
-    return network_name(context, network) in views.networks_of(container)
+    found = find_network(context, network)
+    return found is not None and found.name in views.networks_of(container)
 
 
-def _volumes(container: ContainerView, details: views.Json) -> Iterator[str]:
-    yield from views.volume_names(container)
+def _volumes(
+    context: RequestContext, container: ContainerView, details: views.Json
+) -> Iterator[str]:
+    for name in views.volume_names(container):
+        record = context.queries.shared.record((VOLUME, name))
+        yield record.given_name if record else name
+        if record:
+            yield f"{record.owner}/{record.given_name}"
     for mount in details.get("Mounts", ()):
         yield from (mount["Source"], mount["Destination"])
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 
-from stower.common.docker.mounts import Json, named_volumes
+from stower.common.docker.mounts import Json, named_volumes, with_volumes_renamed
 from stower.common.errors import StowerError, unknown
 from stower.common.model.protocol import DOCKER, HOST, VOLUME, runtime_for
 from stower.common.model.values import replace
+from stower.common.text.units import some
 from stower.framework.api.docker import shared
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import job_options
@@ -15,21 +16,29 @@ from stower.framework.core.model.spec import Spec
 
 def with_volumes(
     context: RequestContext, spec: Spec, host: Json
-) -> tuple[Spec, tuple[SharedRecord, ...]]:
-    """Return the spec with its volumes, and the records of those that may have to be created."""
+) -> tuple[Spec, tuple[SharedRecord, ...], list[str]]:
+    """Return the spec with its volumes, the records that may have to be created, and warnings.
+
+    Afterwards `host` names the volumes as a node knows them, except for the sticky ones.
+    """
     if not (host.get("Binds") or host.get("Mounts") or host.get("VolumesFrom") or spec.labels):
-        return spec, ()
-    mounts, options = list(named_volumes(host)), job_options.volume_options(spec.labels)
-    paths = (each.name for each in mounts if each.name.startswith((".", "~")) or "/" in each.name)
-    if path := next(paths, None):
-        raise StowerError(
-            f"-v {path[:300]!a}: to mount a folder, give the absolute path that it has on the node"
-        )
-    configs = {shared.checked_name(VOLUME, m.name, spec.image != HOST): m.config for m in mounts}
-    for name in sorted(set(options.sticky_names) - set(configs)):
-        raise StowerError(f"label stower.sticky: {unknown('mounted volume', name, configs, True)}")
-    if options.volume_size and not configs:
+        return spec, (), []
+    options = job_options.volume_options(spec.labels)
+    given = dict.fromkeys(each.name for each in named_volumes(host))
+    for name in sorted(set(options.sticky_names) - set(given)):
+        raise StowerError(f"label stower.sticky: {unknown('mounted volume', name, given, True)}")
+    if options.volume_size and not given:
         raise StowerError("label stower.volume-size: it mounts no named volume")
+    on_nodes = {
+        name: _name_on_nodes(context, spec, name)
+        for name in given
+        if name not in options.sticky_names
+    }
+    if renamed := {name: new for name, new in on_nodes.items() if name != new}:
+        changed = with_volumes_renamed(host, renamed)
+        host.update((field, changed[field]) for field in ("Binds", "Mounts") if host.get(field))
+    mounts = list(named_volumes(host))
+    configs = {each.name: each.config for each in mounts}
     records, sticky, spares = [], [], []
     for name, config in configs.items():
         if name in options.sticky_names:
@@ -52,7 +61,30 @@ def with_volumes(
         writes=tuple(dict.fromkeys(writes)),
         sticky=tuple(sticky),
     )
-    return spec, (*records, *spares)
+    return spec, (*records, *spares), list(_about_namesakes(context, on_nodes))
+
+
+def _name_on_nodes(context: RequestContext, spec: Spec, name: str) -> str:
+    """A plain name means the caller's own volume, or else that of the user whom the job is for."""
+    found = shared.find_exactly(context, VOLUME, name)
+    if found := found or shared.owned_by(context, VOLUME, spec.user, name):
+        return found.name
+    if name.startswith((".", "~")) or "/" in name:
+        raise StowerError(
+            f"-v {name[:300]!a}: to mount a folder, give the absolute path that it has on the node"
+        )
+    return shared.name_for_new(
+        context, VOLUME, shared.checked_name(VOLUME, name, spec.image != HOST)
+    )
+
+
+def _about_namesakes(context: RequestContext, on_nodes: dict[str, str]) -> Iterator[str]:
+    """Warn an operator who gets a new volume where another user's may have been meant."""
+    for name, on_node in on_nodes.items():
+        is_new = not context.queries.shared.exists((VOLUME, on_node))
+        if is_new and (theirs := shared.others_named(context, VOLUME, name)):
+            choices = some([shared.shown(context, each) for each in theirs])
+            yield f"volume {name} is new and your own; to mount another user's, write {choices}"
 
 
 def warnings(context: RequestContext, spec: Spec, host: Json, named: bool) -> Iterator[str]:
@@ -65,7 +97,7 @@ def warnings(context: RequestContext, spec: Spec, host: Json, named: bool) -> It
     size = job_options.volume_options(spec.labels).volume_size
     for record in filter(None, map(context.queries.shared.record, spec.uses)):
         if size and record.kind == VOLUME and record.terms.size != size:
-            yield f"volume {record.name} exists, and keeps the size that it has"
+            yield f"volume {record.given_name} exists, and keeps the size that it has"
 
 
 def _sized(record: SharedRecord, size: int) -> SharedRecord:
@@ -83,15 +115,16 @@ def _existing(context: RequestContext, name: str, config: Json) -> SharedRecord:
 
 def _made_directly(context: RequestContext, spec: Spec, name: str) -> list[SharedRecord]:
     """A volume of that name on an engine gets a record, so that it can be claimed."""
-    found = shared.look_up(context, VOLUME, name)
+    found = shared.find_exactly(context, VOLUME, name)
     if found is None or found.record or not found.nodes:
         return []
-    record = _existing(context, name, {})
+    record = _existing(context, found.name, {})
     return [replace(record, node=found.nodes[0], owner=spec.user, made=True, used=True)]
 
 
 def _template(context: RequestContext, spec: Spec, name: str, config: Json) -> SharedRecord:
     """Equal requests get equal templates, so that their containers wait in one class."""
+    shared.checked_name(VOLUME, name, spec.image != HOST)
     record = shared.unchecked_record(context, VOLUME, name, config, "")
     if record.terms.access is Access.READ_ONLY or record.terms.sticky not in ("", name):
         raise StowerError(f"the sticky volume {name} cannot be read-only, or have another name")

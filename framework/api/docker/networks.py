@@ -89,12 +89,15 @@ async def list_networks(context: RequestContext, request: Request) -> Response:
     return Response.of(
         [
             view
-            for view in map(_view, shared.every(context, NETWORK))
-            if filters.matches("name", name := view["Name"])
+            for found in shared.every(context, NETWORK)
+            if filters.matches("name", (view := _view(context, found))["Name"], found.given_name)
+            and shared.may_be_chosen(context, filters, found)
             and filters.matches("id", view["Id"])
             and filters.among("driver", (view["Driver"],))
             and filters.among("scope", (view["Scope"],))
-            and filters.among("type", ("builtin" if name in PREDEFINED else "custom",))
+            and filters.among(
+                "type", ("builtin" if (name := found.name) in PREDEFINED else "custom",)
+            )
             and filters.has_labels(view["Labels"])
             and dangling in (None, name not in PREDEFINED and not _has_members(context, name))
         ]
@@ -113,8 +116,8 @@ async def inspect(context: RequestContext, request: Request, reference: str) -> 
             ].values():
                 container = context.queries.containers.by_key(member["Name"])
                 if container and context.sees(container.spec.user):
-                    members[container.id] = member | {"Name": container.name}
-    return Response.of(_view(found) | {"Containers": members})
+                    members[container.id] = member | {"Name": context.name_of(container)}
+    return Response.of(_view(context, found) | {"Containers": members})
 
 
 async def remove(context: RequestContext, request: Request, reference: str) -> Response:
@@ -133,9 +136,11 @@ async def prune(context: RequestContext, request: Request) -> Response:
         for each in shared.every(context, NETWORK)
         if each.name not in PREDEFINED
         and filters.has_labels(each.labels)
-        and read_time(_view(each)["Created"]) <= until
+        and shared.may_be_chosen(context, filters, each)
+        and read_time(_view(context, each)["Created"]) <= until
     ]
-    deleted = [name async for name in shared.remove_unused(context, NETWORK, chosen)]
+    removed = shared.remove_unused(context, NETWORK, chosen)
+    deleted = [shared.shown(context, each) async for each in removed]
     return Response.of({"NetworksDeleted": deleted or None})
 
 
@@ -145,7 +150,7 @@ async def connect(context: RequestContext, request: Request, reference: str) -> 
     endpoint.pop("NetworkID", None)
     async with context.app.turn(container):
         if found.name in views.networks_of(container):
-            message = f"endpoint with name {container.name} already exists in network {found.name}"
+            message = f"endpoint with name {container.name} already exists in network {reference}"
             raise HttpError(403, message)
         before = container.spec
         await _set_endpoint(context, container, found.name, endpoint)  # The core may refuse this.
@@ -171,7 +176,7 @@ async def disconnect(context: RequestContext, request: Request, reference: str) 
     async with context.app.turn(container):
         if found.name not in views.networks_of(container):
             raise HttpError(
-                500, f"container {container.id} is not connected to network {found.name}"
+                500, f"container {container.id} is not connected to network {reference}"
             )
         if container.status.has_files:
             await _tell_node(context, request, container, f"{found.name}/disconnect", body)
@@ -225,8 +230,7 @@ async def _set_endpoint(
 
 
 def _find(context: RequestContext, reference: str) -> Found:
-    found = shared.look_up(context, NETWORK, shared.network_name(context, reference) or "")
-    if found is None:
+    if (found := shared.find_network(context, reference)) is None:
         raise HttpError(404, f"network {reference[:300]} not found")
     return found
 
@@ -235,11 +239,10 @@ def _has_members(context: RequestContext, name: str) -> bool:
     return any(each.active for each in context.queries.containers.using((NETWORK, name)))
 
 
-def _view(found: Found) -> Json:
+def _view(context: RequestContext, found: Found) -> Json:
     config = found.config
     ipam = config.get("IPAM") or {}
     view = found.listed or {
-        "Name": found.name,
         "Scope": "local",
         "Driver": config.get("Driver") or "bridge",
         "IPAM": {
@@ -255,8 +258,5 @@ def _view(found: Found) -> Json:
         "Options": config.get("Options") or {},
     }
     created = {"Created": show_time(found.record.created_at)} if found.record else {}
-    return (
-        view
-        | created
-        | {"Id": found.id, "Labels": found.labels, "Containers": {}, "Nodes": found.nodes}
-    )
+    ours = {"Name": shared.shown(context, found), "Id": found.id, "Labels": found.labels}
+    return view | created | ours | {"Containers": {}, "Nodes": found.nodes}

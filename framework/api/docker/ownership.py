@@ -4,8 +4,11 @@ from collections.abc import Collection
 from typing import Any
 
 from stower.common.http.exchange import HttpError
+from stower.common.model.protocol import HOST
 from stower.common.model.values import replace
 from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.translate import permissions
+from stower.framework.api.translate.filters import Filters
 from stower.framework.api.translate.forms import is_set
 from stower.framework.core.model.policy import EVERYONE
 from stower.framework.core.model.spec import Spec
@@ -62,6 +65,24 @@ def owned(context: RequestContext, spec: Spec) -> Spec:
         )
     affinities = tuple(replace(rule, user=user) for rule in spec.affinities)
     return replace(spec, confined=True, affinities=affinities)
+
+
+def check_host_image(context: RequestContext, spec: Spec) -> None:
+    """A plain process runs as its executor's account, which may hold the cluster's keys."""
+    if spec.image == HOST and spec.confined and context.user is not None:
+        permissions.require("host-processes", "the image 'host'", context.allowed)
+        context.noted["permitted"] = ["the image 'host'"]
+
+
+def may_be_chosen(context: RequestContext, filters: Filters, spec: Spec) -> bool:
+    """Compose takes every container with its project's label for its own, and may remove it.
+
+    So a filter by a project's name leaves out the projects of other users, even for an operator.
+    A container that an operator has made for another user counts as the operators'.
+    """
+    if spec.user == context.caller.name or not filters.names_project:
+        return True
+    return spec.is_private and not spec.confined
 
 
 def check_options(body: dict[str, Any]) -> None:

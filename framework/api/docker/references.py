@@ -45,8 +45,9 @@ def check_sites(context: RequestContext, spec: Spec) -> None:
 class References:
     """Rewrites a checked request so that it names things as a node knows them."""
 
-    def __init__(self, context: RequestContext, body: Json) -> None:
-        self._gateway = context
+    def __init__(self, context: RequestContext, body: Json, spec: Spec) -> None:
+        self._context = context
+        self._user = spec.user
         self._uses: dict[tuple[str, str], None] = {}
         self.volumes_from: list[str] = []
         host = body["HostConfig"]
@@ -73,12 +74,16 @@ class References:
             endpoints[name] = endpoint
 
     def _network(self, reference: str) -> str:
-        context = self._gateway
-        name = shared.network_name(context, reference) or reference
+        context = self._context
+        found = shared.find_exactly(context, NETWORK, reference) or shared.owned_by(
+            context, NETWORK, self._user, reference
+        )
+        found = found or shared.find_network(context, reference)
+        name = found.name if found else reference
         if name == "host":  # It was named by its id, so `permissions` has not seen it.
             permissions.require("host-namespaces", "NetworkMode=host", context.allowed)
         if is_user_network(name):
-            if context.user is not None and not shared.look_up(context, NETWORK, name):
+            if context.user is not None and not found:
                 raise StowerError(f"network {name[:300]} not found")
             self._uses[NETWORK, shared.checked_name(NETWORK, name)] = None
         return name
@@ -100,7 +105,7 @@ class References:
 
     def _container(self, reference: str) -> str:
         try:
-            other = self._gateway.find(reference)
+            other = self._context.find(reference)
         except HttpError as error:  # A client would take a 404 to be about the image.
             raise StowerError(str(error)) from None
         if runtime_for(other.spec.image) != DOCKER:

@@ -8,25 +8,29 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from stower.common.docker.labels import NETWORK_ID, NODE, OWNER
+from stower.common.docker.labels import COMPOSE_PROJECT, NETWORK_ID, NODE, OWNER
+from stower.common.docker.names import SUFFIX_LENGTH, engine_name, given_name
 from stower.common.docker.networks import PREDEFINED
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request
 from stower.common.model.protocol import NETWORK, VOLUME
 from stower.common.model.values import Payload
 from stower.framework.api.server.request_context import RequestContext, http_error
-from stower.framework.api.translate.views import volume_names
+from stower.framework.api.translate.filters import Filters
+from stower.framework.api.translate.views import volume_names, without_keys
 from stower.framework.api.translate.volume_options import read_terms
 from stower.framework.core.model.events import CreateShared, Refusal, RemoveShared
 from stower.framework.core.model.shared import SharedRecord, Terms, VolumeState
+from stower.framework.core.model.viewer import only_owner
 
 Json = dict[str, Any]
+LONGEST_NAME = 255  # A volume's name is that of a folder.
 
 
 class Found(NamedTuple):
     """A network or volume has a record if it was made or used through us, and may have nodes."""
 
-    name: str
+    name: str  # This is its name on a node.
     record: SharedRecord | None
     nodes: list[str]
     listed: Json  # This is what its engine lists, and is empty while it is on no engine.
@@ -34,6 +38,20 @@ class Found(NamedTuple):
     @property
     def id(self) -> str:
         return self.record.id if self.record else str(self.listed.get("Id", ""))
+
+    @property
+    def owner(self) -> str:
+        """It has no owner if it was made directly on an engine.
+
+        The label stands in for a record that a restore has taken away.
+        """
+        if self.record:
+            return self.record.owner
+        return str((self.listed.get("Labels") or {}).get(OWNER, "")) if len(self.nodes) == 1 else ""
+
+    @property
+    def given_name(self) -> str:
+        return given_name(self.owner, self.name)
 
     @property
     def config(self) -> Json:
@@ -59,19 +77,63 @@ def checked_name(kind: str, name: str, for_engine: bool = True) -> str:
     return name
 
 
-def look_up(context: RequestContext, kind: str, name: str) -> Found | None:
-    found = _look_up(context, kind, name)
-    if found is None or context.user is None or (kind == NETWORK and name in PREDEFINED):
+def shown(context: RequestContext, found: Found) -> str:
+    """Return the name as the caller writes it: another user's has its owner."""
+    return context.viewer.shown(found.owner, found.given_name)
+
+
+def find(context: RequestContext, kind: str, reference: str) -> Found | None:
+    """Return what the caller means by NAME or OWNER/NAME, for looking at it or removing it.
+
+    An operator may leave out the owner if only one user has the name. That does not hold for what
+    Compose has made, since an operator's own Compose would take it for part of its project.
+    """
+    found = find_exactly(context, kind, reference)
+    if found or "/" in reference or not context.caller.operator:
         return found
-    if found.record:
-        return found if found.record.owner == context.user else None
-    return found if kind == VOLUME and _is_callers(context, found) else None
+    theirs = others_named(context, kind, reference)
+    owners = [each.owner for each in theirs if COMPOSE_PROJECT not in each.labels]
+    try:
+        owner = only_owner(reference, owners)
+    except Refusal as refusal:
+        raise http_error(refusal) from None
+    return next((each for each in theirs if each.owner == owner), None)
 
 
-def _is_callers(context: RequestContext, volume: Found) -> bool:
-    """Return whether a volume is of the caller's container, or was theirs before a restore."""
-    if len(volume.nodes) == 1 and (volume.listed.get("Labels") or {}).get(OWNER) == context.user:
-        return True
+def find_exactly(context: RequestContext, kind: str, reference: str) -> Found | None:
+    """Return what the caller means by NAME or OWNER/NAME, but never another user's by NAME."""
+    owner, _, name = reference.rpartition("/")
+    found = owned_by(context, kind, owner or context.caller.name, name)
+    if found or owner:
+        return found
+    found = look_up(context, kind, name)
+    return found if found and not found.owner else None
+
+
+def owned_by(context: RequestContext, kind: str, owner: str, name: str) -> Found | None:
+    """An operator's has the plain name on its node, as has any from before users had their own."""
+    candidates = (look_up(context, kind, each) for each in (engine_name(owner, name), name))
+    return next((each for each in candidates if each and each.owner == owner), None)
+
+
+def others_named(context: RequestContext, kind: str, name: str) -> list[Found]:
+    """Return what other users have by this name, as far as the caller may see it."""
+    if not context.caller.operator:
+        return []
+    owners = (each for each in context.queries.shared.owners() if each != context.caller.name)
+    return list(filter(None, (owned_by(context, kind, owner, name) for owner in owners)))
+
+
+def look_up(context: RequestContext, kind: str, name: str) -> Found | None:
+    """Return what has this name on a node, if the caller may see it."""
+    found = _look_up(context, kind, name)
+    if found is None or context.sees(found.owner) or (kind == NETWORK and name in PREDEFINED):
+        return found
+    is_anonymous = kind == VOLUME and not found.record
+    return found if is_anonymous and _is_mounted_by_caller(context, found) else None
+
+
+def _is_mounted_by_caller(context: RequestContext, volume: Found) -> bool:
     near = (each for node in volume.nodes for each in context.queries.containers.on_node(node))
     return any(
         each.spec.user == context.user and each.spec.confined and volume.name in volume_names(each)
@@ -99,20 +161,37 @@ def every(context: RequestContext, kind: str) -> list[Found]:
     ]
 
 
-def network_name(context: RequestContext, reference: str) -> str | None:
+def may_be_chosen(context: RequestContext, filters: Filters, found: Found) -> bool:
+    """A filter by a Compose project's name leaves out other users' projects, even for operators."""
+    return not filters.names_project or found.owner in ("", context.caller.name)
+
+
+def find_network(context: RequestContext, reference: str) -> Found | None:
     """Find a network by its name, or by the unique beginning of its id."""
-    if look_up(context, NETWORK, reference):
-        return reference
-    matches = [each.name for each in every(context, NETWORK) if each.id.startswith(reference)]
+    if found := find(context, NETWORK, reference):
+        return found
+    matches = [each for each in every(context, NETWORK) if each.id.startswith(reference)]
     return matches[0] if len(matches) == 1 and reference else None
 
 
+def name_for_new(context: RequestContext, kind: str, name: str) -> str:
+    """Return what nodes will call a new network or volume of the caller's.
+
+    An operator's keeps its plain name where that is free, so that it is easy to find on its node.
+    """
+    if context.caller.operator and not context.queries.shared.exists((kind, name)):
+        return name
+    if len(name) > (limit := LONGEST_NAME - SUFFIX_LENGTH):
+        raise StowerError(f"the limit of a {kind}'s name is {limit} characters")
+    return engine_name(context.caller.name, name)
+
+
 def new_record(context: RequestContext, kind: str, name: str, config: Json) -> SharedRecord:
-    """Make a record for the caller. The core refuses it if another user has the name by then."""
+    """Make a record for the caller, by the name on nodes. The core refuses another user's name."""
     found = look_up(context, kind, name)
-    if context.user is not None and not found and context.queries.shared.exists((kind, name)):
+    if not found and context.queries.shared.exists((kind, name)):
         # Compose would take a 409 to mean that the network or volume is there to be used.
-        raise HttpError(403, f"the {kind} name {name} is in use by another user")
+        raise HttpError(403, f"a node has another {kind} by the name {name}")
     return unchecked_record(context, kind, name, config, secrets.token_hex(32), new=not found)
 
 
@@ -122,12 +201,11 @@ def unchecked_record(
     terms, labels = read_terms(config) if kind == VOLUME else Terms(), {}
     if kind == NETWORK:  # The id tells the network from a former one of that name.
         labels[NETWORK_ID] = record_id
-    if (user := context.user) is not None and new:
-        if context.queries.shared.count_owned(user) >= (
-            limit := context.settings.max_user_containers
-        ):
-            raise HttpError(503, f"busy: {user} has {limit} networks and volumes; remove some")
-        labels[OWNER] = user  # A node that was away must not reuse another user's.
+    user, limit = context.user, context.settings.max_user_containers
+    if new and user is not None and context.queries.shared.count_owned(user) >= limit:
+        raise HttpError(503, f"busy: {user} has {limit} networks and volumes; remove some")
+    if new and (user is not None or given_name(context.caller.name, name) != name):
+        labels[OWNER] = context.caller.name  # A node that was away must not reuse another user's.
     if labels:
         config["Labels"] = (config.get("Labels") or {}) | labels
     payload, now = Payload(msgspec.json.encode(config)), context.reactor.seconds()
@@ -136,14 +214,16 @@ def unchecked_record(
 
 async def create(context: RequestContext, kind: str, name: str, config: Json) -> Found:
     context.noted["name"] = name
+    existing = find_exactly(context, kind, name)
+    name = existing.name if existing else name_for_new(context, kind, name)
     record = new_record(context, kind, name, config)
     terms = record.terms
     # A project's volumes must be on one node, which only its containers can choose.
-    of_project = "com.docker.compose.project" in (config.get("Labels") or {})
+    of_project = COMPOSE_PROJECT in (config.get("Labels") or {})
     place = bool(terms.size or terms.constraints or terms.sticky) and not of_project
     await context.ask(CreateShared(record, context.user is not None, place))
     if (found := look_up(context, kind, name)) is None:
-        raise HttpError(409, f"{kind} {name} was removed as soon as it was created")
+        raise HttpError(409, f"{kind} {record.given_name} was removed as soon as it was created")
     publish(context, kind, "create", found)
     return found
 
@@ -172,7 +252,7 @@ async def remove(context: RequestContext, kind: str, found: Found, force: bool =
             await context.nodes.call(node, Request.of("DELETE", f"/{kind}s/{found.name}"))
         except HttpError as error:
             if error.status != 404:
-                raise
+                raise HttpError(error.status, without_keys(str(error))) from None
         await context.nodes.refresh(node)
     await context.ask(RemoveShared(kind, found.name, force and bool(away)))
     publish(context, kind, "destroy", found)
@@ -180,11 +260,11 @@ async def remove(context: RequestContext, kind: str, found: Found, force: bool =
 
 async def remove_unused(
     context: RequestContext, kind: str, chosen: list[Found]
-) -> AsyncIterator[str]:
+) -> AsyncIterator[Found]:
     for found in chosen:
         with contextlib.suppress(HttpError):
             await remove(context, kind, found)
-            yield found.name
+            yield found
 
 
 def publish(
@@ -192,8 +272,11 @@ def publish(
 ) -> None:
     driver = (found.listed or found.config).get("Driver")
     if kind == NETWORK:
-        actor, attributes = found.id, attributes | {"name": found.name, "type": driver or "bridge"}
+        actor, attributes = (
+            found.id,
+            attributes | {"name": found.given_name, "type": driver or "bridge"},
+        )
     else:
-        actor, attributes = found.name, {"driver": driver or "local"}
-    owner = found.record.owner if found.record else context.caller.name
+        actor, attributes = found.given_name, {"driver": driver or "local"}
+    owner = found.owner or context.caller.name
     context.app.events.add(owner, kind, action, actor, attributes, context.reactor.seconds())

@@ -45,7 +45,7 @@ async def inspect(context: RequestContext, request: Request, name: str) -> Respo
 
 
 async def remove(context: RequestContext, request: Request, name: str) -> Response:
-    if not request.flag("force") or shared.look_up(context, VOLUME, name):
+    if not request.flag("force") or shared.find(context, VOLUME, name):
         await shared.remove(context, VOLUME, _find(context, name), request.flag("force"))
     return Response(204)
 
@@ -60,7 +60,8 @@ async def list_volumes(context: RequestContext, request: Request) -> Response:
             return None
         view = _view(context, found)
         chosen = (
-            filters.matches("name", name)
+            filters.matches("name", view["Name"], found.given_name)
+            and shared.may_be_chosen(context, filters, found)
             and filters.among("driver", (view["Driver"],))
             and filters.has_labels(view["Labels"] or {})
             and dangling in (None, name not in mounted)
@@ -79,15 +80,17 @@ async def prune(context: RequestContext, request: Request) -> Response:
         each
         for each in shared.every(context, VOLUME)
         if filters.has_labels(each.labels)
-        and (named_too or re.fullmatch("[0-9a-f]{64}", each.name))
+        and shared.may_be_chosen(context, filters, each)
+        and (named_too or re.fullmatch("[0-9a-f]{64}", each.given_name))
         and not (each.record and each.record.claim)  # A claimed volume waits for a replacement.
     ]
     sizes: dict[str, int] = {}
     for node in {node for each in chosen for node in each.nodes} & set(context.nodes.engines()):
         usage = await context.nodes.call(node, Request.of("GET", "/system/df", type=VOLUME), 600)
         sizes |= {each["Name"]: each["UsageData"]["Size"] for each in usage["Volumes"] or ()}
-    deleted = [name async for name in shared.remove_unused(context, VOLUME, chosen)]
-    reclaimed = sum(max(sizes.get(name, 0), 0) for name in deleted)
+    removed = [each async for each in shared.remove_unused(context, VOLUME, chosen)]
+    deleted = [shared.shown(context, each) for each in removed]
+    reclaimed = sum(max(sizes.get(each.name, 0), 0) for each in removed)
     return Response.of({"VolumesDeleted": deleted, "SpaceReclaimed": reclaimed})
 
 
@@ -100,7 +103,7 @@ async def list_with_claims(context: RequestContext, request: Request) -> Respons
         record, users = found.record, context.queries.containers.using((VOLUME, name))
         terms, claim = (record.terms, record.claim) if record else (Terms(), None)
         return {
-            "name": name,
+            "name": shared.shown(context, found),
             "id": found.id,
             "node": ",".join(found.nodes),
             "state": context.queries.shared.volume_state(record).value if record else "ready",
@@ -109,11 +112,11 @@ async def list_with_claims(context: RequestContext, request: Request) -> Respons
             "constraints": list(map(str, terms.constraints)),
             "left_on": [node for node in record.left_on if node != record.node] if record else [],
             "sticky": terms.sticky,
-            "user": record.owner if record else "",
+            "user": found.owner,
             "claim": record
             and claim
             and {"group": claim.group, "slot": claim.number, "holder": record.holder},
-            "containers": [each.name for each in users if context.sees(each.spec.user)],
+            "containers": [context.name_of(each) for each in users if context.sees(each.spec.user)],
         }
 
     pages = paced(context.reactor, context.queries.shared.names(VOLUME), row)
@@ -121,11 +124,11 @@ async def list_with_claims(context: RequestContext, request: Request) -> Respons
 
 
 async def release(context: RequestContext, request: Request, name: str) -> Response:
-    return await context.ask(ReleaseVolume(name))
+    return await context.ask(ReleaseVolume(_find(context, name).name))
 
 
 def _find(context: RequestContext, name: str) -> Found:
-    if (found := shared.look_up(context, VOLUME, name)) is None:
+    if (found := shared.find(context, VOLUME, name)) is None:
         raise HttpError(404, f"get {name[:300]}: no such volume")
     return found
 
@@ -142,11 +145,13 @@ def _view(context: RequestContext, found: Found) -> Json:
         "Driver": config.get("Driver") or "local",
         "Labels": config.get("Labels"),
         "Mountpoint": "",
-        "Name": found.name,
         "Options": config.get("DriverOpts"),
         "Scope": "local",
     }
-    view: Json = (found.listed or unplaced) | {"Status": {"Node": ",".join(found.nodes)}}
+    view: Json = (found.listed or unplaced) | {
+        "Name": shared.shown(context, found),
+        "Status": {"Node": ",".join(found.nodes)},
+    }
     if found.record:
         view["Status"] |= {
             "ID": found.id,

@@ -6,6 +6,7 @@ from stower.framework.api.server.callers import Caller
 from stower.framework.api.translate.views import without_keys
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import Code, Command, Refusal
+from stower.framework.core.model.viewer import Viewer
 from stower.framework.core.queries.reasons import Reasons
 
 _STATUSES = {
@@ -19,12 +20,14 @@ _STATUSES = {
 
 
 def http_error(refusal: Refusal) -> HttpError:
-    return HttpError(_STATUSES[refusal.code], str(refusal))
+    return HttpError(_STATUSES[refusal.code], without_keys(str(refusal)))
 
 
 class RequestContext:
     # With slots, what should outlast the request cannot be put here by mistake.
-    __slots__ = "abilities app caller nodes noted queries reactor settings subjects user".split()
+    __slots__ = (
+        "abilities app caller nodes noted queries reactor settings subjects user viewer".split()
+    )
 
     def __init__(self, app: AppState, caller: Caller) -> None:
         self.app = app
@@ -33,11 +36,16 @@ class RequestContext:
         self.settings, self.abilities = app.settings, app.abilities
         self.caller = caller
         self.user = None if caller.operator else caller.name  # Only this user's things are seen.
+        self.viewer = Viewer(caller.name, caller.operator)
         self.subjects: dict[str, None] = {}  # The request has named these containers.
         self.noted: dict[str, object] = {}  # These facts go into the audit log as well.
 
     def sees(self, owner: str) -> bool:
-        return self.user is None or self.user == owner
+        return self.viewer.sees(owner)
+
+    def name_of(self, container: ContainerView) -> str:
+        """Return a container's name as the caller writes it: another user's has its owner."""
+        return self.viewer.shown(container.spec.user, container.name)
 
     @property
     def allowed(self) -> frozenset[str]:
@@ -52,15 +60,21 @@ class RequestContext:
 
     def find(self, reference: str) -> ContainerView:
         try:
-            found = self.queries.containers.find(reference, self.user)
+            found = self.queries.containers.find(reference, self.viewer)
         except Refusal as refusal:
-            first = next(iter(self.queries.containers.array(reference)), None)
-            if first is not None and self.sees(first.spec.user):
-                hint = f"it is an array, so name a member, such as {first.name}"
+            if refusal.code is Code.NOT_FOUND and (members := self.array(reference)):
+                hint = f"it is an array, so name a member, such as {self.name_of(members[0])}"
                 raise HttpError(404, f"No such container: {reference}; {hint}") from None
             raise http_error(refusal) from None
         self.subjects[found.definition.key] = None
         return found
+
+    def array(self, reference: str) -> list[ContainerView]:
+        """Return the members of the array that the caller means, if there is one."""
+        try:
+            return self.queries.containers.array(reference, self.viewer)
+        except Refusal as refusal:
+            raise http_error(refusal) from None
 
     async def ask(self, command: Command) -> Response:
         """Return when the command is stored and answered. A refusal is raised."""

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from stower.common.runtime.waiting import Pipe
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import Notice
+from stower.framework.core.model.spec import Spec
 
 
 class Watchers:
@@ -15,8 +16,9 @@ class Watchers:
         """Return the container's notices from now on. They end with its removal."""
         return self._watch(container.id, scope)
 
-    def watch_array(self, name: str, scope: ExitStack) -> Pipe[Notice]:
-        return self._watch(f"array {name}", scope)
+    def watch_array(self, spec: Spec, scope: ExitStack) -> Pipe[Notice]:
+        """Return the notices of all members of the array that a member's spec names."""
+        return self._watch(_array_key(spec), scope)
 
     def _watch(self, key: str, scope: ExitStack) -> Pipe[Notice]:
         notices: Pipe[Notice] = Pipe()
@@ -32,13 +34,17 @@ class Watchers:
         return notices
 
     def tell(self, notice: Notice) -> None:
-        if array := notice.definition.spec.array:
-            for notices in list(self._pipes.get(f"array {array}", ())):
+        if (spec := notice.definition.spec).array:
+            for notices in list(self._pipes.get(_array_key(spec), ())):
                 notices.put(notice)
         for notices in list(self._pipes.get(notice.definition.id, ())):
             notices.put(notice)
             if notice.action == "destroy":
                 notices.end()
+
+
+def _array_key(spec: Spec) -> str:
+    return f"array {spec.user}/{spec.array}"
 
 
 async def next_notice(notices: Pipe[Notice], *actions: str) -> Notice:

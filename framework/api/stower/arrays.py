@@ -1,5 +1,6 @@
 """Arrays: many containers from one request, and the routes that act on them as a group."""
 
+import functools
 import secrets
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable
@@ -37,8 +38,9 @@ async def _members(
     if not (count is None and dry) and not 1 <= (count or 0) <= LARGEST_ARRAY:
         raise StowerError(f"count: give a number from 1 to {LARGEST_ARRAY}")
     name = request.text("name") and create.container_name(request.text("name"))
-    name = name or random_name(context.queries.containers.is_name_taken, secrets.token_hex(32))
     spec, volumes, warnings = await read_spec(context, request, "", dry)
+    is_taken = functools.partial(context.queries.containers.is_name_taken, spec.user)
+    name = name or random_name(is_taken, secrets.token_hex(32))
     if count is None:
         return (events.CreateContainer(secrets.token_hex(32), name, spec, volumes),), warnings
     if count * len(spec.config.data) > MOST_BYTES:
@@ -59,7 +61,8 @@ async def _members(
 async def submit(context: RequestContext, request: Request) -> Response:
     members, warnings = await _members(context, request, dry=False)
     await context.ask(events.SubmitArray(members))
-    return Response.of({"name": members[0].spec.array, "warnings": warnings}, 201)
+    name = context.viewer.shown(members[0].spec.user, members[0].spec.array)
+    return Response.of({"name": name, "warnings": warnings}, 201)
 
 
 async def preview(context: RequestContext, request: Request) -> Response:
@@ -75,22 +78,17 @@ async def preview(context: RequestContext, request: Request) -> Response:
         raise http_error(refusal) from None
 
 
-def members_of(context: RequestContext, name: str) -> list[ContainerView]:
-    members = context.queries.containers.array(name)
-    return members if members and context.sees(members[0].spec.user) else []
-
-
 def find(context: RequestContext, name: str) -> list[ContainerView]:
-    if not (members := members_of(context, name)):
+    if not (members := context.array(name)):
         raise HttpError(404, f"No such container or array: {name[:300]}")
     return members
 
 
-def _member(definition: Definition, status: Status) -> Json:
+def _member(context: RequestContext, definition: Definition, status: Status) -> Json:
     ended = status.public_phase in (Phase.EXITED, Phase.CREATED)
     return {
         "index": definition.spec.index,
-        "name": definition.name,
+        "name": context.viewer.shown(definition.spec.user, definition.name),
         "id": definition.id,
         "state": status.public_phase.value,
         "node": status.node,
@@ -100,13 +98,17 @@ def _member(definition: Definition, status: Status) -> Json:
 
 
 async def list_arrays(context: RequestContext, request: Request) -> Response:
+    """With `name`, list only the array that this name means to the caller, if there is one."""
+    if name := request.text("name"):
+        arrays = list(filter(None, [context.array(name)]))
+    else:
+        arrays = context.queries.containers.arrays(context.viewer)
     rows = []
-    for name in context.queries.containers.array_names():
-        if not (members := members_of(context, name)):
-            continue
+    for members in arrays:
+        spec = members[0].spec
         counts = Counter(map(_progress_of, members))
         states = {word: counts[word] for word in ("waiting", "running", "succeeded", "failed")}
-        rows.append({"name": name, "user": members[0].spec.user, "count": len(members), **states})
+        rows.append({"name": spec.array, "user": spec.user, "count": len(members), **states})
     return Response.of(rows)
 
 
@@ -117,16 +119,18 @@ def _progress_of(container: ContainerView) -> str:
 
 
 async def inspect(context: RequestContext, request: Request, name: str) -> Response:
-    pages = paced(context.reactor, find(context, name), lambda c: _member(c.definition, c.status))
+    pages = paced(
+        context.reactor, find(context, name), lambda c: _member(context, c.definition, c.status)
+    )
     return Response(200, json_list(pages), {"content-type": "application/json"})
 
 
 async def wait(context: RequestContext, request: Request, name: str) -> Response:
     """Stream a line with the count, and then one for each member as it comes to rest."""
     members = find(context, name)
-    ended = [_member(each.definition, each.status) for each in members if not each.active]
+    ended = [_member(context, each.definition, each.status) for each in members if not each.active]
     awaited = {each.id for each in members if each.active}
-    notices: Pipe[events.Notice] = context.app.watchers.watch_array(name, request.scope)
+    notices: Pipe[events.Notice] = context.app.watchers.watch_array(members[0].spec, request.scope)
 
     async def body() -> AsyncIterator[bytes]:
         yield b"".join(map(json_line, [{"count": len(members)}, *ended]))
@@ -135,7 +139,7 @@ async def wait(context: RequestContext, request: Request, name: str) -> Response
             at_rest = notice.status.public_phase in (Phase.EXITED, Phase.CREATED)
             if notice.definition.id in awaited and (at_rest or notice.action == "destroy"):
                 awaited.remove(notice.definition.id)
-                yield json_line(_member(notice.definition, notice.status))
+                yield json_line(_member(context, notice.definition, notice.status))
 
     return Response(200, body(), {"content-type": "application/json"})
 

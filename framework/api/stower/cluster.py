@@ -11,7 +11,6 @@ from stower.common.http.exchange import HttpError, Request, Response, json_list
 from stower.common.model.resources import Resources
 from stower.common.runtime.waiting import in_slices, paced, pages_of, sleep
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.api.stower import arrays
 from stower.framework.api.translate.views import Json, room
 from stower.framework.core.model.answers import Explanation, NodeStatus
 from stower.framework.core.model.container import ContainerView
@@ -177,7 +176,7 @@ async def why(context: RequestContext, request: Request, reference: str) -> Resp
         is_away = bool(status.task) and not context.queries.nodes.is_ready(status.node)
         return (status.public_phase is Phase.QUEUED, is_away, member.active, status.exit_code != 0)
 
-    if members := arrays.members_of(context, reference):
+    if members := context.array(reference):
         container = max(members, key=concern)
     else:
         container = context.find(reference)

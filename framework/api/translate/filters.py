@@ -1,9 +1,11 @@
 """The `filters` argument of Docker's list and event routes."""
 
+import functools
 from collections.abc import Callable, Collection, Iterable, Mapping
 
 import msgspec
 
+from stower.common.docker.labels import COMPOSE_PROJECT
 from stower.common.docker.times import read_moment
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request
@@ -28,6 +30,11 @@ class Filters:
 
     def __getitem__(self, name: str) -> list[str]:
         return self._values.get(name, [])
+
+    @functools.cached_property
+    def names_project(self) -> bool:
+        """Whether the filters ask for one Compose project by its name."""
+        return any(each.startswith(f"{COMPOSE_PROJECT}=") for each in self["label"])
 
     def allows(self, name: str, test: Callable[[str], object]) -> bool:
         return not self[name] or any(map(test, self[name]))

@@ -5,6 +5,8 @@ from typing import Any
 
 import msgspec
 
+from stower.common.docker.mounts import named_volumes, with_volumes_renamed
+from stower.common.docker.names import given_name
 from stower.common.docker.times import show_time
 from stower.common.docker.words import words
 from stower.common.model.protocol import HOST, NETWORK, VOLUME
@@ -56,7 +58,7 @@ def labels_of(container: ContainerView, details: Json) -> dict[str, str]:
 
 
 def without_keys(text: str) -> str:
-    """Turn the names that containers have on their nodes back into those that they were given."""
+    """Turn the names that things have on their nodes back into those that they were given."""
     return re.sub(r"\.[0-9a-f]{12}(-[0-9]+)?\b", "", text)
 
 
@@ -87,13 +89,40 @@ def volume_names(container: ContainerView) -> set[str]:
     return {*filter(None, mounted), *(name for kind, name in container.uses if kind == VOLUME)}
 
 
+def _shown(queries: Queries, container: ContainerView, kind: str, name: str) -> str:
+    """Return the name of a container's network or volume as the container's user writes it."""
+    if (record := queries.shared.record((kind, name))) is None:
+        return given_name(container.spec.user, name)
+    return record.given_name
+
+
 def _endpoints(queries: Queries, container: ContainerView, reported: Json | None) -> Json:
     """The networks that we made get our ids, where the engine has its own."""
-    endpoints = reported or networks_of(container)
-    for name, endpoint in endpoints.items():
+    endpoints = {}
+    for name, endpoint in (reported or networks_of(container)).items():
         if record := queries.shared.record((NETWORK, name)):
             endpoint["NetworkID"] = record.id
+        endpoints[_shown(queries, container, NETWORK, name)] = endpoint
     return endpoints
+
+
+def _mounts(queries: Queries, container: ContainerView, mounts: list[Json]) -> list[Json]:
+    return [
+        each | {"Name": _shown(queries, container, VOLUME, each["Name"])}
+        if each.get("Name")
+        else each
+        for each in mounts
+    ]
+
+
+def _with_given_names(queries: Queries, container: ContainerView, host: Json) -> Json:
+    """Return the options that name networks and volumes, as the container's user wrote them."""
+    names = {m.name: _shown(queries, container, VOLUME, m.name) for m in named_volumes(host)}
+    renamed = with_volumes_renamed(host, names)
+    given = {field: renamed[field] for field in ("Binds", "Mounts") if host.get(field)}
+    if mode := host.get("NetworkMode"):
+        given["NetworkMode"] = _shown(queries, container, NETWORK, mode)
+    return given
 
 
 def _as_given(queries: Queries, config: Json) -> Json:
@@ -192,9 +221,9 @@ def summary(queries: Queries, container: ContainerView, now: float, reason: str)
         "Labels": labels_of(container, details),
         "State": state_word(container),
         "Status": status_text(queries, container, now, reason),
-        "HostConfig": {"NetworkMode": network_mode},
+        "HostConfig": {"NetworkMode": _shown(queries, container, NETWORK, network_mode)},
         "NetworkSettings": {"Networks": _endpoints(queries, container, details.get("Networks"))},
-        "Mounts": details.get("Mounts", []),
+        "Mounts": _mounts(queries, container, details.get("Mounts", [])),
         "Node": container.status.node,
     }
 
@@ -227,6 +256,8 @@ def inspection(
     for field in ("Links", "VolumesFrom"):
         if entries := found["HostConfig"].get(field):
             found["HostConfig"][field] = list(map(without_keys, entries))
+    found["Mounts"] = _mounts(queries, container, found.get("Mounts") or [])
+    found["HostConfig"] |= _with_given_names(queries, container, found["HostConfig"])
     found["HostConfig"] |= _as_given(queries, config_of(container)) | {
         "AutoRemove": spec.auto_remove,
         "RestartPolicy": {"Name": spec.restart.value, "MaximumRetryCount": spec.restart_limit},
@@ -257,7 +288,9 @@ def inspection(
             "Reserved": room(status.claim.resources if status.task else spec.resources),
             "Devices": status.claim.devices,
             "Flavor": status.choice.flavor,
-            "Sticky": dict(status.claimed),
+            "Sticky": {
+                alias: _shown(queries, container, VOLUME, name) for alias, name in status.claimed
+            },
             "User": spec.user,
             "Preemptions": status.preemptions,
             "Warnings": details_of(container).get("Warnings", []),

@@ -10,6 +10,7 @@ be empty.
 import hashlib
 import itertools
 
+from stower.common.docker.names import engine_name
 from stower.common.model.protocol import NETWORK, VOLUME, HoldingChanged, NodeChanged, runtime_for
 from stower.common.model.values import replace
 from stower.framework.core.model.events import Code, Refusal
@@ -172,7 +173,7 @@ def claim_volumes(state: ClusterState, container: Container, picks: Picks, now: 
         key = picks[template.name]
         volume = state.catalog.shared.get(key) if key else None
         if volume is None or volume.node != status.node:
-            name = _free_name(state, template, status.slot)
+            name = _free_name(state, template, status.slot, container.spec.confined)
             volume = replace(
                 template,
                 name=name,
@@ -196,7 +197,9 @@ def follow_slots(state: ClusterState) -> None:
                 state.set_status(member, replace(member.status, claimed=claimed))
 
 
-def _free_name(state: ClusterState, template: SharedRecord, slot: Slot) -> str:
+def _free_name(state: ClusterState, template: SharedRecord, slot: Slot, confined: bool) -> str:
     stem = f"{template.name[:100]}.{slot.group[:100]}.{slot.number}"
     names = (f"{stem}-{number}" if number > 1 else stem for number in itertools.count(1))
+    if confined:
+        names = (engine_name(template.owner, name) for name in names)
     return next(name for name in names if not state.catalog.exists((VOLUME, name)))

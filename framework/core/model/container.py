@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from stower.common.docker.labels import COMPOSE_PROJECT
 from stower.common.model.protocol import VOLUME
 from stower.common.model.values import Value
 from stower.framework.core.model.shared import Key, SharedRecord
@@ -9,7 +10,7 @@ from stower.framework.core.model.spec import CONTAINER, Spec
 from stower.framework.core.model.status import Desired, Phase, Status, StopReason
 
 OTHER_USERS_CONTAINER = "another user's container"
-_COMPOSE_PROJECT, _COMPOSE_SERVICE = "com.docker.compose.project", "com.docker.compose.service"
+_COMPOSE_SERVICE = "com.docker.compose.service"
 
 
 class Definition(Value, frozen=True):
@@ -38,6 +39,10 @@ class ContainerView:
         return self.definition.name
 
     @property
+    def full_name(self) -> str:
+        return f"{self.spec.user}/{self.name}"
+
+    @property
     def spec(self) -> Spec:
         return self.definition.spec
 
@@ -59,7 +64,7 @@ class ContainerView:
     def project(self) -> tuple[str, str] | None:
         """Its user and its Compose project, if it is of one."""
         spec = self.definition.spec
-        name = spec.labels.get(_COMPOSE_PROJECT)
+        name = spec.labels.get(COMPOSE_PROJECT)
         return (spec.user, name) if name else None
 
     @property
@@ -138,4 +143,6 @@ class ContainerView:
 
     def name_of(self, other: "ContainerView") -> str:
         """Return what this container's user may be told of another container."""
-        return other.name if self.spec.knows(other.spec) else OTHER_USERS_CONTAINER
+        if not self.spec.knows(other.spec):
+            return OTHER_USERS_CONTAINER
+        return other.name if other.spec.user == self.spec.user else other.full_name

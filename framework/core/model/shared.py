@@ -2,6 +2,7 @@
 
 from enum import Enum
 
+from stower.common.docker.names import given_name
 from stower.common.model.values import EMPTY, Payload, Value
 from stower.framework.core.model.rules import Rule
 
@@ -44,7 +45,7 @@ class SharedRecord(Value, frozen=True):
     """A network or a named volume, stored in "shared". It is made with its first container."""
 
     kind: str
-    name: str
+    name: str  # This is its name on a node.
     id: str
     created_at: float
     config: Payload = EMPTY
@@ -67,13 +68,18 @@ class SharedRecord(Value, frozen=True):
         return (self.kind, self.name)
 
     @property
+    def given_name(self) -> str:
+        """Its name as its owner writes it."""
+        return given_name(self.owner, self.name)
+
+    @property
     def access(self) -> Access:
         return Access.SINGLE_WRITER if self.claim else self.terms.access
 
     @property
     def family(self) -> Family:
         """A sticky mount may claim any volume of its own family."""
-        return (self.owner, self.terms.sticky or self.name)
+        return (self.owner, self.terms.sticky or self.given_name)
 
 
 class Abandoned(Value, frozen=True):

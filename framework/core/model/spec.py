@@ -52,6 +52,7 @@ class Spec(JobOptions, frozen=True):
     image_ids: tuple[str, ...] = ()
     image_fingerprint: str = ""
     image_architecture: str = ""
+    image_on_engines: str = ""  # What engines call the image, if that differs from `image`.
     image_digest: str = ""  # Other nodes can pull that very image by this, if a registry has it.
     registry_auth: Payload = EMPTY
     # Each pair is the kind and the name of a network, volume or container that this one uses.
@@ -92,8 +93,13 @@ class Spec(JobOptions, frozen=True):
         """Return how many ordinary containers take as much of the framework's memory as this."""
         return 1 + (len(self.config.data) + _LABEL_BYTES * len(self.labels)) // _BYTES_PER_WEIGHT
 
+    @property
+    def is_private(self) -> bool:
+        """Whether an ordinary user may read its reasons, which then must not tell of others."""
+        return self.confined or "stower.user" in self.labels
+
     def knows(self, other: "Spec") -> bool:
-        return not self.confined or other.user == self.user
+        return other.user == self.user or not self.is_private
 
     @property
     def image_is_local(self) -> bool:

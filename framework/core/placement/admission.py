@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 
+from stower.common.docker.names import given_name
 from stower.common.model.protocol import NETWORK
 from stower.common.model.resources import NOTHING, Resources
 from stower.common.model.values import replace
@@ -57,12 +58,10 @@ def draft_of(state: ClusterState, command: CreateContainer, now: float) -> Conta
 
 
 def check_name(state: ClusterState, name: str, spec: Spec) -> None:
-    if name in state.containers.arrays:
+    if (spec.user, name) in state.containers.arrays:
         raise Refusal(Code.CONFLICT, f'Conflict. The name "{name}" is that of an array.')
-    if (holder := state.containers.by_name.get(name)) is None:
+    if (holder := state.containers.named(spec.user, name)) is None:
         return
-    if not spec.knows(holder.spec):
-        raise Refusal(Code.CONFLICT, f'Conflict. The name "{name}" is in use by another user.')
     if holder.removal_due and holder.status.readers:
         raise Refusal(
             Code.CONFLICT,
@@ -261,10 +260,12 @@ def missing_network(state: ClusterState, spec: Spec) -> str | None:
     """A user's network that was removed is missing even if another user has taken its name."""
     for key in (key for key in spec.uses if key[0] == NETWORK):
         record = state.catalog.shared.get(key)
-        if spec.confined and not (record and record.owner == spec.user):
-            return key[1]
+        name = given_name(spec.user, key[1])
+        is_own = record.owner == spec.user if record else name != key[1]
+        if spec.confined and not is_own:
+            return name
         if state.ledger.complete and not state.catalog.exists(key):
-            return key[1]
+            return name
     return None
 
 

@@ -107,5 +107,8 @@ def stack_of(container: Container, others: Iterable[Container]) -> list[Containe
 
 def show_key(view: Overlay, key: Key) -> str:
     kind, name = key
-    other = view.state.containers.by_id.get(name) if kind == CONTAINER else None
-    return f"{kind} {other.name if other else name}"
+    if kind == CONTAINER and (other := view.state.containers.by_id.get(name)):
+        name = other.name
+    elif record := view.record(key):
+        name = record.given_name
+    return f"{kind} {name}"

@@ -35,7 +35,7 @@ def _volumes(view: Overlay, keys: Iterable[Key]) -> Iterator[SharedRecord]:
 
 
 def _why_unusable(view: Overlay, record: SharedRecord, need: Requirements) -> str:
-    name, node = record.name, view.node(record.node)
+    name, node = record.given_name, view.node(record.node)
     if view.state.catalog.volume_state(record) is VolumeState.LOST:
         return (
             f"its volume {name} is lost: {node.name} "
@@ -43,7 +43,7 @@ def _why_unusable(view: Overlay, record: SharedRecord, need: Requirements) -> st
             f"`stower volumes release {name}` gives it an empty one"
         )
     one_writer = record.access is Access.SINGLE_WRITER
-    if one_writer and name in need.writes and (writers := view.writers(record.key)):
+    if one_writer and record.name in need.writes and (writers := view.writers(record.key)):
         other = writers[0]
         if other.status.hidden:
             away = "" if node.ready else ", which is unreachable"
@@ -58,12 +58,14 @@ def check_mounts(view: Overlay, container: Container) -> None:
     runtime = runtime_for(container.spec.image)
     for record in _volumes(view, container.uses):
         if record.terms.access is Access.READ_ONLY and record.name in container.writes:
-            raise Refusal(Code.INVALID, f"volume {record.name} is read-only: mount it with :ro")
+            raise Refusal(
+                Code.INVALID, f"volume {record.given_name} is read-only: mount it with :ro"
+            )
         users = (runtime_for(each.spec.image) for each in view.state.colocation.users(record.key))
         if (theirs := record.runtime or next(users, runtime)) != runtime:
             raise Refusal(
                 Code.INVALID,
-                f"volume {record.name} is for {_USERS_OF[theirs]}, "
+                f"volume {record.given_name} is for {_USERS_OF[theirs]}, "
                 f"and {_USERS_OF[runtime]} cannot reach its files",
             )
 
@@ -72,7 +74,9 @@ def check_gang_mounts(view: Overlay, gang: list[Container]) -> None:
     for name, count in Counter(name for each in gang for name in each.writes).items():
         record = view.record((VOLUME, name))
         if count > 1 and record and record.access is Access.SINGLE_WRITER:
-            message = f"the gang can never start: volume {name} takes one writer at a time"
+            message = (
+                f"the gang can never start: volume {record.given_name} takes one writer at a time"
+            )
             raise Refusal(Code.INVALID, message)
 
 
@@ -108,7 +112,9 @@ def place_volume(ledger: Ledger, record: SharedRecord) -> SharedRecord:
         return record  # The volume comes to a node with its first container.
     reasons = [f"{plural(count, 'node')}: {cause}" for cause, count in causes.items()]
     reasons += (f"a type: {cause}" for cause in dict.fromkeys(of_types))
-    raise Refusal(Code.INVALID, f"no node can take volume {record.name}: {'; '.join(reasons)}")
+    raise Refusal(
+        Code.INVALID, f"no node can take volume {record.given_name}: {'; '.join(reasons)}"
+    )
 
 
 def _rules_out(record: SharedRecord, node: NodeState) -> str:

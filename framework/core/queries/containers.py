@@ -5,6 +5,7 @@ from collections import Counter
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.shared import Key
 from stower.framework.core.model.status import Phase
+from stower.framework.core.model.viewer import Viewer
 from stower.framework.core.queries.stored import StoredRecords
 from stower.framework.core.state.cluster import ClusterState
 
@@ -15,9 +16,9 @@ class ContainerQueries:
         self._stored = stored
         self._index = stored.containers
 
-    def find(self, reference: str, user: str | None) -> ContainerView:
-        """Raise a Refusal unless the reference names one of the user's. None is every user."""
-        return self._index.find(reference, user)
+    def find(self, reference: str, viewer: Viewer) -> ContainerView:
+        """Raise a Refusal unless the reference names one container that the viewer may see."""
+        return self._index.find(reference, viewer)
 
     def by_id(self, container_id: str) -> ContainerView | None:
         return self._index.by_id.get(container_id)
@@ -37,11 +38,14 @@ class ContainerQueries:
         users = (self.by_key(each.definition.key) for each in self._state.colocation.users(key))
         return [each for each in users if each and key in each.uses]
 
-    def array_names(self) -> list[str]:
-        return list(self._index.arrays)
+    def arrays(self, viewer: Viewer) -> list[list[ContainerView]]:
+        """Return the members of each array that the viewer may see."""
+        arrays = self._index.arrays.items()
+        return [list(members) for (user, _), members in arrays if viewer.sees(user)]
 
-    def array(self, name: str) -> list[ContainerView]:
-        return list(self._index.arrays.get(name, ()))
+    def array(self, reference: str, viewer: Viewer) -> list[ContainerView]:
+        """Return an array's members, if there is such an array. An ambiguous name is refused."""
+        return list(self._index.arrays.get(self._index.resolve(reference, viewer), ()))
 
     def count_by_phase(self) -> Counter[tuple[Phase, bool]]:
         """The flag beside the phase says whether the containers are paused."""
@@ -49,8 +53,8 @@ class ContainerQueries:
 
     # The answers below count what is still being stored too. They are for checks, not for showing.
 
-    def is_name_taken(self, name: str) -> bool:
-        return self._state.containers.has_name(name)
+    def is_name_taken(self, user: str, name: str) -> bool:
+        return self._state.containers.has_name(user, name)
 
     def weight(self, user: str | None) -> int:
         """Return the sum of `Spec.weight` over a user's containers, or with None over all."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stower.common.model.values import replace
 from stower.common.text.units import plural, show_seconds, some
 from stower.framework.core.model.answers import Ahead, Cause, Explanation
-from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.container import OTHER_USERS_CONTAINER, ContainerView
 from stower.framework.core.model.slices import Sliced
 from stower.framework.core.model.status import Choice, Phase, Running, StopReason
 from stower.framework.core.placement.diagnosis import MOST_NAMED
@@ -175,5 +175,6 @@ def _ahead(other: ContainerView, container: ContainerView) -> Ahead:
         because = "higher priority"
     else:
         because = "earlier" if other.status.turn < container.status.turn else "smaller share"
-    user = spec.user if container.spec.knows(spec) else ""
-    return Ahead(container.name_of(other), user, spec.priority, because)
+    if not container.spec.knows(spec):
+        return Ahead(OTHER_USERS_CONTAINER, "", spec.priority, because)
+    return Ahead(other.name, spec.user, spec.priority, because)

@@ -27,6 +27,9 @@ class SharedQueries:
         keys = (*self._records, *self._catalog.holders)
         return sorted({name for each, name in keys if each == kind})
 
+    def owners(self) -> list[str]:
+        return list(self._catalog.owned)
+
     def volume_state(self, record: SharedRecord) -> VolumeState:
         return self._catalog.volume_state(record)
 

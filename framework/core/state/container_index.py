@@ -9,6 +9,7 @@ from sortedcontainers import SortedList
 from stower.framework.core.model.container import ContainerView, Definition
 from stower.framework.core.model.events import Code, Refusal
 from stower.framework.core.model.status import Status
+from stower.framework.core.model.viewer import ANY_OPERATOR, Viewer, only_owner
 from stower.framework.core.state.collections import add_member, remove_member
 
 C = TypeVar("C", bound=ContainerView)
@@ -23,9 +24,9 @@ class ContainerIndex(Generic[C]):
         self.by_key: dict[str, C] = {}  # Only this index and the next have the hidden containers.
         self.by_task: dict[str, C] = {}
         self.by_id: dict[str, C] = {}  # The oldest comes first.
-        self.by_name: dict[str, C] = {}
+        self.by_name: dict[str, dict[str, C]] = {}  # By user, and then by name.
         self.by_user: dict[str, dict[C, None]] = {}
-        self.arrays: dict[str, dict[C, None]] = {}
+        self.arrays: dict[tuple[str, str], dict[C, None]] = {}  # The key is a user and a name.
         self._ids: SortedList[str] = SortedList()
 
     def __iter__(self) -> Iterator[C]:
@@ -38,23 +39,38 @@ class ContainerIndex(Generic[C]):
         """Return a live view, oldest first. None stands for every user."""
         return self.by_id.values() if user is None else self.by_user.get(user, {})
 
-    def has_name(self, name: str) -> bool:
-        return name in self.by_name or name in self.arrays
+    def named(self, user: str, name: str) -> C | None:
+        names = self.by_name.get(user)
+        return names.get(name) if names else None
+
+    def has_name(self, user: str, name: str) -> bool:
+        return name in self.by_name.get(user, ()) or (user, name) in self.arrays
+
+    def resolve(self, reference: str, viewer: Viewer) -> tuple[str, str]:
+        """Return the user and the name of the container or array that a viewer means.
+
+        The viewer's own comes first. An operator may leave out the owner if only one has the name.
+        """
+        owner, _, name = reference.removeprefix("/").rpartition("/")
+        if owner and viewer.sees(owner):
+            return owner, name
+        if owner:
+            return viewer.name, reference  # No name has a slash, so this finds nothing.
+        if viewer.is_operator and not self.has_name(viewer.name, name):
+            owner = only_owner(name, [u for u in self.by_name if self.has_name(u, name)]) or ""
+        return owner or viewer.name, name
 
     def with_id_prefix(self, prefix: str) -> Iterator[C]:
         return map(self.by_id.__getitem__, self._ids.irange(prefix, prefix + "\uffff"))
 
-    def find(self, reference: str, user: str | None = None) -> C:
-        """Look among a user's containers by id, name or the start of an id, in Docker's order."""
-
-        def is_visible(container: C) -> bool:
-            return user is None or container.spec.user == user
-
-        for found in (self.by_id.get(reference), self.by_name.get(reference.removeprefix("/"))):
-            if found is not None and is_visible(found):
-                return found
+    def find(self, reference: str, viewer: Viewer = ANY_OPERATOR) -> C:
+        """Look for a container by id, name or the start of an id, in Docker's order."""
+        if (found := self.by_id.get(reference)) is not None and viewer.sees(found.spec.user):
+            return found
+        if (found := self.named(*self.resolve(reference, viewer))) is not None:
+            return found
         candidates = self.with_id_prefix(reference) if reference else ()
-        matches = list(itertools.islice(filter(is_visible, candidates), 2))
+        matches = list(itertools.islice((c for c in candidates if viewer.sees(c.spec.user)), 2))
         if len(matches) > 1:
             raise Refusal(Code.INVALID, f"multiple IDs found with provided prefix: {reference}")
         if not matches:
@@ -73,11 +89,11 @@ class ContainerIndex(Generic[C]):
             self.by_task[task] = container
         if not container.status.hidden:
             self.by_id[container.id] = container
-            self.by_name[container.name] = container
+            self._add_name(container)
             self._ids.add(container.id)
             add_member(self.by_user, container.spec.user, container)
             if container.spec.array:
-                add_member(self.arrays, container.spec.array, container)
+                add_member(self.arrays, (container.spec.user, container.spec.array), container)
 
     def remove(self, container: C) -> None:
         self._hide(container)
@@ -90,8 +106,8 @@ class ContainerIndex(Generic[C]):
             _remove_entry(self.by_key, before.key, container)
             self.by_key[definition.key] = container
         if definition.name != before.name and not container.status.hidden:
-            _remove_entry(self.by_name, before.name, container)
-            self.by_name[definition.name] = container
+            self._remove_name(container, before.name)
+            self._add_name(container)
 
     def set_status(self, container: C, status: Status) -> None:
         old_task, task = container.status.task, status.task
@@ -105,10 +121,19 @@ class ContainerIndex(Generic[C]):
 
     def _hide(self, container: C) -> None:
         if self.by_id.pop(container.id, None) is not None:
-            _remove_entry(self.by_name, container.name, container)
+            self._remove_name(container, container.name)
             self._ids.remove(container.id)
             remove_member(self.by_user, container.spec.user, container)
-            remove_member(self.arrays, container.spec.array, container)
+            remove_member(self.arrays, (container.spec.user, container.spec.array), container)
+
+    def _add_name(self, container: C) -> None:
+        self.by_name.setdefault(container.spec.user, {})[container.name] = container
+
+    def _remove_name(self, container: C, name: str) -> None:
+        if (names := self.by_name.get(container.spec.user)) is not None:
+            _remove_entry(names, name, container)
+            if not names:
+                del self.by_name[container.spec.user]
 
 
 def _remove_entry(index: dict[str, C], key: str, container: C) -> None:

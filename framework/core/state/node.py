@@ -23,7 +23,7 @@ def affinity_values(container: ContainerView, affinity: Rule) -> Sequence[str]:
     """Return the texts that an affinity's pattern is matched against."""
     if affinity.key == "container":
         definition = container.definition
-        return (definition.name, definition.id, definition.id[:12])
+        return (definition.name, container.full_name, definition.id, definition.id[:12])
     return () if affinity.key == "image" else affinity.in_labels(container.spec.labels)
 
 

@@ -82,7 +82,7 @@ class Requirements(Value, frozen=True, cache_hash=True):
             affinities=spec.affinities,
             self_affinities=tuple(r for r in spec.affinities if is_named_by(r, container)),
             strategy=spec.strategy,
-            confined=spec.confined,
+            confined=spec.is_private,
             interruptible=spec.interruptible and not _has_volumes(container),
             supervisor=spec.supervisor,
             writes=container.writes,
