@@ -21,7 +21,8 @@ CLOSE_SECONDS = 2.0  # Clocks further apart than this muddle logs and time limit
 _NODE_REMEDIES = {
     "unreachable": "start its executor, or if it is gone for good: stower forget {node}",
     "degraded": "look at its engine, and at `stower nodes`",
-    "overcommitted": "stop what was started directly on its engine",
+    "overcommitted": "stop what was started directly on its engine, or uses more than it booked",
+    "disk-pressure": "remove containers, volumes or images there; `docker system df -v` lists them",
 }
 
 

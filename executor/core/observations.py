@@ -128,4 +128,5 @@ def _as_observed(update: Update, observed: ContainerObserved, launched: Claim) -
         paused=observed.paused,
         health=observed.health,
         details=observed.details,
+        message=observed.eviction or update.message,
     )

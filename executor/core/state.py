@@ -77,6 +77,7 @@ class Attempt:
 
     id: str
     container: str
+    user: str = ""
 
     prepared: bool = True
     confirmed: bool = True

@@ -76,6 +76,7 @@ class Tasks:
         attempt = state.attempts[name] = Attempt(
             task.id,
             name,
+            user=task.user,
             prepared=False,
             confirmed=False,
             attachments_missing=task.attachments,
@@ -144,7 +145,7 @@ class Tasks:
     def _order_start(self, attempt: Attempt) -> None:
         record = replace(self._record_of(attempt), barred=False)
         self._state.put_record(record)
-        self._context.emit(Start(record.runtime, record.name, attempt.id))
+        self._context.emit(Start(record.runtime, record.name, attempt.id, attempt.user))
         self.progressed(attempt)
 
     def resume(self, runtime: str) -> None:

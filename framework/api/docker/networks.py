@@ -3,10 +3,11 @@
 import contextlib
 import ipaddress
 import re
+from urllib.parse import quote
 
 import msgspec
 
-from stower.common.docker.networks import PREDEFINED, is_user_network
+from stower.common.docker.networks import PREDEFINED, USER_HEADER, is_user_network
 from stower.common.docker.times import read_time, show_time
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
@@ -203,6 +204,7 @@ async def _tell_node(
 ) -> None:
     inner = Request.of("POST", f"/networks/{path}", body | {"Container": container.definition.key})
     inner.version = request.version
+    inner.headers[USER_HEADER] = quote(container.spec.network_user)
     try:
         await context.nodes.call(container.status.node, inner)
     except HttpError as error:

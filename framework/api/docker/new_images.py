@@ -9,8 +9,10 @@ import zlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote
 
 from stower.common.docker.images import full_name, is_image_id, split_name
+from stower.common.docker.networks import USER_HEADER
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response, json_line, json_lines
 from stower.common.model.protocol import HOST
@@ -207,6 +209,7 @@ async def build(context: RequestContext, request: Request) -> Response:
             "host-namespaces", "build --network host or --cgroup-parent", context.allowed
         )
     request.query |= {"rm": ["1"], "forcerm": ["1"]}  # Nobody would see what a step leaves behind.
+    request.headers[USER_HEADER] = quote(context.user or "")
     names = [full_name(name) for name in request.query.get("t", ()) if name]
     if context.user is not None:
         _check_confined_build(context, request)

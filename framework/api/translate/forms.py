@@ -73,11 +73,15 @@ class Limits(Struct):
     CpuPercent: int | None = None
     Memory: Amount = None
     MemoryReservation: Amount = None
+    MemorySwap: int | None = None
+    PidsLimit: int | None = None
+    BlkioWeight: int | None = None
     RestartPolicy: RestartPolicyForm | None = None
 
 
 class LogConfigForm(Struct):
     Type: str | None = None
+    Config: dict[str, str] | None = None
 
 
 class Ulimit(Struct):

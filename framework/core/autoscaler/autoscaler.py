@@ -255,6 +255,7 @@ class Autoscaler:
         """Return whether a class could run on the nodes that there are, once they have room."""
         need = requirements_of(self._scheduler.view(), eq_class.first)
         nodes = [each for each in self._ledger.nodes.values() if each.ready and not each.draining]
+        nodes = [each for each in nodes if not each.disk_pressure]
         nodes += (draft.node for draft in self._plan.coming.values())
         return sum(places(need, each, empty=True) for each in nodes) >= len(eq_class.front())
 

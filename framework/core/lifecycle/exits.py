@@ -75,7 +75,7 @@ def result_of_exit(container: ContainerView, update: Update, now: float) -> Resu
     return Result(
         outcome,
         TIMED_OUT_EXIT_CODE if outcome is Outcome.TIMED_OUT else update.exit_code,
-        (stop.message if stop else "") or status.broken_link,
+        (stop.message if stop else "") or status.broken_link or update.message,
         status.node,
         status.started_at,
         update.finished_at or now,

@@ -71,7 +71,7 @@ class Launcher:
             env=tuple(env),
             limited=bool(spec.flavors),
             gated=spec.gang is not None,
-            user=spec.user,
+            user=spec.network_user,
         )
 
     def _to_provide(self, container: Container) -> tuple[Shared, ...]:

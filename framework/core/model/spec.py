@@ -98,6 +98,11 @@ class Spec(JobOptions, frozen=True):
         """Whether an ordinary user may read its reasons, which then must not tell of others."""
         return self.confined or "stower.user" in self.labels
 
+    @property
+    def network_user(self) -> str:
+        """Return whose default network the container is on. The operators share one, named ""."""
+        return self.user if self.is_private else ""
+
     def knows(self, other: "Spec") -> bool:
         return other.user == self.user or not self.is_private
 

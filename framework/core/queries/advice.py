@@ -21,6 +21,7 @@ _REMEDIES = {
     Obstacle.COPY_FAILED: "mending what keeps the engine of {node} from loading the image",
     Obstacle.RUNTIME_DOWN: "starting the engine of {node}",
     Obstacle.DISK: "a smaller volume, or removing volumes from {node}",
+    Obstacle.DISK_PRESSURE: "removing containers, volumes or images from {node}",
     Obstacle.PORT: "another host port, or stopping what has this one on {node}",
 }
 

@@ -87,7 +87,7 @@ class StickyIndex:
         nodes = [self._ledger.node(each.node) for each in records if each.node]
         return (
             not records,
-            not all(node.ready and not node.draining for node in nodes),
+            any(not node.ready or node.draining or node.disk_pressure for node in nodes),
             not all(node.resources.fits(container.spec.resources) for node in nodes),
             slot.number,
         )
