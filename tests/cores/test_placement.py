@@ -245,7 +245,7 @@ def test_why_names_who_is_ahead_what_is_ruled_out_and_what_would_help(busy):
     assert (small.position, small.queue_length) == (2, 2)
     assert [(each.name, each.because) for each in small.ahead] == [("large", "earlier")]
     assert [(each.cause, each.nodes) for each in small.ruled_out] == [
-        ("hold", {"n1": "is held for large"}),
+        ("hold", {"n1": "is held for ann/large"}),
         ("constraint", {"n2": "disk=hdd"}),
     ]
     assert small.help[0] == "a time limit under 1m29s, to use n1 meanwhile"
