@@ -55,8 +55,11 @@ COMMANDS = {
     "A cluster of many hosts and users": {
         "init": ("admin.trust", "make a cluster's certificate authority and configuration"),
         "token": ("admin.trust", "print a token with which nodes can join"),
-        "user": ("admin.trust", "write the certificate of a user, an operator or a framework"),
+        "user": ("admin.trust", "list users, or write the certificate of a user or a framework"),
+        "login": ("admin.login", "store your certificate, for `stower` and `docker` to use"),
+        "whoami": ("admin.login", "print who the cluster takes you for"),
         "revoke": ("admin.trust", "shut out a user, a node, a framework or all tokens"),
+        "rotate": ("admin.rotation", "replace the key of the certificate authority"),
         "migrate": ("admin.state", "move the state between SQLite and PostgreSQL"),
     },
     "This installation": {

@@ -182,6 +182,8 @@ class Framework:
                 raise StowerError(f"the master refused: {message.message}")
             case protocol.Registered():
                 self._master_epoch = message.master_epoch
+            case protocol.AuthorityChanged():
+                self._masters.authority_changed(self._channel, message.fingerprint)
             case protocol.NodeChanged(node=node, unreachable=unreachable):
                 self._nodes[node.name] = node
                 if not unreachable:

@@ -7,10 +7,9 @@ from pathlib import Path
 import grpc
 
 from stower.common.config.addresses import Endpoint
-from stower.common.config.paths import write_private
 from stower.common.errors import StowerError
 from stower.common.rpc import channels
-from stower.common.trust.bundle import Bundle, chosen_bundle_dir
+from stower.common.trust.bundle import Bundle, chosen_bundle_dir, fingerprint_of, store_renewal
 from stower.proto.stower_pb2 import CertifyRequest
 from stower.proto.stower_pb2_grpc import MasterStub
 
@@ -39,6 +38,10 @@ class Masters:
         why = f", or takes the certificate in {self._folder}" if self._folder else ""
         raise StowerError(f"no master answers at {self._address}{why}")
 
+    def authority_changed(self, channel: grpc.Channel, fingerprint: str) -> None:
+        if self._folder and fingerprint != fingerprint_of(Bundle.read(self._folder).authority):
+            self._renew(channel)
+
     def _channel(self, master: str | Endpoint) -> grpc.Channel:
         target = channels.target_of(master)
         options = channels.channel_options()
@@ -51,5 +54,6 @@ class Masters:
         if self._folder is not None:
             # If renewal fails, the old certificate is used until it expires.
             with contextlib.suppress(grpc.RpcError, StowerError):
-                if pem := MasterStub(channel).Certify(CertifyRequest(), timeout=_TRY_SECONDS).pem:
-                    write_private(self._folder / "cert.pem", pem)
+                answer = MasterStub(channel).Certify(CertifyRequest(), timeout=_TRY_SECONDS)
+                if answer.pem:
+                    store_renewal(self._folder, answer.pem, answer.authority)

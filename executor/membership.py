@@ -14,9 +14,9 @@ from stower.common.model.values import Value
 from stower.common.rpc import channels
 from stower.common.rpc.stream import DeniedError
 from stower.common.rpc.uplink import Uplink
-from stower.common.runtime.waiting import Reactor, sleep, within
+from stower.common.runtime.waiting import Reactor, Signal, first_of, sleep, within
 from stower.common.trust import certificates
-from stower.common.trust.bundle import Bundle, read_pem
+from stower.common.trust.bundle import Bundle, fingerprint_of, read_pem
 from stower.common.trust.identity import Role
 from stower.proto.stower_pb2 import Certificate, CertifyRequest
 
@@ -25,7 +25,10 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 FILE = "cluster.json"
 _ANSWER_SECONDS = 10
-_WRONG_CLUSTER = "it is not a master of this cluster, or one of the two clocks is wrong"
+_WRONG_CLUSTER = (
+    "it is not a master of this cluster, or one of the two clocks is wrong, "
+    "or the authority's key has been replaced and a new token is needed"
+)
 # Renewing at least this often also picks up a change of masters or of the lease.
 _LONGEST_PAUSE = 3600
 
@@ -47,27 +50,42 @@ class Membership:
         self._record = _read(folder / FILE)
         self._given = tuple(map(str, join)) or self._record.given
         self._bundle = Bundle.read(folder) if (folder / "cert.pem").exists() else None
+        self._outdated = Signal()
+        self._announced = ""  # The fingerprint of an authority that has yet to be fetched.
         self.uplink = Uplink(self._masters(), self._current, self._record.patience)
 
     async def establish(self, token: Bundle | None) -> None:
         """Return at once if the node has joined before and no token is given."""
         if token is None:
             self._check_expiry(self._current())
-        elif (
-            self._bundle
-            and len({certificates.public_key_of(b.authority) for b in (self._bundle, token)}) > 1
-        ):
-            raise StowerError(f"{self._folder} belongs to another cluster than the token does")
-        elif self._bundle is None or not await self._is_still_good(self._bundle):
-            await self._join(token)
+            return
+        if self._bundle is not None:
+            clusters = {certificates.cluster_of(each.authority) for each in (self._bundle, token)}
+            if len(clusters) > 1:
+                raise StowerError(f"{self._folder} belongs to another cluster than the token does")
+            if await self._is_still_good(self._bundle, token):
+                return
+        await self._join(token)
+
+    def authority_changed(self, fingerprint: str) -> None:
+        if fingerprint != fingerprint_of(self._current().authority):
+            self._announced = fingerprint
+            self._outdated.wake()
 
     async def keep_renewed(self) -> None:
         while True:
+            self._announced = ""
             await self._certify(self._current(), self._current().key)
+            if self._announced not in ("", fingerprint_of(self._current().authority)):
+                continue  # The authority has changed again while the answer was on its way.
             due = certificates.identity_in(self._current().certificate).renewal_due
-            await sleep(self._reactor, min(max(due - self._reactor.seconds(), 0.5), _LONGEST_PAUSE))
+            seconds = min(max(due - self._reactor.seconds(), 0.5), _LONGEST_PAUSE)
+            await first_of(sleep(self._reactor, seconds), self._outdated.wait())
 
-    async def _is_still_good(self, bundle: Bundle) -> bool:
+    async def _is_still_good(self, bundle: Bundle, token: Bundle) -> bool:
+        if not any(certificates.is_issued_by(bundle.certificate, ca) for ca in token.authorities):
+            log.info("joining again, since the authority's key has been replaced")
+            return False
         try:
             await self._certify(bundle, bundle.key)
         except StowerError as error:
@@ -101,7 +119,9 @@ class Membership:
                 except (ConnectionError, TimeoutError) as error:
                     causes[master] = self._log_failure(master, str(error), causes.get(master))
                 else:
-                    self._store(Bundle(bundle.authority, key, answer.pem), answer)
+                    self._store(
+                        Bundle(answer.authority or bundle.authority, key, answer.pem), answer
+                    )
                     return
             if self._bundle is None and set(causes.values()) == {_WRONG_CLUSTER}:
                 raise StowerError(f"cannot join {self.uplink}: {_WRONG_CLUSTER}")

@@ -13,6 +13,7 @@ from stower.common.config.settings import FrameworkSettings, PoolSettings
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.server import Server
+from stower.common.model.protocol import Revoke
 from stower.common.runtime.loop import Loop
 from stower.common.service.audit import Audit
 from stower.common.service.daemon import Daemon
@@ -40,6 +41,7 @@ from stower.framework.drivers import DriverContext, DriverFactory
 from stower.framework.drivers.abilities import NATIVE
 from stower.framework.providers.runner import ProviderRunner
 from stower.framework.recording import Recorder
+from stower.framework.trust_keeper import TrustKeeper
 
 log = logging.getLogger(__name__)
 
@@ -113,6 +115,8 @@ async def _lead(
             runner.perform(effect, loop.submit)
         else:
             driver.send(effect)
+            if type(effect) is Revoke and not effect.expires:
+                trust.revoked()
 
     async def connect() -> None:
         await loop.settled()  # The master must not learn of an epoch that a crash could lose.
@@ -144,7 +148,10 @@ async def _lead(
     loop.on_write_refused = app.write_refused
     daemon.health.why_not_ready = lambda: _objection(store, core)
     daemon.health.measure = lambda: metrics.measure(app)
-    ports = _listen(app, options.listen, store.fence)
+    trust = TrustKeeper(reactor, options.home, core.revocations, loop.submit)
+    ports = _listen(app, options.listen, store.fence, trust)
+    if options.home.secured:
+        daemon.end_with(trust.follow())
     daemon.end_with(loop.failed)
     daemon.end_with(connect())
     try:
@@ -173,13 +180,16 @@ def _objection(store: Store, core: FrameworkCore) -> str:
     return "" if cluster.complete else cluster.trouble
 
 
-def _listen(app: AppState, socket: str, fence: Callable[[], object]) -> list[Any]:
+def _listen(
+    app: AppState, socket: str, fence: Callable[[], object], trust: TrustKeeper
+) -> list[Any]:
     """Return the ports that it listens on."""
     reactor, home, settings = app.reactor, app.home, app.settings
     callers = Callers(home, settings.operators, app.queries.is_revoked, reactor.seconds)
     audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
-    server = Server(reactor, Dispatcher(app, callers, audit, fence), routes.HEADERS, callers.party)
-    app.cut_revoked = lambda: server.cut(callers.is_revoked)
+    trust.headers.update(routes.HEADERS)
+    server = Server(reactor, Dispatcher(app, callers, audit, fence), trust.headers, callers.party)
+    trust.cut_refused = lambda: server.cut(callers.is_shut_out)
     ports = {socket: server.listen(socket)}
     if settings.public_socket:
         ports[settings.public_socket] = server.listen(settings.public_socket, 0o666)

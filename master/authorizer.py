@@ -46,7 +46,8 @@ class Authorizer:
         self._is_revoked = admission.revocations.covers
         self._loop = loop
         # The calls under way. Failing a call's Deferred ends that call.
-        self._calls: dict[Deferred[None], Identity] = {}
+        self._calls: dict[Deferred[None], tuple[Identity, bytes]] = {}
+        self._is_review_due = False
 
     def guard(self, name: str, method: Method) -> Handler:
         roles = ROLES[name]
@@ -59,27 +60,57 @@ class Authorizer:
                 caller = self._home.identify(stream.certificate)
                 if reason := caller.why_invalid(self._reactor.seconds(), self._is_revoked(caller)):
                     raise StowerError(reason)
+                if not self._is_key_accepted(caller, stream.certificate):
+                    # The cluster's own framework is about to make itself a new certificate.
+                    refusal = ConnectionError if caller.serves else StowerError
+                    raise refusal(caller.why_replaced)
                 if caller.role not in roles:
                     raise StowerError(f"{caller} may not call {name}")
-                await first_of(self._until_revoked(caller), method(stream, caller))
+                await first_of(
+                    self._until_refused(caller, stream.certificate), method(stream, caller)
+                )
             except StowerError as error:
                 log.warning("refused a call of %s: %s", name, error)
                 raise DeniedError(str(error)) from None
 
         return serve
 
-    async def _until_revoked(self, caller: Identity) -> None:
+    def _is_key_accepted(self, caller: Identity, certificate: bytes) -> bool:
+        """A thief can sign any certificate, but has not the key with which a node has joined."""
+        authority = self._home.authority
+        if authority.accepts(caller):
+            return True
+        if caller.role is not Role.NODE or not authority.is_overlapping(caller):
+            return False
+        from stower.common.trust.certificates import public_key_of
+
+        enrolled = self._admission.enrolled.get(caller.name)
+        return enrolled == _enrollment(caller.name, public_key_of(certificate))
+
+    async def _until_refused(self, caller: Identity, certificate: bytes) -> None:
         cut: Deferred[None] = Deferred()
-        self._calls[cut] = caller
+        self._calls[cut] = (caller, certificate)
         try:
             await cut
         finally:
             del self._calls[cut]
 
-    def end_revoked_calls(self) -> None:
-        for cut, caller in list(self._calls.items()):
-            if self._is_revoked(caller) and not cut.called:
+    def end_refused_calls(self) -> None:
+        """Review the calls under way in the reactor's next turn, once for many changes."""
+        if not self._is_review_due:
+            self._is_review_due = True
+            self._reactor.callLater(0, self._review_calls)
+
+    def _review_calls(self) -> None:
+        self._is_review_due = False
+        for cut, (caller, certificate) in list(self._calls.items()):
+            if cut.called:
+                continue
+            if self._is_revoked(caller):
                 cut.errback(StowerError(f"{caller} has been revoked"))
+            elif not self._is_key_accepted(caller, certificate):
+                # The caller has probably renewed since this call began, so it may dial again.
+                cut.errback(ConnectionError("the authority's key has been replaced"))
 
     async def certify(self, stream: Stream, caller: Identity | None) -> None:
         if caller is None or stream.certificate is None or caller.serves:
@@ -90,14 +121,19 @@ class Authorizer:
             raise StowerError("not a valid CertifyRequest") from None
         if caller.role is Role.TOKEN:
             pem = await self._join(stream, caller, request)
-        elif caller.renewable:
+        elif caller.renewable or self._home.authority.ring.version:
             life = self._home.settings.certificate_life if caller.role is Role.NODE else None
             pem = self._home.authority.renew(stream.certificate, self._reactor.seconds(), life)
+            if caller.role is Role.FRAMEWORK:
+                self._home.note_holder(self._home.identify(pem))
         else:
             pem = b""
         home = self._home
         answer = Certificate(
-            pem=pem, masters=map(str, home.masters), patience_seconds=home.silence_timeout
+            pem=pem,
+            masters=map(str, home.masters),
+            patience_seconds=home.silence_timeout,
+            authority=home.authority.trusted,
         )
         await stream.write(answer.SerializeToString())
 
@@ -123,7 +159,7 @@ class Authorizer:
         if self._is_revoked(node):
             raise StowerError(f"{node} has been revoked since this token was made")
         pem = self._home.authority.certify(node, public_key)
-        self._loop.submit(asked := Enroll(name, hashlib.sha256(public_key).hexdigest()))
+        self._loop.submit(asked := _enrollment(name, public_key))
         await self._loop.settled()
         if self._admission.enrolled.get(name) != asked:
             raise StowerError(
@@ -131,6 +167,10 @@ class Authorizer:
                 f"with `stower revoke node {name}` and a new token"
             )
         return pem
+
+
+def _enrollment(name: str, public_key: bytes) -> Enroll:
+    return Enroll(name, hashlib.sha256(public_key).hexdigest())
 
 
 def check_message(caller: Identity, message: Message) -> None:

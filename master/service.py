@@ -5,7 +5,7 @@ import logging
 
 from stower.common.config.addresses import Endpoint
 from stower.common.config.settings import MasterSettings
-from stower.common.model.protocol import OpenStream, Revoke
+from stower.common.model.protocol import OpenStream, Registered, Revoke, SignedRevocations
 from stower.common.rpc import wire
 from stower.common.rpc.links import Links
 from stower.common.rpc.stream import Stream
@@ -18,9 +18,11 @@ from stower.common.stores import Store
 from stower.common.stores.opening import leading
 from stower.common.trust.identity import MASTER_NAME, Identity, Role
 from stower.master.authorizer import Authorizer, Method, check_message
+from stower.master.core.admission import KeyReplaced
 from stower.master.core.core import MasterCore, Saved
 from stower.master.listener import Listener
 from stower.master.relay import Relay
+from stower.master.rotation import RotationNotices
 
 log = logging.getLogger(__name__)
 
@@ -38,18 +40,32 @@ async def _lead(
 ) -> None:
     reactor = daemon.reactor
     core = MasterCore(
-        reactor.seconds(), Saved.load(store), settings.offer_timeout, settings.weights
+        reactor.seconds(),
+        Saved.load(store),
+        settings.offer_timeout,
+        settings.weights,
+        _Signer(home) if home.secured else None,
+        home.settings.certificate_life if home.secured else 0.0,
     )
 
     def perform(send: Send) -> None:
         links.send(send)
-        if type(send.message) is Revoke:
-            authorizer.end_revoked_calls()
+        if type(send.message) is Registered:
+            notices.registered(send.link)
+        elif type(send.message) in (Revoke, SignedRevocations):
+            authorizer.end_refused_calls()
+
+    def authority_changed() -> None:
+        loop.submit(KeyReplaced())
+        authorizer.end_refused_calls()
 
     loop = Loop(reactor, core, store, perform, fence=store.fence)
     links = Links(reactor, loop.submit, loop.congestion)
     authorizer = Authorizer(reactor, home, core.admission, loop)
+    notices = RotationNotices(reactor, home, links.send)
     daemon.end_with(loop.failed)
+    if home.secured:
+        daemon.end_with(notices.follow(authority_changed))
 
     def ask_to_dial(node_name: str, token: str) -> bool:
         node = core.cluster.nodes.get(node_name)
@@ -60,7 +76,13 @@ async def _lead(
 
     async def control(method: wire.Method, stream: Stream, caller: Identity | None) -> None:
         check = functools.partial(check_message, caller) if caller else None
-        await links.run(stream, method.up, method.down, check)
+        link = links.new_link()
+        if caller and not caller.serves:
+            notices.opened(link)
+        try:
+            await links.run(stream, method.up, method.down, check, link)
+        finally:
+            notices.closed(link)
 
     relay = Relay(reactor, ask_to_dial)
     methods: dict[str, Method] = {
@@ -89,6 +111,19 @@ async def _lead(
     finally:
         loop.stop()
         await listener.stop()
+
+
+class _Signer:
+    """Signs with whichever key the authority has at the time."""
+
+    def __init__(self, home: Home) -> None:
+        self._home = home
+
+    def sign(self, data: bytes) -> bytes:
+        return self._home.authority.sign(data)
+
+    def has_signed(self, data: bytes, signature: bytes) -> bool:
+        return self._home.authority.has_signed(data, signature)
 
 
 def _metrics(core: MasterCore) -> list[Metric]:

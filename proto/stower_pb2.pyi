@@ -139,9 +139,12 @@ class Certificate(_message.Message):
     PEM_FIELD_NUMBER: _builtins.int
     MASTERS_FIELD_NUMBER: _builtins.int
     PATIENCE_SECONDS_FIELD_NUMBER: _builtins.int
+    AUTHORITY_FIELD_NUMBER: _builtins.int
     pem: _builtins.bytes
     patience_seconds: _builtins.float
     """Look for another master when one has been silent for this long."""
+    authority: _builtins.bytes
+    """The certificates to trust from now on, in PEM."""
     @_builtins.property
     def masters(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """HOST:PORT of each master that may lead."""
@@ -152,20 +155,47 @@ class Certificate(_message.Message):
         pem: _builtins.bytes = ...,
         masters: _abc.Iterable[_builtins.str] | None = ...,
         patience_seconds: _builtins.float = ...,
+        authority: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["masters", b"masters", "patience_seconds", b"patience_seconds", "pem", b"pem"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authority", b"authority", "masters", b"masters", "patience_seconds", b"patience_seconds", "pem", b"pem"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Certificate: _TypeAlias = Certificate  # noqa: Y015
 
 @_typing.final
+class AuthorityChanged(_message.Message):
+    """To a node, or to a framework that is not the cluster's own, once the authority's key has been
+    rotated: call Certify, unless the certificates that you trust have this fingerprint. A stream
+    that was opened with a certificate of the old key is cut when the overlap ends.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    FINGERPRINT_FIELD_NUMBER: _builtins.int
+    fingerprint: _builtins.str
+    """Required. The SHA-256 of `Certificate.authority`, in hex."""
+    def __init__(
+        self,
+        *,
+        fingerprint: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["fingerprint", b"fingerprint"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___AuthorityChanged: _TypeAlias = AuthorityChanged  # noqa: Y015
+
+@_typing.final
 class Revoke(_message.Message):
     """On an operator's word: refuse the certificates of this name that were granted up to that time.
     The master sends it back once it is stored. Like Drain and Forget, it is taken on TCP only from
-    the cluster's own framework.
+    the cluster's own framework. A framework that follows claims is also sent those that it may have
+    missed.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -173,26 +203,60 @@ class Revoke(_message.Message):
     KIND_FIELD_NUMBER: _builtins.int
     NAME_FIELD_NUMBER: _builtins.int
     AT_FIELD_NUMBER: _builtins.int
+    EXPIRES_FIELD_NUMBER: _builtins.int
     kind: _builtins.str
-    """Required. "node", "framework", or "token" with the name "*"."""
+    """Required. "user", "node", "framework", or "token" with the name "*"."""
     name: _builtins.str
     """Required."""
     at: _builtins.float
     """Required."""
+    expires: _builtins.float
+    """If set, no token for this name lasts beyond this time. The master drops the revocation once
+    that time has passed and the name's certificates have expired. Otherwise it is kept for ever.
+    """
     def __init__(
         self,
         *,
         kind: _builtins.str = ...,
         name: _builtins.str = ...,
         at: _builtins.float = ...,
+        expires: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "kind", b"kind", "name", b"name"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["at", b"at", "expires", b"expires", "kind", b"kind", "name", b"name"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Revoke: _TypeAlias = Revoke  # noqa: Y015
+
+@_typing.final
+class SignedRevocations(_message.Message):
+    """All the revocations that do not expire. A node stores the latest that it was sent, and repeats
+    it when it registers, so that a master which has lost revocations gets them back.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    REVOCATIONS_FIELD_NUMBER: _builtins.int
+    SIGNATURE_FIELD_NUMBER: _builtins.int
+    revocations: _builtins.bytes
+    """Required. Only the master reads them."""
+    signature: _builtins.bytes
+    """Required. It is made with the authority's key."""
+    def __init__(
+        self,
+        *,
+        revocations: _builtins.bytes = ...,
+        signature: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["revocations", b"revocations", "signature", b"signature"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___SignedRevocations: _TypeAlias = SignedRevocations  # noqa: Y015
 
 @_typing.final
 class Resources(_message.Message):
@@ -1298,6 +1362,7 @@ class FrameworkEvent(_message.Message):
     RESERVED_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
     REVOKE_FIELD_NUMBER: _builtins.int
+    AUTHORITY_CHANGED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def registered(self) -> Global___Registered: ...
     @_builtins.property
@@ -1324,6 +1389,8 @@ class FrameworkEvent(_message.Message):
     def refresh(self) -> Global___Refresh: ...
     @_builtins.property
     def revoke(self) -> Global___Revoke: ...
+    @_builtins.property
+    def authority_changed(self) -> Global___AuthorityChanged: ...
     def __init__(
         self,
         *,
@@ -1340,12 +1407,13 @@ class FrameworkEvent(_message.Message):
         reserved: Global___Reserved | None = ...,
         refresh: Global___Refresh | None = ...,
         revoke: Global___Revoke | None = ...,
+        authority_changed: Global___AuthorityChanged | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["authority_changed", b"authority_changed", "claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authority_changed", b"authority_changed", "claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "synced", "offer", "rescind", "update", "removed", "node_changed", "claim_changed", "holding_changed", "reserved", "refresh", "revoke"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "synced", "offer", "rescind", "update", "removed", "node_changed", "claim_changed", "holding_changed", "reserved", "refresh", "revoke", "authority_changed"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1699,6 +1767,7 @@ class ExecutorReport(_message.Message):
     NODE_CHANGED_FIELD_NUMBER: _builtins.int
     HOLDING_CHANGED_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
+    SIGNED_REVOCATIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_node(self) -> Global___RegisterNode: ...
     @_builtins.property
@@ -1717,6 +1786,8 @@ class ExecutorReport(_message.Message):
     def holding_changed(self) -> Global___HoldingChanged: ...
     @_builtins.property
     def refresh(self) -> Global___Refresh: ...
+    @_builtins.property
+    def signed_revocations(self) -> Global___SignedRevocations: ...
     def __init__(
         self,
         *,
@@ -1728,12 +1799,13 @@ class ExecutorReport(_message.Message):
         node_changed: Global___NodeChanged | None = ...,
         holding_changed: Global___HoldingChanged | None = ...,
         refresh: Global___Refresh | None = ...,
+        signed_revocations: Global___SignedRevocations | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "signed_revocations", b"signed_revocations", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "signed_revocations", b"signed_revocations", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_node", "synced", "update", "removed", "claim_changed", "node_changed", "holding_changed", "refresh"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_node", "synced", "update", "removed", "claim_changed", "node_changed", "holding_changed", "refresh", "signed_revocations"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1808,6 +1880,8 @@ class ExecutorOrder(_message.Message):
     RESYNC_FIELD_NUMBER: _builtins.int
     OPEN_STREAM_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
+    AUTHORITY_CHANGED_FIELD_NUMBER: _builtins.int
+    SIGNED_REVOCATIONS_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def registered(self) -> Global___Registered: ...
     @_builtins.property
@@ -1828,6 +1902,10 @@ class ExecutorOrder(_message.Message):
     def open_stream(self) -> Global___OpenStream: ...
     @_builtins.property
     def refresh(self) -> Global___Refresh: ...
+    @_builtins.property
+    def authority_changed(self) -> Global___AuthorityChanged: ...
+    @_builtins.property
+    def signed_revocations(self) -> Global___SignedRevocations: ...
     def __init__(
         self,
         *,
@@ -1841,12 +1919,14 @@ class ExecutorOrder(_message.Message):
         resync: Global___Resync | None = ...,
         open_stream: Global___OpenStream | None = ...,
         refresh: Global___Refresh | None = ...,
+        authority_changed: Global___AuthorityChanged | None = ...,
+        signed_revocations: Global___SignedRevocations | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "authority_changed", b"authority_changed", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync", "signed_revocations", b"signed_revocations"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "authority_changed", b"authority_changed", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync", "signed_revocations", b"signed_revocations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "launch", "proceed", "kill", "remove", "acknowledge", "resync", "open_stream", "refresh"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "launch", "proceed", "kill", "remove", "acknowledge", "resync", "open_stream", "refresh", "authority_changed", "signed_revocations"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

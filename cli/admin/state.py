@@ -15,8 +15,9 @@ from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSett
 from stower.common.errors import StowerError
 from stower.common.stores import OfflineStore
 from stower.common.stores.opening import file_of, offline_store
+from stower.common.trust import roster
 
-_OTHER_FILES = (STORE_KEY, AUTHORITY, CONFIG_FILE, "nodes.json")
+_OTHER_FILES = (STORE_KEY, AUTHORITY, CONFIG_FILE, roster.FILE, "nodes.json")
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, str, list[str]]:

@@ -9,20 +9,31 @@ from pathlib import Path
 
 from stower.cli.base import config
 from stower.cli.base.connection import add_host_option, chosen_api
+from stower.cli.base.output import Columns, print_rows
 from stower.cli.base.parser import Parser, UsageError, checked, complain
 from stower.common.api.client import chosen_dir
+from stower.common.api.logins import ADDRESS_FILE
 from stower.common.config.addresses import MASTER_PORT, Endpoint
-from stower.common.config.paths import AUTHORITY, CONFIG_FILE, login_name, private_dir
+from stower.common.config.paths import (
+    AUTHORITY,
+    CONFIG_FILE,
+    login_name,
+    private_dir,
+    write_private,
+)
 from stower.common.config.settings import ClusterSettings, FrameworkSettings, parse_life, parse_name
 from stower.common.errors import StowerError
 from stower.common.service.audit import Audit
 from stower.common.stores.encryption import StoreKey
 from stower.common.text.units import plural
+from stower.common.trust import roster
 from stower.common.trust.authority import YEAR, Authority
 from stower.common.trust.bundle import FILES, Bundle
+from stower.common.trust.certificates import identity_in
 from stower.common.trust.identity import ANY_NODE, REVOCABLE, Role
 
 TOKEN_SECONDS = 3600.0
+_NOT_FOR = {"add": ("--format", "--host"), "list": ("NAME", "--out", "--role", "--expires")}
 
 
 def init(parser: Parser, argv: list[str]) -> None:
@@ -54,7 +65,7 @@ def init(parser: Parser, argv: list[str]) -> None:
     config.set_in_file(folder / CONFIG_FILE, values)
     StoreKey.ensure(folder)
     Authority.create(folder)
-    _record(folder, "init")
+    record_action(folder, "init")
     where = f"--dir {shlex.quote(str(args.dir or folder))}"
     print(
         f"Made a certificate authority and {CONFIG_FILE} in {folder}. Next:\n"
@@ -67,7 +78,7 @@ def init(parser: Parser, argv: list[str]) -> None:
 def token(parser: Parser, argv: list[str]) -> None:
     parser.add_argument("--expires", type=checked(parse_life), metavar="TIME", help="default: 1h")
     parser.add_argument("--node", type=checked(parse_name), metavar="NAME", help="for it alone")
-    args, folder, cluster = _parse(parser, argv)
+    args, folder, cluster = parse_with_folder(parser, argv)
     name = args.node or ANY_NODE
     life = args.expires or TOKEN_SECONDS
     print(_grant(folder, Role.TOKEN, name, life, renewable=False).as_token())
@@ -78,32 +89,63 @@ def token(parser: Parser, argv: list[str]) -> None:
 
 
 def user(parser: Parser, argv: list[str]) -> None:
-    parser.epilog = "`stower revoke user NAME` takes it back."
-    add = parser.add_argument
-    add("action", choices=["add"])
-    add("name", type=checked(parse_name), metavar="NAME")
-    add(
-        "--out", type=Path, required=True, metavar="FOLDER", help="for ca.pem, cert.pem and key.pem"
+    parser.usage = (
+        "stower user add NAME --out FOLDER [--role ROLE] [--expires TIME] [--dir DIR]\n"
+        "       stower user list [--format FORMAT] [-H HOST | --dir DIR]"
     )
-    add("--role", type=str.lower, choices=("user", "operator", "framework"), default="user")
+    parser.epilog = "`stower revoke user NAME` takes a certificate back."
+    add = parser.add_argument
+    add("action", choices=["add", "list"])
+    add("name", nargs="?", type=checked(parse_name), metavar="NAME")
+    add("--out", type=Path, metavar="FOLDER", help="for ca.pem, cert.pem and key.pem")
+    add("--role", type=str.lower, choices=("user", "operator", "framework"), help="default: user")
     add(
         "--expires", type=checked(parse_life), metavar="TIME", help="default: a year, and renewable"
     )
-    args, folder, cluster = _parse(parser, argv)
+    add("--format", type=str.lower, choices=("table", "json"))
+    add_host_option(parser)
+    parser.set_defaults(config=None)
+    args = parser.parse(argv, intermixed=True)
+    for option in _NOT_FOR[args.action]:
+        if getattr(args, option.lstrip("-").lower()) is not None:
+            parser.error(f"`user {args.action}` takes no {option}")
+    if args.action == "list":
+        _list_users(args)
+    elif args.name is None or args.out is None:
+        parser.error("`user add` needs a NAME and --out FOLDER")
+    else:
+        _add_user(args)
+
+
+def _list_users(args: argparse.Namespace) -> None:
+    columns: Columns = {
+        "NAME": lambda row: row["name"],
+        "ROLE": lambda row: row["role"],
+        "STATE": lambda row: row["state"],
+        "EXPIRES": lambda row: (row["expires"] or "-")[:10],
+        "CONTAINERS": lambda row: "-" if row["containers"] is None else row["containers"],
+    }
+    print_rows(args, chosen_api(args).call("GET", "/stower/v1/users"), columns)
+
+
+def _add_user(args: argparse.Namespace) -> None:
+    folder, cluster = _secured_cluster(args)
+    role = Role(args.role or "user")
     Authority(folder)  # Check that the authority is usable before any folder is created.
     if existing := next((name for name in FILES if os.path.lexists(args.out / name)), None):
         raise StowerError(f"{args.out / existing} exists; it was left as it is")
     operators = config.build(
         FrameworkSettings, config.Config(args, folder).given("framework")
     ).operators
-    if args.role == "user" and args.name in {"root", login_name(folder.stat().st_uid), *operators}:
+    if role is Role.USER and args.name in {"root", login_name(folder.stat().st_uid), *operators}:
         raise StowerError(
             f"{args.name} is an operator here, whose containers this would open; choose another "
             "name, or give --role operator"
         )
     out = args.out if os.path.isdir(args.out) else private_dir(args.out)
-    role = Role(args.role)
-    _grant(folder, role, args.name, args.expires or YEAR, renewable=not args.expires).write(out)
+    bundle = _grant(folder, role, args.name, args.expires or YEAR, renewable=not args.expires)
+    roster.add(folder, roster.Roster.of_grant(identity_in(bundle.certificate)))
+    bundle.write(out)
     port = cluster.master_port if role is Role.FRAMEWORK else cluster.port
     addresses = [f"tcp://{Endpoint(host, port)}" for host in cluster.addresses]
     variables = (
@@ -117,6 +159,9 @@ def user(parser: Parser, argv: list[str]) -> None:
     )
     variables["DOCKER_CERT_PATH"] = str(out.absolute())
     print(f"Wrote the certificate of {role.value} {args.name} to {out}.", file=sys.stderr)
+    if role is not Role.FRAMEWORK:
+        write_private(out / ADDRESS_FILE, f"{','.join(addresses)}\n".encode())
+        print("With that folder, `stower login FOLDER` needs none of these:", file=sys.stderr)
     print("export", *(f"{name}={shlex.quote(value)}" for name, value in variables.items()))
 
 
@@ -140,22 +185,28 @@ def revoke(parser: Parser, argv: list[str]) -> None:
     print(f"Revoked {revoked}.")
 
 
-def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, ClusterSettings]:
+def parse_with_folder(
+    parser: Parser, argv: list[str]
+) -> tuple[argparse.Namespace, Path, ClusterSettings]:
     parser.add_argument("--dir", type=Path, help="as given to `stower init`")
     parser.set_defaults(config=None)
     args = parser.parse(argv)
+    return args, *_secured_cluster(args)
+
+
+def _secured_cluster(args: argparse.Namespace) -> tuple[Path, ClusterSettings]:
     folder = chosen_dir(args.dir)
     cluster = config.build(ClusterSettings, config.Config(args, folder).given("cluster"))
     if not cluster.addresses:
         raise StowerError(f"{folder} is not a folder that `stower init` has made, or is not yours")
-    return args, folder, cluster
+    return folder, cluster
 
 
 def _grant(folder: Path, role: Role, name: str, life: float, renewable: bool) -> Bundle:
     bundle = Authority(folder).grant(role, name, life, renewable)
-    _record(folder, f"grant {role.value}", name=name, seconds=life)
+    record_action(folder, f"grant {role.value}", name=name, seconds=life)
     return bundle
 
 
-def _record(folder: Path, action: str, **details: object) -> None:
+def record_action(folder: Path, action: str, **details: object) -> None:
     Audit(folder).record(time.time(), login_name(os.getuid()), "operator", action, **details)

@@ -48,6 +48,13 @@ stower replay examples/offers.jsonl
 stower init --dir /var/lib/stower --address head.example.org
 stower token --dir /var/lib/stower --expires 10m
 stower user add ann --dir /var/lib/stower --out ann
+stower user list
+stower login ann
+stower login ann --name lab -H tcp://head.example.org
+stower whoami
+stower rotate --dir /var/lib/stower --overlap 14d
+stower rotate --dir /var/lib/stower --finish
+stower rotate --dir /var/lib/stower --stolen
 stower revoke user ann
 stower revoke token
 stower migrate --dir /var/lib/stower --to postgresql://stower@db/stower

@@ -14,8 +14,8 @@ Columns = Mapping[str, Callable[[Row], object]]
 
 _BOLD, _RED, _GREEN, _YELLOW = "1", "31", "32", "33"
 _STYLES = {
-    **dict.fromkeys(("ready", "ok"), _GREEN),
-    **dict.fromkeys(("draining", "drained", "closed", "warning"), _YELLOW),
+    **dict.fromkeys(("ready", "ok", "valid"), _GREEN),
+    **dict.fromkeys(("draining", "drained", "closed", "warning", "must renew"), _YELLOW),
     **dict.fromkeys(
         ("unreachable", "degraded", "overcommitted", "lost", "silent", "problem"), _RED
     ),

@@ -11,6 +11,7 @@ from urllib.parse import quote, urlencode
 
 import httptools
 
+from stower.common.api.logins import address_of_login
 from stower.common.config.addresses import is_tcp
 from stower.common.config.paths import default_dir, socket_path
 from stower.common.docker.contexts import docker_endpoint
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 # A response has this header when the caller's certificate is due for renewal.
 RENEW_HEADER = "stower-renew"
+# Once the authority has been rotated, this header has the fingerprint of what ca.pem should hold.
+AUTHORITY_HEADER = "stower-authority"
 
 
 class ClientSocket(Protocol):
@@ -151,6 +154,10 @@ class Api:
         docker = docker_endpoint()
         if docker.address.startswith("tcp://") and docker.has_tls:
             certificates = certificates or docker.certificates
+            if docker.certificates and (
+                address := address_of_login(docker.certificates, docker.address)
+            ):
+                return cls(address, certificates=certificates)
             has_local = (default_dir() / "docker.sock").exists()
             if not has_local or cls(docker.address, 2, certificates)._is_stower():
                 return cls(docker.address, certificates=certificates)
@@ -257,6 +264,8 @@ class Api:
             if reply.status >= 400:
                 raise ApiError(reply.status, json.loads(b"".join(reply))["message"])
             on_failure.pop_all()
-        if self._remote is not None and RENEW_HEADER.encode() in reply.headers:
-            self._remote.renew(lambda: self.call("POST", "/stower/v1/certificate")["pem"])
+        if self._remote is not None:
+            authority = reply.headers.get(AUTHORITY_HEADER.encode(), b"").decode(errors="replace")
+            if RENEW_HEADER.encode() in reply.headers or self._remote.is_outdated(authority):
+                self._remote.renew(lambda: self.call("POST", "/stower/v1/certificate"))
         return reply

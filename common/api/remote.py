@@ -8,9 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stower.common.config.addresses import DOCKER_PORT, Endpoint, endpoints
-from stower.common.config.paths import write_private
 from stower.common.errors import StowerError
-from stower.common.trust.bundle import Bundle, chosen_bundle_dir
+from stower.common.trust.bundle import Bundle, chosen_bundle_dir, fingerprint_of, store_renewal
 from stower.common.trust.tls import TlsSocket, keep_alive
 
 FAILOVER_SECONDS = 25  # With several addresses, a new leader is awaited for this long.
@@ -38,9 +37,13 @@ class TcpConnector:
                         endpoint, min(connect_timeout, timeout or connect_timeout), timeout
                     )
                 except ssl.SSLCertVerificationError as error:
+                    # Another process may have renewed the folder during a rotation.
+                    if (latest := Bundle.read(self._folder)) != self._bundle:
+                        self._bundle = latest
+                        return self.connect(timeout)
                     raise StowerError(
                         f"{endpoint} is not the cluster that {self._folder} is for, or is not "
-                        f"known to it by that name: {error.verify_message}"
+                        f"known to it by that name, or has replaced its key: {error.verify_message}"
                     ) from None
                 except OSError as error:
                     cause = "no answer" if isinstance(error, TimeoutError) else error.strerror
@@ -63,11 +66,16 @@ class TcpConnector:
         self._endpoints = [endpoint, *(each for each in self._endpoints if each != endpoint)]
         return secured
 
-    def renew(self, fetch: Callable[[], str]) -> None:
+    def is_outdated(self, fingerprint: str) -> bool:
+        return bool(fingerprint) and fingerprint != fingerprint_of(self._bundle.authority)
+
+    def renew(self, fetch: Callable[[], dict[str, str]]) -> None:
         """Renew the certificate. In a read-only folder, the old one is used until it expires."""
         if not self._renewing:
             self._renewing = True
             with contextlib.suppress(StowerError):
-                write_private(self._folder / "cert.pem", fetch().encode())
+                answer = fetch()
+                authority = answer.get("authority", "")
+                store_renewal(self._folder, answer["pem"].encode(), authority.encode())
                 self._bundle = Bundle.read(self._folder)
                 self._renewing = False

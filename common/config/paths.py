@@ -106,6 +106,15 @@ def publish(draft: Path, path: Path) -> None:
         os.close(folder)
 
 
+def file_version(path: Path) -> tuple[int, int, int] | None:
+    """Return something that changes when a file is written or replaced."""
+    try:
+        found = path.stat()
+    except OSError:
+        return None
+    return (found.st_ino, found.st_mtime_ns, found.st_size)
+
+
 def short_dir(folder: Path) -> Path:
     """Return a path to `folder` that is short enough for sockets: the folder, or a link to it."""
     name = os.fsencode(folder)

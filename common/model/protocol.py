@@ -38,10 +38,20 @@ class _TaskStateBase(Enum):
 # `make proto` generates the rest of this file from proto/stower.proto.
 
 
+class AuthorityChanged(Message, frozen=True):
+    fingerprint: str
+
+
 class Revoke(Message, frozen=True):
     kind: str
     name: str
     at: float
+    expires: float = 0.0
+
+
+class SignedRevocations(Message, frozen=True):
+    revocations: Payload
+    signature: Payload
 
 
 class TaskState(_TaskStateBase):
@@ -340,9 +350,18 @@ FrameworkEvent = (
     | Reserved
     | Refresh
     | Revoke
+    | AuthorityChanged
 )
 ExecutorReport = (
-    RegisterNode | Synced | Update | Removed | ClaimChanged | NodeChanged | HoldingChanged | Refresh
+    RegisterNode
+    | Synced
+    | Update
+    | Removed
+    | ClaimChanged
+    | NodeChanged
+    | HoldingChanged
+    | Refresh
+    | SignedRevocations
 )
 ExecutorOrder = (
     Registered
@@ -355,6 +374,8 @@ ExecutorOrder = (
     | Resync
     | OpenStream
     | Refresh
+    | AuthorityChanged
+    | SignedRevocations
 )
 # These are the events that a framework gets once the master has let it register.
 ClusterEvent = (
@@ -369,4 +390,5 @@ ClusterEvent = (
     | Reserved
     | Refresh
     | Revoke
+    | AuthorityChanged
 )

@@ -62,11 +62,19 @@ class Links:
                 # Messages were dropped, so no later message may be sent.
                 del self._outboxes[send.link]
 
+    def new_link(self) -> int:
+        return next(self._numbers)
+
     async def run(
-        self, stream: Stream, incoming: wire.Codec, outgoing: wire.Codec, check: Check | None = None
+        self,
+        stream: Stream,
+        incoming: wire.Codec,
+        outgoing: wire.Codec,
+        check: Check | None = None,
+        link: int | None = None,
     ) -> None:
         """Carry messages both ways until the stream breaks or either side is refused."""
-        link = next(self._numbers)
+        link = link or self.new_link()
         outbox = self._outboxes[link] = _Outbox()
         self._deliver(Connected(link))
         try:

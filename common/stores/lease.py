@@ -9,10 +9,12 @@ from pathlib import Path
 
 import psycopg
 
+from stower.common.config.paths import AUTHORITY
 from stower.common.errors import StowerError
 from stower.common.service.daemon import StartAfresh
 from stower.common.stores import missing, schema
 from stower.common.stores.key_check import check_key
+from stower.common.stores.trust_sync import TrustSync
 
 log = logging.getLogger(__name__)
 
@@ -45,6 +47,8 @@ class Lease:
         self.epoch = self.commits = 0
         self.good_until = 0.0
         self._clock = clock
+        self._trust = TrustSync(folder, schema.describe(url))
+        self._trust_trouble = ""
         self._id_file = folder / f"{name.partition('/')[0]}.database-id"
         self._connection: schema.Connection | None = None
         self._released = threading.Event()
@@ -59,6 +63,7 @@ class Lease:
         self._check_database(connection)
         place = schema.describe(self.url)
         self.key_header = check_key(connection, self.folder, place)
+        self._sync_trust(connection)
         connection.execute(
             "INSERT INTO stower_leases (name) VALUES (%s) ON CONFLICT DO NOTHING", [self.name]
         )
@@ -83,6 +88,18 @@ class Lease:
             place=schema.describe(self.url),
         )
 
+    def _sync_trust(self, connection: schema.Connection) -> None:
+        """A full disk, here or at the database, is no reason not to lead."""
+        if not (self.folder / AUTHORITY).exists():
+            return
+        try:
+            self._trust.run(connection)
+            self._trust_trouble = ""
+        except (psycopg.Error, StowerError) as error:
+            if (cause := schema.cause(error)) != self._trust_trouble:
+                log.error("cannot share the authority and the roster with standbys: %s", cause)
+            self._trust_trouble = cause
+
     def keep(self, alive: Callable[[], bool]) -> None:
         """Renew the lease until it is released or lost. Run this in a thread of its own."""
         failing = False
@@ -94,6 +111,7 @@ class Lease:
                     return
                 self.good_until = began + _TRUSTED_PART * self.seconds
                 failing = False
+                self._sync_trust(self._connect())
             except (psycopg.Error, StowerError) as error:
                 if not failing:
                     log.warning("cannot renew the lease: %s", schema.cause(error))

@@ -49,6 +49,15 @@ def offline_store(store: str, folder: Path, name: str) -> OfflineStore:
     return OfflinePostgresStore(store, folder, name)
 
 
+def sync_trust(store: str, folder: Path) -> None:
+    """Exchange the authority's keys and the roster with the standbys, if there can be any."""
+    if store != SQLITE:
+        _require_driver()
+        from stower.common.stores.postgres import OfflinePostgresStore
+
+        OfflinePostgresStore(store, folder, "master").sync_trust()
+
+
 def _require_driver() -> None:
     if importlib.util.find_spec("psycopg") is None:
         raise StowerError("a store in PostgreSQL needs the extra: pip install 'stower[postgresql]'")

@@ -15,6 +15,7 @@ from stower.common.stores import Row, Trouble, decode_all, encode, formats, no_r
 from stower.common.stores.encryption import Encryption
 from stower.common.stores.key_check import check_key
 from stower.common.stores.lease import Lease
+from stower.common.stores.trust_sync import TrustSync
 
 _WRITE = f"SELECT stower_write(%s, %s, %s, %b::text[], %b::bytea[], %b::bytea[]), {schema.DURABLY}"
 _TIMEOUT_SECONDS = 10
@@ -110,6 +111,11 @@ class OfflinePostgresStore:
             schema.migrate(connection, self._name, self._folder, self._place)
             self._set_moved(connection, False)
             schema.replace_rows(connection, self._name, self._encryption.encrypt_rows(rows))
+
+    def sync_trust(self) -> None:
+        with self._connected() as connection:
+            check_key(connection, self._folder, self._place)
+            TrustSync(self._folder, self._place).run(connection)
 
     def identity(self) -> str:
         with self._connected() as connection:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.exceptions import InvalidSignature, UnsupportedAlgorithm
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives import serialization as forms
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -100,9 +100,45 @@ def identity_in(certificate: bytes) -> Identity:
             expires=found.not_valid_after_utc.timestamp(),
             renewable=facts.get(NameOID.TITLE) != _FIXED,
             serves=ExtendedKeyUsageOID.SERVER_AUTH in uses,
+            issuer=_common_name(found.issuer),
         )
     except (KeyError, ValueError, x509.ExtensionNotFound):
         raise StowerError("the certificate names no role that this Stower knows") from None
+
+
+def subject_of(certificate: bytes) -> str:
+    return _common_name(_certificate(certificate).subject)
+
+
+def cluster_of(authority: bytes) -> str:
+    """Return the part of an authority's name that all its keys share."""
+    return subject_of(authority).partition(",")[0]
+
+
+def is_issued_by(certificate: bytes, authority: bytes) -> bool:
+    try:
+        _certificate(certificate).verify_directly_issued_by(_certificate(authority))
+    except (ValueError, TypeError, InvalidSignature):
+        return False
+    return True
+
+
+def sign_data(key: bytes, data: bytes) -> bytes:
+    return _private(key).sign(data, ec.ECDSA(hashes.SHA256()))
+
+
+def is_signed_by(authority: bytes, data: bytes, signature: bytes) -> bool:
+    public = _certificate(authority).public_key()
+    assert isinstance(public, ec.EllipticCurvePublicKey)
+    try:
+        public.verify(signature, data, ec.ECDSA(hashes.SHA256()))
+    except InvalidSignature:
+        return False
+    return True
+
+
+def _common_name(name: x509.Name) -> str:
+    return "".join(str(each.value) for each in name.get_attributes_for_oid(NameOID.COMMON_NAME))
 
 
 def _builder(
@@ -140,7 +176,7 @@ def _certificate(data: bytes) -> x509.Certificate:
         raise StowerError("a certificate is damaged") from None
 
 
-@functools.lru_cache(4)
+@functools.lru_cache(8)
 def _private(key: bytes) -> ec.EllipticCurvePrivateKey:
     try:
         found = forms.load_pem_private_key(key, None)

@@ -27,6 +27,7 @@ class Identity(NamedTuple):
     expires: float
     renewable: bool = True
     serves: bool = False  # Whether this is the cluster's own master or framework.
+    issuer: str = ""  # The name of the authority's key that signed the certificate.
 
     def __str__(self) -> str:
         return "the token" if self.role is Role.TOKEN else f"{self.role.value} {self.name}"
@@ -48,3 +49,11 @@ class Identity(NamedTuple):
         if revoked:
             return f"{self} has been revoked"
         return f"the certificate of {self} has expired" if now >= self.expires else ""
+
+    @property
+    def why_replaced(self) -> str:
+        """The words for a certificate whose key of the authority no longer counts."""
+        remedy = "ask an operator for a new one"
+        if self.role in (Role.NODE, Role.TOKEN):
+            remedy = "join with a new token from `stower token`"
+        return f"the key that signed the certificate of {self} has been replaced; {remedy}"

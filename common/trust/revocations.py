@@ -16,6 +16,9 @@ class Revocations:
     def __iter__(self) -> Iterator[Revoke]:
         return iter(self._latest.values())
 
+    def lasting(self) -> list[Revoke]:
+        return [each for each in self if not each.expires]
+
     def time_of(self, kind: str, name: str) -> float:
         return found.at if (found := self._latest.get((kind, name))) else 0.0
 
@@ -28,3 +31,9 @@ class Revocations:
             self._latest[revoke.kind, revoke.name] = revoke
             self._context.write("revocations", f"{revoke.kind}/{revoke.name}", revoke)
         return news
+
+    def drop(self, revoke: Revoke) -> None:
+        """Forget a revocation, unless a later one has replaced it."""
+        if self._latest.get((revoke.kind, revoke.name)) == revoke:
+            del self._latest[revoke.kind, revoke.name]
+            self._context.write("revocations", f"{revoke.kind}/{revoke.name}", None)

@@ -19,6 +19,7 @@ from stower.common.model.protocol import (
     RegisterNode,
     Remove,
     Resync,
+    SignedRevocations,
     Synced,
     runtime_for,
 )
@@ -63,6 +64,7 @@ class ExecutorCore(Core[Event, Effect]):
         self._observations = Observations(self.state, self._tasks, self._removals)
         self._resync_interval = node.report_seconds or settings.resync_interval
         self._master_epoch = 0
+        self._revocations = saved.revocations
         self._link: int | None = None
         # The node registers only when each runtime has been relisted or is down.
         self._awaited_runtimes = set(node.runtimes)
@@ -132,6 +134,8 @@ class ExecutorCore(Core[Event, Effect]):
         for kind in (IMAGE, NETWORK, VOLUME):
             for name, holding in state.holdings(kind).items():
                 state.report(HoldingChanged(state.node, kind, name, holding))
+        if self._revocations is not None:
+            state.report(self._revocations)
         state.report(Synced())
 
     def _handle_order(self, order: Message) -> None:
@@ -160,6 +164,9 @@ class ExecutorCore(Core[Event, Effect]):
                 # The first runtime is the engine, if the node has one.
                 name = record.runtime if record else self.node.runtimes[0]
                 self.context.emit(runtime.RunRefresh(name, order))
+            case SignedRevocations() if order != self._revocations:
+                self._revocations = order
+                self.context.write("revocations", "signed", order)
             case Resync():
                 for name, last in self._relisted_at.items():
                     self._relist_at(name, last + SHORTEST_RESYNC_SECONDS)

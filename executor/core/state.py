@@ -11,6 +11,7 @@ from stower.common.model.protocol import (
     Holding,
     Kill,
     Removed,
+    SignedRevocations,
     TaskState,
     Update,
 )
@@ -60,6 +61,7 @@ class Saved:
     # A removal is stored until it is acknowledged.
     removals: Mapping[str, Removed] = field(default_factory=dict)
     identity: Identity | None = None
+    revocations: SignedRevocations | None = None  # The node keeps these for the master.
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -68,6 +70,7 @@ class Saved:
             tables.load("tasks", Update),
             tables.load("removals", Removed),
             tables.load("executor", Identity).get("identity"),
+            tables.load("revocations", SignedRevocations).get("signed"),
         )
 
 

@@ -98,6 +98,7 @@ FOR_USERS: dict[str, Serve] = {
     "DELETE /volumes/{}": _whole(volumes.remove),
     "GET /stower/v1/nodes": cluster.nodes,
     "POST /stower/v1/certificate": trust.renew,
+    "GET /stower/v1/whoami": trust.whoami,
     "GET /stower/v1/sites": sites.list_sites,
     "GET /stower/v1/volumes": volumes.list_with_claims,
     "GET /stower/v1/queue": cluster.queue,
@@ -130,6 +131,7 @@ FOR_OPERATORS: dict[str, Serve] = {
     "GET /metrics": system.health,
     "GET /stower/v1/clocks": cluster.clocks,
     "GET /stower/v1/offers": cluster.offers,
+    "GET /stower/v1/users": trust.list_users,
     "POST /stower/v1/revocations": _whole(trust.revoke),
 }
 

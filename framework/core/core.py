@@ -64,7 +64,7 @@ class FrameworkCore(Core[Event, Effect]):
         task_suffix = f".{self.epoch:x}" if saved.epoch else ""
 
         state = self.state = ClusterState(context.write, saved, policy)
-        self._revocations = FrameworkRevocations(context, saved.revocations)
+        self.revocations = FrameworkRevocations(context, saved.revocations)
 
         scheduler = self.scheduler = Scheduler(context, state)
         view = scheduler.view
@@ -78,9 +78,11 @@ class FrameworkCore(Core[Event, Effect]):
         self._reports = Reports(context, state, lifecycle, lambda c: has_suitable_node(view(), c))
         self._nodes = NodeLifecycle(context, state, lifecycle, self._reports)
 
-        self.autoscaler = Autoscaler(context, state, scheduler, lifecycle, saved, self.epoch)
+        self.autoscaler = Autoscaler(
+            context, state, scheduler, lifecycle, saved, self.epoch, self.revocations
+        )
         self._stored = StoredRecords(saved)
-        self.queries = Queries(state, self._stored, scheduler, self.autoscaler, self._revocations)
+        self.queries = Queries(state, self._stored, scheduler, self.autoscaler, self.revocations)
 
         self._commands = ContainerCommands(context, state, view, lifecycle, blocking)
         self._updates = UpdateCommands(context, state, scheduler, lifecycle, launcher)
@@ -168,6 +170,8 @@ class FrameworkCore(Core[Event, Effect]):
             self.autoscaler.answered(event)
         elif isinstance(event, events.ImageCopied):
             self._image_copied(event)
+        elif isinstance(event, events.RevocationFound):
+            self.revocations.revoke(event.revoke)
         else:
             self._driver_event(event)
 
@@ -194,9 +198,11 @@ class FrameworkCore(Core[Event, Effect]):
                 self.autoscaler.node_changed(event)
             case protocol.Synced():
                 self._nodes.synced()
-                self.context.step.effects += self._revocations.for_master()
+                self.context.step.effects += self.revocations.unconfirmed()
             case protocol.Revoke():
-                self._revocations.confirmed.add(event)
+                self.revocations.confirm(event)
+            case protocol.AuthorityChanged():
+                pass  # The shell reads the authority from its own folder.
             case events.NodeClosed():
                 self._nodes.closed(event)
             case events.Remember():
@@ -204,6 +210,7 @@ class FrameworkCore(Core[Event, Effect]):
             case events.Confirm():
                 self.context.emit(event)
             case events.ClusterConnected():
+                self.revocations.master_changed()
                 self._connection_changed(True)
             case events.ClusterLost():
                 self._connection_changed(False, event.reason)
@@ -273,7 +280,7 @@ class FrameworkCore(Core[Event, Effect]):
             case events.HoldMachine():
                 self.autoscaler.hold(command.name, not command.undo)
             case events.RevokeCertificates():
-                self._revocations.add(protocol.Revoke(command.kind, command.name, self.context.now))
-                self.context.step.effects += self._revocations.unconfirmed()
+                revoke = protocol.Revoke(command.kind, command.name, self.context.now)
+                self.revocations.revoke(revoke)
             case _:
                 assert_never(command)

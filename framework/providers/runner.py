@@ -15,7 +15,7 @@ from stower.common.text.units import show_milli
 from stower.common.trust.identity import Role
 from stower.framework import providers
 from stower.framework.core.model import provider_calls
-from stower.framework.core.model.machines import node_of
+from stower.framework.core.model.machines import TOKEN_MARGIN_SECONDS, node_of
 from stower.framework.core.model.provider_calls import (
     CallFailed,
     Failure,
@@ -46,7 +46,9 @@ class ProviderRunner:
         self._flags = executor_flags
         # The cluster's tag must outlast the database, and differ from any other cluster's in the
         # account.
-        origin = home.authority.certificate if home.secured else bytes(home.folder)
+        origin = (
+            home.authority.ring.first_certificate.encode() if home.secured else bytes(home.folder)
+        )
         setup = providers.Setup(
             cluster=f"{framework}-{hashlib.sha256(origin).hexdigest()[:16]}",
             options=settings.provider_options,
@@ -110,7 +112,7 @@ class ProviderRunner:
             arguments.append(f"--site={node.site}")
         arguments += (f"--label={key}={value}" for key, value in node.labels.items())
         if self._home.secured:
-            life = self._settings.boot_timeout + CALL_SECONDS
+            life = self._settings.boot_timeout + TOKEN_MARGIN_SECONDS
             token = self._home.authority.grant(Role.TOKEN, call.name, life, False).as_token()
             now = self._reactor.seconds()
             Audit(self._home.folder).record(now, "pool", "framework", "grant token", name=call.name)

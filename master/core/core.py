@@ -16,7 +16,7 @@ from stower.common.runtime.step import (
     Tables,
     next_epoch,
 )
-from stower.master.core.admission import Admission, Enroll
+from stower.master.core.admission import Admission, CertificateLife, Enroll, KeyReplaced, Signer
 from stower.master.core.allocator import Allocator
 from stower.master.core.cluster import Cluster, NodeRecord
 from stower.master.core.frameworks import Frameworks
@@ -34,6 +34,7 @@ class Saved:
     forgotten: Mapping[str, NodeRecord] = field(default_factory=dict)
     enrolled: Mapping[str, Enroll] = field(default_factory=dict)
     revocations: Mapping[str, Revoke] = field(default_factory=dict)
+    admission: Mapping[str, CertificateLife] = field(default_factory=dict)
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -44,13 +45,24 @@ class Saved:
             tables.load("forgotten", NodeRecord),
             tables.load("enrolled", Enroll),
             tables.load("revocations", Revoke),
+            tables.load("admission", CertificateLife),
         )
 
 
-class MasterCore(Core[LinkEvent | Enroll, Send]):
+Event = LinkEvent | Enroll | KeyReplaced
+
+
+class MasterCore(Core[Event, Send]):
     def __init__(
-        self, now: float, saved: Saved, offer_timeout: float, weights: Mapping[str, float]
+        self,
+        now: float,
+        saved: Saved,
+        offer_timeout: float,
+        weights: Mapping[str, float],
+        signer: Signer | None = None,
+        certificate_life: float = 0.0,
     ) -> None:
+        """The last two arguments are for a cluster with certificates."""
         super().__init__()
         self.epoch = next_epoch(now, saved.master.get("epoch", EpochRecord()).epoch)
         self.context.write("master", "epoch", EpochRecord(self.epoch))
@@ -65,14 +77,18 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
             cluster.framework(name).epoch = stored.epoch
         self._allocator = Allocator(cluster, self.epoch, offer_timeout)
         tasks = Tasks(cluster, self._allocator)
-        self.admission = Admission(cluster, saved.enrolled, saved.revocations)
+        longest_life = saved.admission.get("life", CertificateLife()).seconds
+        if certificate_life > longest_life:
+            longest_life = certificate_life
+            self.context.write("admission", "life", CertificateLife(longest_life))
+        self.admission = Admission(cluster, saved.enrolled, saved.revocations, longest_life, signer)
         self._nodes = Nodes(cluster, self._allocator, tasks, self.admission, self.epoch)
         self._frameworks = Frameworks(
             cluster, self._allocator, tasks, self._nodes, self.admission, self.epoch
         )
         self._unregistered: set[int] = set()  # The links that have not registered yet.
 
-    def _apply(self, event: LinkEvent | Enroll) -> None:
+    def _apply(self, event: Event) -> None:
         match event:
             case Connected(link=link):
                 self._unregistered.add(link)
@@ -84,8 +100,11 @@ class MasterCore(Core[LinkEvent | Enroll, Send]):
                     self._forget(link)
             case Enroll():
                 self.admission.enroll(event)
+            case KeyReplaced():
+                self.admission.sign_again()
 
     def _decide(self) -> None:
+        self.admission.send_news()
         self._allocator.allocate()
 
     def _receive(self, link: int, message: Message) -> Refused | None:

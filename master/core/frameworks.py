@@ -76,6 +76,9 @@ class Frameworks:
         self._connected[link] = framework
         self._cluster.context.write("frameworks", framework.name, EpochRecord(framework.epoch))
         self._cluster.send(framework, Registered(self._epoch))
+        if framework.follows_claims:
+            for revoke in self._admission.revocations.lasting():
+                self._cluster.send(framework, revoke)
         for info in self._cluster.forgotten.values():
             self._cluster.send(framework, NodeChanged(info, unreachable=True, forgotten=True))
         for node in self._cluster.nodes.values():

@@ -14,6 +14,7 @@ from stower.common.model.protocol import (
     Registered,
     RegisterNode,
     Removed,
+    SignedRevocations,
     Synced,
     Update,
     is_name,
@@ -143,10 +144,13 @@ class Nodes:
         for item in snapshot:
             if isinstance(item, Update | Removed | ClaimChanged):
                 self._report(node, item)
+            elif isinstance(item, SignedRevocations):
+                self._admission.recover(item)
 
         node.link = link
         self._ready[link] = node
         self._cluster.context.emit(Send(link, Registered(self._epoch)))
+        self._admission.send_copy(node)
         self._publish(node)
 
     def _report(self, node: NodeEntry, message: Message) -> Refused | None:

@@ -301,3 +301,27 @@ def test_a_machine_that_has_not_been_listed_yet_survives_a_moments_silence():
     node.start()
     world.run(200)
     assert world.running() == ["job"] and not world.cut_short
+
+
+def test_a_machine_is_revoked_with_its_end_until_its_certificate_and_token_have_expired():
+    world, machine = with_machine(boot_timeout=600)
+    world.certificate_life = 5000
+    world.master.restart()
+    world.run(1)
+    world.certificate_life = 100  # Certificates from before this change still last longer.
+    world.master.restart()
+    assert world.run(70, until=lambda: machine.ended and is_forgotten(world))
+    world.master.restart()
+    world.run(5000)
+    assert [each.name for each in world.master.core.admission.revocations] == [machine.name]
+    assert not world.framework.disk.tables["revocations"]
+    world.run(400)
+    assert not world.master.disk.tables["revocations"]
+
+
+def test_a_machine_that_never_joined_is_revoked_too():
+    world = pooled(FOUR, boot_timeout=5)
+    world.submit("first")
+    assert world.run(30, until=lambda: list(world.master.core.admission.revocations))
+    [revoke] = world.master.core.admission.revocations
+    assert revoke.name == world.cloud.bought[0].name and revoke.expires > revoke.at + 125

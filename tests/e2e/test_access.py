@@ -91,6 +91,8 @@ RULES = {
         for name in ("nodes", "queue", "shares", "arrays", "sites", "volumes")
     },
     "POST /stower/v1/certificate": (SEEN,),
+    "GET /stower/v1/whoami": (SEEN,),
+    "GET /stower/v1/users": (DENIED,),
     "POST /stower/v1/preview": (
         SEEN,
         "",

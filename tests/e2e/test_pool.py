@@ -118,6 +118,7 @@ def test_an_instance_of_ec2_joins_by_its_user_data_once_and_is_terminated(ec2, t
                 process.kill()
         until(lambda: not states(cluster))
         assert not cluster.nodes() and len(ec2.made("RunInstances")) == 2
+        assert "has been revoked" in boot("machine", status=2).stderr
 
 
 OWN_PROVIDER = """

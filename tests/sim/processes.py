@@ -1,5 +1,7 @@
 """Simulated processes: each is a production core in the production loop."""
 
+import hmac
+
 from msgspec.structs import replace
 from twisted.internet.defer import Deferred
 
@@ -115,13 +117,31 @@ class Process:
             end.send(send.message)
 
 
+class Signer:
+    """Stands in for the authority's key."""
+
+    def __init__(self, key=b"the key"):
+        self._key = key
+
+    def sign(self, data):
+        return hmac.digest(self._key, data, "sha256")
+
+    def has_signed(self, data, signature):
+        return signature == self.sign(data)
+
+
 class Master(Process):
     dials = False
 
     def _boot(self):
         saved, world = master_core.Saved.load(self.disk), self.world
         core = master_core.MasterCore(
-            self.reactor.seconds(), saved, world.offer_timeout, world.weights
+            self.reactor.seconds(),
+            saved,
+            world.offer_timeout,
+            world.weights,
+            world.signer,
+            world.certificate_life,
         )
         self._run(core, self.send)
 

@@ -22,7 +22,7 @@ from tests.sim.clock import Clock
 from tests.sim.cloud import Cloud
 from tests.sim.images import Copier
 from tests.sim.network import Network
-from tests.sim.processes import Executor, Framework, Master, Peer
+from tests.sim.processes import Executor, Framework, Master, Peer, Signer
 from tests.sim.violation import Violation, name_of
 
 ROUND = 0.2  # Ample for a change to reach the framework, and a launch to come back running.
@@ -41,6 +41,7 @@ class World:
         self.offer_timeout, self.weights = offer_timeout, weights or {}
         self.executor_settings = ExecutorSettings(**executor_settings)
         self.policy = policy or Policy()
+        self.signer, self.certificate_life = Signer(), 0.0
         self.errors = []
         self.runs = []  # The ground truth: every run that any engine has started.
         self.steps, self.faults = [], []

@@ -53,6 +53,9 @@ class Callers:
             raise HttpError(403, f"the Docker API is for users and operators, not for {identity}")
         if objection := identity.why_invalid(self._clock(), self._is_revoked(identity)):
             raise HttpError(403, objection)
+        if not self._home.authority.accepts(identity):
+            raise HttpError(403, identity.why_replaced)
+        self._home.note_holder(identity)
 
     def party(self, peer: Peer) -> str | None:
         """Return with whom a caller shares the limits of the server. An operator has no limits."""
@@ -61,8 +64,9 @@ class Callers:
             return None if caller.operator else caller.name
         return "a refused caller"
 
-    def is_revoked(self, peer: Peer) -> bool:
+    def is_shut_out(self, peer: Peer) -> bool:
+        """Whether a connection that is open has to be cut."""
         with contextlib.suppress(StowerError):
             if identity := self.identify(peer).identity:
-                return self._is_revoked(identity)
+                return self._is_revoked(identity) or not self._home.authority.accepts(identity)
         return False

@@ -1,11 +1,18 @@
-"""The routes that renew and revoke certificates."""
+"""The routes that show, renew and revoke certificates."""
 
 import contextlib
+import os
+from collections import Counter
+from typing import Any
 
+from stower.common.config.paths import login_name
 from stower.common.config.settings import parse_name
+from stower.common.docker.times import show_time
 from stower.common.errors import StowerError, unknown
 from stower.common.http.exchange import HttpError, Request, Response
-from stower.common.trust.identity import ANY_NODE, REVOCABLE
+from stower.common.trust import roster
+from stower.common.trust.identity import ANY_NODE, REVOCABLE, Role
+from stower.common.trust.roster import Grant
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.stower.cluster import once
 from stower.framework.core.model.events import RevokeCertificates
@@ -14,8 +21,53 @@ from stower.framework.core.model.events import RevokeCertificates
 async def renew(context: RequestContext, request: Request) -> Response:
     if not isinstance(request.peer, bytes):
         raise StowerError("there is no certificate to renew on a Unix socket")
-    pem = context.app.home.authority.renew(request.peer, context.reactor.seconds())
-    return Response.of({"pem": pem.decode()})
+    home = context.app.home
+    pem = home.authority.renew(request.peer, context.reactor.seconds())
+    home.note_holder(home.identify(pem))
+    trusted = home.authority.trusted_by(context.caller.role)
+    return Response.of({"pem": pem.decode(), "authority": trusted.decode()})
+
+
+async def whoami(context: RequestContext, request: Request) -> Response:
+    caller, identity = context.caller, context.caller.identity
+    answer: dict[str, object] = {"name": caller.name, "role": caller.role.value}
+    answer["via"] = "tls" if identity else "socket"
+    answer["expires"] = show_time(identity.expires) if identity else None
+    answer["renewable"] = identity.renewable if identity else None
+    answer["permissions"] = sorted(context.allowed)
+    return Response.of(answer)
+
+
+async def list_users(context: RequestContext, request: Request) -> Response:
+    """List who has a certificate, has containers, or has been revoked."""
+    home = context.app.home
+    known = roster.read(home.folder)
+    counts = Counter(each.spec.user for each in context.containers())
+    rows = [_row_of_grant(context, grant) for grant in known.grants]
+    listed = {grant.name for grant in known.grants if grant.role != Role.FRAMEWORK.value}
+    revoked = {each.name for each in known.revocations if each.kind == "user"}
+    for name in (counts.keys() | revoked) - listed - {""}:
+        is_operator = name in ("root", login_name(os.getuid()), *context.settings.operators)
+        role = Role.OPERATOR if is_operator else Role.USER
+        state = "revoked" if name in revoked else "no certificate"
+        rows.append({"name": name, "role": role.value, "state": state, "expires": None})
+    for row in rows:
+        row["containers"] = None if row["role"] == Role.FRAMEWORK.value else counts[row["name"]]
+    return Response.of(sorted(rows, key=lambda row: (row["name"], row["role"])))
+
+
+def _row_of_grant(context: RequestContext, grant: Grant) -> dict[str, Any]:
+    identity, authority = grant.identity, context.app.home.authority
+    if context.queries.is_revoked(identity):
+        state = "revoked"
+    elif context.reactor.seconds() >= identity.expires:
+        state = "expired"
+    elif not authority.accepts(identity):
+        state = "key replaced"
+    else:
+        state = "valid" if authority.is_current(identity) else "must renew"
+    expires = show_time(grant.expires)
+    return {"name": grant.name, "role": grant.role, "state": state, "expires": expires}
 
 
 async def revoke(context: RequestContext, request: Request) -> Response:
@@ -29,7 +81,6 @@ async def revoke(context: RequestContext, request: Request) -> Response:
     if (kind, name) == ("framework", context.settings.name):
         raise StowerError(f"{name} is the cluster's own framework")
     await context.ask(RevokeCertificates(kind, ANY_NODE if kind == "token" else parse_name(name)))
-    context.reactor.callLater(0.1, context.app.cut_revoked)  # Our caller's answer goes out first.
     queries = context.queries
     if kind == "user":
         return Response.of({"containers": len(queries.containers.of_user(name)), "warning": ""})

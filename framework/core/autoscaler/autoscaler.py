@@ -29,6 +29,7 @@ from stower.framework.core.state.changes import Topic
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.equivalence_class import EquivalenceClass
+from stower.framework.core.state.revocations import FrameworkRevocations
 
 GATHER_SECONDS = 0.2  # So long lies between two passes, unless a machine has joined or was refused.
 DOUBT_SECONDS = 1800.0  # No machine makes way for a type that was refused within this time.
@@ -44,6 +45,7 @@ class Autoscaler:
         lifecycle: Lifecycle,
         saved: Saved,
         epoch: int,
+        revocations: FrameworkRevocations,
     ) -> None:
         self._context = context
         self._state = state
@@ -56,7 +58,7 @@ class Autoscaler:
         self.types = types = MachineTypes(context, state.policy)
         self.limits = PoolLimits(context, settings, machines)
         self.lifecycle = MachineLifecycle(
-            context, state, lifecycle, settings, machines, types, scheduler.copies
+            context, state, lifecycle, settings, machines, types, scheduler.copies, revocations
         )
         self.calls = ProviderCallQueue(
             context, settings, machines, types, self.lifecycle, self.limits, self._refused
@@ -256,7 +258,9 @@ class Autoscaler:
         need = requirements_of(self._scheduler.view(), eq_class.first)
         nodes = [each for each in self._ledger.nodes.values() if each.ready and not each.draining]
         nodes = [each for each in nodes if not each.disk_pressure]
-        nodes += (draft.node for draft in self._plan.coming.values())
+        # The last plan may still count on the very machine that has just been refused.
+        coming = self._plan.coming.items()
+        nodes += (draft.node for each, draft in coming if each.name in self.machines.by_name)
         return sum(places(need, each, empty=True) for each in nodes) >= len(eq_class.front())
 
     def _evicted(self, stopped: ScaleUpRequest | None, allowance: Allowance) -> list[Machine]:

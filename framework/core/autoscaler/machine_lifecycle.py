@@ -4,7 +4,7 @@ import math
 from collections.abc import Collection
 
 from stower.common.config.settings import PoolSettings
-from stower.common.model.protocol import VOLUME, Drain, Forget
+from stower.common.model.protocol import VOLUME, Drain, Forget, Revoke
 from stower.common.model.values import replace
 from stower.common.runtime.step import Context
 from stower.common.text.units import show_seconds
@@ -12,12 +12,13 @@ from stower.framework.core.autoscaler.machine_types import MachineTypes
 from stower.framework.core.autoscaler.machines import Machine, Machines
 from stower.framework.core.lifecycle.runs import Lifecycle
 from stower.framework.core.model.events import Effect
-from stower.framework.core.model.machines import MachineRecord, Stage
+from stower.framework.core.model.machines import TOKEN_MARGIN_SECONDS, MachineRecord, Stage
 from stower.framework.core.model.provider_calls import Instance
 from stower.framework.core.model.status import StopReason
 from stower.framework.core.placement.image_copies import ImageCopier
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.node import NodeState
+from stower.framework.core.state.revocations import FrameworkRevocations
 
 REPEAT_SECONDS = 5.0  # An order to the master is lost if the connection breaks.
 MOST_ENDED = 10_000
@@ -34,6 +35,7 @@ class MachineLifecycle:
         machines: Machines,
         types: MachineTypes,
         copies: ImageCopier,
+        revocations: FrameworkRevocations,
     ) -> None:
         self._context = context
         self._state = state
@@ -43,6 +45,7 @@ class MachineLifecycle:
         self._machines = machines
         self._types = types
         self._copies = copies
+        self._revocations = revocations
         self._ended: dict[str, None] = {}  # A late listing may show these names again.
         self.strays: dict[
             str, None
@@ -200,7 +203,10 @@ class MachineLifecycle:
 
     def _wind_up(self, machine: Machine, node: NodeState) -> float:
         """Its containers are lost only once the provider has agreed, and lists it no more."""
-        if not machine.unlisted or (machine.record.id and not machine.destroyed) or node.ready:
+        if not machine.unlisted or (machine.record.id and not machine.destroyed):
+            return math.inf
+        self._revoke(machine)
+        if node.ready:
             return math.inf
         instances = [each.status.binding.instance for each in node.containers]
         if node.info or instances:
@@ -212,6 +218,14 @@ class MachineLifecycle:
         if len(self._ended) > MOST_ENDED:
             del self._ended[next(iter(self._ended))]
         return self._context.now
+
+    def _revoke(self, machine: Machine) -> None:
+        """Shut out any copy of the machine's certificate, and its token if that is still good."""
+        if not machine.revoked:
+            machine.revoked = True
+            now = self._context.now
+            token_ends = now + self._settings.boot_timeout + TOKEN_MARGIN_SECONDS
+            self._revocations.revoke(Revoke("node", machine.name, now, token_ends))
 
     def _tell(self, order: Drain | Forget) -> float:
         last, due = self._told.get(order.node, (None, 0.0))

@@ -21,6 +21,7 @@ class Machine:
     idle_since: float | None = None
     destroy_at: float = 0.0  # The provider may next be asked to destroy it then.
     destroyed: bool = False  # The provider has agreed to destroy it.
+    revoked: bool = False
 
     @property
     def name(self) -> str:

@@ -4,7 +4,7 @@ from enum import Enum
 
 import msgspec
 
-from stower.common.model.protocol import SIGKILL, ClusterEvent, FrameworkCall
+from stower.common.model.protocol import SIGKILL, ClusterEvent, FrameworkCall, Revoke
 from stower.common.model.resources import Resources
 from stower.common.model.values import Message, Value
 from stower.framework.core.model.container import Definition
@@ -42,6 +42,12 @@ class Confirm(Message, frozen=True):
     """This comes back to the driver once all that the driver delivered before it is stored."""
 
     number: int
+
+
+class RevocationFound(Message, frozen=True):
+    """The roster in the framework's folder has a revocation that the store may lack."""
+
+    revoke: Revoke
 
 
 class Command(Message, frozen=True, kw_only=True):
@@ -224,7 +230,7 @@ ClusterCommand = (
 AnyCommand = CreateContainer | SubmitArray | ContainerCommand | ClusterCommand
 DriverEvent = ClusterConnected | ClusterLost | NodeClosed | Remember | Confirm | ClusterEvent
 OutputEvent = ClientsChanged | OutputOpened | OutputClosed
-Event = DriverEvent | AnyCommand | OutputEvent | ProviderAnswer | ImageCopied
+Event = DriverEvent | AnyCommand | OutputEvent | ProviderAnswer | ImageCopied | RevocationFound
 
 
 class Code(Enum):

@@ -16,6 +16,7 @@ from stower.common.model.resources import Resources
 from stower.common.model.values import Value
 
 HOUR = 3600.0
+TOKEN_MARGIN_SECONDS = 120.0  # A machine's token lasts this much longer than it may take to boot.
 
 
 class Stage(Enum):

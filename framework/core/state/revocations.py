@@ -1,4 +1,7 @@
-"""Revoked certificates. The framework enforces those of users, and the master all others."""
+"""Revoked certificates. The framework enforces those of users, and the master all others.
+
+Each of the two keeps all the lasting revocations, so either can remind the other after a restore.
+"""
 
 from collections.abc import Mapping
 
@@ -11,10 +14,22 @@ from stower.framework.core.model.events import Effect
 class FrameworkRevocations(Revocations):
     def __init__(self, context: Context[Effect], saved: Mapping[str, Revoke]) -> None:
         super().__init__(context, saved)
-        self.confirmed: set[Revoke] = set()  # The master has stored these.
+        self._confirmed: set[Revoke] = set()  # The master has stored these.
 
-    def for_master(self) -> list[Revoke]:
-        return [each for each in self if each.kind != "user"]
+    def revoke(self, revoke: Revoke) -> None:
+        if self.add(revoke):
+            self._context.emit(revoke)
+
+    def confirm(self, revoke: Revoke) -> None:
+        """The master has stored a revocation. It may be one that this framework has lost."""
+        if revoke.expires:
+            self.drop(revoke)
+        else:
+            self._confirmed.add(revoke)
+            self.revoke(revoke)
+
+    def master_changed(self) -> None:
+        self._confirmed.clear()
 
     def unconfirmed(self) -> list[Revoke]:
-        return [each for each in self.for_master() if each not in self.confirmed]
+        return [each for each in self if each not in self._confirmed]
