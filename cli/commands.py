@@ -35,6 +35,7 @@ COMMANDS = {
             "cluster.volumes",
             "list volumes and their claims; create, release or remove one",
         ),
+        "images": ("cluster.images", "list images and their owners; share one with others"),
         "pool": (
             "cluster.pool",
             "show the machines that were bought for the queue, and their cost",

@@ -138,6 +138,14 @@ def _upgrade_statuses(header: dict[str, Any]) -> None:
         raise StowerError(f"a status in `saved` is malformed: {error}") from None
 
 
+def _upgrade_pulls(entry: dict[str, Any]) -> None:
+    """In format 1, a pull is a TagImage with a flag."""
+    for event in msgspec.convert(entry.get("events", []), list[Any]):
+        if isinstance(event, dict) and event.get("type") == "TagImage" and event.pop("pulled", 0):
+            user = event.pop("owner", "")
+            event.update(type="NotePull", digest="", user=user, is_public=True, is_new=True)
+
+
 def _parse(text: str, latest: float | None) -> Header | Entry:
     data = msgspec.json.decode(text, type=dict[str, Any])
     if "stower_recording" in data:
@@ -148,6 +156,7 @@ def _parse(text: str, latest: float | None) -> Header | Entry:
         return msgspec.convert(data, Header, dec_hook=payload_from_json)
     if latest is None:
         raise StowerError(f'a recording begins with {{"stower_recording": {FORMAT}}}')
+    _upgrade_pulls(data)
     entry = msgspec.convert(data, Entry, dec_hook=payload_from_json)
     if entry.at < latest:
         raise StowerError(f"`at` goes back from {latest} to {entry.at}")

@@ -72,7 +72,7 @@ def why_path(name: str) -> str:
 
 def _target(path: str, query: dict[str, object]) -> str:
     given = {name: value for name, value in query.items() if value not in (None, "")}
-    return f"{path}?{urlencode(given, errors='replace')}"
+    return f"{path}?{urlencode(given, doseq=True, errors='replace')}"
 
 
 class Reply:

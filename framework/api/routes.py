@@ -9,13 +9,17 @@ from stower.common.runtime.waiting import to_the_end
 from stower.common.text.units import printable
 from stower.framework.api.dashboard import files, pages
 from stower.framework.api.docker import (
+    builds,
     containers,
+    disk_usage,
     execs,
+    image_removal,
     images,
     listing,
     networks,
     new_images,
     output,
+    registries,
     relay,
     system,
     update,
@@ -24,6 +28,7 @@ from stower.framework.api.docker import (
 )
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.stower import arrays, cluster, pool, sites, trust
+from stower.framework.api.stower import images as sharing
 from stower.framework.api.translate import permissions
 
 HEADERS = {"server": f"Stower/{VERSION}", "ostype": "linux", "docker-experimental": "false"}
@@ -43,6 +48,7 @@ FOR_USERS: dict[str, Serve] = {
     "GET /version": system.version,
     "GET /info": system.info,
     "GET /events": system.events,
+    "GET /system/df": disk_usage.show,
     "GET /healthz": system.health,
     "GET /readyz": system.health,
     "GET /containers/json": listing.list_containers,
@@ -71,16 +77,16 @@ FOR_USERS: dict[str, Serve] = {
     "GET /images/get": images.save,
     "GET /images/{}/get": images.save,
     "GET /images/{}/json": images.inspect,
-    "GET /images/{}/history": images.to_holder,
+    "GET /images/{}/history": images.history,
     "POST /images/{}/tag": _whole(images.tag),
-    "POST /images/prune": images.prune,
-    "DELETE /images/{}": _whole(images.remove),
+    "POST /images/prune": image_removal.prune,
+    "DELETE /images/{}": _whole(image_removal.remove),
     "POST /images/create": new_images.create,
     "POST /images/load": new_images.load,
-    "POST /images/{}/push": new_images.push,
+    "POST /images/{}/push": registries.push,
     "POST /commit": _whole(new_images.commit),
-    "POST /build": new_images.build,
-    "POST /build/prune": new_images.prune_build_cache,
+    "POST /build": builds.build,
+    "POST /build/prune": builds.prune_cache,
     "POST /auth": images.to_any_engine,
     "GET /distribution/{}/json": images.to_any_engine,
     "GET /networks": networks.list_networks,
@@ -101,6 +107,9 @@ FOR_USERS: dict[str, Serve] = {
     "GET /stower/v1/whoami": trust.whoami,
     "GET /stower/v1/sites": sites.list_sites,
     "GET /stower/v1/volumes": volumes.list_with_claims,
+    "GET /stower/v1/images": sharing.list_images,
+    "PUT /stower/v1/images/{}/users": _whole(sharing.share),
+    "DELETE /stower/v1/images/{}/users": _whole(sharing.share),
     "GET /stower/v1/queue": cluster.queue,
     "GET /stower/v1/shares": cluster.shares,
     "GET /stower/v1/why/{}": cluster.why,
@@ -125,6 +134,7 @@ FOR_OPERATORS: dict[str, Serve] = {
     "DELETE /stower/v1/nodes/{}/drain": cluster.drain,
     "DELETE /stower/v1/nodes/{}": cluster.forget,
     "POST /stower/v1/volumes/{}/release": volumes.release,
+    "POST /stower/v1/images/{}/publish": _whole(sharing.publish),
     "GET /stower/v1/pool": pool.show,
     "PUT /stower/v1/pool/{}/hold": pool.hold,
     "DELETE /stower/v1/pool/{}/hold": pool.hold,
@@ -141,7 +151,6 @@ _FEATURES = {
     "plugins": "plugins",
     "checkpoints": "checkpoints",
     "ws": "attaching over a WebSocket",
-    "df": "`docker system df`; ask each node's engine",
 }
 
 
@@ -150,7 +159,7 @@ async def not_served(context: RequestContext, request: Request) -> Response:
     if request.path in ("/session", "/grpc"):
         raise HttpError(501, permissions.NO_BUILDKIT)
     # `docker inspect NAME` tries every kind of object in turn, and goes on only after a 404.
-    status = 404 if request.method == "GET" and len(words) > 2 and "df" not in words else 501
+    status = 404 if request.method == "GET" and len(words) > 2 else 501
     if feature := next((_FEATURES[word] for word in words if word in _FEATURES), None):
         raise HttpError(status, f"Stower does not support {feature}")
     raise HttpError(404, f"Stower does not serve {request.method} {printable(request.path[:200])}")

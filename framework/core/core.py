@@ -6,12 +6,8 @@ from typing import assert_never
 from stower.common.model import protocol
 from stower.common.runtime.step import Core, EpochRecord, Step, Writes, next_epoch
 from stower.framework.core.autoscaler.autoscaler import Autoscaler
-from stower.framework.core.controllers.catalog import (
-    create_shared,
-    note_digest,
-    remove_shared,
-    tag_image,
-)
+from stower.framework.core.controllers import images
+from stower.framework.core.controllers.catalog import create_shared, remove_shared
 from stower.framework.core.controllers.containers import ContainerCommands
 from stower.framework.core.controllers.evacuation import Evacuation
 from stower.framework.core.controllers.offers import Offers
@@ -270,9 +266,15 @@ class FrameworkCore(Core[Event, Effect]):
             case events.ReleaseVolume():
                 release_volume(self.state, command.name)
             case events.TagImage():
-                tag_image(self.state, command)
+                images.tag_image(self.state, command)
+            case events.NotePull():
+                images.note_pull(self.state, command)
+            case events.HideImage():
+                images.hide_image(self.state, command)
+            case events.SetImageUsers():
+                images.set_image_users(self.state, command)
             case events.NoteDigest():
-                note_digest(self.state, command)
+                images.note_digest(self.state, command)
             case events.DrainNode():
                 self._nodes.drain(command)
             case events.ForgetNode():

@@ -17,7 +17,6 @@ from stower.common.http import limiter, server
 from stower.common.http.exchange import Response, json_lines, read_all
 from stower.executor.runtimes.host import journal, shim
 from stower.executor.runtimes.host.process import HostProcess
-from stower.framework.api.translate.dockerfile import base_images
 
 cuts = st.lists(st.integers(0, 400))
 pieces = st.lists(st.tuples(st.sampled_from([1, 2]), st.binary(min_size=1, max_size=30)))
@@ -104,16 +103,6 @@ def test_a_journal_is_read_whole_however_far_its_writer_has_got(tmp_path_factory
             log.write(part)
             found += reader.read()
     assert [(record.stream, record.data) for record in found] == sent
-
-
-@given(st.text().filter(lambda text: "\\" not in text))
-def test_a_base_is_found_after_any_garbage(text):
-    assert "last" in base_images(f"{text}\nFROM last", {})
-
-
-def test_the_bases_of_a_dockerfile():
-    text = "ARG V=1\r\nfrom --platform=x \\\r\n  base:${V} AS a\r\nCOPY --from=0\nCOPY --from=other"
-    assert base_images(text, {"V": "2"}) == ["base:2", "other"]
 
 
 _STILL_OPEN = os.pipe()

@@ -7,6 +7,7 @@ from typing import Any
 from stower.common.docker import labels
 from stower.common.docker.frames import STDERR, frame
 from stower.common.docker.images import full_name, is_image_id, split_name
+from stower.common.docker.names import PRIVATE_IMAGES, image_owner
 from stower.common.http.exchange import (
     Body,
     HttpError,
@@ -148,6 +149,8 @@ class DockerRuntime:
         if is_image_id(task.image):
             await self.report_inventory()  # The framework must learn that the image is gone.
             raise LaunchError(f"its image is no longer on {self._node.name}", Fault.NODE)
+        if task.image.startswith(PRIVATE_IMAGES):  # No registry has this name.
+            raise LaunchError(f"No such image: {image_owner(task.image)[1]}", Fault.IMAGE)
         request = Request.of("POST", "/images/create", fromImage=full_name(task.image))
         if task.platform:
             request.query["platform"] = [task.platform]

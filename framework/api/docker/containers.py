@@ -58,7 +58,7 @@ async def read_spec(
         )
         spec = replace(spec, uses=referred.uses)
         inherited = list(map(context.find, referred.volumes_from))
-        warnings += image_names.warnings(context, spec.image)
+        warnings += image_names.warnings(context, spec.image_reference)
     spec, volumes, about_volumes = mounts.with_volumes(context, spec, body["HostConfig"])
     warnings += about_volumes
     warnings += mounts.warnings(context, spec, body["HostConfig"], bool(request.text("name")))

@@ -1,107 +1,121 @@
-"""Everyone may use any image. A name may be moved or removed only by the user who gave it."""
+"""What a name of an image means to the caller, and where a name that the caller gives is kept."""
 
-from stower.common.docker.images import full_name, split_name
+import contextlib
+from collections.abc import Collection
+
+from stower.common.docker.images import full_name, is_image_id, split_name
+from stower.common.docker.names import image_owner, private_image
+from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request
+from stower.common.model.protocol import IMAGE
 from stower.common.text.units import some
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.core.model.events import TagImage
-from stower.framework.core.model.images import Tag
 
 
-def claim(context: RequestContext, request: Request, name: str) -> None:
-    """Raise unless the caller may have this name stand for a new image."""
-    if (user := context.user) is None:
-        return
-    _check_own(context, name)
-    _check_unshared(context, name, {name}, set())
-    if set(claimants := context.app.naming.setdefault(name, [])) - {user}:
-        raise HttpError(409, f"another user is making an image named {name}")
-    claimants.append(user)
-
-    def release() -> None:
-        claimants.remove(user)
-        if not claimants:
-            del context.app.naming[name]
-
-    request.scope.callback(release)
-
-
-def check_pull(context: RequestContext, name: str, every_tag: bool = False) -> None:
-    """Anyone may bring a name back to what its registry has, unless that takes an image away."""
-    if context.user is None:
-        return
-    catalog, repository = context.queries.images, split_name(name)[0]
-    names = (
-        [n for n in catalog.all_names() if split_name(n)[0] == repository] if every_tag else [name]
-    )
-    for each in names:
-        if "@" not in each and catalog.has_name(each) and not catalog.digest_of(each):
-            if not catalog.giver(each).owner:  # An operator made the image.
-                _check_own(context, each)
-            _check_unshared(context, each, {each}, set())
-
-
-def after_pull(context: RequestContext, name: str, before: Tag | None, ids: list[str]) -> TagImage:
-    """`before` is None for a new name. A name that two users have pulled belongs to neither."""
-    if before and before.owner and not before.pulled and set(ids) <= set(before.ids):
-        return TagImage(name, tuple(ids), before.owner)  # Its maker has pushed this image.
-    alone = before is None or before.owner == context.user
-    return TagImage(name, tuple(ids), (context.user or "") if alone else "", pulled=True)
-
-
-def check_removal(context: RequestContext, reference: str) -> None:
-    if context.user is None:
-        return
-    catalog = context.queries.images
-    ids = set(catalog.ids(reference))
-    tags = {name for name in catalog.names(ids) if "@" not in name}
-    going = {full_name(reference)} & tags or tags
-    if not going and any(catalog.giver(each).owner != context.user for each in ids):
-        raise HttpError(403, f"the image {reference} is not yours to remove")
-    for name in sorted(going):
-        _check_own(context, name)
-    _check_unshared(context, reference, going, ids if going == tags else set())
-
-
-def unnamed(context: RequestContext, and_named: bool) -> list[str]:
-    """Return what the caller's prune may take: the images without a name that the caller made."""
-    catalog = context.queries.images
-    ids = [id for id in catalog.all_ids() if not catalog.names([id])]
-    references = [*(catalog.all_names() if and_named else ()), *ids]
-    return [each for each in references if catalog.giver(each).owner == context.user]
-
-
-def warnings(context: RequestContext, image: str) -> list[str]:
-    images, name, found = context.queries.images, full_name(image), []
-    tag = images.giver(name)
-    if tag.owner not in ("", context.caller.name) and not tag.pulled:
-        found.append(f"the image {name} was made by the user {tag.owner}")
-    if rivals := images.rival_nodes(name):
-        found.append(
-            f"{name} means another image on {some(rivals)}; "
-            f"this uses the one that was built last, {images.ids(name)[0][7:19]}, on every node"
-        )
+def resolve(context: RequestContext, reference: str) -> str:
+    """Return the name on engines, or the id, that the caller means. The others take that form."""
+    if (found := context.images().resolve(reference)) is None:
+        known = reference if is_image_id(reference) else full_name(reference)
+        raise HttpError(404, f"No such image: {known[:600]}")
     return found
 
 
-def _check_own(context: RequestContext, name: str) -> None:
-    catalog, cluster = context.queries.images, context.queries.nodes.cluster()
-    if not cluster.complete:
-        raise HttpError(503, "the master is unreachable, so the names of images are not known")
-    owner, all_here = catalog.giver(name).owner, cluster.ready_nodes == cluster.nodes
-    taken = catalog.has_name(name) or (owner and not all_here)
-    if taken and owner != context.user:
-        raise HttpError(403, f"the image {name} is not yours to replace or remove")
+def holders(context: RequestContext, reference: str) -> list[str]:
+    """Return the reachable nodes that have the image which `reference` means in the cluster."""
+    catalog, shown = context.queries.images, image_owner(reference)[1]
+    if not (ids := catalog.ids(reference)):
+        raise HttpError(404, f"No such image: {shown}")
+    named = catalog.named(reference)
+    having = [node for node in named if named[node] in ids] if named else catalog.holders(ids)
+    if not (nodes := sorted(filter(context.queries.nodes.has_engine, having))):
+        raise HttpError(503, f"the image {shown} is only on {having[0]}, which does not answer")
+    return nodes
 
 
-def _check_unshared(
-    context: RequestContext, reference: str, names: set[str], ids: set[str]
-) -> None:
-    containers = context.queries.containers.all_accepted()
-    used = {(c.spec.image, c.spec.image_ids) for c in containers if c.spec.user != context.user}
-    if any(full_name(image) in names or not ids.isdisjoint(held) for image, held in used):
-        raise HttpError(
-            403,
-            f"another user's container relies on the image {reference}; use another tag, or ask "
-            "an operator",
-        )
+def nodes_with(context: RequestContext, name: str) -> list[str]:
+    """Return the reachable nodes that have any image by this name, outdated or not."""
+    named = context.queries.images.named(name)
+    return [node for node in context.nodes.engines() if node in named]
+
+
+def ids_on(context: RequestContext, name: str, nodes: Collection[str]) -> tuple[str, ...]:
+    named = context.queries.images.named(name)
+    return tuple(sorted({image_id for node, image_id in named.items() if node in nodes}))
+
+
+def publish(context: RequestContext, action: str, actor: str, name: str) -> None:
+    """Only the caller and operators get the event. It has the names as their owner gave them."""
+    actor, attributes = image_owner(actor)[1], {"name": image_owner(name)[1]}
+    now = context.reactor.seconds()
+    context.app.events.add(context.caller.name, IMAGE, action, actor, attributes, now)
+
+
+async def destination(context: RequestContext, name: str, for_all: bool = False) -> str:
+    """Return what engines will call an image to which the caller gives this full name.
+
+    Where there is only one person, and for an image that an operator adds for all, that is the
+    plain name.
+    """
+    if not context.app.has_many_users and context.caller.operator:
+        return name
+    repository = split_name(name)[0]
+    path = repository.partition("/")[2] or repository  # Only a registry's name may have capitals.
+    if "@" in name or path != path.lower():
+        raise StowerError(f"invalid reference format: {name[:300]} cannot name a new image")
+    if for_all or context.queries.images.tag(name).owner == context.caller.name:
+        await move_to_owner(context, name)
+    return name if for_all else private_image(context.caller.name, name)
+
+
+async def move_to_owner(context: RequestContext, name: str) -> None:
+    """Free a plain name that somebody gave before there were other users, or their own names."""
+    catalog = context.queries.images
+    tag, private = catalog.tag(name), private_image(catalog.tag(name).owner, name)
+    if not tag.owner or tag.pulled or not catalog.is_current(name):
+        return
+    if not catalog.is_current(private):
+        await give_name(context, name, private, tag.owner)
+    await context.ask(TagImage(name, ()))
+    for node in nodes_with(context, name):
+        with contextlib.suppress(HttpError):  # The name stays there, and is known to be outdated.
+            await context.nodes.call(node, Request.of("DELETE", f"/images/{name}"))
+        await context.nodes.refresh(node)
+
+
+def tag_request(source: str, name: str) -> Request:
+    repository, version = split_name(name)
+    return Request.of("POST", f"/images/{source}/tag", repo=repository, tag=version[1:])
+
+
+async def give_name(context: RequestContext, source: str, name: str, owner: str) -> tuple[str, ...]:
+    """Give an image one more name on every node that has it. Return its ids."""
+    nodes = holders(context, source)
+    await context.nodes.call_each(nodes, tag_request(source, name), all_must=True)
+    await context.nodes.refresh_each(nodes)
+    return await note_name(context, name, nodes, owner)
+
+
+async def note_name(
+    context: RequestContext, name: str, nodes: Collection[str], owner: str
+) -> tuple[str, ...]:
+    """From now on `name` stands for what it does on these nodes, not for older ones elsewhere."""
+    ids = ids_on(context, name, nodes)
+    await context.ask(TagImage(name, ids, owner, made=True))
+    return ids
+
+
+async def note_maker(context: RequestContext, image_id: str) -> None:
+    """Record who made a new image, so that the user can see and remove it when it has no name."""
+    if context.user is not None:
+        await context.ask(TagImage(image_id, (image_id,), context.user))
+
+
+def warnings(context: RequestContext, reference: str) -> list[str]:
+    images, name = context.queries.images, full_name(reference)
+    if not (rivals := images.rival_nodes(name)):
+        return []
+    return [
+        f"{image_owner(name)[1]} means another image on {some(rivals)}; "
+        f"this uses the one that was built last, {images.ids(name)[0][7:19]}, on every node"
+    ]

@@ -120,7 +120,10 @@ def _is_from(
     context: RequestContext, container: ContainerView, details: views.Json, image: str
 ) -> bool:
     used = {details.get("ImageID"), *container.spec.image_ids}
-    return container.spec.image == image or not used.isdisjoint(context.queries.images.ids(image))
+    if container.spec.image == image:
+        return True
+    reference = context.images().resolve(image)
+    return reference is not None and not used.isdisjoint(context.queries.images.ids(reference))
 
 
 def _is_on(context: RequestContext, container: ContainerView, network: str) -> bool:

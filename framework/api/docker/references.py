@@ -2,13 +2,13 @@
 
 from typing import Any
 
-from stower.common.docker.images import full_name, split_name
+from stower.common.docker.images import full_name
 from stower.common.docker.networks import is_user_network
 from stower.common.errors import StowerError, unknown
 from stower.common.http.exchange import HttpError
 from stower.common.model.protocol import DOCKER, NETWORK, runtime_for
-from stower.common.model.values import EMPTY, replace
-from stower.framework.api.docker import shared
+from stower.common.model.values import replace
+from stower.framework.api.docker import credentials, shared
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import permissions
 from stower.framework.core.model.options import parse_names
@@ -20,15 +20,14 @@ Json = dict[str, Any]
 
 def with_image(context: RequestContext, spec: Spec, must_exist: bool) -> Spec:
     """If no node has the image, this is a 404, upon which a client pulls it and tries again."""
-    catalog, nodes = context.queries.images, context.queries.nodes
-    ids = catalog.ids(spec.image)
-    nodes_pull = not context.abilities.has(Feature.IMAGES)
-    if must_exist and not (ids or nodes_pull) and nodes.cluster().complete and nodes.has_engine():
-        raise HttpError(404, f"No such image: {full_name(spec.image)}")
-    credentials = context.app.credentials.get(
-        (context.caller.name, split_name(spec.image)[0]), EMPTY
-    )
-    return replace(catalog.pinned(spec), registry_auth=credentials)
+    images, nodes = context.images(), context.queries.nodes
+    if not context.abilities.has(Feature.IMAGES):  # That cluster's nodes pull for themselves.
+        return spec
+    if (found := images.pinned(spec)) is None:
+        if must_exist and nodes.cluster().complete and nodes.has_engine():
+            raise HttpError(404, f"No such image: {full_name(spec.image)}")
+        found = images.unpinned(spec)
+    return replace(found, registry_auth=credentials.remembered(context, spec.image))
 
 
 def check_sites(context: RequestContext, spec: Spec) -> None:

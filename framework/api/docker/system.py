@@ -86,7 +86,9 @@ async def info(context: RequestContext, request: Request) -> Response:
             "ContainersRunning": running,
             "ContainersPaused": paused,
             "ContainersStopped": phases.total() - running - paused,
-            "Images": queries.images.count_named(),
+            "Images": len(
+                {queries.images.ids(name)[0] for name in context.images().all_tags().values()}
+            ),
             "Driver": "stower",
             "DriverStatus": status,
             "NCPU": total.milli_cpus // WHOLE,

@@ -37,11 +37,11 @@ async def create(context: RequestContext, request: Request) -> Response:
         for power, option in permissions.volume_powers(form.Driver, form.DriverOpts):
             permissions.require(power, option, context.allowed)
     name = shared.checked_name(VOLUME, form.Name or secrets.token_hex(32))
-    return Response.of(_view(context, await shared.create(context, VOLUME, name, body)), 201)
+    return Response.of(view_of(context, await shared.create(context, VOLUME, name, body)), 201)
 
 
 async def inspect(context: RequestContext, request: Request, name: str) -> Response:
-    return Response.of(_view(context, _find(context, name)))
+    return Response.of(view_of(context, _find(context, name)))
 
 
 async def remove(context: RequestContext, request: Request, name: str) -> Response:
@@ -58,7 +58,7 @@ async def list_volumes(context: RequestContext, request: Request) -> Response:
     def entry(name: str) -> Json | None:
         if (found := shared.look_up(context, VOLUME, name)) is None:
             return None
-        view = _view(context, found)
+        view = view_of(context, found)
         chosen = (
             filters.matches("name", view["Name"], found.given_name)
             and shared.may_be_chosen(context, filters, found)
@@ -138,7 +138,7 @@ async def _mounted(context: RequestContext) -> set[str]:
     return {name async for page in pages for names in page for name in names}
 
 
-def _view(context: RequestContext, found: Found) -> Json:
+def view_of(context: RequestContext, found: Found) -> Json:
     config = found.config
     unplaced = {
         "CreatedAt": show_time(found.record.created_at)[:19] + "Z" if found.record else "",

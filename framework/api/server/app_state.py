@@ -1,5 +1,6 @@
 """What all requests share: the way to the core and back, and what is kept between requests."""
 
+from collections import Counter
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
@@ -82,7 +83,9 @@ class AppState:
         self.watchers = Watchers()
         self.deliveries = Deliveries()
         self.cut_revoked: Callable[[], object] = lambda: None
-        self.naming: dict[str, list[str]] = {}  # These users are about to give each image name.
+        # A cluster that listens on neither TCP nor a public socket is one person's.
+        self.has_many_users = home.secured or bool(settings.public_socket)
+        self.private_pulls: Counter[str] = Counter()  # These bring new names, with credentials.
         self.credentials: dict[tuple[str, str], Payload] = {}  # The key is a user and a repository.
         self.sizes: dict[ContainerView, dict[str, int]] = {}  # These terminals have yet to start.
         self._turns: WeakValueDictionary[str, DeferredLock] = WeakValueDictionary()
@@ -154,6 +157,10 @@ class AppState:
         self.events.add_notice(
             Notice(action, now, container.definition, container.status, attributes)
         )
+
+    def name_turn(self, image: str) -> DeferredLock:
+        """Return the lock that a push holds while it has borrowed an image's plain name."""
+        return self._turns.setdefault(image, DeferredLock())
 
     def turn(self, container: ContainerView) -> DeferredLock:
         """Return the lock for changes to one container that take several steps."""

@@ -7,6 +7,7 @@ from stower.framework.api.translate.views import without_keys
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import Code, Command, Refusal
 from stower.framework.core.model.viewer import Viewer
+from stower.framework.core.queries.image_view import ImageView
 from stower.framework.core.queries.reasons import Reasons
 
 _STATUSES = {
@@ -54,6 +55,9 @@ class RequestContext:
     def containers(self) -> list[ContainerView]:
         """Return the containers that the caller may see, oldest first."""
         return self.queries.containers.of_user(self.user)
+
+    def images(self) -> ImageView:
+        return self.queries.images.seen_by(self.viewer)
 
     def reasons(self) -> Reasons:
         return self.queries.reasons(self.reactor.seconds())

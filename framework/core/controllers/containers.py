@@ -6,7 +6,7 @@ from stower.common.docker.signals import HARMLESS, SIGTERM
 from stower.common.model.protocol import SIGKILL
 from stower.common.model.values import replace
 from stower.common.runtime.step import Context
-from stower.framework.core.controllers.catalog import note_image_use
+from stower.framework.core.controllers.images import note_image_use
 from stower.framework.core.lifecycle.blocking import Blocking
 from stower.framework.core.lifecycle.exits import result_of_cancelling
 from stower.framework.core.lifecycle.replies import Until

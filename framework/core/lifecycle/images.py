@@ -4,7 +4,9 @@ Otherwise a node would look for a private name in a registry.
 """
 
 from stower.common.docker.images import full_name
+from stower.common.docker.names import private_image
 from stower.common.model.protocol import DOCKER, HOST
+from stower.common.model.values import replace
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
 
@@ -13,9 +15,14 @@ def pin_image(state: ClusterState, container: Container) -> None:
     spec = container.spec
     if spec.image_ids or spec.image == HOST or container.status.has_files:
         return
-    is_known = state.inventory.named and full_name(spec.image) in state.inventory.named
-    if is_known and (pinned := state.images.pinned(spec)).image_ids:
-        state.set_spec(container, pinned)
+    name, images = full_name(spec.image_reference), state.images
+    if not images.is_current(name):
+        return
+    if spec.confined and not images.admits(name, spec.user):
+        # Another user has brought a private image by that name, which a node must not run.
+        state.set_spec(container, replace(spec, image_on_engines=private_image(spec.user, name)))
+    else:
+        state.set_spec(container, images.pinned(spec))
 
 
 def pin_waiting_images(state: ClusterState) -> None:

@@ -137,13 +137,40 @@ class TagImage(Command, frozen=True):
 
     name: str
     ids: tuple[str, ...]
-    owner: str = ""  # This is set if an ordinary user asks.
-    pulled: bool = False
+    owner: str = ""  # With no owner, the name is everyone's.
     made: bool = False
 
 
+class NotePull(Command, frozen=True):
+    """A user has pulled a name, which now stands for these images."""
+
+    name: str
+    ids: tuple[str, ...]
+    digest: str
+    user: str
+    is_public: bool  # The pull needed no credentials.
+    is_new: bool  # The name meant nothing before.
+
+
+class HideImage(Command, frozen=True):
+    """A node is about to have this name for an image that nobody may get by it.
+
+    The image is one that is being pushed, or with no ids one that is being pulled.
+    """
+
+    name: str
+    ids: tuple[str, ...] = ()
+    undo: bool = False
+
+
+class SetImageUsers(Command, frozen=True):
+    name: str
+    add: tuple[str, ...] = ()
+    remove: tuple[str, ...] = ()  # Removing EVERYONE leaves the name to its owner alone.
+
+
 class NoteDigest(Command, frozen=True):
-    """The name has been pulled or pushed, and its registry has the image under this digest."""
+    """The name has been pushed, and its registry has the image under this digest."""
 
     name: str
     digest: str
@@ -221,6 +248,9 @@ ClusterCommand = (
     | RemoveShared
     | ReleaseVolume
     | TagImage
+    | NotePull
+    | HideImage
+    | SetImageUsers
     | NoteDigest
     | ForgetNode
     | DrainNode

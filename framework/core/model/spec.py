@@ -107,5 +107,9 @@ class Spec(JobOptions, frozen=True):
         return other.user == self.user or not self.is_private
 
     @property
+    def image_reference(self) -> str:
+        return self.image_on_engines or self.image
+
+    @property
     def image_is_local(self) -> bool:
         return bool(self.image_ids) and not self.image_digest

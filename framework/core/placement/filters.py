@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from enum import Enum
 
 from stower.common.docker.images import split_name
+from stower.common.docker.names import image_owner
 from stower.common.model.protocol import DOCKER, GPUS, IMAGE
 from stower.common.model.resources import WHOLE, gpus_fit, split_gpus
 from stower.framework.core.model.rules import Rule
@@ -225,14 +226,19 @@ def named_by(affinity: Rule, node: NodeState) -> Iterator[Container]:
 
 def _is_met(affinity: Rule, node: NodeState) -> bool:
     if affinity.key == "image":
-        return affinity.finds(_image_names(node)) != affinity.negated
+        return affinity.finds(_image_names(node, affinity.user)) != affinity.negated
     possible = node.plans or node.containers.may_match(affinity)
     return bool(possible and any(named_by(affinity, node))) != affinity.negated
 
 
-def _image_names(node: NodeState) -> Iterator[str]:
+def _image_names(node: NodeState, user: str) -> Iterator[str]:
+    """With a user, leave out the images that have only other users' private names."""
     for (kind, image_id), holding in node.inventory.items():
-        if kind == IMAGE:
+        if kind != IMAGE:
+            continue
+        owned = map(image_owner, holding.names)
+        names = [name for owner, name in owned if not user or owner in ("", user)]
+        if names or not user:
             digits = image_id.removeprefix("sha256:")
-            yield from (image_id, digits, digits[:12], *holding.names)
-            yield from (split_name(name)[0] for name in holding.names)
+            yield from (image_id, digits, digits[:12], *names)
+            yield from (split_name(name)[0] for name in names)

@@ -1,6 +1,9 @@
 """Which one image each name means, and what a container's image is called on a node."""
 
+from collections.abc import Iterable
+
 from stower.common.docker.images import full_name, split_name
+from stower.common.docker.names import image_owner
 from stower.common.model.protocol import IMAGE
 from stower.common.model.values import replace
 from stower.framework.core.model.images import Tag
@@ -36,6 +39,30 @@ class ImageNames:
         newest = max(candidates, key=lambda image_id: self._inventory.content(image_id).created)
         return [each for each in candidates if self._inventory.are_same(each, newest)]
 
+    def is_current(self, name: str) -> bool:
+        """Return whether a name on engines stands for any image that is not outdated."""
+        return name in self._inventory.named and bool(self._candidates(name))
+
+    def current_names(self, ids: Iterable[str]) -> set[str]:
+        """Return the names that mean an image in the cluster, and not only on some node."""
+        wanted = set(ids)
+        names = self._inventory.names(wanted)
+        return {name for name in names if not wanted.isdisjoint(self.ids(name))}
+
+    def owner(self, name: str) -> str:
+        """A private name tells its owner even if a restore has taken away its record."""
+        return image_owner(name)[0] or self.tag(name).owner
+
+    def admits(self, name: str, user: str) -> bool:
+        """Return whether an ordinary user may use a name on engines.
+
+        A digest counts only if it was pulled as such, since a node may have it for any reason.
+        """
+        tag, owner = self.tag(name), image_owner(name)[0]
+        if owner:
+            return user == owner or (bool(tag.owner) and tag.admits(user))
+        return tag.admits(user) and (tag.pulled or "@" not in name)
+
     def rival_nodes(self, reference: str) -> list[str]:
         """Return the nodes on which a name means another image than it does in the cluster."""
         name = full_name(reference)
@@ -69,6 +96,8 @@ class ImageNames:
         """Return the name by which a node can pull the very image, if a registry has it."""
         ids, repository = self.ids(reference), split_name(reference)[0]
         digest = self.tag(full_name(reference)).digest
+        if image_owner(repository)[0]:  # Only a push brings a user's own image to a registry.
+            return f"{image_owner(repository)[1]}@{digest}" if digest else ""
         # On the containerd store an image's id is its digest.
         if digest and (digest in ids or f"{repository}@{digest}" in self._inventory.names(ids)):
             return f"{repository}@{digest}"
@@ -80,7 +109,7 @@ class ImageNames:
 
     def pinned(self, spec: Spec) -> Spec:
         """As in Docker, a container keeps the image that the name means now, whatever follows."""
-        if not (ids := self.ids(spec.image)):
+        if not (ids := self.ids(spec.image_reference)):
             return spec
         content = self._inventory.content(ids[0])
         return replace(
@@ -88,7 +117,7 @@ class ImageNames:
             image_ids=tuple(ids),
             image_fingerprint=content.fingerprint,
             image_architecture=content.architecture,
-            image_digest=self.digest_of(spec.image),
+            image_digest=self.digest_of(spec.image_reference),
         )
 
     def reference_on(self, node: NodeState, spec: Spec) -> tuple[str, str]:
@@ -97,7 +126,7 @@ class ImageNames:
         A node pulls a name that it lacks, so an image that no registry has goes by its id.
         """
         if not spec.image_ids:
-            return spec.image, ""
+            return spec.image_reference, ""
         if held := node.held_image(spec.image_ids, spec.image_fingerprint):
             return held, ""
         if not spec.image_digest:
@@ -110,7 +139,7 @@ class ImageNames:
         A name that somebody gave to another image on that engine stays, for it may be all that
         keeps that image from being pruned.
         """
-        name = full_name(spec.image)
+        name = full_name(spec.image_reference)
         if (
             "@" in name
             or name not in self._inventory.named
@@ -130,8 +159,3 @@ class ImageNames:
             for node, image_id in self._inventory.named.get(name, {}).items()
             if image_id in tag.outdated
         ]
-
-    def giver(self, name: str) -> Tag:
-        """Return who gave a name. It is nobody's once it has been changed on an engine."""
-        tag, ids = self.tag(name), self.ids(name)
-        return tag if not ids or not set(ids).isdisjoint(tag.ids) else Tag()
