@@ -141,9 +141,9 @@ def _upgrade_statuses(header: dict[str, Any]) -> None:
 def _upgrade_pulls(entry: dict[str, Any]) -> None:
     """In format 1, a pull is a TagImage with a flag."""
     for event in msgspec.convert(entry.get("events", []), list[Any]):
-        if isinstance(event, dict) and event.get("type") == "TagImage" and event.pop("pulled", 0):
+        if isinstance(event, dict) and event.get("type") == "tag_image" and event.pop("pulled", 0):
             user = event.pop("owner", "")
-            event.update(type="NotePull", digest="", user=user, is_public=True, is_new=True)
+            event.update(type="note_pull", digest="", user=user, is_public=True, is_new=True)
 
 
 def _parse(text: str, latest: float | None) -> Header | Entry:

@@ -10,6 +10,7 @@ import time
 import grpc
 import pytest
 
+from stower.common.docker.names import engine_name, private_image
 from stower.common.model import protocol
 from stower.common.model.resources import Resources
 from stower.common.rpc import channels, wire
@@ -18,6 +19,7 @@ from stower.common.trust.bundle import Bundle
 from stower.common.trust.identity import Role
 from stower.framework.api import routes
 from stower.proto import stower_pb2
+from tests.support.archives import archive_of
 from tests.support.secured import Secured
 from tests.support.tools import until
 
@@ -26,7 +28,8 @@ MARK = "annsown"
 BOX, ARRAY, NETWORK, VOLUME, IMAGE = (
     f"{MARK}-{each}" for each in ("box", "array", "net", "vol", "image")
 )
-SEEN, HIDDEN, DENIED, TAKEN = "answered with nothing of hers", 404, 403, 409
+SEEN, HIDDEN, DENIED = "answered with nothing of hers", 404, 403
+HIS_OWN = "makes a thing of his own by her name"
 JOIN = {"Container": BOX}
 
 # By route: what another user gets who aims it at Ann's things, and the query and body for that.
@@ -38,9 +41,10 @@ RULES = {
         for name in ("summary", "nodes", "queue", "containers")
     },
     **dict.fromkeys(["GET /dashboard/api/containers/{}", "GET /dashboard/{}"], (HIDDEN,)),
+    "GET /system/df": (SEEN,),
     "GET /events": (SEEN, "since=1&until={now}"),
     "GET /containers/json": (SEEN, "all=1"),
-    "POST /containers/create": (TAKEN, f"name={BOX}", {"Image": "busybox"}),
+    "POST /containers/create": (HIS_OWN, f"name={BOX}", {"Image": "busybox"}),
     "POST /containers/prune": (SEEN,),
     "POST /images/prune": (SEEN, 'filters={{"dangling":["false"]}}'),
     "POST /build/prune": (SEEN,),
@@ -58,17 +62,20 @@ RULES = {
         ["POST /exec/{}/start", "POST /exec/{}/resize", "GET /exec/{}/json"], (HIDDEN,)
     ),
     "POST /commit": (HIDDEN, f"container={BOX}"),
-    # Images are everyone's to use.
+    **dict.fromkeys(["GET /images/json", "GET /stower/v1/images"], (SEEN,)),
     **dict.fromkeys(
-        ["GET /images/json", "GET /images/{}/json", "GET /images/{}/history", "GET /images/{}/get"],
-        (200,),
+        ["GET /images/{}/json", "GET /images/{}/history", "GET /images/{}/get"], (HIDDEN,)
     ),
-    "GET /images/get": (200, f"names={IMAGE}"),
-    "POST /images/{}/tag": (DENIED, f"repo={IMAGE}"),
-    "DELETE /images/{}": (DENIED, "force=1"),
-    "POST /images/create": (DENIED, f"fromSrc=-&repo={IMAGE}"),
-    "POST /images/load": (DENIED, "", "her image"),
-    "POST /build": (DENIED, f"t={IMAGE}"),
+    **dict.fromkeys(
+        ["PUT /stower/v1/images/{}/users", "DELETE /stower/v1/images/{}/users"], (HIDDEN,)
+    ),
+    "POST /stower/v1/images/{}/publish": (DENIED,),
+    "GET /images/get": (HIDDEN, "names={image}"),
+    "POST /images/{}/tag": (HIDDEN, "repo=stolen"),
+    "DELETE /images/{}": (HIDDEN, "force=1"),
+    "POST /images/create": (HIS_OWN, f"fromSrc=-&repo={IMAGE}", "an archive"),
+    "POST /images/load": (HIS_OWN, "", "her image"),
+    "POST /build": (HIS_OWN, f"t={IMAGE}", "an archive"),
     # These go to a registry, with the caller's own credentials. The engine can reach none.
     "GET /images/search": (400, "term=localhost:1/x"),
     "POST /auth": (500, "", {"username": "x", "password": "x", "serveraddress": "localhost:1"}),
@@ -82,8 +89,8 @@ RULES = {
         ["GET /networks/{}", "DELETE /networks/{}", "GET /volumes/{}", "DELETE /volumes/{}"],
         (HIDDEN,),
     ),
-    "POST /networks/create": (DENIED, "", {"Name": NETWORK}),
-    "POST /volumes/create": (DENIED, "", {"Name": VOLUME}),
+    "POST /networks/create": (HIS_OWN, "", {"Name": NETWORK}),
+    "POST /volumes/create": (HIS_OWN, "", {"Name": VOLUME}),
     "POST /networks/{}/connect": (HIDDEN, "", {"Container": "bobs"}),
     "POST /networks/{}/disconnect": (HIDDEN, "", JOIN),
     **{
@@ -99,7 +106,7 @@ RULES = {
         {"Image": "busybox", "HostConfig": {"NanoCpus": 2 * 10**9}},
     ),
     "GET /stower/v1/why/{}": (HIDDEN,),
-    "POST /stower/v1/arrays": (TAKEN, f"name={ARRAY}&count=1", {"Image": "busybox"}),
+    "POST /stower/v1/arrays": (HIS_OWN, f"name={ARRAY}&count=1", {"Image": "busybox"}),
     **{
         route.replace(" ", " /stower/v1/arrays/{}"): (HIDDEN,)
         for route in ("GET ", "DELETE ", "POST /wait", "POST /stop", "POST /kill")
@@ -159,6 +166,7 @@ def cluster(both_engines, tmp_path_factory):
             "run", "-d", "--name=bobs", "-l", "stower.time-limit=1h", "busybox", "sleep", "999"
         )
         cluster.exec_id = ann.api.call("POST", f"/containers/{BOX}/exec", {"Cmd": ["true"]})["Id"]
+        cluster.archive = archive_of({"Dockerfile": "FROM busybox"})
         cluster.her_image = ann.docker("save", IMAGE, text=False).stdout
         elsewhere = tmp_path_factory.mktemp("elsewhere")
         Authority.create(elsewhere)
@@ -207,26 +215,40 @@ def connect(cluster, person):
     return http.client.HTTPSConnection("127.0.0.1", cluster.port, context=context, timeout=30)
 
 
-def ask(cluster, person, route):
+def spellings(cluster):
+    """Yield each way to write the names of Ann's things: as she does, and as others might try."""
+    plain = {"/images": IMAGE, "/networks": NETWORK, "/volumes": VOLUME, "/arrays": ARRAY, "": BOX}
+    yield plain
+    yield {kind: f"ann/{name}" for kind, name in plain.items()}
+    yield plain | {
+        "/images": private_image("ann", IMAGE),
+        "/networks": engine_name("ann", NETWORK),
+        "/volumes": engine_name("ann", VOLUME),
+        "": cluster.inspect(f"ann/{BOX}")["Stower"]["NameOnNode"],
+    }
+    yield plain | {
+        "/images": cluster.people["ann"].api.call("GET", f"/images/{IMAGE}/json")["Id"][7:19],
+        "/networks": cluster.api.call("GET", f"/networks/ann/{NETWORK}")["Id"],
+        "": cluster.inspect(f"ann/{BOX}")["Id"],
+    }
+
+
+def ask(cluster, person, route, names=None):
     _, query, body = RULES[route] + (None, "", None)[len(RULES[route]) :]
     method, path = route.split()
     things = {
         "/exec": cluster.exec_id,
         "/push": "localhost:1/x",
         "/distribution": "localhost:1/x",
-        "/images": IMAGE,
-        "/networks": NETWORK,
-        "/volumes": VOLUME,
-        "/arrays": ARRAY,
         "/nodes": "n1",
+        **(names := names or next(spellings(cluster))),
     }
-    hers = (
-        BOX
-        if path.startswith("/containers")
-        else next((things[each] for each in things if each in path), BOX)
-    )
-    data = cluster.her_image if body == "her image" else json.dumps(body)
-    target = f"{path.replace('{}', hers)}?{query.format(now=int(time.time()))}"
+    is_container = path.startswith("/containers")
+    hers = names[""] if is_container else next(things[each] for each in things if each in path)
+    archives = {"her image": cluster.her_image, "an archive": cluster.archive}
+    data = archives[body] if isinstance(body, str) else json.dumps(body)
+    query = query.format(now=int(time.time()), image=names["/images"])
+    target = f"{path.replace('{}', hers)}?{query}"
     with contextlib.closing(connect(cluster, person)) as connection:
         with contextlib.suppress(BrokenPipeError):
             connection.request(method, target, data, {"X-Registry-Auth": "e30="})
@@ -240,13 +262,16 @@ def test_every_route_and_rpc_has_a_rule():
 
 
 def test_another_user_can_neither_see_nor_touch(cluster, both_engines):
-    found = {}
+    rules = {route: rule[0] for route, rule in RULES.items() if rule[0] != HIS_OWN}
     with nothing_changes(cluster, both_engines[0]):
-        for route, (expected, *_) in RULES.items():
-            status, body = ask(cluster, cluster.people["user"], route)
-            clean = status == 200 and MARK.encode() not in body and b'"ann"' not in body
-            found[route] = SEEN if expected == SEEN and clean else status
-    assert found == {route: rule[0] for route, rule in RULES.items()}
+        for number, names in enumerate(spellings(cluster)):
+            found = {}
+            for route, expected in rules.items():
+                if number == 0 or expected == HIDDEN:
+                    status, body = ask(cluster, cluster.people["user"], route, names)
+                    clean = status == 200 and MARK.encode() not in body and b'"ann"' not in body
+                    found[route] = SEEN if expected == SEEN and clean else status
+            assert found == {route: rules[route] for route in found}, names
 
 
 @pytest.mark.parametrize("who", ["ann", "operator"])
@@ -254,6 +279,8 @@ def test_the_owner_and_an_operator_do_see(cluster, who):
     """Or the test above would pass on a cluster that shows nothing to anyone."""
     listings = [
         "/containers/json",
+        "/images/json",
+        "/system/df",
         "/networks",
         "/volumes",
         "/stower/v1/queue",
@@ -349,3 +376,38 @@ def test_a_certificate_cannot_act_as_another(
     with nothing_changes(cluster, both_engines[0]):
         code, details = call(cluster, cluster.people[who], method, *messages)
     assert code == grpc.StatusCode.PERMISSION_DENIED and complaint in details
+
+
+def things_of(person):
+    """Return all that a user has, but for what changes with time alone."""
+    call = person.api.call
+    return [
+        [
+            (each["Id"], each["Names"], each["State"])
+            for each in call("GET", "/containers/json", all=1)
+        ],
+        *(call("GET", path) for path in ("/images/json", "/networks", "/volumes")),
+        *(call("GET", f"/stower/v1/{name}") for name in ("arrays", "images")),
+    ]
+
+
+def test_a_user_who_chooses_all_her_names_gets_his_own_and_every_route_leaves_hers(cluster):
+    ann, twin = cluster.people["ann"], cluster.add_user("twin")
+    before = things_of(ann)
+    for route in (route for route, rule in RULES.items() if rule[0] == HIS_OWN):
+        status, body = ask(cluster, twin, route)
+        assert status in (200, 201) and b'"error"' not in body, (route, body)
+    for path in ("/containers/{}/json", "/images/{}/json", "/networks/{}", "/stower/v1/arrays/{}"):
+        answers = [ask(cluster, person, f"GET {path}") for person in (ann, twin)]
+        assert [status for status, _ in answers] == [200, 200] and answers[0] != answers[1], path
+    for path in ("/containers/{}/json", "/networks/{}", "/volumes/{}", "/stower/v1/arrays/{}"):
+        status, body = ask(cluster, cluster.people["operator"], f"GET {path}")
+        assert status == 400 and b"write one of ann/" in body, path
+    # What he does from here on is to his own things, so a wait would last and a rename would hide.
+    skipped = ("/wait", "/attach", "/rename", "/certificate")
+    for route in sorted(RULES, key=lambda each: (each.startswith("DELETE"), "prune" in each)):
+        if RULES[route][0] != HIS_OWN and not route.endswith(skipped):
+            assert b'"ann"' not in ask(cluster, twin, route)[1], route
+    assert things_of(ann) == before
+    assert twin.api.call("GET", "/containers/json", all=1) == []
+    assert twin.api.call("GET", "/volumes")["Volumes"] == []

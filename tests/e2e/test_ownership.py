@@ -1,12 +1,10 @@
 """What one user can reach of another's through a request of their own, with a real engine."""
 
 import contextlib
-import io
 import json
 import os
 import resource
 import stat
-import tarfile
 import tempfile
 
 import docker
@@ -28,7 +26,7 @@ def cluster(both_engines):
         options = [
             f"--record={public}/recording",
             f"--public-socket={public}/docker.sock",
-            "--user-allow=carl=capabilities",
+            "--user-allow=carl=capabilities,host-processes",
             "--max-priority=carl=5",
             "--cpu-quota=carl=1",
             "--max-user-containers=20",
@@ -64,9 +62,9 @@ def refusal(person, path, body=None, **query):
         ("--ipc container:pg", "No such container: pg"),
         ("--network hers", "network hers not found"),
         ("--network {host_network}", "NetworkMode=host needs the operator's leave"),
-        ("-v data:/x", "volume name data is in use by another user"),
-        ("--mount src=direct,dst=/x", "volume name direct is in use by another user"),
-        ("-v {anonymous}:/x", "is in use by another user"),
+        ("--network ann/hers", "network ann/hers not found"),
+        ("--volumes-from ann/pg", "No such container: ann/pg"),
+        ("-v ann/data:/x", "to mount a folder, give the absolute path"),
         (
             "--mount src=new,dst=/x,volume-opt=type=none,volume-opt=device=/,volume-opt=o=bind",
             "--allow host-mounts",
@@ -78,14 +76,12 @@ def refusal(person, path, body=None, **query):
         ("--annotation a=b", "Annotations is for operators only"),
         ("-l stower.user=ann", "only an operator may act for another user"),
         ("-l stower.priority=1", "the highest for bob is 0"),
-        ("--name pg", 'The name "pg" is in use by another user'),
     ],
 )
 def test_a_create_that_reaches_past_its_user_is_refused(cluster, options, complaint):
     pg = cluster.inspect("pg")
     known = {
         "id": pg["Id"],
-        "anonymous": next(each["Name"] for each in pg["Mounts"] if each["Name"] != "data"),
         "host_network": cluster.api.call("GET", "/networks/host")["Id"][:12],
     }
     before = cluster.names(), cluster.api.call("GET", "/volumes")
@@ -94,6 +90,26 @@ def test_a_create_that_reaches_past_its_user_is_refused(cluster, options, compla
     ).stderr
     assert complaint in said
     assert (cluster.names(), cluster.api.call("GET", "/volumes")) == before
+
+
+def test_a_volumes_name_on_its_node_leads_another_user_to_a_new_volume(cluster, both_engines):
+    names = both_engines[0].docker("volume", "ls", "-q").stdout.split()
+    assert len(names) == 3
+    cluster.ann.docker("exec", "pg", "touch", "/data/hers", "/anonymous/hers")
+    mounts = [f"--mount=src={name},dst=/v/{number}" for number, name in enumerate(names)]
+    found = cluster.bob.docker("run", "--rm", *mounts, "busybox", "find", "/v", "-type", "f")
+    assert found.stdout == ""
+    cluster.bob.docker("volume", "rm", *names)
+    assert both_engines[0].docker("volume", "ls", "-q").stdout.split() == names
+
+
+def test_only_with_leave_does_a_user_run_a_plain_process(cluster):
+    said = cluster.bob.stower("run", "host", "id", status=125).stderr
+    assert "--user-allow NAME=host-processes" in said
+    script = 'echo hi > "$STOWER_VOLUME_OUT/f"; cat out/f'
+    ran = cluster.carl.stower("run", "--rm", "-v", "out:/out", "host", "sh", "-c", script)
+    assert ran.stdout == "hi\n"
+    cluster.stower("run", "--rm", "host", "true")
 
 
 def test_the_same_references_work_within_one_user(cluster):
@@ -147,59 +163,6 @@ def test_an_affinity_does_not_find_anothers_container(cluster):
     assert "would wait" in cluster.bob.stower(*ask).stdout
 
 
-def archive(**files):
-    buffer = io.BytesIO()
-    with tarfile.open(fileobj=buffer, mode="w") as made:
-        for name, content in files.items():
-            entry = tarfile.TarInfo(name)
-            entry.size = len(content)
-            made.addfile(entry, io.BytesIO(content))
-    return buffer.getvalue()
-
-
-def test_an_image_is_its_makers_to_change_until_another_relies_on_it(cluster):
-    ann, bob = cluster.ann, cluster.bob
-
-    def build(person, name, status=0):
-        return person.docker(
-            "build", "-t", name, "-", input=f"FROM busybox\nENV BY={id(person)}", status=status
-        )
-
-    build(ann, "app")
-    build(ann, "app")
-    ann.docker("load", input=ann.docker("save", "app", text=False).stdout, text=False)
-    bob.docker("create", "--name=mine", "busybox")
-    for name in ("app", "docker.io/library/busybox"):
-        for words in (["tag", "busybox", name], ["rmi", "-f", name], ["commit", "mine", name]):
-            assert "is not yours" in bob.docker(*words, status=1).stderr
-        assert "is not yours" in build(bob, name, status=1).stderr
-    listed = json.dumps([{"repotags": ["busybox:latest"]}]).encode()
-    said = bob.docker("load", input=archive(**{"a/../manifest.json": listed}), text=False, status=1)
-    assert b"is not yours" in said.stderr
-    assert "made by the user ann" in bob.docker("create", "--name=relies", "app").stderr
-    assert "relies on" in ann.docker("rmi", "-f", "app", status=1).stderr
-    assert "relies on" in build(ann, "app", status=1).stderr
-    bob.docker("rm", "relies")
-    ann.docker("rmi", "app")
-
-
-def test_a_pulled_name_is_nobodys_once_a_second_user_has_used_it(cluster, registries):
-    ann, bob, name = cluster.ann, cluster.bob, "localhost:5000/base"
-    cluster.docker("tag", "busybox", name)
-    cluster.docker("push", name)
-    cluster.docker("rmi", name)
-    ann.docker("pull", name)
-    ann.docker("build", "-t", name, "-", input="FROM busybox\nENV BY=ann")
-    assert "made by the user ann" in bob.docker("build", "-", input=f"FROM {name}").stdout
-    bob.docker("pull", name)
-    assert "BY=ann" not in bob.docker("run", "--rm", name, "env").stdout
-    assert "is not yours" in ann.docker("tag", "busybox", name, status=1).stderr
-    cluster.docker("rmi", name)
-    ann.docker("pull", name)
-    bob.docker("run", "--rm", name, "true")
-    assert "is not yours" in ann.docker("tag", "busybox", name, status=1).stderr
-
-
 def test_a_user_can_clear_away_what_they_have_left(cluster):
     dora = cluster.add_user("dora")
     before = cluster.docker("images", "-q").stdout, cluster.docker("volume", "ls").stdout
@@ -218,7 +181,6 @@ def test_compose_and_docker_py_work_for_an_ordinary_user(cluster, tmp_path, monk
     (tmp_path / "compose.yaml").write_text(json.dumps(project))
     compose = [tool("docker-compose"), "--project-directory", tmp_path, "-p", "app"]
     assert "composed" in run(*compose, "up", env=cluster.ann.env).stdout
-    assert "in use by another user" in run(*compose, "up", env=cluster.bob.env, status=1).stderr
     run(*compose, "down", "-v", env=cluster.ann.env)
     for name in ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)

@@ -87,11 +87,12 @@ def as_one_list(
         tags = [name for name in names if "@" not in name]
         # One image has several ids where the engines differ, and each name is listed once.
         unlisted = [tag for tag in tags if tag not in listed]
-        if (tags and not unlisted) or (patterns and not names):
+        has_tags = any(tag != _NO_NAME for tag in image["RepoTags"] or ())
+        by_digest = not has_tags or any("@" in pattern for pattern in patterns)
+        if (tags and not unlisted) or (patterns and not (names if by_digest else tags)):
             continue
         listed.update(unlisted)
         # Engines differ in how they say that an image has no name, and their way is kept.
-        has_tags = any(tag != _NO_NAME for tag in image["RepoTags"] or ())
         image["RepoTags"] = unlisted or ([_NO_NAME] if has_tags else image["RepoTags"])
         if any("<none>" not in digest for digest in image["RepoDigests"] or ()):
             image["RepoDigests"] = [name for name in names if "@" in name]
