@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from stower.common.config.addresses import Endpoint
 from stower.common.config.settings import ExecutorSettings, NodeSettings
 from stower.common.errors import StowerError
-from stower.common.model.protocol import DOCKER, HOST, OpenStream
+from stower.common.model.protocol import DOCKER, HOST, AuthorityChanged, OpenStream
 from stower.common.rpc import tunnel, wire
 from stower.common.rpc.links import Links
 from stower.common.rpc.uplink import Uplink
@@ -99,6 +99,7 @@ class _Executor:
     ) -> None:
         self._daemon = daemon
         self._options = options
+        self._membership: Membership | None = None
         reactor, settings = daemon.reactor, options.settings
         gpus = machine.find_gpus(options.node, options.skip_gpus)
         node = machine.describe(
@@ -158,7 +159,7 @@ class _Executor:
     async def _connect(self) -> None:
         options = self._options
         if isinstance(options.master, Join):
-            membership = await _establish(self._daemon, options, options.master)
+            membership = self._membership = await _establish(self._daemon, options, options.master)
             self._daemon.end_with(membership.keep_renewed())
             self._uplink = membership.uplink
         else:
@@ -185,6 +186,9 @@ class _Executor:
         for event in events:
             if isinstance(event, Received) and isinstance(event.message, OpenStream):
                 spawn(tunnel.serve(self._uplink, event.message.token, self._streams.handle))
+            elif isinstance(event, Received) and isinstance(event.message, AuthorityChanged):
+                if self._membership is not None:
+                    self._membership.authority_changed(event.message.fingerprint)
             else:
                 self.loop.submit(event)
 

@@ -82,7 +82,6 @@ class AppState:
         self.events = EventLog()
         self.watchers = Watchers()
         self.deliveries = Deliveries()
-        self.cut_revoked: Callable[[], object] = lambda: None
         # A cluster that listens on neither TCP nor a public socket is one person's.
         self.has_many_users = home.secured or bool(settings.public_socket)
         self.private_pulls: Counter[str] = Counter()  # These bring new names, with credentials.
