@@ -134,9 +134,9 @@ def _add_user(args: argparse.Namespace) -> None:
     Authority(folder)  # Check that the authority is usable before any folder is created.
     if existing := next((name for name in FILES if os.path.lexists(args.out / name)), None):
         raise StowerError(f"{args.out / existing} exists; it was left as it is")
-    operators = config.build(
-        FrameworkSettings, config.Config(args, folder).given("framework")
-    ).operators
+    # Not `args`, whose NAME would be taken for the framework's setting of that name.
+    settings = config.Config(argparse.Namespace(config=None), folder).given("framework")
+    operators = config.build(FrameworkSettings, settings).operators
     if role is Role.USER and args.name in {"root", login_name(folder.stat().st_uid), *operators}:
         raise StowerError(
             f"{args.name} is an operator here, whose containers this would open; choose another "

@@ -50,7 +50,11 @@ RULES = {
     "POST /build/prune": (SEEN,),
     "DELETE /containers/{}": (HIDDEN, "force=1"),
     **{
-        route.replace(" ", " /containers/{}/"): (HIDDEN, "stdout=1&name=x&path=/&h=1&w=1", {})
+        route.replace(" ", " /containers/{}/"): (
+            HIDDEN,
+            "stdout=1&name=x&path=/&h=1&w=1&stream=0&t=0",
+            {},
+        )
         for route in (
             "POST start, POST wait, POST attach, GET json, GET logs, POST stop, POST restart, "
             "POST kill, POST rename, POST update, POST resize, GET stats, GET top, POST pause, "

@@ -157,7 +157,8 @@ def test_an_image_is_private_until_it_is_shared(cluster):
 
 
 def test_a_build_uses_its_own_users_cache_alone(cluster):
-    recipe = "FROM busybox AS one\nRUN head -c 9 /dev/urandom | md5sum > /x\nFROM one\nCOPY --from=one /x /y"
+    recipe = "FROM busybox AS one\nRUN head -c 9 /dev/urandom | md5sum > /x\n"
+    recipe += "FROM one\nCOPY --from=one /x /y"
 
     def built_by(person):
         assert "stower." not in build(person, "cached", recipe).stdout.replace("io.stower.user", "")

@@ -106,7 +106,7 @@ def test_a_volumes_name_on_its_node_leads_another_user_to_a_new_volume(cluster, 
 def test_only_with_leave_does_a_user_run_a_plain_process(cluster):
     said = cluster.bob.stower("run", "host", "id", status=125).stderr
     assert "--user-allow NAME=host-processes" in said
-    script = 'echo hi > "$STOWER_VOLUME_OUT/f"; cat out/f'
+    script = 'echo hi > "$STOWER_VOLUME_OUT/f"; cat "$STOWER_VOLUME_OUT/f"'
     ran = cluster.carl.stower("run", "--rm", "-v", "out:/out", "host", "sh", "-c", script)
     assert ran.stdout == "hi\n"
     cluster.stower("run", "--rm", "host", "true")

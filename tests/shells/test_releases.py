@@ -228,7 +228,7 @@ def test_a_cluster_starts_on_the_folder_and_has_its_logs_and_volumes():
     for name in ("stower.toml", "nodes.json", f"pool/{MACHINE}/machine.json"):
         (cluster.folder / name).unlink()
     with cluster:
-        assert set(cluster.names()) == set(CONTAINERS)
+        assert set(cluster.names()) == set(CONTAINERS) - {"anns"} | {"ann/anns"}
         logs = cluster.stower("logs", "ended-host")
         assert (logs.stdout, logs.stderr) == ("out\n", "err\n")
         until(lambda: cluster.inspect("runs-host")["State"]["ExitCode"] == 137)
