@@ -16,7 +16,7 @@ def cluster(both_engines):
     nodes = (f"name=n{n},cpus=2,engine={each.address}" for n, each in enumerate(both_engines, 1))
     with Secured(*nodes) as cluster:
         cluster.ann, cluster.bob = cluster.add_user("ann"), cluster.add_user("Bob.B")
-        cluster.boss = cluster.add_user("boss", "--operator")
+        cluster.boss = cluster.add_user("boss", "--role=operator")
         yield cluster
         cluster.clear()
     for engine in both_engines:
