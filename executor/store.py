@@ -25,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # The keys are (table, key) pairs. A value of None deletes the record.
 Changes = dict[tuple[str, str], bytes | None]
+# This table serves only after a restore of the framework, and would take very many files.
+_NOT_COPIED = "history"
 
 
 class ExecutorStore:
@@ -37,7 +39,7 @@ class ExecutorStore:
             write_rows(path, _without_orphans(rows))
             log.warning("%s was missing, and has been made again from %s", path, self._copy.folder)
         self._database = SqliteStore(reactor, path)
-        self._copy.replace(read_rows(path))
+        self._copy.replace([row for row in read_rows(path) if row[0] != _NOT_COPIED])
         self._worker = Worker(reactor)
 
     def load(self, table: str, kind: type[Record]) -> dict[str, Record]:
@@ -45,7 +47,11 @@ class ExecutorStore:
 
     async def write(self, writes: Writes) -> None:
         await self._database.write(writes)
-        changes = {at: None if value is None else encode(value) for at, value in writes.items()}
+        changes = {
+            at: None if value is None else encode(value)
+            for at, value in writes.items()
+            if at[0] != _NOT_COPIED
+        }
         await self._worker.run(lambda: self._copy.change(changes))
 
     def close(self) -> None:

@@ -104,6 +104,8 @@ async def _lead(
     saved, abilities = Saved.load(store), options.driver.abilities
     notes = {key: note.text for key, note in saved.driver.items()}
     _check_fit(saved, notes.get("name", NATIVE.driver), options)
+    if abilities.driver != NATIVE.driver:  # Only Stower's own nodes remember what they have run.
+        saved = replace(saved, restore=None)
     policy = replace(Policy.of(settings, options.pool), offer_seconds=options.driver.offer_seconds)
     core = FrameworkCore(now, saved, policy)
 
@@ -149,7 +151,7 @@ async def _lead(
     daemon.health.why_not_ready = lambda: _objection(store, core)
     daemon.health.measure = lambda: metrics.measure(app)
     trust = TrustKeeper(reactor, options.home, core.revocations, loop.submit)
-    ports = _listen(app, options.listen, store.fence, trust)
+    ports = _listen(app, options.listen, store.fence, trust, lambda: core.restore.is_gathering)
     if options.home.secured:
         daemon.end_with(trust.follow())
     daemon.end_with(loop.failed)
@@ -181,11 +183,17 @@ def _objection(store: Store, core: FrameworkCore) -> str:
 
 
 def _listen(
-    app: AppState, socket: str, fence: Callable[[], object], trust: TrustKeeper
+    app: AppState,
+    socket: str,
+    fence: Callable[[], object],
+    trust: TrustKeeper,
+    is_restoring: Callable[[], bool],
 ) -> list[Any]:
     """Return the ports that it listens on."""
     reactor, home, settings = app.reactor, app.home, app.settings
-    callers = Callers(home, settings.operators, app.queries.is_revoked, reactor.seconds)
+    callers = Callers(
+        home, settings.operators, app.queries.is_revoked, reactor.seconds, is_restoring
+    )
     audit = Audit(home.folder, lambda write: reactor.callLater(0, write))
     trust.headers.update(routes.HEADERS)
     server = Server(reactor, Dispatcher(app, callers, audit, fence), trust.headers, callers.party)

@@ -497,6 +497,7 @@ class Task(_message.Message):
     GATED_FIELD_NUMBER: _builtins.int
     LIMITED_FIELD_NUMBER: _builtins.int
     USER_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
     id: _builtins.str
     """Chosen by the framework, unique in the cluster, never used again. Like `container`, it is up
     to 200 letters, digits, "_", "." and "-", and starts with a letter or digit.
@@ -543,6 +544,8 @@ class Task(_message.Message):
     """The claim's CPUs and memory are its limits, whatever `config` says."""
     user: _builtins.str
     """The container's owner. On the default network, it reaches only that user's other containers."""
+    note: _builtins.bytes
+    """The node keeps this with the container, and returns it in a PastRun. It must hold no secret."""
     @_builtins.property
     def claim(self) -> Global___Claim:
         """Required."""
@@ -577,10 +580,11 @@ class Task(_message.Message):
         gated: _builtins.bool = ...,
         limited: _builtins.bool = ...,
         user: _builtins.str = ...,
+        note: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["claim", b"claim"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "env", b"env", "first_run", b"first_run", "gated", b"gated", "id", b"id", "image", b"image", "limited", b"limited", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag", "user", b"user"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["alias", b"alias", "api_version", b"api_version", "attachments", b"attachments", "claim", b"claim", "config", b"config", "container", b"container", "create_only", b"create_only", "env", b"env", "first_run", b"first_run", "gated", b"gated", "id", b"id", "image", b"image", "limited", b"limited", "note", b"note", "platform", b"platform", "registry_auth", b"registry_auth", "resume", b"resume", "shared", b"shared", "tag", b"tag", "user", b"user"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -777,6 +781,7 @@ class FrameworkCall(_message.Message):
     DRAIN_FIELD_NUMBER: _builtins.int
     PROCEED_FIELD_NUMBER: _builtins.int
     REVOKE_FIELD_NUMBER: _builtins.int
+    RECALL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_framework(self) -> Global___RegisterFramework: ...
     @_builtins.property
@@ -807,6 +812,8 @@ class FrameworkCall(_message.Message):
     def proceed(self) -> Global___Proceed: ...
     @_builtins.property
     def revoke(self) -> Global___Revoke: ...
+    @_builtins.property
+    def recall(self) -> Global___Recall: ...
     def __init__(
         self,
         *,
@@ -825,12 +832,13 @@ class FrameworkCall(_message.Message):
         drain: Global___Drain | None = ...,
         proceed: Global___Proceed | None = ...,
         revoke: Global___Revoke | None = ...,
+        recall: Global___Recall | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync", "revoke", b"revoke"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "recall", b"recall", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync", "revoke", b"revoke"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync", "revoke", b"revoke"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["accept", b"accept", "acknowledge", b"acknowledge", "decline", b"decline", "demand", b"demand", "drain", b"drain", "forget", b"forget", "kill", b"kill", "kind", b"kind", "proceed", b"proceed", "recall", b"recall", "reconcile", b"reconcile", "refresh", b"refresh", "register_framework", b"register_framework", "remove", b"remove", "reserve", b"reserve", "resync", b"resync", "revoke", b"revoke"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget", "drain", "proceed", "revoke"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_framework", "demand", "accept", "decline", "kill", "remove", "acknowledge", "reconcile", "resync", "reserve", "refresh", "forget", "drain", "proceed", "revoke", "recall"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1088,6 +1096,7 @@ class Remove(_message.Message):
     CONTAINER_FIELD_NUMBER: _builtins.int
     VOLUMES_FIELD_NUMBER: _builtins.int
     FRAMEWORK_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
     node: _builtins.str
     """Required."""
     container: _builtins.str
@@ -1096,6 +1105,8 @@ class Remove(_message.Message):
     """Delete the container's anonymous volumes too."""
     framework: _builtins.str
     """Set by the master."""
+    moved: _builtins.bool
+    """The container's work is to go on elsewhere. A PastRun repeats this."""
     def __init__(
         self,
         *,
@@ -1103,10 +1114,11 @@ class Remove(_message.Message):
         container: _builtins.str = ...,
         volumes: _builtins.bool = ...,
         framework: _builtins.str = ...,
+        moved: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "framework", b"framework", "node", b"node", "volumes", b"volumes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["container", b"container", "framework", b"framework", "moved", b"moved", "node", b"node", "volumes", b"volumes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1175,6 +1187,39 @@ class Reconcile(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___Reconcile: _TypeAlias = Reconcile  # noqa: Y015
+
+@_typing.final
+class Recall(_message.Message):
+    """For a framework that was restored from a backup: asks a node what has become of all its named
+    containers there, also those whose end it has acknowledged. Answered by Recalled. It is lost if
+    the node is, so ask again when the node is ready.
+    """
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    SINCE_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    """Required."""
+    since: _builtins.float
+    """Leave out the containers that were removed before this time."""
+    framework: _builtins.str
+    """Set by the master."""
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        since: _builtins.float = ...,
+        framework: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "node", b"node", "since", b"since"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Recall: _TypeAlias = Recall  # noqa: Y015
 
 @_typing.final
 class Resync(_message.Message):
@@ -1363,6 +1408,7 @@ class FrameworkEvent(_message.Message):
     REFRESH_FIELD_NUMBER: _builtins.int
     REVOKE_FIELD_NUMBER: _builtins.int
     AUTHORITY_CHANGED_FIELD_NUMBER: _builtins.int
+    RECALLED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def registered(self) -> Global___Registered: ...
     @_builtins.property
@@ -1391,6 +1437,8 @@ class FrameworkEvent(_message.Message):
     def revoke(self) -> Global___Revoke: ...
     @_builtins.property
     def authority_changed(self) -> Global___AuthorityChanged: ...
+    @_builtins.property
+    def recalled(self) -> Global___Recalled: ...
     def __init__(
         self,
         *,
@@ -1408,12 +1456,13 @@ class FrameworkEvent(_message.Message):
         refresh: Global___Refresh | None = ...,
         revoke: Global___Revoke | None = ...,
         authority_changed: Global___AuthorityChanged | None = ...,
+        recalled: Global___Recalled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["authority_changed", b"authority_changed", "claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["authority_changed", b"authority_changed", "claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "recalled", b"recalled", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["authority_changed", b"authority_changed", "claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["authority_changed", b"authority_changed", "claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "offer", b"offer", "recalled", b"recalled", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "removed", b"removed", "rescind", b"rescind", "reserved", b"reserved", "revoke", b"revoke", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "synced", "offer", "rescind", "update", "removed", "node_changed", "claim_changed", "holding_changed", "reserved", "refresh", "revoke", "authority_changed"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "synced", "offer", "rescind", "update", "removed", "node_changed", "claim_changed", "holding_changed", "reserved", "refresh", "revoke", "authority_changed", "recalled"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1710,6 +1759,107 @@ class Holding(_message.Message):
 Global___Holding: _TypeAlias = Holding  # noqa: Y015
 
 @_typing.final
+class Recalled(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    NODE_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    MORE_FIELD_NUMBER: _builtins.int
+    REACHES_BACK_TO_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_FIELD_NUMBER: _builtins.int
+    node: _builtins.str
+    """Required."""
+    more: _builtins.bool
+    """The answer goes on in another message."""
+    reaches_back_to: _builtins.float
+    """If set, the node has forgotten the containers that were removed before this time."""
+    framework: _builtins.str
+    @_builtins.property
+    def runs(self) -> _containers.RepeatedCompositeFieldContainer[Global___PastRun]: ...
+    def __init__(
+        self,
+        *,
+        node: _builtins.str = ...,
+        runs: _abc.Iterable[Global___PastRun] | None = ...,
+        more: _builtins.bool = ...,
+        reaches_back_to: _builtins.float = ...,
+        framework: _builtins.str = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["framework", b"framework", "more", b"more", "node", b"node", "reaches_back_to", b"reaches_back_to", "runs", b"runs"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Recalled: _TypeAlias = Recalled  # noqa: Y015
+
+@_typing.final
+class PastRun(_message.Message):
+    """A container that is or was on a node, and its latest run there."""
+
+    DESCRIPTOR: _descriptor.Descriptor
+
+    CONTAINER_FIELD_NUMBER: _builtins.int
+    FRAMEWORK_FIELD_NUMBER: _builtins.int
+    RUNS_FIELD_NUMBER: _builtins.int
+    STARTED_AT_FIELD_NUMBER: _builtins.int
+    FINISHED_AT_FIELD_NUMBER: _builtins.int
+    EXIT_CODE_FIELD_NUMBER: _builtins.int
+    OOM_KILLED_FIELD_NUMBER: _builtins.int
+    STOPPED_FIELD_NUMBER: _builtins.int
+    REMOVED_AT_FIELD_NUMBER: _builtins.int
+    MOVED_FIELD_NUMBER: _builtins.int
+    UPDATE_FIELD_NUMBER: _builtins.int
+    NOTE_FIELD_NUMBER: _builtins.int
+    container: _builtins.str
+    """Required."""
+    framework: _builtins.str
+    runs: _builtins.int
+    """How often it has been started on this node."""
+    started_at: _builtins.float
+    """0 if it never was."""
+    finished_at: _builtins.float
+    exit_code: _builtins.int
+    oom_killed: _builtins.bool
+    stopped: _builtins.bool
+    """The run ended after a Kill or a Remove that was meant to end it."""
+    removed_at: _builtins.float
+    """0 while the container is on the node."""
+    moved: _builtins.bool
+    """As in the Remove."""
+    note: _builtins.bytes
+    """From its latest Task, while the container is on the node."""
+    @_builtins.property
+    def update(self) -> Global___Update:
+        """Its task, if one is under way. The run has then not ended."""
+
+    def __init__(
+        self,
+        *,
+        container: _builtins.str = ...,
+        framework: _builtins.str = ...,
+        runs: _builtins.int = ...,
+        started_at: _builtins.float = ...,
+        finished_at: _builtins.float = ...,
+        exit_code: _builtins.int = ...,
+        oom_killed: _builtins.bool = ...,
+        stopped: _builtins.bool = ...,
+        removed_at: _builtins.float = ...,
+        moved: _builtins.bool = ...,
+        update: Global___Update | None = ...,
+        note: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["_update", b"_update", "update", b"update"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_update", b"_update", "container", b"container", "exit_code", b"exit_code", "finished_at", b"finished_at", "framework", b"framework", "moved", b"moved", "note", b"note", "oom_killed", b"oom_killed", "removed_at", b"removed_at", "runs", b"runs", "started_at", b"started_at", "stopped", b"stopped", "update", b"update"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType__update: _TypeAlias = _typing.Literal["update"]  # noqa: Y015
+    _WhichOneofArgType__update: _TypeAlias = _typing.Literal["_update", b"_update"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType__update) -> _WhichOneofReturnType__update | None: ...
+
+Global___PastRun: _TypeAlias = PastRun  # noqa: Y015
+
+@_typing.final
 class Reserved(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -1768,6 +1918,7 @@ class ExecutorReport(_message.Message):
     HOLDING_CHANGED_FIELD_NUMBER: _builtins.int
     REFRESH_FIELD_NUMBER: _builtins.int
     SIGNED_REVOCATIONS_FIELD_NUMBER: _builtins.int
+    RECALLED_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def register_node(self) -> Global___RegisterNode: ...
     @_builtins.property
@@ -1788,6 +1939,8 @@ class ExecutorReport(_message.Message):
     def refresh(self) -> Global___Refresh: ...
     @_builtins.property
     def signed_revocations(self) -> Global___SignedRevocations: ...
+    @_builtins.property
+    def recalled(self) -> Global___Recalled: ...
     def __init__(
         self,
         *,
@@ -1800,12 +1953,13 @@ class ExecutorReport(_message.Message):
         holding_changed: Global___HoldingChanged | None = ...,
         refresh: Global___Refresh | None = ...,
         signed_revocations: Global___SignedRevocations | None = ...,
+        recalled: Global___Recalled | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "signed_revocations", b"signed_revocations", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "recalled", b"recalled", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "signed_revocations", b"signed_revocations", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "signed_revocations", b"signed_revocations", "synced", b"synced", "update", b"update"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["claim_changed", b"claim_changed", "holding_changed", b"holding_changed", "kind", b"kind", "node_changed", b"node_changed", "recalled", b"recalled", "refresh", b"refresh", "register_node", b"register_node", "removed", b"removed", "signed_revocations", b"signed_revocations", "synced", b"synced", "update", b"update"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_node", "synced", "update", "removed", "claim_changed", "node_changed", "holding_changed", "refresh", "signed_revocations"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["register_node", "synced", "update", "removed", "claim_changed", "node_changed", "holding_changed", "refresh", "signed_revocations", "recalled"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 
@@ -1882,6 +2036,7 @@ class ExecutorOrder(_message.Message):
     REFRESH_FIELD_NUMBER: _builtins.int
     AUTHORITY_CHANGED_FIELD_NUMBER: _builtins.int
     SIGNED_REVOCATIONS_FIELD_NUMBER: _builtins.int
+    RECALL_FIELD_NUMBER: _builtins.int
     @_builtins.property
     def registered(self) -> Global___Registered: ...
     @_builtins.property
@@ -1906,6 +2061,8 @@ class ExecutorOrder(_message.Message):
     def authority_changed(self) -> Global___AuthorityChanged: ...
     @_builtins.property
     def signed_revocations(self) -> Global___SignedRevocations: ...
+    @_builtins.property
+    def recall(self) -> Global___Recall: ...
     def __init__(
         self,
         *,
@@ -1921,12 +2078,13 @@ class ExecutorOrder(_message.Message):
         refresh: Global___Refresh | None = ...,
         authority_changed: Global___AuthorityChanged | None = ...,
         signed_revocations: Global___SignedRevocations | None = ...,
+        recall: Global___Recall | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "authority_changed", b"authority_changed", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync", "signed_revocations", b"signed_revocations"]  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "authority_changed", b"authority_changed", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "recall", b"recall", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync", "signed_revocations", b"signed_revocations"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "authority_changed", b"authority_changed", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync", "signed_revocations", b"signed_revocations"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["acknowledge", b"acknowledge", "authority_changed", b"authority_changed", "kill", b"kill", "kind", b"kind", "launch", b"launch", "open_stream", b"open_stream", "proceed", b"proceed", "recall", b"recall", "refresh", b"refresh", "refused", b"refused", "registered", b"registered", "remove", b"remove", "resync", b"resync", "signed_revocations", b"signed_revocations"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
-    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "launch", "proceed", "kill", "remove", "acknowledge", "resync", "open_stream", "refresh", "authority_changed", "signed_revocations"]  # noqa: Y015
+    _WhichOneofReturnType_kind: _TypeAlias = _typing.Literal["registered", "refused", "launch", "proceed", "kill", "remove", "acknowledge", "resync", "open_stream", "refresh", "authority_changed", "signed_revocations", "recall"]  # noqa: Y015
     _WhichOneofArgType_kind: _TypeAlias = _typing.Literal["kind", b"kind"]  # noqa: Y015
     def WhichOneof(self, oneof_group: _WhichOneofArgType_kind) -> _WhichOneofReturnType_kind | None: ...
 

@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import os
 import shutil
+import time
 from pathlib import Path
 
 from stower.cli.base import config
@@ -13,11 +14,13 @@ from stower.cli.base.parser import Parser, checked
 from stower.common.config.paths import AUTHORITY, CONFIG_FILE, STORE_KEY, private_dir
 from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSettings, parse_store
 from stower.common.errors import StowerError
-from stower.common.stores import OfflineStore
+from stower.common.stores import OfflineStore, Row, decode_all, encode
 from stower.common.stores.opening import file_of, offline_store
 from stower.common.trust import roster
+from stower.framework.core.model.restore import RestoreRecord
 
 _OTHER_FILES = (STORE_KEY, AUTHORITY, CONFIG_FILE, roster.FILE, "nodes.json")
+RESTORE_TABLE = "restore"
 
 
 def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, str, list[str]]:
@@ -34,9 +37,10 @@ def _parse(parser: Parser, argv: list[str]) -> tuple[argparse.Namespace, Path, s
 
 
 def backup(parser: Parser, argv: list[str]) -> None:
-    parser.epilog = "The copy is a folder that a cluster can be started on, with SQLite."
+    parser.epilog = "`stower restore` takes the copy back to either store."
     parser.add_argument("target", type=Path, metavar="FOLDER", help="a new or empty folder")
     args, source, store, names = _parse(parser, argv)
+    began = time.time()
     states = {name: rows for name in names if (rows := offline_store(store, source, name).rows())}
     if not states:
         raise StowerError(f"{source} holds no master's or framework's state")
@@ -51,11 +55,21 @@ def backup(parser: Parser, argv: list[str]) -> None:
     except OSError as error:
         raise StowerError(f"cannot copy to {target}: {error}") from None
     for name, rows in states.items():
-        offline_store(SQLITE, target, name).fill(rows)
+        marked = rows if name == "master" else with_restore_record(rows, began)
+        offline_store(SQLITE, target, name).fill(marked)
     if store != SQLITE:
         config.set_in_file(target / CONFIG_FILE, {"store": SQLITE})
     copied = [*(file_of(target, name).name for name in states), *others]
     print(f"Copied {', '.join(copied)} to {target}.")
+
+
+def with_restore_record(rows: list[Row], backup_at: float) -> list[Row]:
+    """Mark a framework's records as a copy, so that whoever starts on them asks the nodes."""
+    earlier = decode_all(RestoreRecord, (row for row in rows if row[0] == RESTORE_TABLE))
+    # The records may themselves be from a restore that has not yet heard from every node.
+    record = RestoreRecord(min([backup_at, *(each.backup_at for each in earlier.values())]))
+    others = [row for row in rows if row[0] != RESTORE_TABLE]
+    return [*others, (RESTORE_TABLE, "restore", encode(record))]
 
 
 def migrate(parser: Parser, argv: list[str]) -> None:

@@ -43,6 +43,7 @@ stower drain node-3
 stower drain --undo node-3
 stower forget node-3
 stower backup /backups/monday
+stower restore /backups/monday --dir /var/lib/stower
 stower simulate --nodes nodes.csv --tasks tasks.csv --plot packing.png
 stower replay examples/offers.jsonl
 stower init --dir /var/lib/stower --address head.example.org

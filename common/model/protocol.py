@@ -149,6 +149,7 @@ class Task(Value, frozen=True):
     gated: bool = False
     limited: bool = False
     user: str = ""
+    note: Payload = EMPTY
 
 
 class Accept(Message, frozen=True):
@@ -176,6 +177,7 @@ class Remove(Message, frozen=True):
     container: str
     volumes: bool = False
     framework: str = ""
+    moved: bool = False
 
 
 class Acknowledge(Message, frozen=True):
@@ -188,6 +190,12 @@ class Reconcile(Message, frozen=True):
     node: str
     instance: str
     tasks: tuple[str, ...]
+
+
+class Recall(Message, frozen=True):
+    node: str
+    since: float = 0.0
+    framework: str = ""
 
 
 class Resync(Message, frozen=True):
@@ -295,6 +303,29 @@ class HoldingChanged(Message, frozen=True):
     holding: Holding | None = None
 
 
+class PastRun(Value, frozen=True):
+    container: str
+    framework: str = ""
+    runs: int = 0
+    started_at: float = 0.0
+    finished_at: float = 0.0
+    exit_code: int = 0
+    oom_killed: bool = False
+    stopped: bool = False
+    removed_at: float = 0.0
+    moved: bool = False
+    update: Update | None = None
+    note: Payload = EMPTY
+
+
+class Recalled(Message, frozen=True):
+    node: str
+    runs: tuple[PastRun, ...] = ()
+    more: bool = False
+    reaches_back_to: float = 0.0
+    framework: str = ""
+
+
 class Reserved(Message, frozen=True):
     task: str
     granted: bool
@@ -335,6 +366,7 @@ FrameworkCall = (
     | Drain
     | Proceed
     | Revoke
+    | Recall
 )
 FrameworkEvent = (
     Registered
@@ -351,6 +383,7 @@ FrameworkEvent = (
     | Refresh
     | Revoke
     | AuthorityChanged
+    | Recalled
 )
 ExecutorReport = (
     RegisterNode
@@ -362,6 +395,7 @@ ExecutorReport = (
     | HoldingChanged
     | Refresh
     | SignedRevocations
+    | Recalled
 )
 ExecutorOrder = (
     Registered
@@ -376,6 +410,7 @@ ExecutorOrder = (
     | Refresh
     | AuthorityChanged
     | SignedRevocations
+    | Recall
 )
 # These are the events that a framework gets once the master has let it register.
 ClusterEvent = (
@@ -391,4 +426,5 @@ ClusterEvent = (
     | Refresh
     | Revoke
     | AuthorityChanged
+    | Recalled
 )

@@ -64,11 +64,12 @@ def _message(descriptor: Any) -> _Converter:
 
     def decode(message: Any) -> Any:
         items = list(read_fields(message))
-        for index, _, _, decode_field in converted:
-            items[index] = decode_field(items[index])
         for index, name in optional:
             if not message.HasField(name):
                 items[index] = None
+        for index, _, _, decode_field in converted:
+            if items[index] is not None:
+                items[index] = decode_field(items[index])
         return cls(*items)
 
     if descriptor.name in _CACHED_TYPES:

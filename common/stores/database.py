@@ -203,6 +203,15 @@ def read_rows(path: Path) -> list[Row]:
         raise unusable(path, error) from None
 
 
+def salvage_rows(path: Path, table: str) -> list[Row]:
+    """Return what can be read of one table of a damaged database, as it is stored."""
+    rows: list[Row] = []
+    query = "SELECT kind, key, value FROM records WHERE kind = ?"
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(_open_to_read(path)) as database:
+        rows.extend(database.execute(query, (table,)))
+    return rows
+
+
 def write_rows(path: Path, rows: Iterable[Row]) -> None:
     try:
         _create(path, encryption_of(path).encrypt_rows(rows))

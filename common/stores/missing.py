@@ -31,9 +31,9 @@ def check_sqlite(database: Path) -> None:
     if traces := [path.name for path in beside if path.exists()]:
         role = database.stem
         raise StowerError(
-            f"{database} is missing, though a {role} has run here. Put it back; or delete "
-            f"{', '.join(traces)} beside it, and then put a copy from `stower backup` there "
-            f"or start without {_LOSSES[role]}"
+            f"{database} is missing, though a {role} has run here. Put it back, or run "
+            f"`stower restore`; or delete {', '.join(traces)} beside it, to start without "
+            f"{_LOSSES[role]}"
         )
 
 
@@ -46,6 +46,6 @@ def check_postgres(id_file: Path, identity: str, has_records: bool, place: str) 
         role = id_file.stem
         raise StowerError(
             f"{place} is empty, and is not the database that this {role} had. Mend `store`, or "
-            f"restore the database; to start without {_LOSSES[role]}, delete {id_file}"
+            f"run `stower restore`; to start without {_LOSSES[role]}, delete {id_file}"
         )
     write_private(id_file, f"{identity}\n".encode())

@@ -13,6 +13,7 @@ from stower.common.model.protocol import (
     Node,
     NodeChanged,
     Proceed,
+    Recall,
     Refresh,
     Refused,
     Registered,
@@ -35,6 +36,7 @@ from stower.common.runtime.step import (
     next_epoch,
 )
 from stower.executor.core import events as runtime
+from stower.executor.core.history import History
 from stower.executor.core.observations import Observations
 from stower.executor.core.removals import Removals
 from stower.executor.core.renumbering import renumber_gpus
@@ -61,7 +63,8 @@ class ExecutorCore(Core[Event, Effect]):
             renumber_gpus(self.state, last.gpu_ids, node.gpu_ids)
         self._removals = Removals(self.state)
         self._tasks = Tasks(self.state, self._removals, settings.launch_timeout)
-        self._observations = Observations(self.state, self._tasks, self._removals)
+        self._history = History(self.state, saved.history)
+        self._observations = Observations(self.state, self._tasks, self._removals, self._history)
         self._resync_interval = node.report_seconds or settings.resync_interval
         self._master_epoch = 0
         self._revocations = saved.revocations
@@ -167,6 +170,8 @@ class ExecutorCore(Core[Event, Effect]):
             case SignedRevocations() if order != self._revocations:
                 self._revocations = order
                 self.context.write("revocations", "signed", order)
+            case Recall():
+                self._history.answer(order)
             case Resync():
                 for name, last in self._relisted_at.items():
                     self._relist_at(name, last + SHORTEST_RESYNC_SECONDS)

@@ -8,13 +8,15 @@ from stower.common.model.protocol import SIGKILL, Fault, Kill, TaskState, Update
 from stower.common.model.resources import Claim, Resources
 from stower.common.model.values import replace
 from stower.executor.core.events import Abort, ContainerObserved, ContainerVanished
+from stower.executor.core.history import History
 from stower.executor.core.removals import Removals
-from stower.executor.core.state import Attempt, ContainerRecord, State, ended
+from stower.executor.core.state import Attempt, ContainerRecord, RunEnd, State, ended
 from stower.executor.core.tasks import Tasks
 
 
 class Observations:
-    def __init__(self, state: State, tasks: Tasks, removals: Removals) -> None:
+    def __init__(self, state: State, tasks: Tasks, removals: Removals, history: History) -> None:
+        self._history = history
         self._state = state
         self._context = state.context
         self._tasks = tasks
@@ -32,7 +34,16 @@ class Observations:
                 self._removals.delete(name, volumes=True)
         if observed.started_at and observed.started_at != state.containers[name].started_at:
             self._new_run(observed)
-        attempt = state.attempts.get(name)
+        attempt, record = state.attempts.get(name), state.containers[name]
+        if (
+            attempt is None
+            and observed.finished_at
+            and record.started_at
+            and record.end == RunEnd()
+        ):
+            # The run ended under an executor that did not yet record ends.
+            end = RunEnd(observed.finished_at, observed.exit_code, observed.oom_killed)
+            state.put_record(replace(record, end=end))
         if attempt is None or state.updates[attempt.id].state is not TaskState.RUNNING:
             return
         update = _as_observed(state.updates[attempt.id], observed, state.containers[name].claim)
@@ -46,7 +57,13 @@ class Observations:
         before = state.containers[name]
         # The framework was told that this container's start had failed.
         disowned = before.barred and not before.kept
-        record = replace(state.containers[name], started_at=observed.started_at, kept=not disowned)
+        record = replace(
+            before,
+            started_at=observed.started_at,
+            kept=not disowned,
+            runs=before.runs + 1,
+            end=RunEnd(),
+        )
         state.put_record(record)
         attempt = state.attempts.get(name)
         if attempt is not None:
@@ -93,7 +110,7 @@ class Observations:
                     update, exit_code=code, started_at=update.started_at or now, finished_at=now
                 )
                 state.end(attempt, ended(update, TaskState.EXITED, "", update.fault))
-                record = replace(record, kept=update.fault is Fault.NONE)
+                record = replace(state.containers[name], kept=update.fault is Fault.NONE)
             elif name in self._tasks.to_resume:
                 state.end(attempt, ended(update, TaskState.LOST, message))
             elif record.kept or name in self._removals.asked:
@@ -104,7 +121,9 @@ class Observations:
         del state.containers[name]
         self._context.write("containers", name, None)
         self._context.timers.cancel(("delete", name))
-        if name in self._removals.asked or (record.kept and not record.ephemeral):
+        order = self._removals.asked.get(name)
+        if order or (record.kept and not record.ephemeral):
+            self._history.add(record, moved=order is not None and order.moved)
             self._removals.report(name, record.framework)
 
 

@@ -1,6 +1,6 @@
 """Repeats each deletion until the container is gone, and drops acknowledged records."""
 
-from stower.common.model.protocol import Acknowledge, Removed
+from stower.common.model.protocol import Acknowledge, Remove, Removed
 from stower.executor.core.events import Delete
 from stower.executor.core.state import REPEAT_SECONDS, State
 
@@ -9,7 +9,8 @@ class Removals:
     def __init__(self, state: State) -> None:
         self._state = state
         self._context = state.context
-        self.asked: set[str] = set()  # Containers whose frameworks wait to hear that they are gone.
+        # The frameworks of these containers wait to hear that they are gone.
+        self.asked: dict[str, Remove] = {}
 
     def resume(self, runtime: str) -> None:
         """After a relist, resume the deletions that the previous executor left undone."""
@@ -41,7 +42,7 @@ class Removals:
         self._context.after(REPEAT_SECONDS, ("delete", name), lambda: self.delete(name, volumes))
 
     def report(self, name: str, framework: str) -> None:
-        self.asked.discard(name)
+        self.asked.pop(name, None)
         removed = self._state.removals[name] = Removed(self._state.node, name, framework)
         self._context.write("removals", name, removed)
         self._state.report(removed)

@@ -10,13 +10,14 @@ from stower.common.model.protocol import (
     Fault,
     Holding,
     Kill,
+    PastRun,
     Removed,
     SignedRevocations,
     TaskState,
     Update,
 )
 from stower.common.model.resources import Claim
-from stower.common.model.values import Value, replace
+from stower.common.model.values import EMPTY, Payload, Value, replace
 from stower.common.runtime.step import Context, Send, Tables
 from stower.executor.core.events import Order, Prepare
 
@@ -36,6 +37,15 @@ class Identity(Value, frozen=True):
         return f"{self.disk}.{self.resets}" if self.resets else self.disk
 
 
+class RunEnd(Value, frozen=True):
+    """How a run has ended. The fields are those of `PastRun`."""
+
+    finished_at: float = 0.0
+    exit_code: int = 0
+    oom_killed: bool = False
+    stopped: bool = False
+
+
 class ContainerRecord(Value, frozen=True):
     """Stored in "containers", from just before a container's first start until it has vanished."""
 
@@ -49,6 +59,10 @@ class ContainerRecord(Value, frozen=True):
     started_at: float = 0.0  # The start of the latest run that has been accounted for.
     barred: bool = False  # A start was given up. If it happens after all, the container is killed.
     kill_at: float | None = None  # The grace period of the current run ends then.
+    # These are for a framework that has lost its own records.
+    runs: int = 0
+    end: RunEnd = RunEnd()  # The end of the run that began at `started_at`, once it has one.
+    note: Payload = EMPTY
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,6 +76,7 @@ class Saved:
     removals: Mapping[str, Removed] = field(default_factory=dict)
     identity: Identity | None = None
     revocations: SignedRevocations | None = None  # The node keeps these for the master.
+    history: Mapping[str, PastRun] = field(default_factory=dict)
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -71,6 +86,7 @@ class Saved:
             tables.load("removals", Removed),
             tables.load("executor", Identity).get("identity"),
             tables.load("revocations", SignedRevocations).get("signed"),
+            tables.load("history", PastRun),
         )
 
 
@@ -93,6 +109,7 @@ class Attempt:
     gated: bool = False
     start_ordered: bool = True
     start_done: bool = False
+    stopping: bool = False  # It has been ordered to end.
     # Kills that were asked for while the start was under way.
     kills: list[Kill] = field(default_factory=list)
 
@@ -137,7 +154,12 @@ class State:
     def end(self, attempt: Attempt, update: Update) -> None:
         del self.attempts[attempt.container]
         self.context.timers.cancel(attempt)
-        if (record := self.containers.get(attempt.container)) and record.kill_at is not None:
+        record = self.containers.get(attempt.container)
+        if record and update.state is TaskState.EXITED and update.started_at >= record.started_at:
+            stopped = attempt.stopping or record.kill_at is not None
+            end = RunEnd(update.finished_at, update.exit_code, update.oom_killed, stopped)
+            self.put_record(replace(record, kill_at=None, started_at=update.started_at, end=end))
+        elif record and record.kill_at is not None:
             self.put_record(replace(record, kill_at=None))
         self.publish(update)
 

@@ -5,6 +5,7 @@ running, observe its end. A task is stored before it is started, so a task that 
 does not know has never run. From the start on, `observations.py` follows the task.
 """
 
+from stower.common.docker.signals import SIGTERM
 from stower.common.model.protocol import (
     SIGKILL,
     VOLUME,
@@ -88,12 +89,12 @@ class Tasks:
         state.report(update)
         self._context.timers.cancel(("delete", name))
         if kept is not None:
-            state.put_record(replace(kept, claim=task.claim))
+            state.put_record(replace(kept, claim=task.claim, note=task.note))
             self.prepared(attempt)
             return
         runtime = runtime_for(task.image)
         state.containers[name] = ContainerRecord(
-            name, order.framework, runtime, task.claim, ephemeral=not task.container
+            name, order.framework, runtime, task.claim, ephemeral=not task.container, note=task.note
         )
         prepare = Prepare(runtime, name, order.framework, task)
         # The master may silently give up an unconfirmed launch, which must then leave no volume
@@ -228,6 +229,8 @@ class Tasks:
         record = self._state.containers[attempt.container]
         self._context.emit(SendSignal(record.runtime, record.name, kill.signal))
         now = self._context.now
+        if kill.signal in (0, SIGTERM, SIGKILL) or kill.grace_seconds is not None:
+            attempt.stopping = True
         if kill.signal == SIGKILL:
             self._set_deadline(attempt, now)
             self._send_sigkill_at(attempt, now + REPEAT_SECONDS)
@@ -250,8 +253,10 @@ class Tasks:
         if record is None or record.framework != order.framework:
             self._removals.report(order.container, order.framework)
             return
-        self._removals.asked.add(record.name)
+        self._removals.asked[record.name] = order
         attempt = self._state.attempts.get(record.name)
+        if attempt is not None:
+            attempt.stopping = True
         if attempt is not None and not attempt.start_ordered:
             self.give_up(attempt, TaskState.DROPPED, "it was removed before it started")
         self._removals.delete(record.name, order.volumes)

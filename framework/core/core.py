@@ -20,7 +20,9 @@ from stower.framework.core.lifecycle.gangs import Gangs
 from stower.framework.core.lifecycle.images import pin_waiting_images
 from stower.framework.core.lifecycle.launcher import Launcher
 from stower.framework.core.lifecycle.nodes import NodeLifecycle
+from stower.framework.core.lifecycle.past_runs import PastRuns
 from stower.framework.core.lifecycle.reports import Reports
+from stower.framework.core.lifecycle.restore import Restore
 from stower.framework.core.lifecycle.runs import Lifecycle
 from stower.framework.core.lifecycle.volumes import (
     follow_slots,
@@ -109,6 +111,10 @@ class FrameworkCore(Core[Event, Effect]):
         )
         for container in list(state.containers.by_key.values()):
             lifecycle.restore(container)
+        past_runs = PastRuns(context, state, lifecycle, self._reports)
+        self.restore = Restore(
+            context, state, lifecycle, past_runs, saved.restore, autoscaler.machines.living
+        )
 
     def handle(self, now: float, *events: Event) -> Step[Effect]:
         self.state.changes.open()
@@ -192,8 +198,12 @@ class FrameworkCore(Core[Event, Effect]):
             case protocol.NodeChanged():
                 self._nodes.changed(event)
                 self.autoscaler.node_changed(event)
+                self.restore.node_changed(event.node.name)
+            case protocol.Recalled():
+                self.restore.answered(event)
             case protocol.Synced():
                 self._nodes.synced()
+                self.restore.synced()
                 self.context.step.effects += self.revocations.unconfirmed()
             case protocol.Revoke():
                 self.revocations.confirm(event)
@@ -218,6 +228,7 @@ class FrameworkCore(Core[Event, Effect]):
         self._offers.in_hand.clear()
         self._last_demand = protocol.Demand()
         self._nodes.connection_changed(connected, trouble)
+        self.restore.connection_changed()
 
     def _output_event(self, event: OutputEvent) -> None:
         if (container := self.state.containers.by_id.get(event.id)) is None:
@@ -239,8 +250,11 @@ class FrameworkCore(Core[Event, Effect]):
                 self._commands.submit(command)
             case events.StartContainer():
                 self._commands.start(command)
+                self.restore.user_started(command.id)
             case events.StopContainer():
                 self._commands.stop(command)
+                if command.start_again:
+                    self.restore.user_started(command.id)
             case events.KillContainer():
                 self._commands.kill(command)
             case events.RemoveContainer():

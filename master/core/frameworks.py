@@ -13,6 +13,7 @@ from stower.common.model.protocol import (
     Kill,
     NodeChanged,
     Proceed,
+    Recall,
     Reconcile,
     Refresh,
     Refused,
@@ -129,7 +130,7 @@ class Frameworks:
                 self._tasks.reconcile(framework, message)
             case Reserve():
                 self._tasks.reserve(framework, message)
-            case Remove() | Refresh():
+            case Remove() | Refresh() | Recall():
                 self._forward(message.node, replace(message, framework=framework.name))
             case Drain():
                 self._nodes.drain(message)

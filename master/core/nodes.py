@@ -9,6 +9,7 @@ from stower.common.model.protocol import (
     HoldingChanged,
     Node,
     NodeChanged,
+    Recalled,
     Refresh,
     Refused,
     Registered,
@@ -165,6 +166,9 @@ class Nodes:
                 self._record_holding(node, replace(message, node=node.name))
             case Refresh():
                 self._cluster.send(self._cluster.framework(message.framework), message)
+            case Recalled():
+                answer = replace(message, node=node.name)
+                self._cluster.send(self._cluster.framework(message.framework), answer)
             case NodeChanged(node=info):
                 info = replace(info, name=node.name, instance=node.info.instance)
                 self._store(self._cluster.describe(info, node.epoch))

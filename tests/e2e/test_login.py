@@ -12,7 +12,7 @@ from tests.support.tools import docker_cli, environment, one_line, run
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Secured("name=local,cpus=1") as made:
+    with Secured("name=local,cpus=1", options=["--allow=host-processes"]) as made:
         yield made
 
 
@@ -44,7 +44,7 @@ def test_after_login_both_commands_work_without_variables(cluster, newcomer, tmp
     assert f"tcp://localhost:{cluster.port}" in newcomer("stower", "whoami").stdout
     assert newcomer(docker_cli(), "ps", "-a").stdout == ""
     newcomer(docker_cli(), "context", "use", "stower")
-    assert "Name:       ann" in newcomer("stower", "whoami").stdout
+    assert newcomer("stower", "whoami").stdout.split()[:2] == ["Name:", "ann"]
 
     cluster.stower("revoke", "user", "bob")
     rows = [line.split() for line in cluster.stower("user", "list").stdout.splitlines()]

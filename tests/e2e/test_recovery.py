@@ -145,7 +145,9 @@ def test_a_damaged_database_stops_the_start_and_a_backup_mends_it(start_cluster,
     assert f"cannot use {cluster.folder}/framework.db" in one_line(result)
     assert (cluster.folder / "framework.db").read_text() == "damaged" * 999
 
-    shutil.copy(tmp_path / "copy/framework.db", cluster.folder)
+    cluster.stower("restore", tmp_path / "copy", "--dir", cluster.folder)
+    [kept] = cluster.folder.glob("replaced-*/framework.db")
+    assert kept.read_text() == "damaged" * 999
     cluster.up()
     assert cluster.stower("logs", "a").stdout == "hi\n"
 

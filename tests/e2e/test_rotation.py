@@ -42,7 +42,7 @@ def rotate(cluster, *options, **how):
 
 
 def test_all_move_to_the_new_key_while_a_job_runs_and_the_old_key_then_counts_for_nothing():
-    with Secured("name=local,cpus=1") as cluster:
+    with Secured("name=local,cpus=1", options=["--allow=host-processes"]) as cluster:
         join(cluster, "here", cluster.token())
         away = join(cluster, "away", cluster.token())
         away.terminate()

@@ -17,6 +17,7 @@ from stower.common.config.settings import (
     NodeSettings,
 )
 from stower.common.model.resources import Resources
+from stower.common.model.values import replace
 from stower.common.service.daemon import Daemon
 from stower.common.service.home import Home
 from stower.common.stores import formats
@@ -79,7 +80,8 @@ class CountingTables:
 
     def load(self, table, kind):
         records = self._store.load(table, kind)
-        self.records += len(records)
+        if table != "restore":  # `stower backup` adds this record.
+            self.records += len(records)
         return records
 
 
@@ -132,7 +134,8 @@ async def test_the_framework_and_the_master_find_all_their_state(home):
 
 
 def check_framework(saved):
-    core = framework.FrameworkCore(NOW, saved, Policy())
+    # A new backup's queue would be held back until its nodes have answered.
+    core = framework.FrameworkCore(NOW, replace(saved, restore=None), Policy())
     check_containers(core)
     specs = {each.name: each.spec for each in core.state.containers}
     runs = specs["runs"]

@@ -24,6 +24,9 @@ class Disk:
     def load(self, table, kind):
         return {key: _decoder(kind).decode(v) for key, v in self.tables.get(table, {}).items()}
 
+    def put(self, table, key, value):
+        self.tables.setdefault(table, {})[key] = _encode(value)
+
     async def write(self, writes):
         if self.full:
             raise WriteError("the disk is full")
@@ -42,5 +45,5 @@ class Disk:
             if value is None:
                 self.tables.get(table, {}).pop(key, None)
             else:
-                self.tables.setdefault(table, {})[key] = _encode(value)
+                self.put(table, key, value)
         self._unsynced = None

@@ -1,5 +1,6 @@
 """A simulated cluster, and its user."""
 
+import copy
 import itertools
 import json
 import random
@@ -15,6 +16,7 @@ from stower.common.model.values import Payload
 from stower.common.text.units import GIB, MIB
 from stower.framework.core.model import events
 from stower.framework.core.model.policy import Policy
+from stower.framework.core.model.restore import RestoreRecord
 from stower.framework.core.model.slices import complete
 from stower.framework.core.model.spec import Spec
 from stower.framework.core.model.viewer import ANY_OPERATOR
@@ -132,6 +134,24 @@ class World:
         engine, box = self.box(name)
         self.scripted_user.meddled.add(name)
         engine.remove(box.name)
+
+    # What an operator does.
+
+    def back_up(self):
+        """Return the framework's tables, the master's, and the time."""
+        tables = (copy.deepcopy(each.disk.tables) for each in (self.framework, self.master))
+        return (*tables, self._now)
+
+    def restore(self, backup, master_too=True):
+        framework_tables, master_tables, taken_at = copy.deepcopy(backup)
+        self.framework.crash()
+        if master_too:
+            self.master.crash()
+            self.master.disk.tables = master_tables
+            self.master.start()
+        self.framework.disk.tables = framework_tables
+        self.framework.disk.put("restore", "restore", RestoreRecord(taken_at))
+        self.framework.start()
 
     # What is the case.
 

@@ -31,11 +31,13 @@ class Callers:
         operators: frozenset[str],
         is_revoked: Callable[[Identity], bool],
         clock: Callable[[], float],
+        is_restoring: Callable[[], bool] = lambda: False,
     ) -> None:
         self._home = home
         self._operators = operators
         self._is_revoked = is_revoked
         self._clock = clock
+        self._is_restoring = is_restoring
 
     def identify(self, peer: Peer) -> Caller:
         if isinstance(peer, bytes):
@@ -47,6 +49,15 @@ class Callers:
         return Caller(name, peer in (0, os.getuid()) or name in self._operators)
 
     def check(self, caller: Caller) -> None:
+        self._check_certificate(caller)
+        if caller.identity is not None and self._is_restoring():
+            raise HttpError(
+                503,
+                "the cluster has just been restored, and is asking its nodes for revocations; "
+                "try again in a few seconds",
+            )
+
+    def _check_certificate(self, caller: Caller) -> None:
         if (identity := caller.identity) is None:
             return
         if identity.role not in (Role.USER, Role.OPERATOR):
@@ -60,7 +71,7 @@ class Callers:
     def party(self, peer: Peer) -> str | None:
         """Return with whom a caller shares the limits of the server. An operator has no limits."""
         with contextlib.suppress(StowerError):
-            self.check(caller := self.identify(peer))
+            self._check_certificate(caller := self.identify(peer))
             return None if caller.operator else caller.name
         return "a refused caller"
 

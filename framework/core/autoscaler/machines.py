@@ -50,6 +50,9 @@ class Machines:
     def __len__(self) -> int:
         return len(self.by_name)
 
+    def living(self) -> list[str]:
+        return [each.name for each in self if each.record.stage is not Stage.DESTROYING]
+
     @property
     def hourly(self) -> int:
         return sum(each.record.price for each in self.by_name.values())

@@ -1,7 +1,8 @@
 """Decides which started containers may compete for room. The others are blocked.
 
 A container is blocked while one that it links to is starting, while an earlier service of its
-Compose project is starting, and while its gang lacks members.
+Compose project is starting, while its gang lacks members, and after a restore until the nodes
+have said whether it has run.
 """
 
 from collections.abc import Hashable
@@ -22,7 +23,7 @@ MOST_PREDECESSORS = 64  # A service waits for no more than the latest so many.
 
 
 def waits_for_others(state: ClusterState, container: Container) -> bool:
-    return awaited_predecessor(state, container) is not None
+    return container.status.unverified or awaited_predecessor(state, container) is not None
 
 
 class Blocking:

@@ -7,6 +7,7 @@ from stower.common.model.values import replace
 from stower.common.runtime.step import Context
 from stower.framework.core.lifecycle.volumes import bind_shared, claim_volumes
 from stower.framework.core.model.events import Effect
+from stower.framework.core.model.restore import note_of
 from stower.framework.core.model.status import Installing, Launching, Phase, Status
 from stower.framework.core.model.transitions import Trigger
 from stower.framework.core.state.cluster import ClusterState
@@ -72,6 +73,7 @@ class Launcher:
             limited=bool(spec.flavors),
             gated=spec.gang is not None,
             user=spec.network_user,
+            note=note_of(container.definition),
         )
 
     def _to_provide(self, container: Container) -> tuple[Shared, ...]:

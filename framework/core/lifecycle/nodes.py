@@ -162,7 +162,7 @@ class NodeLifecycle:
             elif status.binding.instance != instance:
                 self._lose_files(container, f"{node.name} came back without its data")
                 continue
-            if status.task:
+            if status.task and not status.unverified:  # A restore asks in its own way.
                 tasks.append(status.task)
             self._repeat_orders(container)
         if tasks:
@@ -184,11 +184,16 @@ class NodeLifecycle:
         state, status = self._state, container.status
         if container not in state.containers:  # The loss of another container has removed it.
             return
+        if status.recovered:
+            cause = f"only {status.node} had its configuration, and {message}"
+            status = replace(status, broken_link=cause)
         state.set_status(
             container, replace(status, binding=replace(status.binding, has_files=False))
         )
         if status.task:
             self._reports.update(Update(status.task, status.node, TaskState.LOST, message=message))
+        if status.recovered:
+            self._lifecycle.abort(container, status.broken_link)
         if container.status.desired is not Desired.REMOVE:
             status = replace(container.status, binding=Binding())
             state.set_status(

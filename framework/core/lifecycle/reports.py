@@ -100,11 +100,16 @@ class Reports:
         # A container without a node is one that a restored database has never seen launched.
         if status.node not in (update.node, "") or not (is_found_again or is_new_run):
             return None
+        # Another instance of the node may have found the run. That instance is named next.
+        is_named_next = is_found_again or not status.has_files
+        self.follow(container, update, "" if is_named_next else status.binding.instance)
+        return container
+
+    def follow(self, container: Container, update: Update, instance: str) -> None:
+        """Make the run of an update the container's own, in place of any launch or other run."""
         # The node drops a launch of ours if it finds the container running.
         status = self._lifecycle.without_task(container)
         self._state.ledger.set_other_claim(update.node, update.task, None)
-        # Another instance of the node may have found the run. That instance is named next.
-        instance = "" if is_found_again else status.binding.instance
         status = replace(
             status,
             desired=Desired.REMOVE if status.desired is Desired.REMOVE else Desired.RUN,
@@ -113,7 +118,6 @@ class Reports:
         )
         self._begin_run(container, status, Running(update.task), update, Trigger.ADOPT)
         self._lifecycle.replies.settle(container, Until.INSTALLED)
-        return container
 
     def _unknown_task(self, update: Update) -> None:
         """The task is that of no container that we know. Its room is real all the same."""
@@ -122,6 +126,8 @@ class Reports:
         container = self._state.containers.by_key.get(update.container)
         if container is None or update.state not in (TaskState.RUNNING, TaskState.EXITED):
             return
+        if container.status.unverified:
+            return  # The restore decides which of its copies is the real one.
         if container.status.node not in ("", update.node):
             # It was started on this engine just as we gave up on it there, and went elsewhere.
             self._context.emit(Remove(update.node, update.container, volumes=True))
@@ -175,7 +181,10 @@ class Reports:
     ) -> None:
         lifecycle, spec = self._lifecycle, container.spec
         if spec.time_limit is not None:
-            run = replace(run, deadline=self._context.now + spec.time_limit)
+            began = self._context.now
+            if status.unverified:  # The run may have begun long before the restore.
+                began = min(began, update.started_at)
+            run = replace(run, deadline=began + spec.time_limit)
         before = replace(status, run=run, observed=replace(status.observed, oom_killed=False))
         status = self._with_files(status, update.claim if update.claim.resources else run.claim)
         self._observe(container, status, run, update, trigger)

@@ -130,9 +130,8 @@ class Lifecycle:
     ) -> None:
         """A container that may have to wait for others is blocked until `Blocking` has looked."""
         self._context.timers.cancel(("restart", container))
-        status = replace(
-            status, run=Blocked(after) if may_be_blocked(container, after) else Queued()
-        )
+        may_wait = status.unverified or may_be_blocked(container, after)
+        status = replace(status, run=Blocked(after) if may_wait else Queued())
         self._state.set_status(container, with_slot(self._state, container, status), trigger)
         note_holder(self._state, container)
         pin_image(self._state, container)
@@ -296,6 +295,8 @@ class Lifecycle:
         What it leaves there, with any task, becomes a remnant that is removed when it can be.
         """
         state, definition = self._state, container.definition
+        if container.status.unverified and not self.is_reachable(container):
+            return  # No replacement could start before the node has said what became of it.
         remnant = _remnant_of(container)
         status = replace(
             self.without_task(container),
@@ -337,7 +338,14 @@ class Lifecycle:
 
     def send_remove(self, container: Container) -> None:
         status = container.status
-        self._context.emit(Remove(status.node, container.definition.key, status.remove_volumes))
+        self._context.emit(
+            Remove(
+                status.node,
+                container.definition.key,
+                status.remove_volumes,
+                moved=container.is_remnant,
+            )
+        )
 
     def hide(self, container: Container) -> None:
         """From now on the container is gone for its user, and its name is free."""
@@ -408,5 +416,6 @@ def _remnant_of(container: Container) -> Container:
             slot=None,
             claimed=(),
             readers=0,
+            unverified=False,
         ),
     )

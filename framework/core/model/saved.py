@@ -9,6 +9,7 @@ from stower.framework.core.model import events
 from stower.framework.core.model.container import Definition
 from stower.framework.core.model.images import Tag
 from stower.framework.core.model.machines import MachineRecord, PoolRecord
+from stower.framework.core.model.restore import RestoreRecord
 from stower.framework.core.model.shared import Abandoned, SharedRecord
 from stower.framework.core.model.status import Status
 
@@ -26,6 +27,7 @@ class Saved(Value, frozen=True):
     machines: dict[str, MachineRecord] = msgspec.field(default_factory=dict)
     pool: PoolRecord = PoolRecord()
     driver: dict[str, events.Remember] = msgspec.field(default_factory=dict)
+    restore: RestoreRecord | None = None
 
     @classmethod
     def load(cls, tables: Tables) -> "Saved":
@@ -40,4 +42,5 @@ class Saved(Value, frozen=True):
             tables.load("machines", MachineRecord),
             tables.load("pool", PoolRecord).get("pool", PoolRecord()),
             tables.load("driver", events.Remember),
+            tables.load("restore", RestoreRecord).get("restore"),
         )

@@ -201,6 +201,9 @@ class Status(Value, frozen=True):
     remove_volumes: bool = False
     hidden: bool = False  # It is gone for its user, but its node has yet to confirm the removal.
 
+    unverified: bool = False  # This status is from a backup, and nodes may know of a later one.
+    recovered: bool = False  # It was created after that backup, so only its node has its config.
+
     @property
     def phase(self) -> Phase:
         return self.run.phase

@@ -1,0 +1,186 @@
+"""`stower restore`. The framework does the rest at its next start, by asking the nodes."""
+
+import contextlib
+import shutil
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from stower.cli.admin.state import RESTORE_TABLE, with_restore_record
+from stower.cli.admin.trust import record_action
+from stower.cli.base import config
+from stower.cli.base.parser import Parser, checked, complain
+from stower.common.api.client import chosen_dir
+from stower.common.config.paths import AUTHORITY, CONFIG_FILE, STORE_KEY, private_dir
+from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSettings, parse_store
+from stower.common.docker.times import show_time
+from stower.common.errors import StowerError
+from stower.common.model.protocol import Revoke
+from stower.common.runtime.step import EpochRecord
+from stower.common.stores import Row, decode_all
+from stower.common.stores.database import salvage_rows
+from stower.common.stores.encryption import StoreKey
+from stower.common.stores.missing import SIDE_FILES
+from stower.common.stores.opening import file_of, offline_store, sync_trust
+from stower.common.trust import key_ring, roster
+
+_MASTER = "master"
+
+
+def restore(parser: Parser, argv: list[str]) -> None:
+    parser.epilog = (
+        "Stop every master and framework first. What the store holds is kept in a folder in DIR. "
+        "Later revocations and a later key of the authority stay. If it is cut short, run it again."
+    )
+    add = parser.add_argument
+    add("backup", type=Path, metavar="BACKUP", help="a folder from `stower backup`")
+    add("--dir", type=Path, help="the folder of the master and framework; it may be a new one")
+    add(
+        "--to", type=checked(parse_store), metavar="STORE", help="sqlite, or a URL (default: DIR's)"
+    )
+    config.add_options(parser)
+    args = parser.parse(argv)
+    source, folder = args.backup, chosen_dir(args.dir)
+    if source.resolve() == folder.resolve():
+        raise StowerError("the backup is that very folder; give --dir another")
+    settings = config.Config(args, folder if (folder / CONFIG_FILE).exists() else source)
+    store = args.to or config.build(ClusterSettings, settings.given("cluster")).store
+    framework = f"framework/{config.build(FrameworkSettings, settings.given('framework')).name}"
+    states = _read_backup(source, [framework, _MASTER])
+    _check_same_cluster(source, folder)
+    folder = private_dir(folder)
+    aside = folder / f"replaced-{show_time(time.time())[:19].replace(':', '')}"
+    with contextlib.ExitStack() as locks:
+        for name in states:
+            # A daemon may be running on SQLite here, whichever store is to be filled.
+            for each in dict.fromkeys((SQLITE, store)):
+                locks.enter_context(offline_store(each, folder, name).locked())
+        _copy_missing_files(source, folder, aside)
+        present = {name: _set_aside(store, folder, name, aside) for name in states}
+        _keep_revocations(source, folder, present)
+        if _MASTER in states:
+            states[_MASTER] = _merged_master(states[_MASTER], present[_MASTER])
+        for name, rows in states.items():
+            _move_files(file_of(folder, name), aside)
+            offline_store(store, folder, name).fill(rows)
+    if args.to:
+        config.set_in_file(folder / CONFIG_FILE, {"store": args.to})
+    if (folder / AUTHORITY).exists():
+        sync_trust(store, folder)
+    record_action(folder, "restore", backup=str(source.absolute()))
+    print(f"Restored {source} to {folder}.")
+    if aside.exists():
+        print(f"What was there is in {aside}.")
+    print("Start the master and the framework. They ask the nodes what has happened since.")
+
+
+def _read_backup(source: Path, names: list[str]) -> dict[str, list[Row]]:
+    found = [name for name in names if file_of(source, name).exists()]
+    states = {name: offline_store(SQLITE, source, name).rows() for name in found}
+    if not states:
+        raise StowerError(f"{source} is not a backup: it has no framework.db or master.db")
+    for name, rows in states.items():
+        if name != _MASTER and not any(table == RESTORE_TABLE for table, _, _ in rows):
+            # This backup does not say when it was made. That was after its framework's start.
+            epochs = decode_all(EpochRecord, _rows_of("framework", rows))
+            states[name] = with_restore_record(
+                rows, epochs.get("epoch", EpochRecord()).epoch / 1000
+            )
+    return states
+
+
+def _rows_of(wanted: str, rows: list[Row]) -> Iterator[Row]:
+    return (row for row in rows if row[0] == wanted)
+
+
+def _check_same_cluster(source: Path, folder: Path) -> None:
+    if not all((each / AUTHORITY).exists() for each in (source, folder)):
+        return
+    if key_ring.read(source).first_certificate != key_ring.read(folder).first_certificate:
+        raise StowerError(f"{source} is a backup of another cluster than the one in {folder}")
+
+
+def _copy_missing_files(source: Path, folder: Path, aside: Path) -> None:
+    """The folder's own files are newer than the backup's, so they stay."""
+    try:
+        try:
+            StoreKey.read(folder)
+        except StowerError:
+            (folder / STORE_KEY).rename(private_dir(aside) / STORE_KEY)
+        for name in (STORE_KEY, CONFIG_FILE, "nodes.json"):
+            if (source / name).exists() and not (folder / name).exists():
+                shutil.copy(source / name, folder / name)
+        if (source / AUTHORITY).exists() and not (folder / AUTHORITY).exists():
+            draft = folder / f"{AUTHORITY}.draft"
+            shutil.copytree(source / AUTHORITY, draft, dirs_exist_ok=True).rename(
+                folder / AUTHORITY
+            )
+    except OSError as error:
+        raise StowerError(f"cannot copy to {folder}: {error}") from None
+    if (source / AUTHORITY).exists():
+        ring = key_ring.read(source)
+        if ring.version > key_ring.read(folder).version:
+            key_ring.write(folder, ring)
+
+
+def _set_aside(store: str, folder: Path, name: str, aside: Path) -> list[Row]:
+    """Return what can still be read of the store. A whole copy of it goes to `aside`."""
+    path = file_of(folder, name)
+    if store != SQLITE:
+        rows = offline_store(store, folder, name).rows()
+    elif not path.exists():
+        return []
+    else:
+        try:
+            rows = offline_store(store, folder, name).rows()
+        except StowerError as error:
+            complain(f"warning: only revocations are taken from {path}: {error}")
+            return salvage_rows(path, "revocations")
+    if rows:
+        if key := StoreKey.read(folder):
+            StoreKey.ensure(private_dir(aside), key.secret)
+        if not file_of(aside, name).exists():
+            offline_store(SQLITE, private_dir(aside), name).fill(rows)
+    return rows
+
+
+def _move_files(database: Path, aside: Path) -> None:
+    """Clear a SQLite database's place. Its files are kept unless `aside` has its records."""
+    is_copied = (aside / database.name).exists()
+    for path in (Path(f"{database}{suffix}") for suffix in ("", *SIDE_FILES)):
+        try:
+            if is_copied:
+                path.unlink(missing_ok=True)
+            elif path.exists():
+                path.rename(private_dir(aside) / path.name)
+        except OSError as error:
+            raise StowerError(f"cannot move {path}: {error.strerror}") from None
+
+
+def _keep_revocations(source: Path, folder: Path, present: dict[str, list[Row]]) -> None:
+    """Put them in the roster, where the framework finds them before it serves anyone."""
+    revocations: list[Revoke] = []
+    for rows in present.values():
+        for row in _rows_of("revocations", rows):
+            with contextlib.suppress(ValueError, TypeError):  # The row may be a damaged one.
+                revocations += decode_all(Revoke, [row]).values()
+    if (folder / AUTHORITY).exists():
+        roster.add(folder, roster.read(source).merged(roster.Roster.of_revocations(revocations)))
+
+
+def _merged_master(backup: list[Row], present: list[Row]) -> list[Row]:
+    """A master's records that can still be read are newer than the backup's, so they win.
+
+    They name the nodes that have joined since, whose answers the framework has to wait for.
+    """
+    if not any(table == _MASTER for table, _, _ in present):
+        return backup
+    keys = {(table, key) for table, key, _ in present}
+    forgotten = {key.partition("/")[0] for table, key in keys if table == "forgotten"}
+
+    def is_still_true(table: str, key: str) -> bool:
+        if table == "enrolled":
+            return ("revocations", f"node/{key}") not in keys
+        return not (table == "nodes" and key in forgotten)
+
+    return [row for row in backup if row[:2] not in keys and is_still_true(*row[:2])] + present
