@@ -46,6 +46,10 @@ rules:
   - apiGroups: [""]
     resources: [pods/attach, pods/exec]
     verbs: [get, create]
+  # Policies keep one user's pods from reaching another's, except at published ports.
+  - apiGroups: [networking.k8s.io]
+    resources: [networkpolicies]
+    verbs: [create]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: RoleBinding

@@ -39,7 +39,8 @@ def test_a_pod_is_what_was_asked_for_and_goes_with_its_container(control, kubele
         "requests": {"cpu": "1500m", "memory": "1073741824", "nvidia.com/gpu": "1"},
         "limits": {"cpu": "1500m", "nvidia.com/gpu": "1"},
     }
-    assert container["ports"] == [{"hostPort": 8080, "containerPort": 80, "protocol": "TCP"}]
+    [port] = container["ports"]
+    assert port == {"name": "tcp-0", "hostPort": 8080, "containerPort": 80, "protocol": "TCP"}
     assert container["securityContext"] == {
         "runAsUser": 7,
         "runAsGroup": 8,
@@ -59,6 +60,26 @@ def test_a_pod_is_what_was_asked_for_and_goes_with_its_container(control, kubele
     assert "not found" in cluster.docker("run", "--name=b", "nothing", status=None).stderr
     assert "spec.hostname" in cluster.docker("run", "-h", "A_", "busybox", status=125).stderr
     until(lambda: control.pods() == [] and cluster.used() == 0)
+
+
+def test_policies_admit_a_users_own_pods_and_anyone_to_published_ports(control, cluster):
+    cluster.docker("run", "-d", "-l", "stower.user=ann", "-p", "8080:80", *SLEEP)
+    cluster.docker("run", "-d", "-l", "stower.user=bob", *SLEEP)
+    labels = [pod["metadata"]["labels"] for pod in control.pods()]
+    path = "/apis/networking.k8s.io/v1/namespaces/stower/networkpolicies"
+    specs = [
+        policy["spec"]
+        for policy in control.call("GET", path)["items"]
+        if policy["metadata"]["labels"].items() <= labels[0].items()
+    ]
+    [published] = [spec["ingress"] for spec in specs if "from" not in spec["ingress"][0]]
+    assert {"protocol": "TCP", "port": "tcp-0"} in published[0]["ports"]
+    of_users = [spec for spec in specs if "from" in spec["ingress"][0]]
+    assert len(of_users) == 2
+    for spec in of_users:
+        assert spec["ingress"] == [{"from": [{"podSelector": spec["podSelector"]}]}]
+        selected = spec["podSelector"]["matchLabels"].items()
+        assert sum(selected <= each.items() for each in labels) == 1
 
 
 def test_a_pod_has_its_runtime_class_and_sees_only_the_gpus_that_it_was_given(

@@ -6,8 +6,9 @@ import secrets
 
 from stower.common.config.settings import KubernetesSettings
 from stower.common.errors import StowerError
-from stower.common.http.exchange import Request, Response
+from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.http.router import Route, Router
+from stower.common.model.protocol import Task
 from stower.common.runtime.waiting import Pipe, first_of, sleep, spawn, within
 from stower.common.text.units import printable
 from stower.framework.core.model.events import Remember
@@ -48,6 +49,7 @@ class KubernetesDriver(ForeignDriver):
         )
         context.deliver(Remember("kubernetes owner", self._owner))
         self._api = api = Api(context.reactor, settings)
+        self._policies: set[str] = set()  # These NetworkPolicies are known to exist.
         self._creates: Pipe[events.Order] = Pipe()
         self._stops: Pipe[events.Order] = Pipe()
         for _ in range(CREATES_AT_A_TIME):
@@ -104,6 +106,7 @@ class KubernetesDriver(ForeignDriver):
 
         while True:
             with contextlib.suppress(Expired):
+                self._policies.clear()
                 self.submit(events.ListingBegan(api.namespace))
                 self.submit(events.Listed(await nodes.list_all(), await pods.list_all()))
                 log.info("following %s, with pods in the namespace %s", self.peer, api.namespace)
@@ -142,9 +145,22 @@ class KubernetesDriver(ForeignDriver):
             else:
                 self.submit(events.Answered(order, 200))
 
+    async def _provide_policies(self, task: Task) -> None:
+        """No pod is created without its policies. Each is sent once after a listing."""
+        path = f"/apis/networking.k8s.io/v1/namespaces/{self._api.namespace}/networkpolicies"
+        for name, policy in manifests.network_policies(task, self._owner).items():
+            if name not in self._policies:
+                try:
+                    await self._api.call("POST", path, policy)
+                except HttpError as error:
+                    if error.status != 409:
+                        raise
+                self._policies.add(name)
+
     async def _call(self, order: events.Order) -> None:
         match order:
             case events.Create(task=task):
+                await self._provide_policies(task)
                 run = self._core.runs.live.get(task.id)
                 if run is None or run.grace is not None:
                     raise ConnectionError("it is no longer wanted")

@@ -11,7 +11,19 @@ from stower.common.model.protocol import Task
 from stower.common.model.resources import WHOLE
 from stower.framework.core.model.spec import Spec
 from stower.framework.drivers.foreign.core.container_config import ContainerConfig, allow_only
-from stower.framework.drivers.kubernetes.core.objects import CONTAINER, MAIN, OWNER, TASK, pod_name
+from stower.framework.drivers.kubernetes.core.network_policies import (
+    policies,
+    port_name,
+    user_label,
+)
+from stower.framework.drivers.kubernetes.core.objects import (
+    CONTAINER,
+    MAIN,
+    OWNER,
+    TASK,
+    USER,
+    pod_name,
+)
 
 Json = dict[str, Any]
 
@@ -51,8 +63,14 @@ def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) ->
         "stdinOnce": config.StdinOnce,
         "resources": _resources(task, config, settings.gpu_resource),
         "ports": [
-            {"hostIP": address, "hostPort": host, "containerPort": inside, "protocol": kind.upper()}
-            for address, host, inside, kind in config.ports()
+            {
+                "name": port_name(port.protocol, position),
+                "hostIP": port.address,
+                "hostPort": port.host,
+                "containerPort": port.inside,
+                "protocol": port.protocol.upper(),
+            }
+            for position, port in enumerate(config.ports())
         ],
         "volumeMounts": [
             {"name": name, "mountPath": bind.target, "readOnly": bind.read_only}
@@ -72,7 +90,11 @@ def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) ->
         "kind": "Pod",
         "metadata": {
             "name": pod_name(task.container, task.id),
-            "labels": {"app.kubernetes.io/managed-by": "stower", OWNER: owner},
+            "labels": {
+                "app.kubernetes.io/managed-by": "stower",
+                OWNER: owner,
+                USER: user_label(task.user),
+            },
             "annotations": {TASK: task.id, CONTAINER: task.container},
         },
         "spec": _without_empty(spec)
@@ -90,6 +112,11 @@ def manifest(task: Task, node: str, owner: str, settings: KubernetesSettings) ->
             ],
         },
     }
+
+
+def network_policies(task: Task, owner: str) -> dict[str, Json]:
+    ports = ContainerConfig.of(task.config).ports()
+    return policies(owner, task.user, (port.protocol for port in ports))
 
 
 def _runtime_class(task: Task, settings: KubernetesSettings) -> str:

@@ -15,6 +15,7 @@ from stower.common.model.resources import NOTHING, WHOLE, Claim, Port, Resources
 from stower.common.model.values import Value
 
 OWNER, TASK, CONTAINER = "stower/owner", "stower/task", "stower/container"
+USER = "stower/user"
 # The name of the container in our pods. Admission controllers may add other containers.
 MAIN = "main"
 

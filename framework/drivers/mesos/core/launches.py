@@ -21,6 +21,7 @@ OPTIONS = [
     *GPU_OPTIONS,
     *"WorkingDir Hostname User PortBindings Privileged ReadonlyRootfs CapAdd CapDrop".split(),
 ]
+MOST_PROCESSES = 16_384  # Mesos bounds no container's processes by itself.
 _NETWORKS = {"default": "BRIDGE", "bridge": "BRIDGE", "host": "HOST", "none": "NONE"}
 
 
@@ -91,6 +92,7 @@ def _docker(task: Task, config: ContainerConfig, entry: list[str]) -> Json:
     parameters = [
         *(("entrypoint", program) for program in entry),
         *(("env", "=".join(pair)) for pair in config.environment(task).items()),
+        ("pids-limit", str(MOST_PROCESSES)),
         ("workdir", config.WorkingDir),
         ("user", config.User),
         ("read-only", "true" if host.ReadonlyRootfs else ""),
