@@ -14,7 +14,7 @@ groups:
         annotations:
           summary: "Nothing can be started: GET /readyz says why"
       - alert: StowerNodesAreInTrouble
-        expr: stower_nodes{state=~"unreachable|degraded|overcommitted"} > 0
+        expr: stower_nodes{state=~"unreachable|degraded|overcommitted|disk-pressure"} > 0
         for: 10m
         annotations:
           summary: "{{ $value }} nodes are {{ $labels.state }}: see `stower nodes`"

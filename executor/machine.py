@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from stower.common.config.paths import usual_engines
-from stower.common.config.settings import NodeSettings
+from stower.common.config.settings import ExecutorSettings, NodeSettings
 from stower.common.errors import StowerError
 from stower.common.model.protocol import DOCKER, HOST, Node
 from stower.common.model.resources import WHOLE, Resources
@@ -17,10 +17,12 @@ from stower.common.runtime.waiting import Reactor, within
 from stower.executor import nvml
 from stower.executor.gpus import NodeGpus, choose, machine_has_driver
 from stower.executor.runtimes.docker.engine import Engine
+from stower.executor.runtimes.limits import ContainerLimits
 
 log = logging.getLogger(__name__)
 
 _PROBE_SECONDS = 3
+_MOST_PROCESSES = 32_768
 
 
 def host_name() -> str:
@@ -101,6 +103,22 @@ def _cpus() -> int:
 def _memory() -> int:
     limits = _cgroup("memory.max") + _cgroup("memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *(int(n) for n in limits if n.isdecimal())])
+
+
+def container_limits(settings: ExecutorSettings) -> ContainerLimits:
+    processes = settings.max_processes
+    if processes is None:
+        processes = min(_kernel_processes() // 16, _MOST_PROCESSES)
+    return ContainerLimits(processes, settings.log_size)
+
+
+def _kernel_processes() -> int:
+    """Return how many processes and threads the kernel allows in all."""
+    try:
+        files = (Path("/proc/sys/kernel", name) for name in ("pid_max", "threads-max"))
+        return min(int(each.read_text()) for each in files)
+    except OSError:
+        return _MOST_PROCESSES
 
 
 def _cgroup(name: str) -> list[str]:

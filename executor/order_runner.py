@@ -166,7 +166,7 @@ class OrderRunner:
     async def _start(self, order: events.Start) -> None:
         runtime = self._runtimes[order.runtime]
         try:
-            await runtime.start(order.container)
+            await runtime.start(order.container, order.user)
             self._report(events.Started(order.task))
         except ConnectionError as error:  # The container may have started all the same.
             log.warning("no answer to the start of %s: %s", order.container, error)

@@ -1,5 +1,6 @@
 """The executor's shell: the master on one side, the runtimes on the other."""
 
+import contextlib
 import logging
 import secrets
 import signal
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 
 from stower.common.config.addresses import Endpoint
 from stower.common.config.settings import ExecutorSettings, NodeSettings
+from stower.common.docker.limits import OVERUSE_PREFIX
 from stower.common.errors import StowerError
 from stower.common.model.protocol import DOCKER, HOST, AuthorityChanged, OpenStream
 from stower.common.rpc import tunnel, wire
@@ -24,10 +26,13 @@ from stower.common.service.health import Metric
 from stower.common.trust.bundle import Bundle
 from stower.executor import machine
 from stower.executor.core.core import Effect, Event, ExecutorCore
-from stower.executor.core.events import ShuttingDown
+from stower.executor.core.events import EngineDescribed, RuntimeEvent, ShuttingDown
 from stower.executor.core.state import Saved
+from stower.executor.monitors.disk import DiskMonitor
+from stower.executor.monitors.memory import MemoryMonitor
+from stower.executor.monitors.workloads import Workloads
 from stower.executor.order_runner import OrderRunner
-from stower.executor.runtimes import Runtime
+from stower.executor.runtimes import Enforcer, Runtime
 from stower.executor.runtimes.docker.runtime import DockerRuntime
 from stower.executor.runtimes.host.runtime import HostRuntime
 from stower.executor.store import ExecutorStore
@@ -110,21 +115,40 @@ class _Executor:
         node = replace(self._core.node, instance=self._core.identity.disk)
         self.loop = Loop(reactor, self._core, store, self._perform, self._observe)
         report = self.loop.submit
+        limits = machine.container_limits(settings)
         self._runtimes: dict[str, Runtime] = {}
+        enforcers: dict[str, Enforcer] = {}
+        self._docker: DockerRuntime | None = None
         if engine is not None:
-            self._runtimes[DOCKER] = DockerRuntime(
+            self._runtimes[DOCKER] = self._docker = DockerRuntime(
                 reactor,
                 engine,
                 node,
                 gpus,
-                report,
+                self._report_of_engine,
+                folder=options.folder,
+                settings=settings,
+                limits=limits,
                 count_outside=not options.shares_engine,
-                stall_seconds=settings.launch_timeout,
             )
+            enforcers[DOCKER] = self._docker.enforcer
         if settings.allow_host:
-            self._runtimes[HOST] = HostRuntime(reactor, options.folder, node, report)
+            self._runtimes[HOST] = host = HostRuntime(reactor, options.folder, node, report)
+            enforcers[HOST] = host.enforcer
+        self._workloads = workloads = Workloads(reactor, self._core.state, enforcers)
+        self._memory = MemoryMonitor(
+            reactor,
+            node.name,
+            workloads,
+            report,
+            reserve=settings.min_free_memory,
+            most_processes=limits.processes,
+        )
+        self._disk = DiskMonitor(
+            reactor, node.name, options.folder, workloads, report, reserve=settings.min_free_disk
+        )
         self._orders = OrderRunner(reactor, self._runtimes, report, bool(node.report_seconds))
-        self._streams = Streams(self._core, self._runtimes, report)
+        self._streams = Streams(self._core, self._runtimes, self._disk, report)
         self._links = Links(reactor, self._deliver, self.loop.congestion)
         log.info("node %s offers %s; engine: %s", node.name, node.capacity, engine or "none")
 
@@ -133,6 +157,8 @@ class _Executor:
         daemon.health.why_not_ready = self._why_not_ready
         daemon.health.measure = self._measure
         daemon.end_with(self.loop.failed)
+        for monitoring in (self._disk.run(), self._disk.evict_when_full(), self._memory.run()):
+            daemon.end_with(monitoring)
         for runtime in self._runtimes.values():
             daemon.end_with(runtime.watch())
         daemon.on_signal(signal.SIGUSR1, lambda: daemon.end_with(self._stop_tasks()))
@@ -142,19 +168,39 @@ class _Executor:
             daemon.end_with(self._connect())
         await daemon.ended
 
+    def _report_of_engine(self, event: RuntimeEvent) -> None:
+        self.loop.submit(event)
+        if isinstance(event, EngineDescribed):
+            # The engine has named its folder. A node that is short of disk must register as such.
+            self._disk.measure()
+
     def _why_not_ready(self) -> str:
         if self._core.state.link is None:
             return "the master is unreachable"
         node = self._core.node
-        return f"its engine is down: {node.trouble}" if node.runtimes_down else ""
+        if node.runtimes_down:
+            return f"its engine is down: {node.trouble}"
+        return f"it is short of disk: {node.disk_pressure}" if node.disk_pressure else ""
 
     async def _measure(self) -> list[Metric]:
-        state = self._core.state
-        return [
+        state, free = self._core.state, self._disk.reported.free
+        outside = sum(not name.startswith(OVERUSE_PREFIX) for name in state.outside)
+        overuse = sum(self._memory.claims.values())
+        metrics = [
             Metric("executor_tasks", "Tasks that are under way.", len(state.attempts)),
             Metric("executor_containers", "Ours, ended ones too.", len(state.containers)),
-            Metric("executor_outside_containers", "Running, and not ours.", len(state.outside)),
+            Metric("executor_outside_containers", "Running, and not ours.", outside),
+            Metric("executor_memory_overuse_bytes", "In use beyond bookings.", overuse),
+            Metric(
+                "executor_evictions_total",
+                "Containers that the node has killed.",
+                {each: self._workloads.evictions[each] for each in ("memory", "disk", "processes")},
+                "resource",
+            ),
         ]
+        if free is not None:
+            metrics.append(Metric("executor_disk_free_bytes", "Where containers write.", free))
+        return metrics
 
     async def _connect(self) -> None:
         options = self._options
@@ -180,6 +226,10 @@ class _Executor:
             raise StowerError(
                 f"cannot stop {', '.join(state.attempts or state.containers)}"
             ) from None
+        if self._docker is not None:
+            with contextlib.suppress(OSError, StowerError):  # The engine may be down.
+                removing = self._docker.networks.remove_idle(at_once=True)
+                await within(self._daemon.reactor, _STOP_SECONDS, removing)
         await self.loop.settled()
 
     def _deliver(self, *events: Event) -> None:

@@ -9,13 +9,18 @@ from stower.common.model.protocol import DOCKER, HOST, VOLUME
 from stower.common.runtime.waiting import Signal
 from stower.executor.core.core import ExecutorCore
 from stower.executor.core.events import Attached
+from stower.executor.monitors.disk import DiskMonitor
+from stower.executor.monitors.uploads import fills_disk, guarded
 from stower.executor.runtimes import Report, Runtime
 
 _CONTAINER_PATH = re.compile(r"/containers/([^/]+)/(.+)")
 
 
 class Streams:
-    def __init__(self, core: ExecutorCore, runtimes: Mapping[str, Runtime], report: Report) -> None:
+    def __init__(
+        self, core: ExecutorCore, runtimes: Mapping[str, Runtime], disk: DiskMonitor, report: Report
+    ) -> None:
+        self._disk = disk
         self._core = core
         self._state = core.state
         self._runtimes = runtimes
@@ -23,6 +28,15 @@ class Streams:
         self.state_changed = Signal()
 
     async def handle(self, request: Request) -> Response:
+        if fills_disk(request):
+            return await guarded(request, self._handle, self._disk, self._state.node)
+        if request.path.startswith("/stower/unused-images"):
+            self._disk.measure()  # The last removal may have freed enough.
+            if not self._disk.reported.pressure:
+                raise HttpError(409, f"{self._state.node} is not short of disk")
+        return await self._handle(request)
+
+    async def _handle(self, request: Request) -> Response:
         if request.path == "/stower/clock":
             return Response.of(time.time())
         match = _CONTAINER_PATH.fullmatch(request.path)

@@ -47,6 +47,7 @@ def _print_nodes(args: argparse.Namespace, rows: list[Row]) -> None:
                 show_bytes(node[part]["memory"]) for part in ("used", "total")
             ),
             "GPUS": lambda node: f"{node['used']['gpus']:g} / {node['total']['gpus']:g}",
+            "DISK FREE": _disk_free,
             "CONTAINERS": lambda node: (
                 f"{node['containers']}"
                 + (f" + {node['others']} not ours" if node["others"] else "")
@@ -57,9 +58,16 @@ def _print_nodes(args: argparse.Namespace, rows: list[Row]) -> None:
     )
 
 
+def _disk_free(node: Row) -> str:
+    free = node["disk"]["free"]
+    return "-" if free is None else show_bytes(free)
+
+
 def _notes(node: Row) -> str:
     labels = [f"{key}={value}" for key, value in sorted(node["labels"].items())]
-    return ", ".join(filter(None, [node["note"], node["site"] and f"site={node['site']}", *labels]))
+    overuse = node["overuse"] and f"{show_bytes(node['overuse'])} in use beyond bookings"
+    site = node["site"] and f"site={node['site']}"
+    return ", ".join(filter(None, [node["note"], overuse, site, *labels]))
 
 
 def sites(parser: Parser, argv: list[str]) -> None:

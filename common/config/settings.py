@@ -317,6 +317,18 @@ class ExecutorSettings:
         60.0, _time_limit, "list the engine's containers this often, in case an event was missed"
     )
     allow_host: bool = setting(False, parse_bool, "run the image 'host' as a plain process")
+    min_free_disk: int | None = setting(
+        None, parse_bytes, "take no work with less disk free (default: by the disk's size)"
+    )
+    min_free_memory: int | None = setting(
+        None, parse_bytes, "with less, kill what is most over its booking (default: up to 1g)"
+    )
+    max_processes: int | None = setting(
+        None,
+        partial(parse_int, high=1 << 22),
+        "processes and threads of one container (default: 1/16 of the kernel's)",
+    )
+    log_size: int = setting(64 * MIB, parse_bytes, "how much of a container's output is kept")
 
 
 @dataclass(frozen=True, slots=True)

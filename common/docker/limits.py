@@ -7,6 +7,7 @@ from typing import Any
 from stower.common.model.resources import WHOLE, Resources
 
 SHARES_PER_CPU = 1024
+BUILD_SHARES = SHARES_PER_CPU // 10  # A build books nothing, so its steps have a small weight.
 # The memory that a task uses beyond its booking is a claim, whose id is this and the task's id.
 OVERUSE_PREFIX = "overuse:"
 _DEFAULT_PERIOD = 100_000

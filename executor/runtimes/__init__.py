@@ -1,7 +1,8 @@
 """The ways to run a task, behind one interface."""
 
-from collections.abc import Callable
-from typing import Any, Protocol
+from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
 
 import msgspec
 
@@ -10,6 +11,7 @@ from stower.common.docker.words import Words
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response
 from stower.common.model.protocol import Fault, Node, Task
+from stower.common.model.resources import Resources
 from stower.executor.core.events import Prepare, RuntimeEvent
 
 Report = Callable[[RuntimeEvent], object]
@@ -107,7 +109,8 @@ class Runtime(Protocol):
     async def remove_volume(self, name: str) -> None:
         """Remove a volume, and then report InventoryListed."""
 
-    async def start(self, container: str) -> None: ...
+    async def start(self, container: str, user: str) -> None:
+        """`user` is the task's, and says which default network the container belongs on."""
 
     async def signal(self, container: str, signal: int) -> None: ...
 
@@ -116,3 +119,35 @@ class Runtime(Protocol):
 
     async def serve(self, request: Request) -> Response:
         """Answer an Engine API request that came on a data stream."""
+
+
+class Usage(NamedTuple):
+    memory: int  # The kernel cannot take this much back.
+    processes: int = 0  # These are counted only where the kernel does not bound them.
+
+
+class Eviction(NamedTuple):
+    resource: str  # This is "memory", "disk" or "processes".
+    cause: str
+
+    @property
+    def out_of_memory(self) -> bool:
+        return self.resource == "memory"
+
+
+class Enforcer(Protocol):
+    """What the node's monitors need of a runtime. Containers that do not run are left out."""
+
+    def folders(self) -> list[Path]:
+        """Return the folders under which the runtime's containers write."""
+
+    def build_steps(self) -> list[str]:
+        """Name the running steps of builds. A step's name is also the id of its claim."""
+
+    async def measure(self, bookings: Mapping[str, Resources]) -> dict[str, Usage]:
+        """Return the usage of those that can exceed their bookings, and mend their weights."""
+
+    async def file_sizes(self, names: Collection[str]) -> dict[str, int]: ...
+
+    async def evict(self, name: str, eviction: Eviction) -> None:
+        """Kill a container, and give the cause in the observation of its end."""

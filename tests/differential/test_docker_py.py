@@ -31,6 +31,7 @@ def inspect_running(client):
     found["HostConfig"]["RestartPolicy"]["Name"] = (
         found["HostConfig"]["RestartPolicy"]["Name"] or "no"
     )
+    found["HostConfig"] = without(found["HostConfig"], "CpuShares", "PidsLimit", "LogConfig")
     return without(found, "Node", "Stower")
 
 

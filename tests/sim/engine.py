@@ -69,6 +69,13 @@ class Engine:
         self.pull_seconds = 0.0
         self.teardown_seconds = 0.0
         self.latency = 0.01
+        self.disk_pressure = ""
+        self.on_disk_change = None
+
+    def set_disk_pressure(self, pressure):
+        self.disk_pressure = pressure
+        if self.on_disk_change:
+            self.on_disk_change()
 
     def running(self):
         return [box for box in self.boxes.values() if box.running]
@@ -132,7 +139,13 @@ class Runtime:
         engine.on_event = lambda box: reactor.callLater(
             engine.latency, self._inspect, box.name, box
         )
+        engine.on_disk_change = lambda: reactor.callLater(engine.latency, self._report_disk)
+        if engine.disk_pressure:
+            self._report_disk()
         self.announce()
+
+    def _report_disk(self):
+        self._report(events.DiskMeasured(None, self._engine.disk_pressure))
 
     def announce(self):
         self._report(events.RuntimeUp(DOCKER) if self._engine.up else events.RuntimeDown(DOCKER))
@@ -220,7 +233,7 @@ class Runtime:
         engine.boxes[box.name] = box
         await self._reply()
 
-    async def start(self, container):
+    async def start(self, container, user):
         await self._call()
         if (box := self._engine.boxes.get(container)) is None:
             raise StowerError("no such container")

@@ -188,6 +188,11 @@ class Faults:
         how = self._random.choice(["broken", "fails_oddly"])
         self._for_a_while(self._node().engine, how, True, False)
 
+    def short_of_disk(self):
+        engine = self._node().engine
+        engine.set_disk_pressure("it needs 4 GiB free")
+        self._soon(lambda: engine.set_disk_pressure(""))
+
     def slow_pull(self):
         self._for_a_while(self._node().engine, "pull_seconds", 8, 0)
 

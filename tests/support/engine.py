@@ -76,8 +76,11 @@ class Engine:
     Today's engine has the containerd image store and refuses API versions before 1.44.
     """
 
-    def __init__(self, old=False, programs=None, prelude="true"):
-        """`programs` is a folder for its path. `prelude` is a command that changes its mounts."""
+    def __init__(self, old=False, programs=None, prelude="true", disk=""):
+        """`programs` is a folder for its path. `prelude` is a command that changes its mounts.
+
+        With a `disk`, such as "200m", its data is on a file system of that size.
+        """
         if os.geteuid() != 0:
             missing("root, to start a Docker engine")
         for name in ("ip", "nsenter", "unshare", "runc"):
@@ -86,11 +89,13 @@ class Engine:
         self._daemon = self._find_daemon()
         self._path = os.pathsep.join(map(str, filter(None, (programs, self._daemon.parent, PATH))))
         self._prelude = prelude
+        self._disk = disk
         self._image = busybox_image()
         self.namespace = f"stower-{secrets.token_hex(4)}"
         if run("ip", "netns", "add", self.namespace, status=None).returncode:
             missing("leave to make a network namespace")
         self.folder = Path(tempfile.mkdtemp(prefix="engine-"))
+        self.data = self.folder / "data"
         self.address = f"unix://{self.folder}/docker.sock"
         self.inside = ["nsenter", f"--net=/run/netns/{self.namespace}"]
         self._process = None
@@ -101,6 +106,9 @@ class Engine:
     def __enter__(self):
         try:
             run(*self.inside, "ip", "link", "set", "lo", "up")
+            if self._disk:
+                self.data.mkdir()
+                run("mount", "-t", "tmpfs", "-o", f"size={self._disk}", "none", self.data)
             self.start()
             self.docker("load", input=self._image, text=False)
         except BaseException:
@@ -110,6 +118,8 @@ class Engine:
 
     def __exit__(self, *_):
         self.stop()
+        if os.path.ismount(self.data):
+            run("umount", "--lazy", self.data)
         run("ip", "netns", "delete", self.namespace)
         shutil.rmtree(self.folder, ignore_errors=True)
 

@@ -30,6 +30,9 @@ def environment(**extra):
         "DOCKER_CONFIG": f"{_HOME.name}/docker",
         "XDG_STATE_HOME": f"{_HOME.name}/state",
         "STOWER_EXECUTOR_ENGINE": "none",  # By default an executor would take the machine's.
+        # The tests run however little disk and memory this machine has left.
+        "STOWER_EXECUTOR_MIN_FREE_DISK": "0",
+        "STOWER_EXECUTOR_MIN_FREE_MEMORY": "0",
     }
     return kept | own | extra
 

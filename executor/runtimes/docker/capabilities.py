@@ -13,6 +13,8 @@ from stower.executor.core.events import EngineDescribed
 log = logging.getLogger(__name__)
 
 _MOST_WARNINGS = 8
+_SYSTEM_CONTAINERD_SOCKET = "/run/containerd/containerd.sock"
+_SYSTEM_CONTAINERD_FOLDER = "/var/lib/containerd"
 # A warning with one of these words is about the machine. Any other is about one request.
 _ABOUT_THE_MACHINE = re.compile(r"kernel|cgroup|forwarding|rootless", re.IGNORECASE)
 _EXPLANATIONS = {
@@ -30,6 +32,11 @@ class Capabilities:
     has_classic_store: bool = False
     has_cdi: bool = False  # The engine has found a CDI description of NVIDIA's cards.
     has_nvidia_runtime: bool = False
+    has_cpu_shares: bool = False
+    has_pids_limit: bool = False
+    memory: int = 0  # This is all the memory of the engine's machine.
+    log_driver: str = ""
+    folders: tuple[str, ...] = ()  # The engine keeps its images, containers and volumes in these.
     lacks: tuple[str, ...] = ()
     warnings: list[str] = field(default_factory=list)
 
@@ -49,6 +56,11 @@ class Capabilities:
             has_classic_store=not is_podman and "driver-type" not in storage,
             has_cdi=any(each["ID"].startswith(CDI_PREFIX) for each in devices),
             has_nvidia_runtime="nvidia" in (info.get("Runtimes") or ()),
+            has_cpu_shares=bool(info.get("CPUShares")),
+            has_pids_limit=bool(info.get("PidsLimit")),
+            memory=info.get("MemTotal") or 0,
+            log_driver=info.get("LoggingDriver") or "",
+            folders=_folders(info, uses_containerd_store="driver-type" in storage),
             lacks=tuple(name for name, is_lacking in lacking.items() if is_lacking),
         )
 
@@ -68,3 +80,12 @@ class Capabilities:
 
     def as_event(self) -> EngineDescribed:
         return EngineDescribed(self.architecture, self.lacks, tuple(self.warnings))
+
+
+def _folders(info: Mapping[str, Any], uses_containerd_store: bool) -> tuple[str, ...]:
+    """The machine's containerd keeps layers in its own folder, which the engine does not name."""
+    folders = [info["DockerRootDir"]] if info.get("DockerRootDir") else []
+    containerd = (info.get("Containerd") or {}).get("Address")
+    if uses_containerd_store and containerd == _SYSTEM_CONTAINERD_SOCKET:
+        folders.append(_SYSTEM_CONTAINERD_FOLDER)
+    return tuple(folders)

@@ -8,6 +8,7 @@ from stower.common.model.protocol import Node
 from stower.executor.core.events import Prepare
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import device_ids, read_config
+from stower.executor.runtimes.docker.bridge import is_default_network
 from stower.executor.runtimes.docker.capabilities import Capabilities
 from stower.executor.runtimes.docker.gpus import with_gpus
 
@@ -42,7 +43,8 @@ def split_endpoints(config: dict[str, Any], alias: str) -> dict[str, Any]:
     if is_user_network(first):
         endpoints.setdefault(first, {})
     for name, endpoint in endpoints.items():
-        if alias and is_user_network(name) and alias not in (endpoint.get("Aliases") or ()):
+        has_names = is_user_network(name) and not is_default_network(name)
+        if alias and has_names and alias not in (endpoint.get("Aliases") or ()):
             endpoint["Aliases"] = [*(endpoint.get("Aliases") or ()), alias]
     kept = {first: endpoints.pop(first)} if first in endpoints else {}
     config["NetworkingConfig"] = {"EndpointsConfig": kept}

@@ -29,6 +29,19 @@ def made_by_stower(found: Inspection) -> bool:
     )
 
 
+def build_marker(instance: str) -> str:
+    """Return the entry of /etc/hosts by which a node knows the steps of its builds.
+
+    An engine gives a step no label or name of ours, but it passes a build's extra hosts on.
+    """
+    return f"build-{instance}.stower.invalid:127.0.0.1"
+
+
+def is_build_step(found: Inspection, instance: str) -> bool:
+    is_marked = build_marker(instance) in (found["HostConfig"].get("ExtraHosts") or ())
+    return is_marked and not made_by_stower(found)
+
+
 def is_running(found: Inspection) -> bool:
     # Paused and restarting containers count too, since they hold their room.
     return bool(found["State"]["Running"])

@@ -14,14 +14,26 @@ from stower.common.model.values import Payload
 from stower.common.runtime.waiting import spawn
 from stower.executor.core.events import InventoryListed
 from stower.executor.runtimes import LaunchError, Report, missing_volume
+from stower.executor.runtimes.docker.bridge import is_default_network
+from stower.executor.runtimes.docker.default_networks import DefaultNetworks
 from stower.executor.runtimes.docker.engine import Engine
+from stower.executor.runtimes.docker.fetched_images import FetchedImages
 from stower.executor.runtimes.docker.images import ImageInventory
 
 _NO_CHANGE = ("mount", "unmount", "connect", "disconnect", "save")
 
 
 class Inventory:
-    def __init__(self, engine: Engine, node: str, report: Report) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        node: str,
+        networks: DefaultNetworks,
+        fetched: FetchedImages,
+        report: Report,
+    ) -> None:
+        self._networks = networks
+        self._fetched = fetched
         self._node = node
         self._engine = engine
         self._report = report
@@ -46,10 +58,15 @@ class Inventory:
     async def _report_kind(self, kind: str) -> None:
         async with self._listing[kind]:
             if kind == IMAGE:
+                fetched = self._fetched.ids
                 holdings = await self.images.holdings()
+                self._fetched.forget(fetched - holdings.keys())
             else:
                 found = await self._engine.call("GET", f"/{kind}s")
                 listed = found if kind == NETWORK else found["Volumes"] or []
+                if kind == NETWORK:
+                    self._networks.on_listed(listed)
+                    listed = [each for each in listed if not is_default_network(each["Name"])]
                 holdings = {
                     each["Name"]: Holding(
                         details=Payload(msgspec.json.encode(each)),
@@ -68,6 +85,8 @@ class Inventory:
             raise LaunchError(f"the config of {kind} {name} is malformed: {error}") from None
         if kind not in (NETWORK, VOLUME):
             raise LaunchError(f"{kind!r} is neither a network nor a volume")
+        if kind == NETWORK and is_default_network(name):
+            raise LaunchError(f"the network name {name} is reserved")
         async with self._creating:  # Older engines would make two networks of one name.
             found = await self._engine.call_unless(404, "GET", f"/{kind}s/{name}")
             # The engine took the name for a prefix of another object's id.

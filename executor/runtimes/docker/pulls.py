@@ -8,6 +8,7 @@ from stower.common.docker.images import full_name, split_name
 from stower.common.http.exchange import HttpError, Request, json_lines
 from stower.common.runtime.waiting import Reactor, Signal, spawn, within
 from stower.executor.runtimes.docker.engine import Engine
+from stower.executor.runtimes.docker.fetched_images import FetchedImages
 
 Message = dict[str, Any]
 
@@ -40,7 +41,10 @@ class _Pull:
 
 
 class Pulls:
-    def __init__(self, reactor: Reactor, engine: Engine, stall_seconds: float) -> None:
+    def __init__(
+        self, reactor: Reactor, engine: Engine, fetched: FetchedImages, stall_seconds: float
+    ) -> None:
+        self._fetched = fetched
         self._reactor = reactor
         self._engine = engine
         self._stall_seconds = stall_seconds
@@ -59,7 +63,7 @@ class Pulls:
             )
             own.headers.pop("content-length", None)
             pull = _Pull()
-            self._running[key] = (pull, spawn(self._run(own, pull)))
+            self._running[key] = (pull, spawn(self._run(own, image, pull)))
         pull, work = self._running[key]
         pull.readers += 1
 
@@ -77,7 +81,7 @@ class Pulls:
             raise pull.refusal
         return pull.read()
 
-    async def _run(self, request: Request, pull: _Pull) -> None:
+    async def _run(self, request: Request, image: str, pull: _Pull) -> None:
         async def begin() -> AsyncIterator[Message]:
             return json_lines((await (await self._engine.request(request)).checked()).body)
 
@@ -89,12 +93,14 @@ class Pulls:
             return None
 
         try:
+            before = await self._fetched.present()
             with request.scope:
                 messages = await within(self._reactor, self._stall_seconds, begin())
                 while message := await within(
                     self._reactor, self._stall_seconds, advance(messages)
                 ):
                     pull.add(message)
+            await self._fetched.note(image, before)
         except (OSError, ValueError, HttpError) as error:
             stalled = HttpError(500, f"the pull made no progress for {self._stall_seconds:g} s")
             failure = stalled if isinstance(error, TimeoutError) else error

@@ -2,12 +2,17 @@
 
 import re
 from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
+from stower.common.config.settings import ExecutorSettings
 from stower.common.docker import labels
 from stower.common.docker.frames import STDERR, frame
 from stower.common.docker.images import full_name, is_image_id, split_name
+from stower.common.docker.limits import BUILD_SHARES
 from stower.common.docker.names import PRIVATE_IMAGES, image_owner
+from stower.common.docker.networks import USER_HEADER
 from stower.common.http.exchange import (
     Body,
     HttpError,
@@ -26,14 +31,21 @@ from stower.common.runtime.waiting import Reactor
 from stower.executor.core.events import ContainerVanished, Prepare, Progressed
 from stower.executor.gpus import NodeGpus
 from stower.executor.runtimes import LaunchError, Report
-from stower.executor.runtimes.docker import inspection
+from stower.executor.runtimes.docker import bridge, inspection
 from stower.executor.runtimes.docker.config import engine_config, split_endpoints
+from stower.executor.runtimes.docker.default_networks import DefaultNetworks
+from stower.executor.runtimes.docker.enforcer import DockerEnforcer
 from stower.executor.runtimes.docker.engine import Engine
+from stower.executor.runtimes.docker.fetched_images import FetchedImages
+from stower.executor.runtimes.docker.inventory import Inventory
+from stower.executor.runtimes.docker.limits import for_create
 from stower.executor.runtimes.docker.pulls import Pulls
 from stower.executor.runtimes.docker.watcher import Watcher
+from stower.executor.runtimes.limits import ContainerLimits
 
 # Docker and Podman word this error differently.
 _NO_IMAGE = re.compile(r"no such image|image not known", re.IGNORECASE)
+_IDLE_RESYNCS = 5  # A user's network is removed after so many resync intervals without use.
 
 
 class DockerRuntime:
@@ -45,15 +57,25 @@ class DockerRuntime:
         gpus: NodeGpus,
         report: Report,
         *,
+        folder: Path,
+        settings: ExecutorSettings,
+        limits: ContainerLimits,
         count_outside: bool,
-        stall_seconds: float,
     ) -> None:
         self._node = node
         self._gpus = gpus
         self._report = report
-        self._engine = Engine(reactor, address)
-        self._watcher = Watcher(reactor, self._engine, node, gpus, count_outside, report)
-        self._pulls = Pulls(reactor, self._engine, stall_seconds)
+        self._limits = limits
+        self._engine = engine = Engine(reactor, address)
+        idle_seconds = _IDLE_RESYNCS * settings.resync_interval
+        self.networks = networks = DefaultNetworks(reactor, engine, node, idle_seconds)
+        fetched = FetchedImages(engine, folder / "fetched-images.json")
+        inventory = Inventory(engine, node.name, networks, fetched, report)
+        self._watcher = Watcher(
+            reactor, engine, node, gpus, inventory, networks, count_outside, report
+        )
+        self.enforcer = DockerEnforcer(reactor, engine, self._watcher, limits)
+        self._pulls = Pulls(reactor, engine, fetched, settings.launch_timeout)
         self._routes = Router(
             {
                 **{
@@ -63,7 +85,13 @@ class DockerRuntime:
                 "GET /images/json": self._watcher.inventory.images.serve_list,
                 "POST /commit": self._commit,
                 "POST /images/create": self._create_image,
+                "POST /images/load": fetched.serve_load,
+                "POST /build": self._build,
                 "POST /networks/create": self._create_network,
+                "GET /networks/bridge": self._inspect_bridge,
+                "POST /networks/bridge/{}": self._change_bridge,
+                "GET /stower/unused-images": fetched.serve_unused,
+                "DELETE /stower/unused-images/{}": fetched.serve_removal,
             },
             otherwise=self._engine.request,
         )
@@ -73,6 +101,7 @@ class DockerRuntime:
 
     async def relist(self, containers: tuple[str, ...]) -> None:
         await self._watcher.relist(containers)
+        await self.networks.remove_idle()
 
     async def inspect(self, container: str) -> None:
         if (engine_id := self._watcher.id_of(container)) is None:
@@ -91,6 +120,14 @@ class DockerRuntime:
         if task.claim.devices and GPUS in capabilities.lacks:
             raise LaunchError(f"the engine of {self._node.name} cannot give a container GPUs")
         config = engine_config(order, self._node, self._gpus, capabilities)
+        config["HostConfig"], overruled = for_create(
+            config["HostConfig"], task.claim.resources, self._limits, capabilities
+        )
+        default_network = ""
+        if task.user and bridge.is_on_bridge(config):
+            default_network = await self.networks.provide(task.user)
+            config = bridge.with_default_network(config, default_network)
+            await self._join_link_targets(config, default_network)
         later = split_endpoints(config, task.alias)
         # Pull first, so that a pull that fails leaves no volume on this node.
         if any(each.kind == VOLUME for each in task.shared) and not await self._has_image(task):
@@ -99,7 +136,7 @@ class DockerRuntime:
             if await self._watcher.inventory.provide(shared) and shared.kind == VOLUME:
                 made(shared.name)
         try:
-            await self._create(order, config)
+            await self._create(order, config, overruled)
         except HttpError as error:
             if error.status == 404 and _NO_IMAGE.search(str(error)):
                 if is_image_id(task.image) and await self._has_image(task):
@@ -109,15 +146,27 @@ class DockerRuntime:
                 await self._engine.call("DELETE", f"/containers/{order.container}", v=1)
             else:
                 raise
-            await self._create(order, config)
+            await self._create(order, config, overruled)
+        if default_network:
+            await self.networks.provide(task.user)  # A pull may have outlasted the network.
+            self._watcher.networks_of(order.container)[default_network] = ""
         for network, endpoint in later.items():
             body = {"Container": order.container, "EndpointConfig": endpoint}
             await self._call_for(task, Request.of("POST", f"/networks/{network}/connect", body))
 
+    async def _join_link_targets(self, config: dict[str, Any], network: str) -> None:
+        """A container that has run since an earlier release is still on the engine's bridge."""
+        for target, _ in bridge.read_links(config["HostConfig"].get("Links")):
+            if target in self._watcher.running:
+                joined = self._watcher.networks_of(target)
+                if bridge.BRIDGE in joined and network not in joined:
+                    joined[network] = ""
+                    await self.networks.connect(self._id(target), network, {})
+
     async def _has_image(self, task: Task) -> bool:
         return bool(await self._engine.call_unless(404, "GET", f"/images/{task.image}/json"))
 
-    async def _create(self, order: Prepare, config: dict[str, Any]) -> None:
+    async def _create(self, order: Prepare, config: dict[str, Any], overruled: list[str]) -> None:
         request = Request.of("POST", "/containers/create", config, name=order.container)
         if order.task.platform:
             request.query["platform"] = [order.task.platform]
@@ -127,7 +176,7 @@ class DockerRuntime:
         finally:
             self._watcher.creating.discard(order.container)
         warnings = tuple(created.get("Warnings") or ())
-        self._watcher.created(order.container, created["Id"], warnings)
+        self._watcher.created(order.container, created["Id"], (*warnings, *overruled))
         if warnings:
             self._engine.capabilities.note_warnings(warnings)
             self._report(self._engine.capabilities.as_event())
@@ -172,8 +221,11 @@ class DockerRuntime:
             )
         self._report(Progressed(task.id, pulling=False))
 
-    async def start(self, container: str) -> None:
-        await self._engine.call("POST", f"/containers/{self._id(container)}/start")
+    async def start(self, container: str, user: str) -> None:
+        engine_id = self._id(container)
+        if user:
+            await self.networks.before_start(engine_id, self._watcher.networks_of(container), user)
+        await self._engine.call("POST", f"/containers/{engine_id}/start")
 
     async def signal(self, container: str, signal: int) -> None:
         path = f"/containers/{self._id(container)}/kill"
@@ -205,6 +257,11 @@ class DockerRuntime:
                 raise HttpError(404, "No such exec instance")
             request.path = f"/{action}"
         try:
+            if action == "update":
+                return await self.enforcer.serve_update(request, container, engine_id)
+            if action == "json":
+                found = await fetch(self._engine.request, request.again())
+                return Response.of(bridge.shown_on_bridge(found, self.networks.bridge_id))
             response = await (await self._engine.request(request)).checked()
         except HttpError as error:  # The engine's id means nothing to the caller.
             raise HttpError(error.status, str(error).replace(engine_id, container)) from None
@@ -261,7 +318,53 @@ class DockerRuntime:
         )
         return Response(201)
 
+    async def _inspect_bridge(self, request: Request) -> Response:
+        """List every user's containers as members. The framework shows each user their own."""
+        found = await fetch(self._engine.request, request.again())
+        found["Containers"] = (found.get("Containers") or {}) | await self.networks.members()
+        return Response.of(found)
+
+    async def _change_bridge(self, request: Request, action: str) -> Response:
+        """Connect a container to its user's default network, or disconnect it."""
+        if not (user := _user_of(request)):
+            return await self._engine.request(request)
+        container = (await request.json()).get("Container", "")
+        self._id(container)
+        own = self.networks.name_for(user)
+        if action == "connect":
+            networks = [await self.networks.provide(user)]
+        else:
+            joined = self._watcher.networks_of(container)
+            networks = [each for each in (bridge.BRIDGE, own) if each in joined] or [own]
+        # A stopped container can leave a network that has been removed only by force.
+        force = {} if action == "connect" else {"Force": True}
+        for network in networks:
+            inner = request.again(await request.json() | force)
+            inner.path = f"/networks/{network}/{action}"
+            try:
+                await fetch(self._engine.request, inner)
+            except HttpError as error:
+                raise HttpError(error.status, str(error).replace(own, bridge.BRIDGE)) from None
+        return Response(200)
+
+    async def _build(self, request: Request) -> Response:
+        user, query = _user_of(request), request.query
+        query["extrahosts"] = [
+            *query.get("extrahosts", ()),
+            inspection.build_marker(self._node.instance),
+        ]
+        if user and request.text("networkmode") in bridge.BRIDGE_NAMES:
+            request.scope.enter_context(self.networks.kept(self.networks.name_for(user)))
+            query["networkmode"] = [await self.networks.provide(user)]
+        if self._engine.capabilities.has_cpu_shares and not request.integer("cpushares"):
+            query["cpushares"] = [str(BUILD_SHARES)]
+        return await self._engine.request(request)
+
     def _id(self, container: str) -> str:
         if (engine_id := self._watcher.id_of(container)) is None:
             raise HttpError(404, f"No such container on {self._node.name}: {container}")
         return engine_id
+
+
+def _user_of(request: Request) -> str:
+    return unquote(request.headers.pop(USER_HEADER, ""))

@@ -16,7 +16,8 @@ from stower.common.docker import labels
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response, json_lines, show_version
 from stower.common.model.protocol import DOCKER, Node
-from stower.common.model.resources import Claim, Resources
+from stower.common.model.resources import NO_CLAIM, Claim, Resources
+from stower.common.model.values import replace
 from stower.common.runtime.step import back_off
 from stower.common.runtime.waiting import Reactor, each_of, first_of, sleep, spawn, within
 from stower.executor.core.events import (
@@ -26,8 +27,9 @@ from stower.executor.core.events import (
     RuntimeUp,
 )
 from stower.executor.gpus import NodeGpus
-from stower.executor.runtimes import Report
-from stower.executor.runtimes.docker import inspection
+from stower.executor.runtimes import Eviction, Report
+from stower.executor.runtimes.docker import bridge, inspection
+from stower.executor.runtimes.docker.default_networks import DefaultNetworks
 from stower.executor.runtimes.docker.engine import Engine
 from stower.executor.runtimes.docker.inventory import Inventory
 
@@ -36,6 +38,10 @@ log = logging.getLogger(__name__)
 _CHANGES = frozenset(
     ("start", "die", "destroy", "update", "pause", "unpause", "health_status", "oom", "rename")
 )
+_LIMITS = (
+    "NanoCpus CpuQuota CpuPeriod CpusetCpus CpuShares Memory MemoryReservation PidsLimit "
+    "OomScoreAdj"
+).split()
 _ANSWER_SECONDS = 10
 # An engine counts its images and containers to answer `/info`, which can be slow.
 _INFO_SECONDS = 60
@@ -54,9 +60,24 @@ class _ContainerEntry:
     exit_code: int | None = None
     oom_at: float = 0.0  # The time of the last `oom` event, by the engine's clock.
     warnings: tuple[str, ...] = ()  # What the engine said when it created the container.
+    networks: dict[str, str] = field(default_factory=dict)  # Their ids, by name.
+    # The executor has killed the run that had this start time, for this cause.
+    evicted: tuple[str, Eviction] | None = None
     inspections_begun: int = 0  # Inspections are numbered, so that one can stand in for another.
     last_answered: int = 0
     lock: DeferredLock = field(default_factory=DeferredLock)
+
+
+@dataclass(slots=True)
+class RunningContainer:
+    """One of our containers, or a step of one of our builds, as it was last inspected."""
+
+    engine_id: str
+    pid: int
+    started_at: str
+    host: dict[str, Any]  # These are the fields of its HostConfig that limit it.
+    is_build_step: bool
+    is_checked: bool = False  # Its limits have been compared with its booking.
 
 
 class Watcher:
@@ -66,6 +87,8 @@ class Watcher:
         engine: Engine,
         node: Node,
         gpus: NodeGpus,
+        inventory: Inventory,
+        networks: DefaultNetworks,
         count_outside: bool,
         report: Report,
     ) -> None:
@@ -76,7 +99,10 @@ class Watcher:
         self._count_outside = count_outside
         self._report = report
         self._entries: dict[str, _ContainerEntry] = {}  # The entries are keyed by the engine's id.
-        self.inventory = Inventory(engine, node.name, report)
+        self.inventory = inventory
+        self._networks = networks
+        # Ours are keyed by name, and a build's steps by the beginning of their ids.
+        self.running: dict[str, RunningContainer] = {}
         self._ids: dict[str, str] = {}  # The engine's ids of our containers, by name.
         self.creating: set[str] = set()  # The names of the containers that are being created.
 
@@ -94,6 +120,14 @@ class Watcher:
 
     def warnings_of(self, name: str) -> tuple[str, ...]:
         return self._entries[self._ids[name]].warnings
+
+    def networks_of(self, name: str) -> dict[str, str]:
+        """Return a live view of the ids of a container's networks, by name."""
+        return self._entries[self._ids[name]].networks
+
+    def note_eviction(self, container: RunningContainer, eviction: Eviction) -> None:
+        if entry := self._entries.get(container.engine_id):
+            entry.evicted = (container.started_at, eviction)
 
     async def watch(self) -> None:
         failures = 0
@@ -206,13 +240,13 @@ class Watcher:
             entry.last_answered = entry.inspections_begun
             if found is None:
                 self.gone(engine_id)
-            elif entry.name or self._is_ours(found):
-                self.created(inspection.labels(found)[labels.CONTAINER], engine_id)
-                entry.stop_signal = found["Config"].get("StopSignal") or ""
-                self._report(
-                    inspection.observation(found, entry.exit_code, entry.oom_at, entry.warnings)
-                )
-            elif inspection.is_running(found) and (claim := self._outside_claim(found)):
+                return
+            if entry.name or self._is_ours(found):
+                self._observe(entry, found)
+                return
+            if inspection.is_build_step(found, self._node.instance):
+                self._note_running(engine_id[:12], found, is_build_step=True)
+            if inspection.is_running(found) and (claim := self._outside_claim(found)):
                 self._report(OutsideClaimObserved(engine_id[:12], claim))
             else:
                 self._report(OutsideClaimObserved(engine_id[:12], None))
@@ -221,12 +255,38 @@ class Watcher:
                 if not entry.lock.waiting:
                     self._entries.pop(engine_id, None)
 
+    def _observe(self, entry: _ContainerEntry, found: dict[str, Any]) -> None:
+        self.created(inspection.labels(found)[labels.CONTAINER], found["Id"])
+        entry.stop_signal = found["Config"].get("StopSignal") or ""
+        entry.networks = bridge.joined_networks(found)
+        self._note_running(entry.name, found, is_build_step=False)
+        shown = bridge.shown_on_bridge(found, self._networks.bridge_id)
+        observed = inspection.observation(shown, entry.exit_code, entry.oom_at, entry.warnings)
+        if entry.evicted and entry.evicted[0] == found["State"]["StartedAt"]:
+            eviction = entry.evicted[1]
+            oom_killed = observed.oom_killed or eviction.out_of_memory
+            observed = replace(observed, eviction=eviction.cause, oom_killed=oom_killed)
+        self._report(observed)
+
+    def _note_running(self, name: str, found: inspection.Inspection, is_build_step: bool) -> None:
+        if not inspection.is_running(found):
+            self.running.pop(name, None)
+            return
+        state, host = found["State"], {each: found["HostConfig"].get(each) for each in _LIMITS}
+        last = self.running.get(name)
+        if last is None or (last.started_at, last.host) != (state["StartedAt"], host):
+            self.running[name] = RunningContainer(
+                found["Id"], state["Pid"], state["StartedAt"], host, is_build_step
+            )
+
     def gone(self, engine_id: str) -> None:
         entry = self._entries.pop(engine_id, _ContainerEntry())
         if not entry.name:
+            self.running.pop(engine_id[:12], None)
             self._report(OutsideClaimObserved(engine_id[:12], None))
         elif self._ids.get(entry.name) == engine_id:
             del self._ids[entry.name]
+            self.running.pop(entry.name, None)
             self._report(ContainerVanished(entry.name, entry.exit_code))
 
     def _is_ours(self, found: inspection.Inspection) -> bool:
@@ -244,6 +304,8 @@ class Watcher:
         left. One node counts all containers that Stower did not make, and the other nodes count
         only the GPUs that those containers take from them.
         """
+        if inspection.is_build_step(found, self._node.instance):
+            return NO_CLAIM  # A build has booked nothing, so all that it uses counts as overuse.
         claim = inspection.outside_claim(found, self._gpus)
         if inspection.made_by_stower(found):
             return claim if inspection.labels(found).get(labels.NODE) == self._node.name else None

@@ -60,7 +60,7 @@ class Execs:
             size=list(options.ConsoleSize or (0, 0)),
             streams=[stream for stream, is_attached in attached.items() if is_attached],
         )
-        ended = [each for each in self._all(parent) if each.run().exit_code is not None]
+        ended = [each for each in parent.execs() if each.run().exit_code is not None]
         for old in sorted(ended, key=lambda each: each.run().finished_at)[:-ENDED_KEPT]:
             shutil.rmtree(old.folder, ignore_errors=True)
         exec_id = secrets.token_hex(32)
@@ -118,16 +118,12 @@ class Execs:
 
     async def end_all(self, parent: HostProcess) -> None:
         """Kill a process's execs. As in a container, they do not outlive the first process."""
-        for process in self._all(parent):
+        for process in parent.execs():
             await process.send_command(f"signal {signal.SIGKILL:d}")
             await process.ended()
 
     def forget_all(self, parent: HostProcess) -> None:
         shutil.rmtree(parent.folder / "exec", ignore_errors=True)
-
-    def _all(self, parent: HostProcess) -> list[HostProcess]:
-        found = (HostProcess.load(self._reactor, each) for each in parent.folder.glob("exec/*"))
-        return [process for process in found if process]
 
     def _exec(self, container: str, exec_id: str) -> HostProcess:
         folder = self._find(container).folder / "exec" / exec_id

@@ -15,7 +15,7 @@ from twisted.internet.protocol import ProcessProtocol
 from stower.common.http.connection import Connection, connect
 from stower.common.model.protocol import Fault
 from stower.common.runtime.waiting import Reactor, sleep
-from stower.executor.runtimes import LaunchError
+from stower.executor.runtimes import Eviction, LaunchError
 from stower.executor.runtimes.host import shim
 
 
@@ -37,6 +37,8 @@ class Spec(msgspec.Struct):
     streams: list[int] = msgspec.field(default_factory=list)
     milli_cpus: int = 0  # `docker update` sets the CPUs and the memory.
     memory: int = 0
+    niceness: int = 0
+    oom_score_adj: int = 0
     format: int = 1
 
 
@@ -60,6 +62,7 @@ class HostProcess:
         self.spec = spec
         # This is set at removal, so that readers can tell that they have missed output.
         self.last_segment = 0
+        self.eviction: Eviction | None = None  # Why the executor has killed the latest run.
 
     @classmethod
     def create(cls, reactor: Reactor, folder: Path, spec: Spec) -> "HostProcess":
@@ -85,7 +88,17 @@ class HostProcess:
         except (FileNotFoundError, msgspec.DecodeError):
             return Run()
 
+    def execs(self) -> list["HostProcess"]:
+        found = (HostProcess.load(self.reactor, each) for each in self.folder.glob("exec/*"))
+        return [process for process in found if process]
+
+    def session_leaders(self) -> list[int]:
+        """Return the ids of the first process and of the execs, of those that run."""
+        runs = (each.run() for each in (self, *self.execs()))
+        return [run.pid for run in runs if run.running]
+
     async def start(self) -> None:
+        self.eviction = None
         outcome = _ShimOutput()
         argv = [sys.executable, "-I", "-S", shim.__file__, str(self.folder)]
         self.reactor.spawnProcess(

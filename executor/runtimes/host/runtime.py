@@ -22,6 +22,7 @@ from stower.common.runtime.waiting import Reactor, Signal, forever, in_thread, s
 from stower.executor.core.events import ContainerObserved, ContainerVanished, Prepare, RuntimeUp
 from stower.executor.runtimes import LaunchError, Report, device_ids, read_config
 from stower.executor.runtimes.host import streams
+from stower.executor.runtimes.host.enforcer import HostEnforcer, follow_booking
 from stower.executor.runtimes.host.execs import Execs
 from stower.executor.runtimes.host.process import HostProcess, Spec
 from stower.executor.runtimes.host.stats import stats
@@ -41,6 +42,7 @@ class HostRuntime:
         self._volumes = Volumes(reactor, folder / "volumes", report)
         found = (HostProcess.load(reactor, each) for each in self._root.iterdir())
         self._processes = {process.spec.container: process for process in found if process}
+        self.enforcer = HostEnforcer(reactor, self._root, folder / "volumes", self._processes)
         # A folder without a spec is what a crash left of a container's creation or removal.
         self._leftovers = [
             _set_aside(each)
@@ -87,7 +89,7 @@ class HostRuntime:
         if (process := self._processes.get(container)) is None:
             self._report(ContainerVanished(container))
             return
-        run = process.run()
+        run, eviction = process.run(), process.eviction
         self._report(
             ContainerObserved(
                 HOST,
@@ -97,8 +99,10 @@ class HostRuntime:
                 running=run.running,
                 finished_at=run.finished_at,
                 exit_code=run.exit_code or 0,
+                oom_killed=bool(eviction and eviction.out_of_memory),
                 pid=run.pid if run.running else 0,
                 limits=Resources(process.spec.milli_cpus, process.spec.memory),
+                eviction=eviction.cause if eviction else "",
             )
         )
         if run.running and (container, run.started_at) not in self._followed:
@@ -124,6 +128,7 @@ class HostRuntime:
         scratch = self._root / name / "work"
         spec = _spec(order, config, self._node, str(scratch))
         spec.env |= self._volumes.variables(volumes)
+        follow_booking(spec, order.task.claim.resources)
         shutil.rmtree(self._root / name, ignore_errors=True)
         process = HostProcess.create(self._reactor, self._root / name, spec)
         self._processes[order.container] = process
@@ -132,7 +137,7 @@ class HostRuntime:
             if self._volumes.provide(volume):
                 made(volume.name)
 
-    async def start(self, container: str) -> None:
+    async def start(self, container: str, user: str) -> None:
         try:
             self._execs.forget_all(self._process(container))
             await self._process(container).start()
@@ -183,12 +188,12 @@ class HostRuntime:
         return stats(self._reactor, request, self._process(container))
 
     async def _update(self, request: Request, container: str) -> Response:
-        """Store a new size, so that it is reported. The size is not enforced."""
+        """Store a new size, so that it is reported. It is no limit, but the priorities follow."""
         process = self._process(container)
         declared = declared_resources(await request.json())
         process.spec.milli_cpus = declared.milli_cpus or process.spec.milli_cpus
         process.spec.memory = declared.memory or process.spec.memory
-        process.save()
+        await self.enforcer.resize(process, declared)
         return Response.of({"Warnings": None})
 
     async def _remove_volume(self, request: Request, name: str) -> Response:

@@ -130,10 +130,30 @@ class Log:
         self._gap_marked = True
 
 
+def set_priorities(pid: int, niceness: int, oom_score_adj: int) -> None:
+    """Do as much as the kernel allows: only root may raise a priority."""
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(f"/proc/{pid}/task"):
+            os.setpriority(os.PRIO_PROCESS, int(thread), niceness)
+    # Where the kernel groups processes by session, only the group's niceness counts among jobs.
+    for name, value in (("autogroup", niceness), ("oom_score_adj", oom_score_adj)):
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/{name}", "w") as file:
+            file.write(str(value))
+
+
 class Child:
     """The process, in a session of its own, and our ends of its standard streams."""
 
-    def __init__(self, argv: list[str], env: dict[str, str], cwd: str, tty: bool, stdin: bool):
+    def __init__(
+        self,
+        argv: list[str],
+        env: dict[str, str],
+        cwd: str,
+        tty: bool,
+        stdin: bool,
+        priorities: tuple[int, int],
+    ) -> None:
+        self._priorities = priorities
         self.tty = tty
         self.stdin: int | None
         if tty:
@@ -161,6 +181,7 @@ class Child:
 
     def _become(self, argv: list[str], env: dict[str, str], cwd: str, streams: list[int]) -> None:
         os.setsid()
+        set_priorities(os.getpid(), *self._priorities)
         for number, descriptor in enumerate(streams):
             os.dup2(descriptor, number)
         if self.tty:
@@ -301,7 +322,8 @@ def main(folder: str) -> None:
     ended = threading.Event()
     log = Log(ended)
     started_at = time.time()
-    child = Child(spec["argv"], spec["env"], spec["cwd"], spec["tty"], spec["stdin"])
+    priorities = (spec.get("niceness", 0), spec.get("oom_score_adj", 0))
+    child = Child(spec["argv"], spec["env"], spec["cwd"], spec["tty"], spec["stdin"], priorities)
     child.resize(*spec["size"])
     state = {"started_at": started_at, "pid": child.pid}
     try:

@@ -36,14 +36,34 @@ async def update(context: RequestContext, request: Request, reference: str) -> R
     if container.spec.image == HOST:
         permissions.check_host_runtime({"HostConfig": changes})
     async with context.app.turn(container):
+        if context.user is not None and "unconfined" not in context.allowed:
+            changes = _with_swap_lowered(container, changes)
         spec = _changed(container, changes)
+        if context.user is not None:
+            _check_powers(context, spec, changes)
         if given and given.Name:
             restart, limit = create.restart_policy(given, spec.auto_remove)
             spec = replace(spec, restart=restart, restart_limit=limit)
             check_gang(spec)
-        await _apply(context, container, spec, changes, request)
+        warnings += await _apply(context, container, spec, changes, request)
     context.app.publish(container, "update")
     return Response.of({"Warnings": warnings or None})
+
+
+def _with_swap_lowered(container: ContainerView, changes: views.Json) -> views.Json:
+    """An engine would leave a container whose limit falls with all the swap of its former limit."""
+    host, memory = views.config_of(container)["HostConfig"], changes.get("Memory")
+    swap = host.get("MemorySwap") or 2 * (host.get("Memory") or 0)
+    if memory and swap > 2 * memory and container.spec.image != HOST:
+        return {"MemorySwap": 2 * memory} | changes
+    return changes
+
+
+def _check_powers(context: RequestContext, spec: Spec, changes: views.Json) -> None:
+    """Swap is judged against the memory that is booked, which this update may leave as it is."""
+    limits = forms.read(changes | {"Memory": spec.resources.memory}, forms.Limits)
+    for power, option in permissions.unbooked_powers(limits):
+        permissions.require(power, option, context.allowed)
 
 
 def _changed(container: ContainerView, changes: views.Json) -> Spec:
@@ -71,7 +91,9 @@ async def _apply(
     spec: Spec,
     changes: views.Json,
     request: Request,
-) -> None:
+) -> list[str]:
+    """Return the node's warnings."""
+    warnings: list[str] = []
     for_engine = {name: value for name, value in changes.items() if name != "RestartPolicy"}
     is_resized = spec.resources != container.spec.resources
     try:
@@ -81,10 +103,13 @@ async def _apply(
             inner = Request.of("POST", "", for_engine)
             inner.version = request.version
             with inner.scope:
-                await read_all((await to_container(context, container, inner, "update")).body)
+                response = await to_container(context, container, inner, "update")
+                answer = msgspec.json.decode(await read_all(response.body) or b"{}")
+            warnings = answer.get("Warnings") or []
             await context.nodes.refresh(container.status.node, container)
         await context.ask(ChangeContainer(container.id, spec))
     finally:
         if is_resized:
             with contextlib.suppress(StowerError):
                 await context.ask(ReserveRoom(container.id, NOTHING))
+    return warnings

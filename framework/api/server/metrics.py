@@ -34,6 +34,11 @@ async def measure(app: AppState) -> list[Metric]:
             "resource",
         ),
         Metric("used", "What is claimed on them, by anyone.", _amounts(count.used), "resource"),
+        Metric(
+            "memory_overuse_bytes",
+            "The part of the claimed memory that is in use beyond bookings.",
+            sum(each.overuse for each in count.nodes),
+        ),
         Metric("containers", "Containers.", phases, "phase"),
         Metric("queue_oldest_seconds", "The longest wait of those that are next.", longest_wait),
         Metric(

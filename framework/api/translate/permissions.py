@@ -7,7 +7,8 @@ from typing import Any
 from stower.common.docker.mounts import named_volumes
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
-from stower.framework.api.translate.forms import Config, HostConfigForm, is_set
+from stower.common.text.units import GIB, parse_bytes, parse_int, show_bytes
+from stower.framework.api.translate.forms import Config, HostConfigForm, Limits, is_set
 
 NO_BUILDKIT = "Stower has no BuildKit: set DOCKER_BUILDKIT=0 to use the classic builder"
 _NAMESPACES = ("NetworkMode", "PidMode", "IpcMode", "UTSMode", "UsernsMode", "CgroupnsMode")
@@ -18,6 +19,8 @@ _HOST_SUPPORTS = frozenset(
     "ContainerIDFile Binds Mounts".split()
 )
 _TMPFS_OPTIONS = re.compile(r"((size|uid|gid|mode|nr_inodes)=\w+(,|$))*")
+_MOST_LOG_BYTES = GIB
+_USUAL_BLKIO_WEIGHT = 500
 _UNSET = (("NetworkMode", "default"), ("MemorySwappiness", -1))
 
 
@@ -73,6 +76,9 @@ def _lesser_powers(host: HostConfigForm) -> Iterator[tuple[str, str]]:
         yield "unconfined", "--runtime"
     if host.OomKillDisable or (host.OomScoreAdj or 0) < 0:
         yield "unconfined", "shelter from the OOM killer"
+    yield from unbooked_powers(host)
+    if host.LogConfig and _log_bytes(host.LogConfig.Config or {}) > _MOST_LOG_BYTES:
+        yield "unconfined", f"a log of more than {show_bytes(_MOST_LOG_BYTES)}"
     if any(each.Name in ("rtprio", "nice") for each in host.Ulimits or ()):
         yield "capabilities", "--ulimit rtprio or nice"
     if host.LogConfig and host.LogConfig.Type not in (None, "", "json-file", "local", "none"):
@@ -83,6 +89,21 @@ def _lesser_powers(host: HostConfigForm) -> Iterator[tuple[str, str]]:
             yield "host-mounts", f"a mount of the type {mount.Type!r:.40}"
         if driver := mount.VolumeOptions and mount.VolumeOptions.DriverConfig:
             yield from volume_powers(driver.Name, driver.Options)
+
+
+def unbooked_powers(limits: Limits) -> Iterator[tuple[str, str]]:
+    """Yield the limits, of a create or an update, that take from neighbours what nobody books."""
+    swap, memory = limits.MemorySwap or 0, limits.Memory or 0
+    if memory and (swap < 0 or swap > 2 * memory):
+        yield "unconfined", "--memory-swap beyond twice the memory"
+    if (limits.BlkioWeight or 0) > _USUAL_BLKIO_WEIGHT:
+        yield "unconfined", f"--blkio-weight above {_USUAL_BLKIO_WEIGHT}"
+
+
+def _log_bytes(options: Mapping[str, str]) -> int:
+    """Without max-size, the node chooses the size."""
+    files = parse_int(options.get("max-file", "1"), low=1)
+    return files * parse_bytes(options.get("max-size", "0"))
 
 
 def volume_powers(

@@ -6,7 +6,6 @@ from bisect import bisect_left
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from stower.common.docker.limits import OVERUSE_PREFIX
 from stower.common.model.resources import Claim, Resources, gpus_fit, tightest_devices
 from stower.common.model.values import replace
 from stower.framework.core.model.policy import Policy
@@ -14,7 +13,7 @@ from stower.framework.core.model.spec import CONTAINER, Restart
 from stower.framework.core.model.status import Desired, Running
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
-from stower.framework.core.state.node import NodeState, is_named_by
+from stower.framework.core.state.node import OUTSIDE_KEY, OVERUSE_KEY, NodeState, is_named_by
 from stower.framework.core.state.requirements import Requirements
 
 
@@ -116,9 +115,11 @@ def _with_overuse_merged(node: NodeState) -> tuple[Mapping[Hashable, Claim], int
         return node.resources.claims, 0
     claims, ended = node.resources.claims.copy(), 0
     for task, memory in overuse.items():
-        del claims["other", OVERUSE_PREFIX + task]
-        key = task if task in claims else ("other", task)
-        if claim := claims.get(key):
+        del claims["other", OVERUSE_KEY + task]
+        # The task is ours, another framework's, or a step of a build.
+        keys = (task, ("other", task), ("other", OUTSIDE_KEY + task))
+        if key := next((each for each in keys if each in claims), None):
+            claim = claims[key]
             claims[key] = replace(claim, resources=claim.resources + Resources(memory=memory))
         else:
             ended += memory

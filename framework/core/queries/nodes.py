@@ -1,6 +1,6 @@
 """Nodes and sites."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 from stower.common.model.protocol import DOCKER, Node
 from stower.common.model.resources import NOTHING, Resources
@@ -9,6 +9,7 @@ from stower.framework.core.model.spec import Spec
 from stower.framework.core.placement.filters import never, places, unsuited
 from stower.framework.core.placement.overlay import Caches, Overlay
 from stower.framework.core.placement.resolve import requirements_of
+from stower.framework.core.placement.spare_images import spare_images
 from stower.framework.core.queries.stored import StoredRecords
 from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
@@ -85,6 +86,9 @@ class NodeQueries:
 
     def short_of_disk(self) -> list[str]:
         return [node.name for node in self._ledger.short_of_disk]
+
+    def spare_images(self, name: str, candidates: Iterable[str]) -> list[str]:
+        return spare_images(self._state, self._ledger.node(name), candidates)
 
     def api_versions(self) -> list[str]:
         return list(filter(None, self._ledger.api_versions))

@@ -15,6 +15,8 @@ from stower.framework.core.model.rules import Rule
 from stower.framework.core.model.shared import Access, Family, Key, SharedRecord
 from stower.framework.core.state.container import Container
 
+OUTSIDE_KEY = "outside:"  # The master puts this before the id of a claim that is no task's.
+OVERUSE_KEY = OUTSIDE_KEY + OVERUSE_PREFIX
 _MOST_CACHED_KEYS = 16
 _MOST_CACHED_VERDICTS = 256
 
@@ -140,9 +142,9 @@ class NodeState:
     def overuse(self) -> dict[str, int]:
         """Return, by task, the memory that is in use beyond bookings. It is among the claims."""
         return {
-            key.removeprefix(OVERUSE_PREFIX): self.resources.claims["other", key].resources.memory
+            key.removeprefix(OVERUSE_KEY): self.resources.claims["other", key].resources.memory
             for key in self.others
-            if key.startswith(OVERUSE_PREFIX)
+            if key.startswith(OVERUSE_KEY)
         }
 
     @property

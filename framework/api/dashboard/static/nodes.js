@@ -2,7 +2,7 @@
 
 import { h } from "./dom.js";
 import { address, badge, bar, colour, describe, nothing, pager, userName } from "./parts.js";
-import { RESOURCES, number, plural } from "./words.js";
+import { RESOURCES, bytes, number, plural } from "./words.js";
 
 export function summary({ nodes, containers, total, used, operator }) {
   const tile = (name, value, below) =>
@@ -87,7 +87,13 @@ function card(node) {
     ];
   });
   const labels = Object.entries(node.labels).map((pair) => pair.join("="));
-  const notes = [node.others > 0 && `${number(node.others)} not ours`, node.site && `site ${node.site}`, ...labels];
+  const notes = [
+    node.others > 0 && `${number(node.others)} not ours`,
+    node.overuse > 0 && `${bytes(node.overuse)} in use beyond bookings`,
+    node.disk.free !== null && `${bytes(node.disk.free)} of disk free`,
+    node.site && `site ${node.site}`,
+    ...labels,
+  ];
   return h(
     "li",
     { class: `card ${node.state}` },

@@ -6,7 +6,7 @@ import { number, room } from "./words.js";
 const COLOURS = 6;
 const TONES = {
   good: ["ready", "running", "busy"],
-  bad: ["unreachable", "overcommitted", "degraded", "failed", "silent"],
+  bad: ["unreachable", "overcommitted", "degraded", "disk-pressure", "failed", "silent"],
   waiting: ["queued", "launching", "restarting", "draining", "closed", "booting"],
 };
 

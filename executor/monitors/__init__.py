@@ -1,0 +1,1 @@
+"""Watches what containers really use of the node's memory and disk. `rules.py` decides."""
