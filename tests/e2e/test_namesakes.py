@@ -66,7 +66,9 @@ def test_each_has_a_container_network_and_volume_of_one_name(cluster):
     assert "remove data: volume is in use" in bob.docker("volume", "rm", "data", status=1).stderr
     assert "data " in bob.docker("system", "df", "-v").stdout.partition("VOLUME NAME")[2]
 
-    assert lines(boss.docker("ps", "-a", "--format={{.Names}}")) == ["Bob.B/train", "ann/train"]
+    assert lines(boss.docker("ps", "-a", "--format={{.Names}}")) == ["train@Bob.B", "train@ann"]
+    assert " ann/train " in boss.stower("ps", "-a").stdout
+    assert boss.docker("wait", "train@ann", "ann/train").stdout == "0\n0\n"
     assert lines(boss.docker("volume", "ls", "-q")) == ["Bob.B/data", "ann/data"]
     assert "write one of Bob.B/train, ann/train" in boss.docker("rm", "train", status=1).stderr
     read = ["busybox", "cat", "/d/file"]
@@ -102,11 +104,11 @@ def test_compose_projects_of_one_name_leave_each_other_alone(cluster, tmp_path):
     for person in (cluster.bob, cluster.boss):
         run(*compose, "up", "-d", env=person.env)
         assert len(cluster.names()) == 2
-        run(*compose, "down", "-v", "--rmi=local", env=person.env)
+        run(*compose, "down", "-v", "--rmi=all", env=person.env)
     run(*compose, "up", "-d", env=cluster.ann.env)
     assert cluster.inspect("ann/app-web-1")["Id"] == hers
     assert "app_data" in lines(cluster.ann.docker("volume", "ls", "-q"))
-    run(*compose, "down", "-v", "--rmi=local", env=cluster.ann.env)
+    run(*compose, "down", "-v", "--rmi=all", env=cluster.ann.env)
     assert tags(cluster.boss) == ["busybox:latest"]
 
 

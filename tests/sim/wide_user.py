@@ -178,6 +178,9 @@ class WideUser(User):
             events.RemoveShared(NETWORK, self._random.choice(NETWORKS)),
             events.CreateShared(SharedRecord(VOLUME, "many", "many", 0.0), place=True),
             events.TagImage("other:latest", ("sha256:other",)),
+            events.NotePull("other:latest", ("sha256:other",), "", "ann", False, True),
+            events.HideImage("other:latest"),
+            events.SetImageUsers("other:latest", add=("bob",)),
             events.NoteDigest("other:latest", "sha256:digest"),
             events.RevokeCertificates("user", "eve"),
         ]

@@ -59,7 +59,7 @@ def _containers(context: RequestContext, answers: list[Json]) -> list[Json]:
         row = views.summary(context.queries, container, context.reactor.seconds(), "waiting")
         found = on_engines.get(container.definition.key, {})
         sizes = {field: found.get(field) or 0 for field in ("SizeRw", "SizeRootFs")}
-        rows.append(row | sizes | {"Names": [f"/{context.name_of(container)}"]})
+        rows.append(row | sizes | {"Names": context.listed_names(container)})
     return rows
 
 

@@ -71,7 +71,14 @@ async def list_images(context: RequestContext, request: Request) -> Response:
     question = request.again()
     question.query = request.query | {"filters": [json_line(passed_on).decode()], "filter": []}
     answers = await context.nodes.call_each(covering_nodes(context), question)
-    return Response.of(as_one_list(context, answers, patterns))
+    listed = as_one_list(context, answers, patterns)
+    if filters.names_project:  # Compose may remove what it finds, so an operator's finds no user's.
+        listed = [each for each in listed if not _is_anothers(each)]
+    return Response.of(listed)
+
+
+def _is_anothers(image: Json) -> bool:
+    return any(image_owner(name)[0] for name in image["RepoTags"] or ())
 
 
 def as_one_list(
@@ -81,7 +88,7 @@ def as_one_list(
     merged = {image["Id"]: image for answer in reversed(answers) for image in answer}
     view, images, listed = context.images(), [], set[str]()
     for image in sorted(merged.values(), key=lambda each: (-each["Created"], each["Id"])):
-        if not view.sees(image["Id"]):
+        if not view.is_listed(image["Id"]):
             continue
         names = [name for name in view.names_of([image["Id"]]) if _matches(name, patterns)]
         tags = [name for name in names if "@" not in name]

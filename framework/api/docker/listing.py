@@ -37,7 +37,7 @@ async def list_containers(context: RequestContext, request: Request) -> Response
             if (everything or container.active) and _matches(context, container, filters):
                 reason = yield from reasons.of(container)
                 row = views.summary(context.queries, container, context.reactor.seconds(), reason)
-                row["Names"] = [f"/{context.name_of(container)}"]
+                row["Names"] = context.listed_names(container)
                 yield row
             else:
                 yield None

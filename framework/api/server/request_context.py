@@ -56,6 +56,13 @@ class RequestContext:
         """Return the containers that the caller may see, oldest first."""
         return self.queries.containers.of_user(self.user)
 
+    def listed_names(self, container: ContainerView) -> list[str]:
+        """Docker's CLI leaves out a name with a slash, so NAME@OWNER is listed and accepted too."""
+        names = [f"/{self.name_of(container)}"]
+        if names != [f"/{container.name}"]:
+            names.append(f"/{container.name}@{container.spec.user}")
+        return names
+
     def images(self) -> ImageView:
         return self.queries.images.seen_by(self.viewer)
 

@@ -54,6 +54,13 @@ class ImageView:
         names = self._names.current_names([image_id])
         return any(self._names.admits(name, user) for name in names) or image_id in self._in_use
 
+    def is_listed(self, image_id: str) -> bool:
+        """An image is left out of lists if the viewer's own images have taken all of its tags."""
+        tags = [
+            n for n in self._names.current_names([image_id]) if "@" not in n and self.may_use(n)
+        ]
+        return any(map(self.shown, tags)) if tags else self.sees(image_id)
+
     def shown(self, name: str) -> str | None:
         """Return a name on engines as the viewer writes it, or None if it means nothing to them."""
         owner, given = image_owner(name)

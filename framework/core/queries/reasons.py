@@ -16,6 +16,7 @@ from stower.framework.core.placement.overlay import Overlay
 from stower.framework.core.placement.quotas import OverQuota, QuotaGate
 from stower.framework.core.placement.resolve import colocation_nodes, is_unsettled, requirements_of
 from stower.framework.core.placement.selector import NodeSelector, hardest_first
+from stower.framework.core.queries.restore import why_unverified
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.dependencies import awaited_predecessor
 from stower.framework.core.state.equivalence_class import EquivalenceClass, class_key
@@ -86,6 +87,8 @@ class Reasons:
     def blocked(self, container: Container, newcomers: int = 0) -> str:
         """Return "" if nothing blocks it. `newcomers` more members of its gang are assumed."""
         state, gang = self._state, container.spec.gang
+        if container.status.unverified:
+            return why_unverified(state, container)
         if other := awaited_predecessor(state, container):
             return f"it waits for {container.name_of(other)} to start"
         if gang is None:

@@ -52,10 +52,12 @@ class ContainerIndex(Generic[C]):
         The viewer's own comes first. An operator may leave out the owner if only one has the name.
         """
         owner, _, name = reference.removeprefix("/").rpartition("/")
+        if not owner:  # `docker ps` shows another user's container as NAME@OWNER.
+            name, _, owner = name.partition("@")
         if owner and viewer.sees(owner):
             return owner, name
         if owner:
-            return viewer.name, reference  # No name has a slash, so this finds nothing.
+            return viewer.name, reference  # No name has an owner in it, so this finds nothing.
         if viewer.is_operator and not self.has_name(viewer.name, name):
             owner = only_owner(name, [u for u in self.by_name if self.has_name(u, name)]) or ""
         return owner or viewer.name, name
