@@ -114,7 +114,8 @@ async def test_every_list_in_an_archive_gets_the_new_names():
     }
 
     async def rename(archive):
-        assert (names := await archive.image_names()) == ["a:1", "b:1", "c:1"]
+        names = await archive.image_names()
+        assert names == ["a:1", "b:1", "c:1"]
         return await read_all(archive.with_image_names({name: f"new/{name}" for name in names}))
 
     found = files_in(await changed(archive_of(files, "w:gz"), rename))

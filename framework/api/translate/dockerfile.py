@@ -163,13 +163,13 @@ def _first_word(text: str) -> tuple[str, str]:
 
 def _declared(text: str, values: Mapping[str, str], given: Mapping[str, str]) -> dict[str, str]:
     """Return the values of an ARG that stands before the first FROM."""
-    declared = {}
+    declared: dict[str, str] = {}
     for entry in re.findall(r"""(?:[^\s"']|"[^"]*"|'[^']*')+""", text):
         name, equals, default = entry.partition("=")
         if name in given:
             declared[name] = given[name]
         elif equals:
-            declared[name] = _expanded(default, values)
+            declared[name] = _expanded(default, {**values, **declared})
     return declared
 
 
