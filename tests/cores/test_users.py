@@ -48,6 +48,7 @@ def test_what_a_containers_name_means(viewer, reference, expected):
 def test_a_job_that_an_operator_submits_for_a_user_names_no_other_users(world):
     world.add_node("n1", cpus=2)
     world.submit("runs", user="bob")
+    world.run(1)
     world.submit("secret", cpus=2, user="carl", priority=1)
     world.run(1)
     world.submit("hers", user="ann", labels={"stower.user": "ann"})
