@@ -22,7 +22,7 @@ from stower.common.stores import Store
 from stower.common.stores.opening import leading
 from stower.framework.api import routes
 from stower.framework.api.dispatcher import Dispatcher
-from stower.framework.api.server import metrics
+from stower.framework.api.server import image_cleanup, metrics
 from stower.framework.api.server.app_state import AppState
 from stower.framework.api.server.callers import Callers
 from stower.framework.core.core import FrameworkCore
@@ -156,6 +156,7 @@ async def _lead(
         daemon.end_with(trust.follow())
     daemon.end_with(loop.failed)
     daemon.end_with(connect())
+    daemon.end_with(image_cleanup.keep_freeing_disk(reactor, app.nodes, core.queries.nodes))
     try:
         await daemon.ended
     finally:

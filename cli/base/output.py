@@ -17,7 +17,8 @@ _STYLES = {
     **dict.fromkeys(("ready", "ok", "valid"), _GREEN),
     **dict.fromkeys(("draining", "drained", "closed", "warning", "must renew"), _YELLOW),
     **dict.fromkeys(
-        ("unreachable", "degraded", "overcommitted", "lost", "silent", "problem"), _RED
+        ("unreachable", "degraded", "overcommitted", "disk-pressure", "lost", "silent", "problem"),
+        _RED,
     ),
 }
 

@@ -8,6 +8,7 @@ from urllib.parse import quote
 import msgspec
 
 from stower.common.docker.images import full_name, is_image_id
+from stower.common.docker.limits import BUILD_SHARES
 from stower.common.docker.names import engine_name, image_owner
 from stower.common.docker.networks import USER_HEADER
 from stower.common.errors import StowerError
@@ -53,6 +54,9 @@ def _check(context: RequestContext, request: Request) -> None:
         unset = ([""], ["null"], ["[]"], ["default"])
         given = {name: values for name, values in request.query.items() if values not in unset}
         ownership.check_known(given, ownership.BUILD)
+        if (request.integer("cpushares") or 0) > BUILD_SHARES:  # A build books nothing.
+            option = f"build --cpu-shares above {BUILD_SHARES}"
+            permissions.require("unconfined", option, context.allowed)
         if request.text("remote"):
             permissions.require("host-namespaces", "having a node fetch a URL", context.allowed)
 

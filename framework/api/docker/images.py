@@ -150,8 +150,7 @@ async def gather(
     places = {reference: holders(context, reference) for reference in references}
     nodes = sorted(context.nodes.engines(), key=lambda node: node != otherwise)
     if otherwise is not None:  # This is for a build, which a node that is short of disk refuses.
-        short = context.queries.nodes.short_of_disk()
-        nodes = [node for node in nodes if node not in short] or nodes
+        nodes = context.nodes.with_disk(nodes) or nodes
     target = max(nodes, key=lambda node: sum(node in each for each in places.values()))
     for reference, sources in places.items():
         if target not in sources:

@@ -34,7 +34,8 @@ async def _import(context: RequestContext, request: Request) -> Response:
     if context.user is not None and request.text("fromSrc") != "-":
         permissions.require("host-namespaces", "having a node fetch a URL", context.allowed)
     name = await _redirect_name(context, request, for_all=context.caller.operator)
-    node = [*image_names.nodes_with(context, name), context.nodes.any_engine()][0]
+    earlier = context.nodes.with_disk(image_names.nodes_with(context, name))
+    node = [*earlier, context.nodes.any_engine()][0]
     progress = await Progress.begin(context, node, request)
 
     async def messages() -> AsyncIterator[Message]:
@@ -80,7 +81,7 @@ async def load(context: RequestContext, request: Request) -> Response:
                     await image_names.note_maker(context, image_id)
                 image_names.publish(context, "load", image_id, image_id)
         await context.nodes.for_each(
-            [node for node in context.nodes.engines() if node != first],
+            [node for node in context.nodes.with_disk(context.nodes.engines()) if node != first],
             lambda node: copy_images(context.reactor, context.nodes, progress.loaded, first, node),
         )
 

@@ -42,7 +42,8 @@ async def pull(context: RequestContext, request: Request) -> AsyncIterator[Messa
             catalog.ids(name) if catalog.is_current(name) else [],
         )
     # By its name, so that simultaneous pulls meet on one node and are done once.
-    nodes = image_names.nodes_with(context, name) or context.nodes.engines()
+    holders = context.nodes.with_disk(image_names.nodes_with(context, name))
+    nodes = holders or context.nodes.with_disk(context.nodes.engines())
     node = nodes[zlib.crc32(name.encode()) % len(nodes)] if nodes else context.nodes.any_engine()
     if has_secret and not (ids_before or every_tag):
         await _hide_meanwhile(context, request, name, node)

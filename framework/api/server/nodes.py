@@ -87,6 +87,11 @@ class NodeClient:
     def engines(self) -> list[str]:
         return self._nodes.engines()
 
+    def with_disk(self, nodes: Iterable[str]) -> list[str]:
+        """Leave out the nodes that are short of disk, which refuse new images."""
+        short = set(self._nodes.short_of_disk())
+        return [node for node in nodes if node not in short]
+
     def any_engine(self) -> str:
         if (node := self._nodes.lasting_engine()) is None:
             raise HttpError(503, "no node has a Docker engine that answers")
