@@ -3,6 +3,7 @@
 NODE, INSTANCE, FRAMEWORK = "stower.node", "stower.instance", "stower.framework"
 CONTAINER, IMAGE = "stower.container", "stower.image"
 ON_CONTAINERS = (NODE, INSTANCE, FRAMEWORK, CONTAINER, IMAGE)
+USER = "stower.user"  # With this label, an operator makes a container for another user.
 OWNER = "stower.owner"  # An ordinary user's networks and volumes have this label.
 # The node of a machine that a pool has bought has these labels.
 POOL_TYPE, SPOT = "pool.type", "pool.spot"

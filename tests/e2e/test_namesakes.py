@@ -70,6 +70,8 @@ def test_each_has_a_container_network_and_volume_of_one_name(cluster):
     assert " ann/train " in boss.stower("ps", "-a").stdout
     assert boss.docker("wait", "train@ann", "ann/train").stdout == "0\n0\n"
     assert lines(boss.docker("volume", "ls", "-q")) == ["Bob.B/data", "ann/data"]
+    starts = ["--since=1", "--until=0s", "-f", "event=start", "-f", "container=ann/train"]
+    assert "owner=ann" in "".join(lines(boss.docker("events", *starts)))
     assert "write one of Bob.B/train, ann/train" in boss.docker("rm", "train", status=1).stderr
     read = ["busybox", "cat", "/d/file"]
     assert boss.docker("run", "--rm", "-v", "ann/data:/d", *read).stdout == "hers\n"

@@ -117,7 +117,7 @@ def _warnings(context: RequestContext) -> list[str]:
 
 
 async def events(context: RequestContext, request: Request) -> Response:
-    return context.app.events.stream(context.reactor, request, context.user)
+    return context.app.events.stream(context.reactor, request, context.viewer)
 
 
 async def health(context: RequestContext, request: Request) -> Response:

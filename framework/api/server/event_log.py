@@ -4,12 +4,14 @@ from collections import deque
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
+from stower.common.docker.labels import USER
 from stower.common.docker.times import read_timestamp
 from stower.common.http.exchange import Request, Response, json_line
 from stower.common.runtime.waiting import Pipe, Reactor
 from stower.common.text.units import harmless
 from stower.framework.api.translate.filters import Filters
 from stower.framework.core.model.events import DROPPED, START_FAILED, STARTING, Notice
+from stower.framework.core.model.viewer import Viewer
 
 HISTORY = 1024
 MOST_UNREAD = 100_000  # A reader this far behind is cut off, so it knows that it has missed some.
@@ -22,7 +24,7 @@ Event = dict[str, Any]
 class EventLog:
     def __init__(self) -> None:
         self._history: deque[tuple[str, Event | Notice]] = deque(maxlen=HISTORY)
-        self._readers: dict[Pipe[Event], tuple[str | None, Filters]] = {}
+        self._readers: dict[Pipe[Event], tuple[Viewer, Filters]] = {}
 
     def add_notice(self, notice: Notice) -> None:
         if notice.action not in (STARTING, DROPPED, START_FAILED):
@@ -45,30 +47,30 @@ class EventLog:
         if not self._readers:
             return
         event = _as_event(entry)
-        for reader, (user, filters) in list(self._readers.items()):
+        for reader, (viewer, filters) in list(self._readers.items()):
             if len(reader) > MOST_UNREAD:
                 reader.end(ConnectionError("the reader is too far behind"))
-            elif user in (None, owner) and _matches(event, filters):
-                reader.put(event)
+            elif shown := _for_reader(event, owner, viewer, filters):
+                reader.put(shown)
 
     def about(self, container_id: str) -> list[Notice]:
         """Return those notices about a container that are still remembered."""
         notices = (entry for _, entry in self._history if isinstance(entry, Notice))
         return [each for each in notices if each.definition.id == container_id]
 
-    def stream(self, reactor: Reactor, request: Request, user: str | None) -> Response:
-        """Stream the events of one user's things, or with None of everyone's."""
+    def stream(self, reactor: Reactor, request: Request, viewer: Viewer) -> Response:
+        """Stream the events of the things that a viewer may see."""
         filters = Filters(request, _FILTERS)
         since = read_timestamp("since", request.text("since"))
         until = read_timestamp("until", request.text("until"))
         reader: Pipe[Event] = Pipe()
         history = self._history if since or until else ()
-        seen = (entry for owner, entry in history if user in (None, owner))
-        for event in map(_as_event, seen):
-            at = event["timeNano"] / 1e9
-            if since <= at <= (until or at) and _matches(event, filters):
-                reader.put(event)
-        self._readers[reader] = (user, filters)
+        for owner, entry in history:
+            if event := _for_reader(_as_event(entry), owner, viewer, filters):
+                at = event["timeNano"] / 1e9
+                if since <= at <= (until or at):
+                    reader.put(event)
+        self._readers[reader] = (viewer, filters)
         request.scope.callback(self._readers.pop, reader)
         if until:
             timer = reactor.callLater(max(until - reactor.seconds(), 0), reader.end)
@@ -79,6 +81,17 @@ class EventLog:
                 yield json_line(event)
 
         return Response(200, body(), {"content-type": "application/json"})
+
+
+def _for_reader(event: Event, owner: str, viewer: Viewer, filters: Filters) -> Event | None:
+    """An operator is told whose thing it is. A Compose project is only ever the reader's own."""
+    if owner == viewer.name:
+        return event if _matches(event, filters, owner) else None
+    attributes = event["Actor"]["Attributes"]
+    if not viewer.is_operator or (filters.names_project and USER not in attributes):
+        return None
+    actor = event["Actor"] | {"Attributes": attributes | {"owner": owner}}
+    return event | {"Actor": actor} if _matches(event, filters, owner) else None
 
 
 def _as_event(entry: Event | Notice) -> Event:
@@ -110,7 +123,7 @@ def _event(kind: str, action: str, actor: str, attributes: Mapping[str, str], at
     }
 
 
-def _matches(event: Event, filters: Filters) -> bool:
+def _matches(event: Event, filters: Filters, owner: str) -> bool:
     kind, action = event["Type"], event["Action"]
     actor, attributes = event["Actor"]["ID"], event["Actor"]["Attributes"]
     name = attributes.get("name", "")
@@ -118,7 +131,8 @@ def _matches(event: Event, filters: Filters) -> bool:
     untagged = image.rpartition(":")[0] if ":" in image.rpartition("/")[2] else image
 
     def is_actor(wanted: str) -> bool:
-        return bool(actor.startswith(wanted) or name.startswith(wanted))
+        own = wanted.removeprefix(f"{owner}/")
+        return bool(actor.startswith(own) or name.startswith(own))
 
     return (
         filters.among("event", (action, action.partition(":")[0]))

@@ -4,6 +4,7 @@ from enum import Enum
 
 import msgspec
 
+from stower.common.docker.labels import USER
 from stower.common.model.resources import WHOLE, Port, Resources
 from stower.common.model.values import EMPTY, Payload, Value, replace
 from stower.framework.core.model.options import JobOptions
@@ -96,7 +97,7 @@ class Spec(JobOptions, frozen=True):
     @property
     def is_private(self) -> bool:
         """Whether an ordinary user may read its reasons, which then must not tell of others."""
-        return self.confined or "stower.user" in self.labels
+        return self.confined or USER in self.labels
 
     @property
     def network_user(self) -> str:
