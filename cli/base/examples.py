@@ -33,6 +33,8 @@ stower nodes --format json
 stower sites
 stower volumes
 stower volumes create data --size 100g --constraint disk==ssd
+stower images
+stower images share trainer --with bob
 stower pool
 stower pool --hold small-1a2b3c
 stower queue
