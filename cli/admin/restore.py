@@ -1,6 +1,7 @@
 """`stower restore`. The framework does the rest at its next start, by asking the nodes."""
 
 import contextlib
+import itertools
 import shutil
 import time
 from collections.abc import Iterator
@@ -44,12 +45,13 @@ def restore(parser: Parser, argv: list[str]) -> None:
     if source.resolve() == folder.resolve():
         raise StowerError("the backup is that very folder; give --dir another")
     settings = config.Config(args, folder if (folder / CONFIG_FILE).exists() else source)
-    store = args.to or config.build(ClusterSettings, settings.given("cluster")).store
+    former = config.build(ClusterSettings, settings.given("cluster")).store
+    store = args.to or former
     framework = f"framework/{config.build(FrameworkSettings, settings.given('framework')).name}"
     states = _read_backup(source, [framework, _MASTER])
     _check_same_cluster(source, folder)
     folder = private_dir(folder)
-    aside = folder / f"replaced-{show_time(time.time())[:19].replace(':', '')}"
+    aside = _unused_folder(folder)
     with contextlib.ExitStack() as locks:
         for name in states:
             # A daemon may be running on SQLite here, whichever store is to be filled.
@@ -57,11 +59,16 @@ def restore(parser: Parser, argv: list[str]) -> None:
                 locks.enter_context(offline_store(each, folder, name).locked())
         _copy_missing_files(source, folder, aside)
         present = {name: _set_aside(store, folder, name, aside) for name in states}
+        if former != store:
+            present = {
+                name: rows or _former_rows(former, folder, name) for name, rows in present.items()
+            }
         _keep_revocations(source, folder, present)
         if _MASTER in states:
             states[_MASTER] = _merged_master(states[_MASTER], present[_MASTER])
         for name, rows in states.items():
-            _move_files(file_of(folder, name), aside)
+            is_copied = store == SQLITE and file_of(aside, name).exists()
+            _clear_files(file_of(folder, name), None if is_copied else aside / "files")
             offline_store(store, folder, name).fill(rows)
     if args.to:
         config.set_in_file(folder / CONFIG_FILE, {"store": args.to})
@@ -72,6 +79,12 @@ def restore(parser: Parser, argv: list[str]) -> None:
     if aside.exists():
         print(f"What was there is in {aside}.")
     print("Start the master and the framework. They ask the nodes what has happened since.")
+
+
+def _unused_folder(folder: Path) -> Path:
+    stem = f"replaced-{show_time(time.time())[:10]}"
+    paths = (folder / f"{stem}-{number}" for number in itertools.count(1))
+    return next(path for path in paths if not path.exists())
 
 
 def _read_backup(source: Path, names: list[str]) -> dict[str, list[Row]]:
@@ -139,20 +152,27 @@ def _set_aside(store: str, folder: Path, name: str, aside: Path) -> list[Row]:
     if rows:
         if key := StoreKey.read(folder):
             StoreKey.ensure(private_dir(aside), key.secret)
-        if not file_of(aside, name).exists():
-            offline_store(SQLITE, private_dir(aside), name).fill(rows)
+        offline_store(SQLITE, private_dir(aside), name).fill(rows)
     return rows
 
 
-def _move_files(database: Path, aside: Path) -> None:
-    """Clear a SQLite database's place. Its files are kept unless `aside` has its records."""
-    is_copied = (aside / database.name).exists()
+def _former_rows(store: str, folder: Path, name: str) -> list[Row]:
+    """Return the records of the store that `--to` replaces, if that can still be read."""
+    try:
+        return offline_store(store, folder, name).rows()
+    except StowerError as error:
+        complain(f"warning: nothing is taken from the former store: {error}")
+        return []
+
+
+def _clear_files(database: Path, keep_in: Path | None) -> None:
+    """Move a SQLite database's files to a folder, or delete them."""
     for path in (Path(f"{database}{suffix}") for suffix in ("", *SIDE_FILES)):
         try:
-            if is_copied:
+            if keep_in is None:
                 path.unlink(missing_ok=True)
             elif path.exists():
-                path.rename(private_dir(aside) / path.name)
+                path.rename(private_dir(keep_in) / path.name)
         except OSError as error:
             raise StowerError(f"cannot move {path}: {error.strerror}") from None
 

@@ -9,6 +9,7 @@ from stower.cli.doctor.finding import NOTE, PROBLEM, Finding
 from stower.common.config.settings import SQLITE, ClusterSettings
 from stower.common.errors import StowerError
 from stower.common.stores import missing
+from stower.common.stores.database import check_key_of
 from stower.common.stores.filesystems import file_system_of
 
 
@@ -24,6 +25,7 @@ def examine(folder: Path) -> Iterator[Finding]:
         for role in ("framework", "master"):
             try:
                 missing.check_sqlite(folder / f"{role}.db")
+                check_key_of(folder / f"{role}.db")
             except StowerError as error:
                 yield Finding(PROBLEM, "store", str(error), f"no {role} will start until then")
 

@@ -61,6 +61,14 @@ def open_database(path: Path, encryption: Encryption | None = None) -> sqlite3.C
     return database
 
 
+def check_key_of(path: Path) -> None:
+    """Raise unless the database's folder has the key to it. Nothing is written."""
+    encryption = encryption_of(path)
+    with contextlib.suppress(sqlite3.Error):  # Damage is reported when the database is opened.
+        if sample := _encrypted_sample(path, encryption):
+            encryption.check(sample)
+
+
 def _encrypted_sample(path: Path, encryption: Encryption) -> bytes | None:
     query = "SELECT value FROM records WHERE kind = ? AND substr(value, 1, 1) = ? LIMIT 1"
     with contextlib.closing(_open_to_read(path)) as database:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stower.common.config.paths import write_private
+from stower.common.docker.contexts import docker_endpoint
 from stower.common.errors import StowerError
 
 _TOKEN_PREFIX = "stower-1-"
@@ -109,6 +110,8 @@ def _read_all(path: Path) -> list[bytes]:
 
 def chosen_bundle_dir() -> Path:
     named = os.environ.get("STOWER_CERT_PATH") or os.environ.get("DOCKER_CERT_PATH")
+    if not named and (of_context := docker_endpoint().certificates):
+        return of_context
     if not named and not (Path.home() / ".docker/cert.pem").exists():
         raise StowerError(
             "a cluster on TCP needs a certificate: give `stower login` the folder that "

@@ -22,9 +22,12 @@ AFTER = {
     "--join-only": READY.format("ssh $H1", "--dir /var/lib/stower"),
     "docker run -d": "docker inspect -f '{{.State.StartedAt}}' web > began",
     "stower migrate": READY.format("", "-H tcp://$H1,$H2"),
+    "stower restore": READY.format("", ""),
+    "stower rotate": "until stower user list | grep 'ann .* must renew'; do sleep 0.1; done\n"
+    "DOCKER_CONTEXT=stower stower whoami",
     "systemctl restart": READY.format("", "")
     + "\nstower inspect web | grep -F $(cat began)\nstower exec web echo still the first run",
-    "stower revoke user": "DOCKER_CERT_PATH=ann stower ps 2>&1 | cat",
+    "stower revoke user": "DOCKER_CONTEXT=stower stower ps 2>&1 | cat",
     "stower forget": "echo left: $(stower nodes | cut -d ' ' -f 1)",
 }
 

@@ -146,7 +146,7 @@ def test_a_damaged_database_stops_the_start_and_a_backup_mends_it(start_cluster,
     assert (cluster.folder / "framework.db").read_text() == "damaged" * 999
 
     cluster.stower("restore", tmp_path / "copy", "--dir", cluster.folder)
-    [kept] = cluster.folder.glob("replaced-*/framework.db")
+    [kept] = cluster.folder.glob("replaced-*/files/framework.db")
     assert kept.read_text() == "damaged" * 999
     cluster.up()
     assert cluster.stower("logs", "a").stdout == "hi\n"

@@ -9,6 +9,7 @@ import pytest
 import pytest_twisted
 from twisted.internet import reactor
 
+from stower.cli.doctor import store as doctor
 from stower.common.config.settings import ClusterSettings
 from stower.common.errors import StowerError
 from stower.common.model.protocol import Shared
@@ -86,6 +87,8 @@ async def test_without_its_key_a_store_is_refused_and_nothing_is_changed(home, c
     with pytest.raises(StowerError, match=complaint):
         offline_store(home.settings.store, home.folder, FRAMEWORK).rows()
     assert (key.read_text() if key.exists() else None, offline_copy(home)) == (content, before)
+    if not home.has_standbys:
+        assert [complaint in each.found for each in doctor.examine(home.folder)] == [True]
     kept.replace(key)
     async with opened(home, FRAMEWORK) as store:
         assert store.load("containers", Shared) == {"a": RECORD}

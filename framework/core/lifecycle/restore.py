@@ -47,7 +47,6 @@ class Restore:
         self._heard: set[str] = set()
         self._still_starting: set[str] = set()  # These nodes will have to be asked again.
         self._gap = ""  # This describes a node that cannot tell all that it has run since.
-        self._has_heard_known_nodes = False
         if record is not None and not record.began_at:
             self._store(replace(record, began_at=context.now, machines=tuple(machines())))
             for container in list(state.containers):
@@ -57,7 +56,7 @@ class Restore:
     def is_gathering(self) -> bool:
         """Whether the nodes may be about to tell of revocations that the backup lacks."""
         record = self._record
-        return record is not None and not (record.settled or self._has_heard_known_nodes)
+        return record is not None and not (record.settled or record.gathered)
 
     def _store(self, record: RestoreRecord | None) -> None:
         self._record = record
@@ -156,7 +155,8 @@ class Restore:
         for node in ledger.nodes.values():
             if (node.info or node.containers) and node.name not in self._heard:
                 return
-        self._has_heard_known_nodes = bool(self._heard)
+        if self._heard and not record.gathered:
+            self._store(replace(record, gathered=True))
         if not record.settled:
             return
         if destroyed := sorted(set(record.machines) - set(self._machines())):

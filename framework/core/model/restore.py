@@ -18,6 +18,7 @@ class RestoreRecord(Value, frozen=True):
 
     backup_at: float
     began_at: float = 0.0  # When a framework first started on the copy.
+    gathered: bool = False  # Every node that is known has answered, with its revocations.
     settled: bool = False  # The nodes that the copy does not know have had time to connect.
     machines: tuple[str, ...] = ()  # These machines of the copy's pool have not answered yet.
 
