@@ -20,7 +20,7 @@ from tests.support.tools import ROOT, one_line, run, until
 
 @pytest.fixture(scope="module")
 def cluster():
-    with Secured("name=local,cpus=1") as made:
+    with Secured("name=local,cpus=1", options=["--allow=host-processes"]) as made:
         yield made
 
 
@@ -69,7 +69,9 @@ def test_a_revocation_that_may_not_do_what_was_meant_says_so(cluster):
 
 
 def test_certificates_renew_by_themselves():
-    with Secured("name=local,cpus=1", options=["--certificate-life=9s"]) as cluster:
+    with Secured(
+        "name=local,cpus=1", options=["--certificate-life=9s", "--allow=host-processes"]
+    ) as cluster:
         join(cluster, "renews", cluster.token())
         kept = cluster.folder / "elsewhere/renews/nodes/renews"
         first, ann = identity_in(Bundle.read(kept).certificate), cluster.add_user("ann")

@@ -71,7 +71,8 @@ class Standbys:
         until(lambda: len(patiently(self.nodes)) == 2)
 
     def start(self, host, role):
-        self._spawn((host, role), host.inside, role, self.folder / host.address)
+        options = ["--allow=host-processes"] if role == "framework" else []
+        self._spawn((host, role), host.inside, role, self.folder / host.address, *options)
 
     def _spawn(self, key, prefix, role, folder, *options):
         with (self.folder / f"{folder.name}-{role}.log").open("ab") as log:
