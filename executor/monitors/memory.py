@@ -4,6 +4,7 @@ The kernel's OOM killer is the last resort. It judges each process alone, so it 
 container that is far over its booking with many small processes.
 """
 
+import time
 from collections.abc import Mapping
 
 import psutil
@@ -18,8 +19,8 @@ from stower.executor.monitors.workloads import Workload, Workloads
 from stower.executor.runtimes import Eviction, Report, Usage
 
 _CHECK_SECONDS = 1.0
-_MEASURE_SECONDS, _LONGEST_REST_SECONDS = 2.0, 20.0
-_REST_FACTOR = 100  # The monitor rests so many times as long as a measurement has taken.
+_MEASURE_SECONDS, _LONGEST_REST_SECONDS = 2.0, 10.0
+_REST_FACTOR = 100  # The monitor rests so many times as long as a measurement has computed.
 _FREEING_SECONDS = 3.0  # A large process takes a while to give its memory back.
 
 
@@ -52,10 +53,10 @@ class MemoryMonitor:
                 self._claim(ended, 0)
             if not running or not (reactor.seconds() >= due or self._is_short()):
                 continue
-            began = reactor.seconds()
+            began = time.process_time()
             usage = await self._workloads.usage()
-            rest = min(_REST_FACTOR * (reactor.seconds() - began), _LONGEST_REST_SECONDS)
-            due = began + max(rest, _MEASURE_SECONDS)
+            rest = min(_REST_FACTOR * (time.process_time() - began), _LONGEST_REST_SECONDS)
+            due = reactor.seconds() + max(rest, _MEASURE_SECONDS)
             await self._act_on(usage)
 
     def _is_short(self) -> bool:

@@ -94,7 +94,9 @@ class DefaultNetworks:
         finally:
             self._holders -= Counter([name])
 
-    async def before_start(self, engine_id: str, joined: Mapping[str, str], user: str) -> None:
+    async def before_start(
+        self, engine_id: str, joined: Mapping[str, str], user: str, stays_on_bridge: bool
+    ) -> None:
         """Put a stopped container on its user's network, unless it is on that already.
 
         The network may have been removed since the container last ran, and a container from an
@@ -108,7 +110,7 @@ class DefaultNetworks:
         found = await self._engine.call("GET", f"/containers/{engine_id}/json")
         networks = found["NetworkSettings"].get("Networks") or {}
         links = found["HostConfig"].get("Links") or networks.get(name, {}).get("Links")
-        for former in {BRIDGE, name}.intersection(networks):
+        for former in networks.keys() & ({name} if stays_on_bridge else {BRIDGE, name}):
             leaving = {"Container": engine_id, "Force": True}
             await self._engine.call("POST", f"/networks/{former}/disconnect", leaving)
         await self.connect(engine_id, name, with_links({}, links))

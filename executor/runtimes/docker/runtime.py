@@ -1,7 +1,7 @@
 """The Docker runtime."""
 
 import re
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -127,7 +127,8 @@ class DockerRuntime:
         if task.user and bridge.is_on_bridge(config):
             default_network = await self.networks.provide(task.user)
             config = bridge.with_default_network(config, default_network)
-            await self._join_link_targets(config, default_network)
+            links = bridge.read_links(config["HostConfig"].get("Links"))
+            await self._join_link_targets([target for target, _ in links], task.user)
         later = split_endpoints(config, task.alias)
         # Pull first, so that a pull that fails leaves no volume on this node.
         if any(each.kind == VOLUME for each in task.shared) and not await self._has_image(task):
@@ -154,14 +155,14 @@ class DockerRuntime:
             body = {"Container": order.container, "EndpointConfig": endpoint}
             await self._call_for(task, Request.of("POST", f"/networks/{network}/connect", body))
 
-    async def _join_link_targets(self, config: dict[str, Any], network: str) -> None:
+    async def _join_link_targets(self, targets: Iterable[str], user: str) -> None:
         """A container that has run since an earlier release is still on the engine's bridge."""
-        for target, _ in bridge.read_links(config["HostConfig"].get("Links")):
-            if target in self._watcher.running:
-                joined = self._watcher.networks_of(target)
-                if bridge.BRIDGE in joined and network not in joined:
-                    joined[network] = ""
-                    await self.networks.connect(self._id(target), network, {})
+        network = self.networks.name_for(user)
+        for target in targets:
+            joined = self._watcher.networks_of(target) if target in self._watcher.running else {}
+            if bridge.BRIDGE in joined and network not in joined:
+                joined[network] = ""
+                await self.networks.connect(self._id(target), await self.networks.provide(user), {})
 
     async def _has_image(self, task: Task) -> bool:
         return bool(await self._engine.call_unless(404, "GET", f"/images/{task.image}/json"))
@@ -224,7 +225,12 @@ class DockerRuntime:
     async def start(self, container: str, user: str) -> None:
         engine_id = self._id(container)
         if user:
-            await self.networks.before_start(engine_id, self._watcher.networks_of(container), user)
+            watcher = self._watcher
+            joined = watcher.networks_of(container)
+            # An engine refuses even an exec in a container whose link's target has left the bridge.
+            stays = bridge.BRIDGE in joined and watcher.is_linked_to_on_bridge(container)
+            await self._join_link_targets(watcher.link_targets_of(container), user)
+            await self.networks.before_start(engine_id, joined, user, stays)
         await self._engine.call("POST", f"/containers/{engine_id}/start")
 
     async def signal(self, container: str, signal: int) -> None:

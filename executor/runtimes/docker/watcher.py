@@ -61,6 +61,7 @@ class _ContainerEntry:
     oom_at: float = 0.0  # The time of the last `oom` event, by the engine's clock.
     warnings: tuple[str, ...] = ()  # What the engine said when it created the container.
     networks: dict[str, str] = field(default_factory=dict)  # Their ids, by name.
+    link_targets: tuple[str, ...] = ()
     # The executor has killed the run that had this start time, for this cause.
     evicted: tuple[str, Eviction] | None = None
     inspections_begun: int = 0  # Inspections are numbered, so that one can stand in for another.
@@ -124,6 +125,14 @@ class Watcher:
     def networks_of(self, name: str) -> dict[str, str]:
         """Return a live view of the ids of a container's networks, by name."""
         return self._entries[self._ids[name]].networks
+
+    def link_targets_of(self, name: str) -> tuple[str, ...]:
+        return self._entries[self._ids[name]].link_targets
+
+    def is_linked_to_on_bridge(self, name: str) -> bool:
+        """Whether a running container on the engine's own bridge has a link to this one."""
+        entries = (self._entries[self._ids[each]] for each in self.running if each in self._ids)
+        return any(name in each.link_targets and bridge.BRIDGE in each.networks for each in entries)
 
     def note_eviction(self, container: RunningContainer, eviction: Eviction) -> None:
         if entry := self._entries.get(container.engine_id):
@@ -259,6 +268,8 @@ class Watcher:
         self.created(inspection.labels(found)[labels.CONTAINER], found["Id"])
         entry.stop_signal = found["Config"].get("StopSignal") or ""
         entry.networks = bridge.joined_networks(found)
+        links = bridge.read_links(found["HostConfig"].get("Links"))
+        entry.link_targets = tuple(target for target, _ in links)
         self._note_running(entry.name, found, is_build_step=False)
         shown = bridge.shown_on_bridge(found, self._networks.bridge_id)
         observed = inspection.observation(shown, entry.exit_code, entry.oom_at, entry.warnings)
