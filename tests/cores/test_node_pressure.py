@@ -4,10 +4,12 @@ import pytest
 
 from stower.common.docker.limits import OVERUSE_PREFIX
 from stower.common.model.resources import Claim, Resources
+from stower.common.model.values import replace
 from stower.common.text.units import GIB
 from stower.executor.core.events import OutsideClaimObserved
 from tests.sim.images import image_id, local_image, put_image
 from tests.sim.world import ROUND
+from tests.support.pools import kind, pooled
 
 SHORT = "it needs 4 GiB free in /data"
 
@@ -58,6 +60,20 @@ def test_no_room_stays_held_on_a_node_that_becomes_short_of_disk(world):
     [held] = world.framework.core.state.holds.by_node
     set_pressure(world, held, SHORT)
     assert held not in world.framework.core.state.holds.by_node
+
+
+def test_a_pool_replaces_a_machine_that_is_short_of_disk_but_not_one_that_came_so():
+    world = pooled({"four": kind(4, 0.10)})
+    world.submit("first")
+    world.run(15)
+    set_pressure(world, world.cloud.bought[0].name, SHORT)
+    world.cloud.delivers = lambda node: replace(node, disk_pressure=SHORT)
+    world.submit("second")
+    world.run(300)
+    assert len(world.cloud.bought) == 2
+    assert "was of no use: disk pressure" in world.reason("second")
+    world.cloud.delivers = lambda node: node
+    assert world.run(600, until=lambda: world.running() == ["first", "second"])
 
 
 def report_overuse(world, task, memory):
