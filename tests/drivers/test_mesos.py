@@ -88,6 +88,7 @@ def test_containers_commands_and_gpus_are_launched_each_in_their_way(mesos, on_m
         ("entrypoint", "echo"),
         ("env", "LD_X=a\nb"),
         ("env", "NVIDIA_VISIBLE_DEVICES=void"),
+        ("pids-limit", "16384"),
         ("workdir", "/tmp"),
         ("user", "nobody"),
         ("cap-drop", "ALL"),
