@@ -10,6 +10,7 @@ import stat
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from stower.common.errors import StowerError
 
@@ -104,6 +105,16 @@ def publish(draft: Path, path: Path) -> None:
         os.fsync(folder)
     finally:
         os.close(folder)
+
+
+def nameless_file() -> IO[bytes]:
+    """Return an unbuffered file for a secret. It is in memory wherever Python can do that."""
+    # Builds of Python for old systems, such as conda's, lack this function.
+    if hasattr(os, "memfd_create"):
+        return open(os.memfd_create("stower"), "w+b", buffering=0)
+    import tempfile  # This module is slow to import, and is seldom needed.
+
+    return tempfile.TemporaryFile("w+b", buffering=0)
 
 
 def file_version(path: Path) -> tuple[int, int, int] | None:

@@ -76,7 +76,7 @@ class Reactor(Protocol):
         /,
         *,
         env: Mapping[str, str],
-        childFDs: Mapping[int, str],
+        childFDs: Mapping[int, str | int],
     ) -> object: ...
 
     def run(self, *, installSignalHandlers: bool) -> None: ...

@@ -19,8 +19,12 @@ MARKER = b"\x01"  # No JSON begins with this byte.
 _KEY_BYTES, _ID_BYTES, _NONCE_BYTES = 32, 4, 12
 HEADER_BYTES = len(MARKER) + _ID_BYTES
 # A container's record has its environment and registry credentials. A volume's may have the
-# password of a mount. The master and the executors store neither.
-_SECRET_TABLES = {"framework": ("containers", "shared"), "cluster": ("authority",)}
+# password of a mount. The databases of the master and the executors have neither.
+_SECRET_TABLES = {
+    "framework": ("containers", "shared"),
+    "cluster": ("authority",),
+    "host": ("environments",),
+}
 
 
 class StoreKey:
@@ -71,7 +75,7 @@ class StoreKey:
         return key
 
 
-_REMEDY = f"copy {STORE_KEY} from a backup, or from the folder of another master or framework"
+_REMEDY = f"copy {STORE_KEY} from a backup, or from a standby's folder"
 
 
 class Encryption:

@@ -6,13 +6,11 @@ Docker's clients end their input by closing one half of a connection. Neither Tw
 
 import contextlib
 import functools
-import os
 import socket
 import ssl
-import tempfile
 import threading
-from typing import IO
 
+from stower.common.config.paths import nameless_file
 from stower.common.errors import StowerError
 from stower.common.trust.bundle import Bundle
 
@@ -42,19 +40,12 @@ def _context(bundle: Bundle, serving: bool) -> ssl.SSLContext:
         context.num_tickets = 0
     try:
         context.load_verify_locations(cadata=bundle.authority.decode())
-        with _nameless_file() as file:  # `ssl` reads only files.
+        with nameless_file() as file:  # `ssl` reads only files.
             file.write(bundle.certificate + bundle.key)
             context.load_cert_chain(f"/proc/self/fd/{file.fileno()}", password="")
     except ssl.SSLError:
         raise StowerError("ca.pem, cert.pem and key.pem are damaged, or do not match") from None
     return context
-
-
-def _nameless_file() -> IO[bytes]:
-    # Builds of Python for old systems, such as conda's, lack this function.
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("bundle"), "wb", buffering=0)
-    return tempfile.TemporaryFile("wb", buffering=0)
 
 
 class Session:
