@@ -543,7 +543,9 @@ class Task(_message.Message):
     limited: _builtins.bool
     """The claim's CPUs and memory are its limits, whatever `config` says."""
     user: _builtins.str
-    """The container's owner. On the default network, it reaches only that user's other containers."""
+    """The container's owner. On the default network, it reaches only that user's other containers.
+    Without a user, it is on the engine's own default network.
+    """
     note: _builtins.bytes
     """The node keeps this with the container, and returns it in a PastRun. It must hold no secret."""
     @_builtins.property
@@ -1638,7 +1640,8 @@ Global___NodeChanged: _TypeAlias = NodeChanged  # noqa: Y015
 @_typing.final
 class ClaimChanged(_message.Message):
     """A cluster event: room was taken, resized or freed by another framework's task, or by a
-    container started directly on an engine. It precedes any offer of the freed room.
+    container started directly on an engine. It precedes any offer of the freed room. The id
+    "outside:overuse:TASK" stands for the memory that a task uses beyond its booking.
     """
 
     DESCRIPTOR: _descriptor.Descriptor
@@ -1723,6 +1726,7 @@ class Holding(_message.Message):
     ARCHITECTURE_FIELD_NUMBER: _builtins.int
     CREATED_FIELD_NUMBER: _builtins.int
     IN_REGISTRY_FIELD_NUMBER: _builtins.int
+    RESTRICTED_NAMES_FIELD_NUMBER: _builtins.int
     details: _builtins.bytes
     """JSON: a network or volume as the engine lists it."""
     own: _builtins.bool
@@ -1739,6 +1743,10 @@ class Holding(_message.Message):
     def names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
         """An image's tags and digests."""
 
+    @_builtins.property
+    def restricted_names(self) -> _containers.RepeatedScalarFieldContainer[_builtins.str]:
+        """A pull with credentials has brought these of `names`."""
+
     def __init__(
         self,
         *,
@@ -1749,10 +1757,11 @@ class Holding(_message.Message):
         architecture: _builtins.str = ...,
         created: _builtins.float = ...,
         in_registry: _builtins.bool = ...,
+        restricted_names: _abc.Iterable[_builtins.str] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "created", b"created", "details", b"details", "fingerprint", b"fingerprint", "in_registry", b"in_registry", "names", b"names", "own", b"own"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["architecture", b"architecture", "created", b"created", "details", b"details", "fingerprint", b"fingerprint", "in_registry", b"in_registry", "names", b"names", "own", b"own", "restricted_names", b"restricted_names"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -294,6 +294,7 @@ class Holding(Value, frozen=True):
     architecture: str = ""
     created: float = 0.0
     in_registry: bool = False
+    restricted_names: tuple[str, ...] = ()
 
 
 class HoldingChanged(Message, frozen=True):

@@ -101,6 +101,14 @@ def test_a_pull_whose_end_was_not_heard_of_leaves_the_image_to_nobody(world, nod
     assert seen_by(world, "app:1") == []
 
 
+def test_a_name_that_came_with_credentials_is_nobodys_once_its_record_is_lost(world, node):
+    put_image(node, "one", "app:1", restricted_names=("app:1",))
+    world.run(ROUND)
+    assert seen_by(world, "app:1") == []
+    world.answer(events.NotePull("app:1", (image_id(node.engine, "one"),), "", "bob", False, False))
+    assert seen_by(world, "app:1") == ["bob"]
+
+
 def test_a_pull_that_failed_leaves_no_record(world, node):
     world.answer(events.HideImage("app:1"))
     world.answer(events.HideImage("app:1", undo=True))

@@ -185,7 +185,7 @@ def test_an_archive_has_the_names_that_its_user_gave(cluster):
         person.docker("rmi", "Registry:5/app:1")
 
 
-def test_what_needs_credentials_is_for_those_who_can_pull_it(cluster, registries):
+def test_what_needs_credentials_is_for_those_who_can_pull_it(cluster, registries, tmp_path):
     ann, bob, name = cluster.ann, cluster.bob, f"{registries[1].host}/secret"
     log_in(ann, registries[1])
     build(ann, name, "FROM busybox\nENV BY=vendor")
@@ -193,12 +193,19 @@ def test_what_needs_credentials_is_for_those_who_can_pull_it(cluster, registries
     digest = ann.docker("inspect", "--format={{index .RepoDigests 0}}", name).stdout.strip()
     assert maker(ann, name, "n2") == "vendor"
     ann.docker("rmi", name)
+    cluster.stower("backup", tmp_path / "backup")
     build(ann, "derived", f"FROM {name}")  # The build pulls it.
     assert f"{name}:latest" in tags(ann) and f"{name}:latest" not in tags(bob)
     for reference in (name, digest):
         assert "no basic auth" in bob.docker("run", reference, "true", status=125).stderr
     assert "no basic auth" in build(bob, "derived", f"FROM {name}", status=1).stderr
     assert "whoever can pull it" in ann.stower("images", "share", name, status=1).stderr
+    cluster.stower("down", "--dir", cluster.folder)
+    cluster.stower("restore", tmp_path / "backup", "--dir", cluster.folder)
+    cluster.up()
+    until(lambda: "derived:latest" in ann.docker("images", status=None).stdout)
+    assert tags(bob) == ["busybox:latest"]
+    ann.docker("pull", name)
     log_in(bob, registries[1])
     assert maker(bob, name, "n2") == "vendor"
     ann.docker("rmi", "derived", name)

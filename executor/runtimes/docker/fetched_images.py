@@ -2,6 +2,9 @@
 
 Only these are ever removed to free disk. An image that was there before belongs to the machine's
 owner, and one that was built there is the original.
+
+The names that came with credentials are kept too, so that they do not become everyone's when a
+restore takes away the framework's record of who has pulled them.
 """
 
 import contextlib
@@ -19,6 +22,7 @@ _LOADED = re.compile(r"^Loaded image(?: ID)?: (\S+)", re.MULTILINE)
 
 class _Saved(msgspec.Struct):
     ids: list[str]
+    restricted_names: list[str] = []
     format: int = 1
 
 
@@ -27,8 +31,13 @@ class FetchedImages:
         self._engine = engine
         self._path = path
         self.ids: frozenset[str] = frozenset()
+        self.restricted_names: frozenset[str] = frozenset()
         with contextlib.suppress(OSError, msgspec.DecodeError):  # Then no image is removed.
-            self.ids = frozenset(msgspec.json.decode(path.read_bytes(), type=_Saved).ids)
+            saved = msgspec.json.decode(path.read_bytes(), type=_Saved)
+            self.ids, self.restricted_names = (
+                frozenset(saved.ids),
+                frozenset(saved.restricted_names),
+            )
 
     async def present(self) -> set[str]:
         return {image["Id"] for image in await self._engine.call("GET", "/images/json", all=1)}
@@ -37,18 +46,21 @@ class FetchedImages:
         with contextlib.suppress(HttpError):
             found = await self._engine.call("GET", f"/images/{reference}/json")
             if found["Id"] not in present_before:
-                self._save(self.ids | {found["Id"]})
+                self._save(self.ids | {found["Id"]}, self.restricted_names)
 
-    def forget(self, gone: Collection[str]) -> None:
+    def note_credentials(self, name: str) -> None:
+        self._save(self.ids, self.restricted_names | {name})
+
+    def forget(self, ids: Collection[str], names: Collection[str] = ()) -> None:
         """If the machine's owner pulls one of these images again, it is the owner's."""
-        self._save(self.ids.difference(gone))
+        self._save(self.ids.difference(ids), self.restricted_names.difference(names))
 
-    def _save(self, ids: frozenset[str]) -> None:
-        if ids != self.ids:
-            self.ids = ids
+    def _save(self, ids: frozenset[str], names: frozenset[str]) -> None:
+        if (ids, names) != (self.ids, self.restricted_names):
+            self.ids, self.restricted_names = ids, names
             with contextlib.suppress(OSError):  # The disk may be full.
                 draft = self._path.with_suffix(".draft")
-                draft.write_bytes(msgspec.json.encode(_Saved(sorted(ids))))
+                draft.write_bytes(msgspec.json.encode(_Saved(sorted(ids), sorted(names))))
                 draft.replace(self._path)
 
     async def serve_load(self, request: Request) -> Response:

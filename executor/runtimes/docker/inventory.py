@@ -10,7 +10,7 @@ from stower.common.docker.labels import NETWORK_ID, NODE, OWNER
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError
 from stower.common.model.protocol import DOCKER, IMAGE, NETWORK, VOLUME, Holding, Shared
-from stower.common.model.values import Payload
+from stower.common.model.values import Payload, replace
 from stower.common.runtime.waiting import spawn
 from stower.executor.core.events import InventoryListed
 from stower.executor.runtimes import LaunchError, Report, missing_volume
@@ -58,9 +58,7 @@ class Inventory:
     async def _report_kind(self, kind: str) -> None:
         async with self._listing[kind]:
             if kind == IMAGE:
-                fetched = self._fetched.ids
-                holdings = await self.images.holdings()
-                self._fetched.forget(fetched - holdings.keys())
+                holdings = await self._image_holdings()
             else:
                 found = await self._engine.call("GET", f"/{kind}s")
                 listed = found if kind == NETWORK else found["Volumes"] or []
@@ -75,6 +73,16 @@ class Inventory:
                     for each in listed
                 }
             self._report(InventoryListed(DOCKER, kind, holdings))
+
+    async def _image_holdings(self) -> dict[str, Holding]:
+        fetched, restricted = self._fetched.ids, self._fetched.restricted_names
+        holdings = await self.images.holdings()
+        names = {name for holding in holdings.values() for name in holding.names}
+        self._fetched.forget(fetched - holdings.keys(), restricted - names)
+        return {
+            image_id: replace(each, restricted_names=tuple(sorted(restricted & {*each.names})))
+            for image_id, each in holdings.items()
+        }
 
     async def provide(self, shared: Shared) -> bool:
         """Create a network or volume, unless it exists. Return whether it was created."""

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator
 from typing import Any
 
 from stower.common.docker.images import full_name, split_name
+from stower.common.docker.registry_auth import has_credentials
+from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, json_lines
 from stower.common.runtime.waiting import Reactor, Signal, spawn, within
 from stower.executor.runtimes.docker.engine import Engine
@@ -93,6 +95,7 @@ class Pulls:
             return None
 
         try:
+            with_credentials = has_credentials(request.headers)
             before = await self._fetched.present()
             with request.scope:
                 messages = await within(self._reactor, self._stall_seconds, begin())
@@ -101,7 +104,9 @@ class Pulls:
                 ):
                     pull.add(message)
             await self._fetched.note(image, before)
-        except (OSError, ValueError, HttpError) as error:
+            if with_credentials and not any("error" in each for _, each in pull.messages.values()):
+                self._fetched.note_credentials(image)
+        except (OSError, ValueError, StowerError) as error:
             stalled = HttpError(500, f"the pull made no progress for {self._stall_seconds:g} s")
             failure = stalled if isinstance(error, TimeoutError) else error
             if pull.messages:

@@ -11,6 +11,7 @@ from stower.common.docker.images import full_name, is_image_id
 from stower.common.docker.limits import BUILD_SHARES
 from stower.common.docker.names import engine_name, image_owner
 from stower.common.docker.networks import USER_HEADER
+from stower.common.docker.registry_auth import BUILD_HEADER
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.framework.api.docker import credentials, image_names, images, ownership, registries
@@ -131,7 +132,7 @@ async def _rewritten(
         "cachefrom": [msgspec.json.encode(list(caches)).decode()],
         "target": [engine_name(user, target)] if target else [],
     }
-    for header in (credentials.BUILD_HEADER, "content-length"):
+    for header in (BUILD_HEADER, "content-length"):
         request.headers.pop(header, None)
     request.body = archive.with_dockerfile(path, dockerfile.rewritten(user, on_engines))
     return await _run(context, request, node, bases)

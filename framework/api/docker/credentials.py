@@ -1,41 +1,25 @@
-"""Registry credentials: reading them from a request, and keeping those that have worked."""
+"""Registry credentials: finding those for a build's base, and keeping those that have worked."""
 
 import base64
-from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
 
 from stower.common.docker.images import split_name
-from stower.common.errors import StowerError
+from stower.common.docker.registry_auth import BUILD_HEADER, HEADER, decoded
 from stower.common.http.exchange import Request
 from stower.common.model.values import EMPTY, Payload
 from stower.framework.api.server.request_context import RequestContext
 
-HEADER, BUILD_HEADER = "x-registry-auth", "x-registry-config"
 MOST_KEPT = 10_000
 _DOCKER_HUB = "docker.io"
-
-
-def _decoded(request: Request, header: str) -> dict[str, Any]:
-    try:
-        text = base64.urlsafe_b64decode(request.headers.get(header, "") + "==")
-        return msgspec.json.decode(text or b"{}", type=dict[str, Any] | None) or {}
-    except ValueError:
-        raise StowerError(f"the header {header} is not a JSON object in base64") from None
-
-
-def are_given(request: Request) -> bool:
-    """A client that has not logged in sends the header all the same, with no secret in it."""
-    fields = _decoded(request, HEADER)
-    return any(value and name.lower() != "serveraddress" for name, value in fields.items())
 
 
 def for_base_image(build: Request, name: str) -> dict[str, str]:
     """Return the headers for pulling an image, from a build's credentials for all registries."""
     first, slash, _ = split_name(name)[0].partition("/")
     is_registry = slash and ("." in first or ":" in first or first == "localhost")
-    for address, entry in _decoded(build, BUILD_HEADER).items():
+    for address, entry in decoded(build.headers, BUILD_HEADER).items():
         host = urlsplit(address if "://" in address else f"//{address}").netloc
         if host.removeprefix("index.") == (first if is_registry else _DOCKER_HUB):
             return {HEADER: base64.urlsafe_b64encode(msgspec.json.encode(entry)).decode()}

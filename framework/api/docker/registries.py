@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator
 
 from stower.common.docker.images import full_name, split_name
 from stower.common.docker.names import image_owner, private_image
+from stower.common.docker.registry_auth import has_credentials
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.model.protocol import HOST
@@ -22,7 +23,7 @@ _REGISTRY_SECONDS = 20
 async def pull(context: RequestContext, request: Request) -> AsyncIterator[Message]:
     """Begin to pull on one node. Another node pulls when a container needs the image there."""
     given, catalog = request.text("fromImage"), context.queries.images
-    name, has_secret = full_name(given, request.text("tag")), credentials.are_given(request)
+    name, has_secret = full_name(given, request.text("tag")), has_credentials(request.headers)
     if name == full_name(HOST):
         raise StowerError("the image 'host' stands for a plain process, and cannot be pulled")
     if image_owner(name)[0]:
@@ -73,9 +74,10 @@ async def _make_way(context: RequestContext, name: str) -> None:
     if context.user is not None and not context.queries.nodes.cluster().complete:
         raise HttpError(503, "the master is unreachable, so the names of images are not known")
     await image_names.move_to_owner(context, name)
-    catalog, tag = context.queries.images, context.queries.images.tag(name)
-    is_only_here = not (tag.pulled or tag.pending or catalog.digest_of(name))
-    if context.user is not None and "@" not in name and catalog.is_current(name) and is_only_here:
+    catalog, view = context.queries.images, context.images()
+    is_everyones = "@" not in name and catalog.is_current(name) and view.may_use(name)
+    is_from_registry = catalog.tag(name).pulled or catalog.digest_of(name)
+    if context.user is not None and is_everyones and not is_from_registry:
         raise HttpError(403, f"the image {name} is the operators', and not yours to replace")
 
 

@@ -61,7 +61,13 @@ class ImageNames:
         tag, owner = self.tag(name), image_owner(name)[0]
         if owner:
             return user == owner or (bool(tag.owner) and tag.admits(user))
-        return tag.admits(user) and (tag.pulled or "@" not in name)
+        is_recorded = tag.pulled or tag.made or bool(tag.owner)
+        return tag.admits(user) and (is_recorded or not ("@" in name or self._is_restricted(name)))
+
+    def _is_restricted(self, name: str) -> bool:
+        """Return whether a node says that the name came with credentials."""
+        holders = self._inventory.named.get(name, {}).items()
+        return any(name in node.inventory[IMAGE, each].restricted_names for node, each in holders)
 
     def rival_nodes(self, reference: str) -> list[str]:
         """Return the nodes on which a name means another image than it does in the cluster."""
