@@ -16,6 +16,7 @@ from stower.framework.api.docker import credentials, image_names, images
 from stower.framework.api.docker.progress import Message, Progress, respond_with
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.core.model.events import HideImage, NoteDigest, NotePull, TagImage
+from stower.framework.core.model.policy import EVERYONE
 
 _REGISTRY_SECONDS = 20
 
@@ -38,10 +39,8 @@ async def pull(context: RequestContext, request: Request) -> AsyncIterator[Messa
     ):
         await _make_way(context, each)
     async with context.app.name_turn(name):  # A push may have borrowed the name.
-        before, ids_before = (
-            catalog.tag(name),
-            catalog.ids(name) if catalog.is_current(name) else [],
-        )
+        ids_before = catalog.ids(name) if catalog.is_current(name) else []
+        public_ids = set(ids_before if catalog.admits(name, EVERYONE) else ())
     # By its name, so that simultaneous pulls meet on one node and are done once.
     holders = context.nodes.with_disk(image_names.nodes_with(context, name))
     nodes = holders or context.nodes.with_disk(context.nodes.engines())
@@ -57,7 +56,7 @@ async def pull(context: RequestContext, request: Request) -> AsyncIterator[Messa
             return
         credentials.remember(context, request, name)
         if ids := image_names.ids_on(context, name, [node]):
-            was_public = before.is_public and not set(ids).isdisjoint(ids_before)
+            was_public = not public_ids.isdisjoint(ids)
             is_public = not has_secret or was_public or await _is_open_to_all(progress, name)
             digest, user = "" if every_tag else progress.digest, context.caller.name
             await context.ask(NotePull(name, ids, digest, user, is_public, is_new=not ids_before))
