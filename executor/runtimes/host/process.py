@@ -12,9 +12,12 @@ import psutil
 from twisted.internet.defer import Deferred
 from twisted.internet.protocol import ProcessProtocol
 
+from stower.common.config.paths import nameless_file
+from stower.common.errors import StowerError
 from stower.common.http.connection import Connection, connect
 from stower.common.model.protocol import Fault
 from stower.common.runtime.waiting import Reactor, sleep
+from stower.executor import environments
 from stower.executor.runtimes import Eviction, LaunchError
 from stower.executor.runtimes.host import shim
 
@@ -40,6 +43,7 @@ class Spec(msgspec.Struct):
     niceness: int = 0
     oom_score_adj: int = 0
     format: int = 1
+    encrypted_env: str = ""  # In the file, this stands in for `env`.
 
 
 class Run(msgspec.Struct):
@@ -72,7 +76,24 @@ class HostProcess:
         return process
 
     def save(self) -> None:
-        _write(self.folder / "spec.json", self.spec)
+        spec = self.spec
+        try:
+            text = spec.encrypted_env or environments.encrypt(
+                self._node_folder, spec.container, spec.env
+            )
+        except StowerError as error:
+            raise OSError(str(error)) from None
+        _write(self.folder / "spec.json", msgspec.structs.replace(spec, env={}, encrypted_env=text))
+
+    @property
+    def _node_folder(self) -> Path:
+        """The process's folder is host/NAME in it, or host/NAME/exec/ID."""
+        return self.folder.parents[3 if self.folder.parent.name == "exec" else 1]
+
+    def _decrypt_env(self) -> None:
+        if text := self.spec.encrypted_env:
+            self.spec.env = environments.decrypt(self._node_folder, self.spec.container, text)
+            self.spec.encrypted_env = ""
 
     @classmethod
     def load(cls, reactor: Reactor, folder: Path) -> "HostProcess | None":
@@ -80,7 +101,14 @@ class HostProcess:
             spec = msgspec.json.decode((folder / "spec.json").read_bytes(), type=Spec)
         except (OSError, msgspec.DecodeError):
             return None
-        return cls(reactor, folder, spec)
+        process = cls(reactor, folder, spec)
+        # Without the key, the process is still followed and has its logs. Only a start fails.
+        with contextlib.suppress(StowerError, OSError, ValueError):
+            if spec.encrypted_env:
+                process._decrypt_env()
+            else:
+                process.save()  # An earlier Stower has left the environment unencrypted.
+        return process
 
     def run(self) -> Run:
         try:
@@ -99,11 +127,20 @@ class HostProcess:
 
     async def start(self) -> None:
         self.eviction = None
+        try:
+            self._decrypt_env()
+        except (StowerError, ValueError) as error:
+            raise LaunchError(str(error), Fault.NONE) from None
         outcome = _ShimOutput()
         argv = [sys.executable, "-I", "-S", shim.__file__, str(self.folder)]
-        self.reactor.spawnProcess(
-            outcome, argv[0], argv, env={"PYTHONUTF8": "1"}, childFDs={0: "w", 1: "r", 2: "r"}
-        )
+        # With a pipe, the start would hang while the executor is paused.
+        with nameless_file() as env:
+            env.write(msgspec.json.encode(self.spec.env))
+            env.seek(0)
+            descriptors: dict[int, str | int] = {0: env.fileno(), 1: "r", 2: "r"}
+            self.reactor.spawnProcess(
+                outcome, argv[0], argv, env={"PYTHONUTF8": "1"}, childFDs=descriptors
+            )
         if complaint := await outcome.complaint:
             raise LaunchError(
                 complaint, Fault.NODE if shim.OWN_FAILURE in complaint else Fault.NONE

@@ -2,7 +2,8 @@
 
 It is run as a script, with a folder as its argument, and imports little so that it starts fast.
 
-    spec.json    what to run (written by the executor)
+    spec.json    what to run (written by the executor). The environment is encrypted there, so
+                 the executor also gives it on standard input, as JSON
     state.json   the latest run: started_at, pid, and exit_code and finished_at once it has ended
     log.N        output, in records of stream, time and length; `journal.py` reads them. A record
                  of only zeros stands for output that could not be written. The oldest segments
@@ -307,6 +308,7 @@ def _save_with_retries(state: dict[str, float]) -> None:
 def main(folder: str) -> None:
     os.setsid()
     os.chdir(folder)
+    env = json.loads(sys.stdin.buffer.read())
     lock = os.open("lock", os.O_RDWR | os.O_CREAT, 0o600)
     try:
         fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -323,7 +325,7 @@ def main(folder: str) -> None:
     log = Log(ended)
     started_at = time.time()
     priorities = (spec.get("niceness", 0), spec.get("oom_score_adj", 0))
-    child = Child(spec["argv"], spec["env"], spec["cwd"], spec["tty"], spec["stdin"], priorities)
+    child = Child(spec["argv"], env, spec["cwd"], spec["tty"], spec["stdin"], priorities)
     child.resize(*spec["size"])
     state = {"started_at": started_at, "pid": child.pid}
     try:
