@@ -34,7 +34,7 @@ pytestmark = pytest.mark.usefixtures("quiet")
 # A preemption is no `die`, and the simulated engine has no OOM killer.
 UNTOLD_OUTCOMES = (Outcome.PREEMPTED, Outcome.OUT_OF_MEMORY)
 # Trying these first only saves time. A passing test prints the seed that caught its bug.
-SEEDS_OF_RARE_BUGS = [50, 20, 38, 41, 46, 55, 67, 84, 139, 149]
+SEEDS_OF_RARE_BUGS = [50, 41, 38, 84, 67, 11, 17, 39, 43, 52, 95, 149, 260, 473]
 
 
 @pytest.fixture
