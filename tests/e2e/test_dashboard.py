@@ -238,7 +238,7 @@ def test_it_says_when_it_is_disconnected_and_recovers(start_cluster, visit):
 
 @in_its_thread
 def test_a_user_sees_only_their_own_over_tls(visit):
-    with Secured("name=n1,cpus=4,memory=1g") as cluster:
+    with Secured("name=n1,cpus=4,memory=1g", options=["--allow=host-processes"]) as cluster:
         ann, bob = cluster.add_user("ann"), cluster.add_user("bob")
         hers = ann.stower(
             "run", "-d", "--name=annsown", "--cpus=1", "host", "sleep", "600"

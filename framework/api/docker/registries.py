@@ -120,11 +120,15 @@ async def push(context: RequestContext, request: Request, reference: str) -> Res
     repository, version = split_name(reference)
     tags = context.images().all_tags()
     if request.text("tag") or version:
-        names = [name for name in [full_name(reference, request.text("tag"))] if name in tags]
+        wanted = full_name(reference, request.text("tag"))
+        names, complaint = [wanted] if wanted in tags else [], f"tag does not exist: {wanted}"
     else:
+        complaint = f"An image does not exist locally with the tag: {repository}"
         names = [name for name in tags if split_name(name)[0] == repository]
-    if not names or image_owner(names[0])[0]:
-        return respond_with(context, _nothing_to_push(repository))
+    if image_owner(reference)[0]:
+        raise StowerError("to push this image, give it a name in a registry with `docker tag`")
+    if not names:
+        return respond_with(context, _nothing_to_push(repository, complaint))
     node = await images.gather(context, [tags[name] for name in names])
 
     async def messages() -> AsyncIterator[Message]:
@@ -154,9 +158,9 @@ async def push(context: RequestContext, request: Request, reference: str) -> Res
     return respond_with(context, messages())
 
 
-async def _nothing_to_push(repository: str) -> AsyncIterator[Message]:
+async def _nothing_to_push(repository: str, complaint: str) -> AsyncIterator[Message]:
     yield {"status": f"The push refers to repository [{repository[:300]}]"}
-    raise StowerError(f"An image does not exist locally with the tag: {repository[:300]}")
+    raise StowerError(complaint[:600])
 
 
 async def _borrow(
