@@ -173,6 +173,15 @@ def test_a_build_uses_its_own_users_cache_alone(cluster):
         person.docker("rmi", "cached")
 
 
+def test_a_dockerfile_may_lie_outside_its_context(cluster, tmp_path):
+    (context := tmp_path / "app").mkdir()
+    (context / "file").touch()
+    (recipe := tmp_path / "Dockerfile").write_text("FROM busybox\nCOPY . /app\n")
+    cluster.ann.docker("build", "-t", "outside", "-f", recipe, context)
+    assert cluster.ann.docker("run", "--rm", "outside", "ls", "-A", "/app").stdout == "file\n"
+    cluster.ann.docker("rmi", "outside")
+
+
 def test_an_archive_has_the_names_that_its_user_gave(cluster):
     ann, bob = cluster.ann, cluster.bob
     build(ann, "Registry:5/app:1", "FROM busybox\nENV BY=ann")

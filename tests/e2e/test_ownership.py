@@ -114,7 +114,7 @@ def test_only_with_leave_does_a_user_run_a_plain_process(cluster):
 
 def test_the_same_references_work_within_one_user(cluster):
     options = "--rm --volumes-from pg --link pg -v data:/x --shm-size 1m --ulimit nofile=99".split()
-    assert SECRET in cluster.ann.docker("run", *options, "busybox", "env").stdout
+    cluster.ann.docker("run", *options, "busybox", "ping", "-c1", "pg")
     cluster.ann.docker("run", "--rm", "--network=hers", "busybox", "true")
     assert len(cluster.ann.docker("volume", "ls", "-q").stdout.split()) == 2
 
@@ -171,6 +171,8 @@ def test_a_user_can_clear_away_what_they_have_left(cluster):
     dora.docker("run", "--name=left", "-v", "/anonymous", "doras", "true")
     dora.docker("rm", "left")
     until(lambda: dora.docker("volume", "ls", "-q").stdout)
+    for spared in ("until=1h", "label=none"):
+        assert "doras" not in dora.docker("image", "prune", "-af", "--filter", spared).stdout
     dora.docker("system", "prune", "--all", "--volumes", "--force")
     assert (cluster.docker("images", "-q").stdout, cluster.docker("volume", "ls").stdout) == before
 

@@ -1,5 +1,6 @@
 """What an engine gets of a user's Dockerfile, and of the names in a user's archive."""
 
+import gzip
 import json
 import re
 import tarfile
@@ -30,6 +31,7 @@ from tests.support.archives import archive_of, files_in
         ("# escape=`\nFROM one\nRUN dir c:\\\nFROM `\n two", ["one", "two"]),
         ("FROM one\nRUN echo \\\nFROM part-of-the-command", ["one"]),
         ("FROM one\nCOPY\u00a0--from=123456789012 a b", ["one", "123456789012"]),
+        ("FROM one\nRUN echo \\\\\nFROM two", ["one", "two"]),
         ("FROM one AS target\nFROM never-built", ["one"]),
     ],
 )
@@ -139,6 +141,21 @@ async def test_every_list_in_an_archive_gets_the_new_names():
 async def test_an_archive_whose_names_cannot_be_read_is_refused(data, cause):
     with pytest.raises(StowerError, match=cause):
         await changed(data, Archive.image_names)
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress])
+@pytest_twisted.ensureDeferred
+async def test_a_context_may_lack_its_last_padding_but_none_of_its_data(pack):
+    async def rewrite(archive):
+        return await read_all(archive.with_dockerfile(*await archive.dockerfile("")))
+
+    data = archive_of({"Dockerfile": "FROM x", "last": "data"}).rstrip(b"\0")
+    assert files_in(await changed(pack(data), rewrite)) == {
+        "last": b"data",
+        "Dockerfile": b"FROM x",
+    }
+    with pytest.raises(StowerError, match="unexpected end of data"):
+        await changed(pack(data[:-1]), rewrite)
 
 
 @pytest_twisted.ensureDeferred

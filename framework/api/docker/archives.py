@@ -22,6 +22,20 @@ _IMAGE_NAME, _OCI_NAME = "io.containerd.image.name", "org.opencontainers.image.r
 _DAMAGE = (tarfile.TarError, EOFError, zlib.error, LZMAError, OSError, RecursionError)
 
 
+class _TarFile(tarfile.TarFile):
+    def next(self) -> tarfile.TarInfo | None:
+        """Docker's CLI leaves out the padding after a Dockerfile that it has added to a context.
+
+        A member whose own data is cut short still fails, when it is read.
+        """
+        try:
+            return super().next()
+        except tarfile.ReadError as error:
+            if str(error) != "unexpected end of data":
+                raise
+            return None
+
+
 class Archive:
     """An archive in a temporary file, which lasts as long as its request."""
 
@@ -106,7 +120,7 @@ class Archive:
     def _open(self, complaint: str) -> Iterator[tarfile.TarFile]:
         self._file.seek(0)
         try:
-            with tarfile.open(fileobj=self._file) as archive:
+            with _TarFile.open(fileobj=self._file) as archive:
                 yield archive
         except (*_DAMAGE, ValueError, TypeError, AttributeError) as error:
             cause = str(error).partition(":\n")[0]

@@ -8,6 +8,7 @@ from stower.common.docker.names import image_owner
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.framework.api.docker import credentials
 from stower.framework.api.docker.image_names import holders, nodes_with, publish, resolve
+from stower.framework.api.docker.images import covering_nodes
 from stower.framework.api.docker.progress import as_given
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate.filters import Filters
@@ -138,27 +139,41 @@ async def _forget(context: RequestContext, answers: list[list[dict[str, str]]]) 
     return list(entries)
 
 
-async def _prune_own(context: RequestContext, request: Request, user: str) -> list[Entry]:
+async def _prune_own(context: RequestContext, filters: Filters, user: str) -> Response:
     catalog, view = context.queries.images, context.images()
+    question = Request("GET", "/images/json", {"all": ["1"], "shared-size": ["1"]})
+    answers = await context.nodes.call_each(covering_nodes(context), question)
+    until = filters.until(context.reactor.seconds())
+    chosen = {
+        image["Id"]: image
+        for answer in answers
+        for image in answer
+        if image["Created"] <= until and filters.has_labels(image["Labels"] or {})
+    }
     references: list[str] = []
-    if Filters(request, ("dangling",)).flag("dangling") is False:
-        references += (name for each in catalog.all_ids() for name in view.own_tags([each]))
-    references += (each for each in catalog.all_ids() if catalog.tag(each).owner == user)
+    if filters.flag("dangling") is False:
+        references += (name for each in chosen for name in view.own_tags([each]))
+    references += (each for each in chosen if catalog.tag(each).owner == user)
     entries = []
     for reference in dict.fromkeys(references):
         if is_image_id(reference) and catalog.current_names([reference]):
             continue
         with contextlib.suppress(HttpError):  # The image is in use, or has gone with its name.
             entries += await _remove_own(context, Request.of("DELETE", ""), reference, user)
-    return entries
+    gone = (chosen[subject] for what, subject in entries if what == "Deleted" and subject in chosen)
+    # An engine before API 1.42 does not say how much of an image is shared.
+    reclaimed = sum(each["Size"] - each["SharedSize"] for each in gone if each["SharedSize"] >= 0)
+    return Response.of(
+        {"ImagesDeleted": _shown(context, entries) or None, "SpaceReclaimed": reclaimed}
+    )
 
 
 async def prune(context: RequestContext, request: Request) -> Response:
+    filters = Filters(request, _PRUNE_FILTERS)
     if context.user is not None:
-        deleted = _shown(context, await _prune_own(context, request, context.user))
-        return Response.of({"ImagesDeleted": deleted or None, "SpaceReclaimed": 0})
+        return await _prune_own(context, filters, context.user)
     catalog = context.queries.images
-    _check_nothing_waits(context, Filters(request, _PRUNE_FILTERS).flag("dangling") is False)
+    _check_nothing_waits(context, filters.flag("dangling") is False)
     for name, node in catalog.outdated_names():
         with contextlib.suppress(HttpError):  # The image is in use, or its node is away.
             await context.nodes.call(node, Request.of("DELETE", f"/images/{name}"))

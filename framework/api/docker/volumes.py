@@ -124,7 +124,9 @@ async def list_with_claims(context: RequestContext, request: Request) -> Respons
 
 
 async def release(context: RequestContext, request: Request, name: str) -> Response:
-    return await context.ask(ReleaseVolume(_find(context, name).name))
+    if (found := shared.find(context, VOLUME, name)) is None:
+        raise HttpError(404, f"No such volume: {name[:300]}")
+    return await context.ask(ReleaseVolume(found.name))
 
 
 def _find(context: RequestContext, name: str) -> Found:

@@ -72,7 +72,7 @@ class Dockerfile:
             self._images[line] = source
 
     def rewritten(self, user: str, on_engines: Mapping[str, str]) -> str:
-        """`on_engines` gives an engine's name for each of `images`. Lines keep their numbers.
+        """`on_engines` gives an engine's name for each of `images`.
 
         Stages get names of the user's own, so that an engine cannot take one for an image.
         """
@@ -119,7 +119,10 @@ def _escape_character(lines: list[str]) -> str:
 
 
 def _instructions(lines: list[str], escape: str) -> Iterator[_Instruction]:
-    """Join continued lines. Empty lines and comments within an instruction are left out."""
+    """Join continued lines. A doubled escape continues nothing.
+
+    Empty lines and comments within an instruction are left out.
+    """
     first, parts = 0, list[str]()
     for number, line in enumerate(lines, 1):
         is_comment = line.lstrip().startswith("#")
@@ -128,8 +131,8 @@ def _instructions(lines: list[str], escape: str) -> Iterator[_Instruction]:
         if is_comment or not line.strip():
             continue
         first = first if parts else number
-        if line.rstrip(" \t").endswith(escape):
-            parts.append(line.rstrip(" \t")[:-1])
+        if (text := line.rstrip(" \t")).endswith(escape) and not text.endswith(2 * escape):
+            parts.append(text[:-1])
         else:
             yield _instruction(first, "".join([*parts, line]))
             parts.clear()
