@@ -195,7 +195,7 @@ class Api:
     ) -> Any:
         """Post a container's config, and pull its image: "always", "never", or if "missing".
 
-        The pull has no credentials. A private image must first be pulled with `docker pull`.
+        The pull has no credentials of its own, so a private image first needs a `docker pull`.
         """
         if pull != "always":
             try:

@@ -41,9 +41,14 @@ def _with_typed_statuses(rows: list[Row]) -> list[Row]:
     ]
 
 
+def _encrypted(rows: list[Row]) -> list[Row]:
+    """The stores encrypt what they write after any migration, so the values need no change."""
+    return rows
+
+
 # The first takes format 1 to 2, and so on. A release that changes any stored value needs one, even
 # if it does nothing: the new number is what keeps an older Stower from misreading the records.
-MIGRATIONS: list[Migration] = [_without_false_digests, _with_typed_statuses]
+MIGRATIONS: list[Migration] = [_without_false_digests, _with_typed_statuses, _encrypted]
 
 
 def newest() -> int:

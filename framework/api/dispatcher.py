@@ -77,7 +77,7 @@ class Dispatcher:
         route, serve, arguments = self._router.find(request)
         if route in routes.FOR_OPERATORS and not context.caller.operator:
             raise HttpError(
-                403, f"only an operator may {route}, and {context.caller.name} is not one"
+                403, f"only an operator may do that, and {context.caller.name} is not one"
             )
         try:
             features.check_route(context.abilities, route)

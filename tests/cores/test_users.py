@@ -101,6 +101,14 @@ def test_a_pull_whose_end_was_not_heard_of_leaves_the_image_to_nobody(world, nod
     assert seen_by(world, "app:1") == []
 
 
+def test_a_newer_image_by_a_pulled_name_is_not_for_those_who_pulled_the_older(world, node):
+    pull(world, node, "one", "ann")
+    node.engine.images.clear()
+    put_image(node, "two", "app:1")
+    world.run(ROUND)
+    assert seen_by(world, "app:1") == []
+
+
 def test_a_name_that_came_with_credentials_is_nobodys_once_its_record_is_lost(world, node):
     put_image(node, "one", "app:1", restricted_names=("app:1",))
     world.run(ROUND)
@@ -127,6 +135,19 @@ def test_a_private_name_without_a_record_is_its_owners_alone(world, node):
     put_image(node, "one", name := private_image("ann", "app:1"))
     world.run(ROUND)
     assert seen_by(world, name) == seen_by(world, "app:1") == ["ann"]
+
+
+def test_a_share_is_of_the_image_that_its_record_names(world, node):
+    put_image(node, "one", name := private_image("ann", "app:1"))
+    world.run(ROUND)
+    world.answer(events.SetImageUsers(name, add=("bob",)))
+    assert seen_by(world, name) == ["ann", "bob"]
+    node.engine.images.clear()
+    put_image(node, "built after the backup", name)
+    world.run(ROUND)
+    assert seen_by(world, name) == ["ann"]
+    world.answer(events.SetImageUsers(name, add=("carl",)))
+    assert world.framework.core.state.images.shared_with(name) == ("carl",)
 
 
 def test_a_container_that_waited_for_a_name_does_not_get_anothers_private_image(world, node):

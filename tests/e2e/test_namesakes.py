@@ -173,6 +173,17 @@ def test_a_build_uses_its_own_users_cache_alone(cluster):
         person.docker("rmi", "cached")
 
 
+def test_a_user_can_prune_old_builds_their_stages_and_failed_ones(cluster):
+    dora = cluster.add_user("dora")
+    before = lines(cluster.boss.docker("images", "-aq"))
+    for step, status in (("true", 0), ("echo", 0), ("false", 1)):
+        recipe = f"FROM busybox\nENV A={step}\nFROM busybox\nENV B={step}\nRUN {step}"
+        build(dora, "app", recipe, "-q", status=status)
+    until(lambda: len(lines(dora.docker("images", "-qf", "dangling=true"))) == 5)
+    dora.docker("image", "prune", "--all", "--force")
+    assert lines(cluster.boss.docker("images", "-aq")) == before
+
+
 def test_a_dockerfile_may_lie_outside_its_context(cluster, tmp_path):
     (context := tmp_path / "app").mkdir()
     (context / "file").touch()
@@ -201,7 +212,8 @@ def test_what_needs_credentials_is_for_those_who_can_pull_it(cluster, registries
     ann.docker("push", name)
     digest = ann.docker("inspect", "--format={{index .RepoDigests 0}}", name).stdout.strip()
     assert maker(ann, name, "n2") == "vendor"
-    ann.docker("rmi", name)
+    ann.stower("run", "--rm", "--pull=always", name, "true")
+    ann.docker("rmi", name, name)
     cluster.stower("backup", tmp_path / "backup")
     build(ann, "derived", f"FROM {name}")  # The build pulls it.
     assert f"{name}:latest" in tags(ann) and f"{name}:latest" not in tags(bob)
@@ -228,10 +240,12 @@ def test_a_public_name_is_everyones_and_only_a_pull_moves_it(cluster, registries
         build(ann, name, f"FROM busybox\nENV BY={version}")
         ann.docker("push", name)
         assert maker(bob, name) == "one"
+    bob.docker("tag", name, "kept")
     log_in(bob, registries[0])  # His credentials are sent, but the registry needs none.
     bob.docker("pull", name)
     build(ann, name, "FROM busybox\nENV BY=hers")
     assert (maker(cluster.add_user("carl"), name), maker(ann, name)) == ("two", "hers")
+    assert "kept" not in bob.docker("images", "-f", "dangling=true").stdout
     assert "is not yours" in bob.docker("rmi", name, status=1).stderr
     ann.docker("pull", name)
     assert maker(ann, name) == "two"

@@ -14,12 +14,13 @@ from stower.common.docker.networks import USER_HEADER
 from stower.common.docker.registry_auth import BUILD_HEADER
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.runtime.waiting import spawn
 from stower.framework.api.docker import credentials, image_names, images, ownership, registries
 from stower.framework.api.docker.archives import Archive
 from stower.framework.api.docker.progress import Message, Progress, respond_with
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import permissions
-from stower.framework.api.translate.dockerfile import Dockerfile, check_trigger
+from stower.framework.api.translate.dockerfile import Dockerfile, cache_label, check_trigger
 
 T = TypeVar("T")
 
@@ -31,9 +32,8 @@ async def build(context: RequestContext, request: Request) -> Response:
     given = [full_name(name) for name in request.query.get("t", ()) if name]
     request.query["t"] = [await image_names.destination(context, name) for name in given]
     archive = await Archive.receive(context.reactor, request, request.body)
-    is_one_person = not context.app.has_many_users and context.caller.operator
     # A build from a URL needs a permission that amounts to root, and cannot be read here.
-    if is_one_person or request.text("remote"):
+    if context.is_alone or request.text("remote"):
         return respond_with(context, await _as_it_is(context, request, archive))
     path, dockerfile = await _dockerfile(request, archive)
     if missing := _to_pull(context, request, dockerfile):
@@ -151,6 +151,15 @@ async def _run(
 ) -> AsyncIterator[Message]:
     warnings = [each for base in bases for each in image_names.warnings(context, base)]
     known = set(context.queries.images.all_ids())
+
+    async def note_leftovers() -> None:
+        with contextlib.suppress(HttpError, ConnectionError):
+            await context.nodes.refresh(node)
+            await _note_new_images(context, node, known)
+
+    # A client hangs up as soon as it is told of a failure, and may do so at any time.
+    on_failure = request.scope.enter_context(contextlib.ExitStack())
+    on_failure.callback(lambda: spawn(note_leftovers()))
     progress = await Progress.begin(context, node, request)
 
     async def messages() -> AsyncIterator[Message]:
@@ -160,14 +169,26 @@ async def _run(
             yield message
         if progress.failed:
             return
-        # A rewritten build ends in the user's own layers, even if all of them were in the cache.
-        if progress.image_id and not (request.text("remote") and progress.image_id in known):
-            await image_names.note_maker(context, progress.image_id)
+        await _note_new_images(context, node, known, progress.image_id)
+        on_failure.pop_all()
         for name in request.query["t"]:
             for image_id in await image_names.note_name(context, name, [node], context.caller.name):
-                image_names.publish(context, "tag", image_id, name)
+                image_names.add_event(context, "tag", image_id, name)
 
     return messages()
+
+
+async def _note_new_images(
+    context: RequestContext, node: str, known: set[str], result: str = ""
+) -> None:
+    """Earlier stages, and what a failed build has left, are the caller's to remove too."""
+    if context.is_alone:
+        return
+    filters = msgspec.json.encode({"label": [cache_label(context.caller.name)]}).decode()
+    listed = await context.nodes.call(node, Request.of("GET", "/images/json", filters=filters))
+    for image_id in sorted({result, *(image["Id"] for image in listed)} - {"", *known}):
+        if not context.queries.images.has_tag(image_id):
+            await image_names.note_maker(context, image_id)
 
 
 async def prune_cache(context: RequestContext, request: Request) -> Response:

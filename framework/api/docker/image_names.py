@@ -10,7 +10,7 @@ from stower.common.http.exchange import HttpError, Request
 from stower.common.model.protocol import IMAGE
 from stower.common.text.units import some
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.core.model.events import TagImage
+from stower.framework.core.model.events import SetImageUsers, TagImage
 
 
 def resolve(context: RequestContext, reference: str) -> str:
@@ -44,7 +44,7 @@ def ids_on(context: RequestContext, name: str, nodes: Collection[str]) -> tuple[
     return tuple(sorted({image_id for node, image_id in named.items() if node in nodes}))
 
 
-def publish(context: RequestContext, action: str, actor: str, name: str) -> None:
+def add_event(context: RequestContext, action: str, actor: str, name: str) -> None:
     """Only the caller and operators get the event. It has the names as their owner gave them."""
     actor, attributes = image_owner(actor)[1], {"name": image_owner(name)[1]}
     now = context.reactor.seconds()
@@ -57,7 +57,7 @@ async def destination(context: RequestContext, name: str, for_all: bool = False)
     Where there is only one person, and for an image that an operator adds for all, that is the
     plain name.
     """
-    if not context.app.has_many_users and context.caller.operator:
+    if context.is_alone:
         return name
     repository = split_name(name)[0]
     path = repository.partition("/")[2] or repository  # Only a registry's name may have capitals.
@@ -65,7 +65,12 @@ async def destination(context: RequestContext, name: str, for_all: bool = False)
         raise StowerError(f"invalid reference format: {name[:300]} cannot name a new image")
     if for_all or context.queries.images.tag(name).owner == context.caller.name:
         await move_to_owner(context, name)
-    return name if for_all else private_image(context.caller.name, name)
+    if for_all:
+        return name
+    own = private_image(context.caller.name, name)
+    if context.queries.images.tag(own).users != context.queries.images.shared_with(own):
+        await context.ask(SetImageUsers(own))  # The new image must not inherit a lapsed share.
+    return own
 
 
 async def move_to_owner(context: RequestContext, name: str) -> None:
@@ -107,8 +112,8 @@ async def note_name(
 
 async def note_maker(context: RequestContext, image_id: str) -> None:
     """Record who made a new image, so that the user can see and remove it when it has no name."""
-    if context.user is not None:
-        await context.ask(TagImage(image_id, (image_id,), context.user))
+    if not context.is_alone:
+        await context.ask(TagImage(image_id, (image_id,), context.caller.name))
 
 
 def warnings(context: RequestContext, reference: str) -> list[str]:

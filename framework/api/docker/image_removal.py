@@ -7,7 +7,7 @@ from stower.common.docker.images import is_image_id
 from stower.common.docker.names import image_owner
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.framework.api.docker import credentials
-from stower.framework.api.docker.image_names import holders, nodes_with, publish, resolve
+from stower.framework.api.docker.image_names import add_event, holders, nodes_with, resolve
 from stower.framework.api.docker.images import covering_nodes
 from stower.framework.api.docker.progress import as_given
 from stower.framework.api.server.request_context import RequestContext
@@ -123,7 +123,7 @@ async def _remove(context: RequestContext, request: Request, reference: str) -> 
     await context.ask(TagImage(reference, ()))
     entries = await _forget(context, answers)
     for what, subject in entries:
-        publish(context, "untag" if what == "Untagged" else "delete", subject, subject)
+        add_event(context, "untag" if what == "Untagged" else "delete", subject, subject)
     # An image may take along the digests under which others have pulled it.
     hidden = (context.user, "")
     return [each for each in entries if context.user is None or image_owner(each[1])[0] in hidden]

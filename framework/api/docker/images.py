@@ -10,7 +10,7 @@ from stower.common.docker.names import image_owner
 from stower.common.http.exchange import HttpError, Request, Response, json_line
 from stower.framework.api.docker import image_names
 from stower.framework.api.docker.archives import Archive
-from stower.framework.api.docker.image_names import holders, publish, resolve
+from stower.framework.api.docker.image_names import add_event, holders, resolve
 from stower.framework.api.server.image_transfer import copy_images
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate.filters import Filters
@@ -45,7 +45,7 @@ async def inspect(context: RequestContext, request: Request, given: str) -> Resp
 
 def _without_engines_names(context: RequestContext, image: Json) -> Json:
     """These fields of newer engines tell under which names anybody has pulled or made an image."""
-    if context.app.has_many_users:
+    if not context.is_alone:
         image.pop("Identity", None)
         (image.get("Descriptor") or {}).pop("annotations", None)
     return image
@@ -72,6 +72,8 @@ async def list_images(context: RequestContext, request: Request) -> Response:
     question.query = request.query | {"filters": [json_line(passed_on).decode()], "filter": []}
     answers = await context.nodes.call_each(covering_nodes(context), question)
     listed = as_one_list(context, answers, patterns)
+    if filters.flag("dangling"):  # An engine does not know of the names on other nodes.
+        listed = [each for each in listed if set(each["RepoTags"] or ()) <= {_NO_NAME}]
     if filters.names_project:  # Compose may remove what it finds, so an operator's finds no user's.
         listed = [each for each in listed if not _is_anothers(each)]
     return Response.of(listed)
@@ -139,7 +141,7 @@ async def tag(context: RequestContext, request: Request, given: str) -> Response
     name = await image_names.destination(context, wanted)
     ids = await image_names.give_name(context, resolve(context, given), name, context.caller.name)
     for image_id in ids[:1]:
-        publish(context, "tag", image_id, name)
+        add_event(context, "tag", image_id, name)
     return Response(201)
 
 
@@ -177,7 +179,7 @@ async def save(context: RequestContext, request: Request, reference: str = "") -
         )
     for each in references:
         with contextlib.suppress(IndexError):
-            publish(context, "save", image_id := context.queries.images.ids(each)[0], image_id)
+            add_event(context, "save", image_id := context.queries.images.ids(each)[0], image_id)
     return response
 
 

@@ -47,7 +47,7 @@ async def _import(context: RequestContext, request: Request) -> Response:
             await image_names.note_maker(context, progress.image_id)
         if name:
             for image_id in await image_names.note_name(context, name, [node], context.user or ""):
-                image_names.publish(context, "import", image_id, image_id)
+                image_names.add_event(context, "import", image_id, image_id)
 
     return respond_with(context, messages())
 
@@ -55,7 +55,7 @@ async def _import(context: RequestContext, request: Request) -> Response:
 async def load(context: RequestContext, request: Request) -> Response:
     """Load an image on every node that answers, which spreads it without a registry."""
     first, catalog = context.nodes.any_engine(), context.queries.images
-    if context.app.has_many_users or context.user is not None:
+    if not context.is_alone:
         archive = await Archive.receive(context.reactor, request, request.body)
         names = {
             name: await image_names.destination(context, full_name(name), context.caller.operator)
@@ -79,7 +79,7 @@ async def load(context: RequestContext, request: Request) -> Response:
             for image_id in catalog.ids(name):
                 if image_id not in known:
                     await image_names.note_maker(context, image_id)
-                image_names.publish(context, "load", image_id, image_id)
+                image_names.add_event(context, "load", image_id, image_id)
         await context.nodes.for_each(
             [node for node in context.nodes.with_disk(context.nodes.engines()) if node != first],
             lambda node: copy_images(context.reactor, context.nodes, progress.loaded, first, node),

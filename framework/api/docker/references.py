@@ -13,6 +13,7 @@ from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import permissions
 from stower.framework.core.model.options import parse_names
 from stower.framework.core.model.spec import CONTAINER, Spec
+from stower.framework.core.model.viewer import Viewer
 from stower.framework.drivers.abilities import Feature
 
 Json = dict[str, Any]
@@ -23,7 +24,10 @@ def with_image(context: RequestContext, spec: Spec, must_exist: bool) -> Spec:
     images, nodes = context.images(), context.queries.nodes
     if not context.abilities.has(Feature.IMAGES):  # That cluster's nodes pull for themselves.
         return spec
-    if (found := images.pinned(spec)) is None:
+    found = images.pinned(spec)
+    if found is None and spec.user != context.caller.name:  # An operator acts for this user.
+        found = context.queries.images.seen_by(Viewer(spec.user)).pinned(spec)
+    if found is None:
         if must_exist and nodes.cluster().complete and nodes.has_engine():
             raise HttpError(404, f"No such image: {full_name(spec.image)}")
         found = images.unpinned(spec)

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator
 
 from stower.common.docker.images import full_name, split_name
 from stower.common.docker.names import image_owner, private_image
-from stower.common.docker.registry_auth import has_credentials
+from stower.common.docker.registry_auth import HEADER, has_credentials
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.model.protocol import HOST
@@ -24,14 +24,17 @@ _REGISTRY_SECONDS = 20
 async def pull(context: RequestContext, request: Request) -> AsyncIterator[Message]:
     """Begin to pull on one node. Another node pulls when a container needs the image there."""
     given, catalog = request.text("fromImage"), context.queries.images
-    name, has_secret = full_name(given, request.text("tag")), has_credentials(request.headers)
+    name = full_name(given, request.text("tag"))
+    if HEADER not in request.headers and (known := credentials.remembered(context, name).data):
+        request.headers[HEADER] = known.decode("latin-1")  # `stower run` sends none of its own.
+    has_secret = has_credentials(request.headers)
     if name == full_name(HOST):
         raise StowerError("the image 'host' stands for a plain process, and cannot be pulled")
     if image_owner(name)[0]:
         message = f"{name[:600]} is in no registry: its owner can share it with `stower images`"
         raise HttpError(404, f"No such image to pull: {message}")
     every_tag = not (request.text("tag") or split_name(given)[1])
-    if every_tag and has_secret and context.app.has_many_users:
+    if every_tag and has_secret and not context.is_alone:
         raise StowerError("with credentials, pull one tag at a time")
     repository = f"{split_name(name)[0]}:"
     for each in (
@@ -61,14 +64,14 @@ async def pull(context: RequestContext, request: Request) -> AsyncIterator[Messa
             digest, user = "" if every_tag else progress.digest, context.caller.name
             await context.ask(NotePull(name, ids, digest, user, is_public, is_new=not ids_before))
             await _drop_own_name(context, name, ids)
-        image_names.publish(context, "pull", name, split_name(name)[0])
+        image_names.add_event(context, "pull", name, split_name(name)[0])
 
     return messages()
 
 
 async def _make_way(context: RequestContext, name: str) -> None:
     """Anyone may bring a name back to what its registry has, unless that takes an image away."""
-    if not context.app.has_many_users and context.caller.operator:
+    if context.is_alone:
         return
     if context.user is not None and not context.queries.nodes.cluster().complete:
         raise HttpError(503, "the master is unreachable, so the names of images are not known")
@@ -153,7 +156,7 @@ async def push(context: RequestContext, request: Request, reference: str) -> Res
             async with context.app.name_turn(name):  # The name has been given back.
                 credentials.remember(context, request, name)
                 await context.ask(NoteDigest(tags[name], progress.digest))
-            image_names.publish(context, "push", name, repository)
+            image_names.add_event(context, "push", name, repository)
 
     return respond_with(context, messages())
 

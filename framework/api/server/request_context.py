@@ -49,6 +49,11 @@ class RequestContext:
         return self.viewer.shown(container.spec.user, container.name)
 
     @property
+    def is_alone(self) -> bool:
+        """Whether the cluster is the caller's alone, so that images need not be kept apart."""
+        return self.caller.operator and not self.app.has_many_users
+
+    @property
     def allowed(self) -> frozenset[str]:
         return self.settings.allow | self.settings.user_allow.get(self.caller.name, frozenset())
 

@@ -17,7 +17,7 @@ MOST_USERS = 1000
 def _row(context: RequestContext, shown: str, name: str) -> Json:
     catalog = context.queries.images
     tag, owner = catalog.tag(name), catalog.owner(name)
-    users = [*tag.users] if owner or tag.pending else [EVERYONE]
+    users = [*catalog.shared_with(name)] if owner or tag.pending else [EVERYONE]
     if tag.pulled and not context.caller.operator:  # Who else has pulled it is their business.
         owner, users = ("", [EVERYONE]) if tag.is_public else (context.caller.name, [])
     elif not context.sees(owner):
@@ -45,7 +45,7 @@ async def share(context: RequestContext, request: Request, given: str) -> Respon
     name = await _own_name(context, given)
     if request.method == "PUT":
         await context.ask(SetImageUsers(name, add=users))
-    elif named and EVERYONE in context.queries.images.tag(name).users:
+    elif named and EVERYONE in context.queries.images.shared_with(name):
         raise HttpError(409, f"{given} is shared with everyone; unshare it, and name its users")
     else:
         await context.ask(SetImageUsers(name, remove=users))

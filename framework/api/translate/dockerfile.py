@@ -12,8 +12,6 @@ from typing import NamedTuple
 from stower.common.docker.names import engine_name
 from stower.common.errors import StowerError
 
-# As the first step of each stage, this label keeps one user's build cache apart from another's.
-CACHE_LABEL = "io.stower.user"
 _ESCAPE = re.compile(r"#\s*escape\s*=\s*([\\`])\s*", re.IGNORECASE)
 _DIRECTIVE = re.compile(r"#\s*[a-zA-Z]\w*\s*=.+")
 _PLAIN = r"[!#-&(-\[\]-~]"  # This is a printable character that neither quotes nor escapes.
@@ -93,14 +91,17 @@ class Dockerfile:
             return [rest]
         if word == "FROM":
             stage = ["AS", engine_name(user, self._stages[line])] if self._stages[line] else []
-            label = re.sub(r"[^\w.@-]", lambda match: f"%{ord(match[0]):x}", user, flags=re.ASCII)
-            return [
-                " ".join([word, *flags.values(), source, *stage]),
-                f"LABEL {CACHE_LABEL}={label}",
-            ]
+            first = " ".join([word, *flags.values(), source, *stage])
+            return [first, f"LABEL {cache_label(user)}"]
         if "from" in flags:
             flags = flags | {"from": f"--from={source}"}
         return [" ".join([word, *flags.values(), rest])]
+
+
+def cache_label(user: str) -> str:
+    """As the first step of each stage, this label keeps a user's build cache apart."""
+    plain = re.sub(r"[^\w.@-]", lambda match: f"%{ord(match[0]):x}", user, flags=re.ASCII)
+    return f"io.stower.user={plain}"
 
 
 def check_trigger(trigger: str) -> None:

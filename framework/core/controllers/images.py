@@ -90,13 +90,16 @@ def set_image_users(state: ClusterState, command: SetImageUsers) -> None:
     """An owner who leaves hands the name to the next user."""
     tag = state.images.tag(command.name)
     owner = tag.owner or image_owner(command.name)[0]
+    ids = tuple(state.images.ids(command.name)) or tag.ids
     if EVERYONE in command.remove:
         users = []
     else:
-        users = sorted({*tag.users, *command.add} - {*command.remove, owner})
+        users = sorted(
+            {*state.images.shared_with(command.name), *command.add} - {*command.remove, owner}
+        )
     if owner in command.remove and tag.pulled and users:
         owner = users.pop(0)
-    state.set_tag(command.name, replace(tag, owner=owner, users=tuple(users)))
+    state.set_tag(command.name, replace(tag, owner=owner, ids=ids, users=tuple(users)))
 
 
 def note_image_use(state: ClusterState, spec: Spec) -> None:

@@ -23,6 +23,7 @@ class ImageQueries:
         self.digest_of = self._names.digest_of
         self.tag = self._names.tag
         self.owner = self._names.owner
+        self.shared_with = self._names.shared_with
         self.admits = self._names.admits
         self.is_current = self._names.is_current
         self.current_names = self._names.current_names

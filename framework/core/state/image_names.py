@@ -7,6 +7,7 @@ from stower.common.docker.names import image_owner
 from stower.common.model.protocol import IMAGE
 from stower.common.model.values import replace
 from stower.framework.core.model.images import Tag
+from stower.framework.core.model.policy import EVERYONE
 from stower.framework.core.model.spec import Spec
 from stower.framework.core.state.image_inventory import ImageInventory
 from stower.framework.core.state.node import NodeState
@@ -60,9 +61,20 @@ class ImageNames:
         """
         tag, owner = self.tag(name), image_owner(name)[0]
         if owner:
-            return user == owner or (bool(tag.owner) and tag.admits(user))
+            return user == owner or not {user, EVERYONE}.isdisjoint(self.shared_with(name))
+        if tag.pulled and not tag.is_public and self._has_changed(name):
+            return False  # Somebody else's pull has brought another image, whose users are unknown.
         is_recorded = tag.pulled or tag.made or bool(tag.owner)
         return tag.admits(user) and (is_recorded or not ("@" in name or self._is_restricted(name)))
+
+    def shared_with(self, name: str) -> tuple[str, ...]:
+        """A record that a restore has brought back does not share a later image of its name."""
+        tag = self.tag(name)
+        return () if tag.users and not tag.pulled and self._has_changed(name) else tag.users
+
+    def _has_changed(self, name: str) -> bool:
+        """Return whether a name means another image than its record says."""
+        return self.is_current(name) and set(self.tag(name).ids).isdisjoint(self.ids(name))
 
     def _is_restricted(self, name: str) -> bool:
         """Return whether a node says that the name came with credentials."""
