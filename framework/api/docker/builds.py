@@ -181,11 +181,12 @@ async def _run(
 async def _note_new_images(
     context: RequestContext, node: str, known: set[str], result: str = ""
 ) -> None:
-    """Earlier stages, and what a failed build has left, are the caller's to remove too."""
+    """The image of each step is the caller's, also in earlier stages and in a failed build."""
     if context.is_alone:
         return
     filters = msgspec.json.encode({"label": [cache_label(context.caller.name)]}).decode()
-    listed = await context.nodes.call(node, Request.of("GET", "/images/json", filters=filters))
+    question = Request.of("GET", "/images/json", all=1, filters=filters)
+    listed = await context.nodes.call(node, question)
     for image_id in sorted({result, *(image["Id"] for image in listed)} - {"", *known}):
         if not context.queries.images.has_tag(image_id):
             await image_names.note_maker(context, image_id)

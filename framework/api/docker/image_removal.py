@@ -1,6 +1,7 @@
 """`docker rmi` and `docker image prune`. An ordinary user removes only their own names."""
 
 import contextlib
+from collections import Counter
 from typing import Any
 
 from stower.common.docker.images import is_image_id
@@ -150,16 +151,25 @@ async def _prune_own(context: RequestContext, filters: Filters, user: str) -> Re
         for image in answer
         if image["Created"] <= until and filters.has_labels(image["Labels"] or {})
     }
-    references: list[str] = []
-    if filters.flag("dangling") is False:
-        references += (name for each in chosen for name in view.own_tags([each]))
-    references += (each for each in chosen if catalog.tag(each).owner == user)
-    entries = []
-    for reference in dict.fromkeys(references):
-        if is_image_id(reference) and catalog.current_names([reference]):
-            continue
+    parents = {image["Id"]: image.get("ParentId") for answer in answers for image in answer}
+    children, entries = Counter(parents.values()), list[Entry]()
+
+    async def take(reference: str) -> None:
         with contextlib.suppress(HttpError):  # The image is in use, or has gone with its name.
-            entries += await _remove_own(context, Request.of("DELETE", ""), reference, user)
+            removed = await _remove_own(context, Request.of("DELETE", ""), reference, user)
+            entries.extend(removed)
+            children.subtract(parents.pop(each) for _, each in removed if each in parents)
+
+    if filters.flag("dangling") is False:
+        for name in [name for each in chosen for name in view.own_tags([each])]:
+            await take(name)
+    # An image that has children is the cache of their build, and may go only after them.
+    left = {each for each in chosen if catalog.tag(each).owner == user}
+    while leaves := sorted(each for each in left if not children[each]):
+        left.difference_update(leaves)
+        for image_id in leaves:
+            if not catalog.current_names([image_id]):
+                await take(image_id)
     gone = (chosen[subject] for what, subject in entries if what == "Deleted" and subject in chosen)
     # An engine before API 1.42 does not say how much of an image is shared.
     reclaimed = sum(each["Size"] - each["SharedSize"] for each in gone if each["SharedSize"] >= 0)
