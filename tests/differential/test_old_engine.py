@@ -8,7 +8,8 @@ from tests.differential.cases import CASES, transcripts
 from tests.support.tools import docker_cli
 
 ABOUT_IMAGES = ("images", "build", "commit", "registry")
-REWORDED = ("images: in use",)  # Stower gives the error in the words of today's engine.
+# Stower gives these errors in the words of today's engine.
+REWORDED = ("images: in use", "registry: push of an unknown image")
 
 
 def chosen_cases():

@@ -1,7 +1,6 @@
 """Pull and push. On an engine, a registry's image always has its plain name."""
 
 import contextlib
-import dataclasses
 import zlib
 from collections.abc import AsyncIterator
 
@@ -36,10 +35,8 @@ async def pull(context: RequestContext, request: Request) -> AsyncIterator[Messa
     every_tag = not (request.text("tag") or split_name(given)[1])
     if every_tag and has_secret and not context.is_alone:
         raise StowerError("with credentials, pull one tag at a time")
-    repository = f"{split_name(name)[0]}:"
-    for each in (
-        [n for n in catalog.all_names() if n.startswith(repository)] if every_tag else [name]
-    ):
+    tags = (each for each in catalog.all_names() if each.startswith(f"{split_name(name)[0]}:"))
+    for each in tags if every_tag else [name]:
         await _make_way(context, each)
     async with context.app.name_turn(name):  # A push may have borrowed the name.
         ids_before = catalog.ids(name) if catalog.is_current(name) else []
@@ -138,20 +135,13 @@ async def push(context: RequestContext, request: Request, reference: str) -> Res
         for name in sorted(names):
             with contextlib.ExitStack() as scope:
                 request.scope.push(scope)  # The client may hang up.
-                if tags[name] != name:
-                    await _borrow(context, scope, node, tags[name], name)
-                query = request.query | {"tag": [split_name(name)[1][1:]]}
-                one = dataclasses.replace(request, path=f"/images/{repository}/push", query=query)
-                one.body, one.scope = b"", scope
-                one.headers.pop("content-length", None)
-                progress = await Progress.begin(context, node, one)
+                progress = await _begin_push(context, request, scope, node, tags[name], name)
                 async for message in progress.messages():
                     yield message
                 if progress.failed:
                     return
-                if image_names.ids_on(context, name, [node]) != image_names.ids_on(
-                    context, tags[name], [node]
-                ):
+                pushed = image_names.ids_on(context, name, [node])
+                if pushed != image_names.ids_on(context, tags[name], [node]):
                     raise StowerError(f"a pull has changed {name} meanwhile; push it again")
             async with context.app.name_turn(name):  # The name has been given back.
                 credentials.remember(context, request, name)
@@ -159,6 +149,25 @@ async def push(context: RequestContext, request: Request, reference: str) -> Res
             image_names.add_event(context, "push", name, repository)
 
     return respond_with(context, messages())
+
+
+async def _begin_push(
+    context: RequestContext,
+    request: Request,
+    scope: contextlib.ExitStack,
+    node: str,
+    on_engines: str,
+    name: str,
+) -> Progress:
+    """Push one of the tags that a request asks for."""
+    if on_engines != name:
+        await _borrow(context, scope, node, on_engines, name)
+    repository, version = split_name(name)
+    query = request.query | {"tag": [version[1:]]}
+    headers = {key: value for key, value in request.headers.items() if key != "content-length"}
+    path = f"/images/{repository}/push"
+    one = Request("POST", path, query, headers, version=request.version, scope=scope)
+    return await Progress.begin(context, node, one)
 
 
 async def _nothing_to_push(repository: str, complaint: str) -> AsyncIterator[Message]:

@@ -83,15 +83,13 @@ class ImageView:
 
     def own_tags(self, ids: Iterable[str]) -> list[str]:
         """Return the names on engines of one image that the viewer has given or pulled."""
-        user = self._viewer.name
-        names = self._names.current_names(ids)
-        tags = ((name, self._names.tag(name)) for name in names)
-        return sorted(
-            name
-            for name, tag in tags
-            if self._names.owner(name) == user or (tag.pulled and user in tag.users)
-            if "@" not in name or tag.pulled
-        )
+        return sorted(filter(self._is_own, self._names.current_names(ids)))
+
+    def _is_own(self, name: str) -> bool:
+        user, tag = self._viewer.name, self._names.tag(name)
+        if tag.pulled:
+            return user == tag.owner or user in tag.users
+        return "@" not in name and self._names.owner(name) == user
 
     def pinned(self, spec: Spec) -> Spec | None:
         """Give a container the image that its name means now. Return None if there is none."""
