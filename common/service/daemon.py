@@ -33,6 +33,9 @@ EXIT_MISCONFIGURED = 2
 # The garbage collector runs seldom: nearly all of a daemon's objects are long-lived, and a full
 # collection stalls the loop.
 _COLLECT_AFTER = (5000, 3, 1000)
+# Python counts new objects less freed ones, so it never collects while new records replace old
+# ones. Young objects are also collected this often, or they would pile up into one long pause.
+_COLLECT_SECONDS = 0.5
 
 
 class StartAfresh(Exception):
@@ -92,6 +95,7 @@ def run(
     async def main() -> None:
         daemon = Daemon(reactor)
         status = 0
+        _keep_collecting_young_objects(reactor)
         daemon.on_signal(signal.SIGTERM, daemon.end)
         daemon.on_signal(signal.SIGINT, daemon.end)
         if lifeline := os.environ.get("STOWER_LIFELINE"):
@@ -124,6 +128,11 @@ def run(
     reactor.callLater(0, lambda: Deferred.fromCoroutine(main()))
     reactor.run(installSignalHandlers=False)
     raise AssertionError("the reactor stopped")
+
+
+def _keep_collecting_young_objects(reactor: Reactor) -> None:
+    gc.collect(generation=1)
+    reactor.callLater(_COLLECT_SECONDS, _keep_collecting_young_objects, reactor)
 
 
 def _keep_buffers() -> None:
