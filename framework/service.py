@@ -170,7 +170,7 @@ async def _lead(
         abilities,
         live,
         loop.submit,
-        store.trouble,
+        store,
         options.home,
         daemon.health,
         History(store),

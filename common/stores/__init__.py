@@ -49,6 +49,9 @@ class Store(Tables, Protocol):
     def trouble(self) -> Trouble | None:
         """Return the reason why no new work should be taken now, if there is one."""
 
+    def has_room_for(self, size: int) -> bool:
+        """Return whether so many more bytes would fit, as far as this process can tell."""
+
     def fence(self) -> None:
         """Raise if another process may have taken this one's place."""
 

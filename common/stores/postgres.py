@@ -151,6 +151,9 @@ class PostgresStore:
     def trouble(self) -> Trouble | None:
         return self._trouble
 
+    def has_room_for(self, size: int) -> bool:
+        return True  # PostgreSQL does not tell its clients how much disk is free.
+
     def close(self) -> None:
         self._lease.release()
         if self._connection is not None:

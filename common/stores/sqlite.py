@@ -5,6 +5,7 @@ import functools
 import logging
 import os
 import resource
+import shutil
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -150,9 +151,17 @@ class SqliteStore:
             return no_room(cause)
         return None
 
-    def _lack_of_room(self) -> str:
+    def has_room_for(self, size: int) -> bool:
+        return not self._limit_passed_by(size) and shutil.disk_usage(self.path).free > size
+
+    def _limit_passed_by(self, size: int) -> int:
+        """Return this process's limit on file size if so many more bytes would pass it, or 0."""
         limit = resource.getrlimit(resource.RLIMIT_FSIZE)[0]
-        if limit != resource.RLIM_INFINITY and self.path.stat().st_size + RESERVE_BYTES > limit:
+        is_passed = limit != resource.RLIM_INFINITY and self.path.stat().st_size + size > limit
+        return limit if is_passed else 0
+
+    def _lack_of_room(self) -> str:
+        if limit := self._limit_passed_by(RESERVE_BYTES):
             return f"{self.path} is close to this process's limit on file size, {show_bytes(limit)}"
         if not self._reserved:
             self._take_reserve()

@@ -12,7 +12,7 @@ from stower.common.model.values import Payload, replace
 from stower.common.runtime.waiting import Reactor, spawn
 from stower.common.service.health import Health
 from stower.common.service.home import Home
-from stower.common.stores import Trouble
+from stower.common.stores import Store, Trouble
 from stower.common.stores.upload_store import UploadStore
 from stower.framework.api.server import image_transfer
 from stower.framework.api.server.accounts import Accounts
@@ -70,7 +70,7 @@ class AppState:
         abilities: Abilities,
         live_settings: LiveSettings,
         submit: Callable[..., object],
-        trouble: Callable[[], Trouble | None],
+        store: Store,
         home: Home,
         health: Health,
         history: History,
@@ -82,7 +82,7 @@ class AppState:
         self.abilities = abilities
         self.live_settings = live_settings
         self.submit = submit
-        self._trouble = trouble
+        self.store = store
         self._last_refusal: Trouble | None = None
         self.home = home
         self.accounts = Accounts(home.folder)
@@ -129,18 +129,18 @@ class AppState:
         return answer
 
     def require_working_store(self) -> None:
-        if trouble := self._trouble():
+        if trouble := self.store.trouble():
             raise HttpError(*trouble)
 
     def write_refused(self) -> None:
         """Answer every request that waits, since none of them could be told of success now."""
-        if trouble := self._trouble():
+        if trouble := self.store.trouble():
             self._last_refusal = trouble
             self._answers.fail_all(WriteRefusedError(trouble))
 
     def store_warning(self) -> str:
         """Say why the store takes no new work, or that none was tried since it last refused."""
-        if trouble := self._trouble():
+        if trouble := self.store.trouble():
             return trouble.message
         if self._last_refusal:
             return f"no container has been created since this failure: {self._last_refusal.message}"

@@ -8,14 +8,12 @@ from enum import Enum
 from typing import NamedTuple
 
 from stower.common.http.exchange import HttpError
-from stower.common.runtime.waiting import sleep
 from stower.framework.api.server.past_names import latest_named, split_owner
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.core.model.container import ContainerView
+from stower.framework.core.model.container import ContainerView, member_index
 from stower.framework.core.model.history import RunRecord
 from stower.framework.core.model.status import Phase
 
-_POLL_SECONDS = 0.02
 
 
 class Kind(Enum):
@@ -53,8 +51,10 @@ async def whole_array(context: RequestContext, reference: str) -> list[Container
     """Return the members of the array that the caller means, once all have been created."""
     is_partial = context.queries.containers.is_partial
     while (members := context.array(reference)) and is_partial(job := members[0].job):
-        while is_partial(job):
-            await sleep(context.reactor, _POLL_SECONDS)
+        with contextlib.ExitStack() as scope:
+            async for _ in context.app.watchers.watch_array(members[0].spec, scope):
+                if not is_partial(job):
+                    break
     return members
 
 
@@ -64,8 +64,8 @@ async def _await_member(context: RequestContext, reference: str) -> None:
     Otherwise the name would mean nothing, or a member of an earlier array in the history.
     """
     owner, name = split_owner(reference)
-    array, _, index = name.rpartition("-")
-    if not (array and index.isdecimal()):
+    array = name.rpartition("-")[0]
+    if not array or member_index(name, array) is None:
         return
     member = context.named(reference)
     if member is None or member.status.phase is Phase.CREATED:

@@ -1,9 +1,7 @@
 """Arrays: many containers from one request, and the routes that act on them as a group."""
 
 import functools
-import resource
 import secrets
-import shutil
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -80,10 +78,7 @@ def _is_made_in_parts(context: RequestContext, spec: Spec) -> bool:
     """Otherwise one step creates the whole array, and one write stores it or is refused."""
     if spec.count <= _PART_SIZE or not spec.has_independent_members:
         return False
-    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
-        return False  # The database may reach that limit with any part.
-    needed = spec.count * spec.weight * _DISK_FOR_EACH_WEIGHT
-    return shutil.disk_usage(context.app.home.folder).free > needed
+    return context.app.store.has_room_for(spec.count * spec.weight * _DISK_FOR_EACH_WEIGHT)
 
 
 async def submit(context: RequestContext, request: Request) -> Response:
