@@ -21,3 +21,7 @@ def unknown(what: str, word: str, known: Iterable[str], listed: bool = False) ->
     if listed or not nearest:
         hints.insert(0, f"known: {', '.join(choices) or 'none'}")
     return StowerError(f"unknown {what} {word[:80]!r}; {'; '.join(hints)}")
+
+
+def with_notes(message: str, notes: Iterable[str]) -> str:
+    return " ".join([message, *(f"({note})" for note in notes)])

@@ -13,7 +13,7 @@ from stower.common.text.units import printable
 def print_logs(
     connection: Connection, name: str, query: Mapping[str, object], only_failed: bool
 ) -> None:
-    job = find_job(connection, name)
+    job, query = find_job(connection, name), {**query, "explain": 1}
     if job.kind == "container" and not only_failed:
         _print_container(connection, job.key, query)
         return

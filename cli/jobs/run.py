@@ -180,6 +180,7 @@ def exec(parser: Parser, argv: list[str]) -> int:
     attached = not args.detach
     config = process_config(vars(args)) | {"AttachStdout": attached, "AttachStderr": attached}
     config["AttachStdin"] = attached and args.interactive
+    _say_if_queued(api, api.call("GET", container_path(args.container, "json"))["Id"])
     path = "/exec/" + api.call("POST", container_path(args.container, "exec"), config)["Id"]
     if args.detach:
         api.call("POST", f"{path}/start", {"Detach": True})

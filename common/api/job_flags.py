@@ -46,6 +46,7 @@ JOB_FLAGS = (
     JobFlag("--group", "stower.group", "group", "NAME", False, "the group for --sticky and --split (default: the array's, gang's or job's name)"),
     JobFlag("--project", "stower.project", "project", "NAME", False, "count the job toward this project in `stower usage`"),
     JobFlag("--gpu-share", "stower.gpu-share", "gpu_share", "PART", False, "a part of one GPU, such as 0.25"),
+    JobFlag("--wait-for-start", "stower.wait-for-start", "wait_for_start", "", False, "answer `start` only once the job runs, and stop the job if the client hangs up"),
     JobFlag("--flavor", "stower.flavor", "flavor", "NAME,...", True, "a named size, or several by preference; see `stower sites`"),
     JobFlag("--reschedule", "stower.reschedule", "reschedule", "on-node-failure", False, "replace the job if its node fails or is drained"),
     JobFlag("--sticky", "stower.sticky", "sticky", "VOLUME,...", True, "each member of the group claims its own volume, which its replacement takes over"),
@@ -80,6 +81,7 @@ class JobKeywords(TypedDict, total=False):
     group: object
     project: object
     gpu_share: object
+    wait_for_start: object
     flavor: object
     reschedule: object
     sticky: object

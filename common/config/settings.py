@@ -340,6 +340,9 @@ class FrameworkSettings:
     max_priorities: dict[str, int] = setting(
         {}, partial(parse_int, low=-1_000_000), "the highest priority that a user may ask for"
     )
+    wait_for_start: frozenset[str] = setting(
+        frozenset(), _names, "the users whose containers have stower.wait-for-start by default"
+    )
     max_user_containers: int = setting(
         100_000, _count, "the most containers, and networks and volumes, that one user may keep"
     )

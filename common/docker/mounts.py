@@ -7,6 +7,9 @@ from stower.common.model.protocol import VOLUME
 
 Json = dict[str, Any]
 
+# A framework asks a node here whether the node could make a container's binds.
+BIND_CHECK_PATH = "/stower/bind-check"
+
 
 class Mount(NamedTuple):
     name: str

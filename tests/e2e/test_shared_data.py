@@ -311,3 +311,24 @@ def test_who_is_who(cluster, ann, top, both_engines):
     socket = f"unix://{top}/{both_engines[0].namespace}.sock"
     command = [cli, "-H", socket, "run", "--rm", *binds(top)[:2], "busybox", "id", "-u"]
     assert run(*command, user=NOBODY, cwd="/").stdout == f"{NOBODY}\n"
+
+
+def test_a_read_only_container_has_its_users_groups_and_no_others(ann, top):
+    script = "id -u; id -G; cat /data/team.txt; touch /work/made; touch /tmp/x || echo read-only"
+    said = ann.docker("run", "--rm", "--read-only", *binds(top), "busybox", "sh", "-c", script)
+    assert said.stdout.splitlines() == ["1001", "100 200", "for the team", "read-only"]
+    link = {"type": tarfile.SYMTYPE, "linkname": "odd"}
+    for files, words in [
+        ({"etc/group": "root:x:0:\n 200:x:0:\n"}, "a group named ' 200'"),
+        ({"etc/odd": "200:x:0:\n", "etc/group": link}, "/etc/group cannot be a link"),
+    ]:
+        ann.docker("import", "-", "odd", input=archive_of(files, busybox_archive()), text=False)
+        refused = ann.docker("run", "--rm", "--read-only", *binds(top), "odd", "id", status=125)
+        assert words in refused.stderr
+
+
+def test_a_missing_path_is_refused_though_the_cluster_is_full(cluster, ann, top):
+    ann.docker("run", "-d", "--cpus=4", "busybox", "sleep", "600")
+    for path, words in [("none", "has the path"), ("closed/none", "may not reach")]:
+        mount = f"{top}/data/{path}:/in"
+        assert words in ann.docker("run", "-d", "-v", mount, "busybox", status=125).stderr

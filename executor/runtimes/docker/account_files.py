@@ -4,6 +4,9 @@ An engine looks a further group up in the container's /etc/group, by name first 
 a number. So the line `200:x:0:` in an image would turn the group 200 into root's. Therefore the
 engine is given names that nobody can guess, which only the file that is written here has. If the
 engine reads any other file, the start fails.
+
+Nothing can be written into a read-only container. The engine is then given the numbers, and an
+image with a group whose name could be taken for one of them is refused.
 """
 
 import grp
@@ -13,6 +16,7 @@ import tarfile
 from collections.abc import Sequence
 
 from stower.common.docker.shared_data import bind_at
+from stower.common.errors import StowerError
 from stower.common.model.protocol import Account, SharedData
 
 _NAME = r"[a-zA-Z_][\w.$-]{0,62}"
@@ -35,6 +39,17 @@ def home_of(data: SharedData) -> str:
 def secret_names(account: Account, secret: str) -> list[str]:
     """Return a name for each of the account's further groups, in their order."""
     return [f"stower-{secret}-{gid}" for gid in account.gids[1:]]
+
+
+def check_group_file(text: str, account: Account) -> None:
+    """Refuse the /etc/group of a read-only container if it could turn a group into another."""
+    for name in (line.partition(":")[0] for line in text.split("\n")):
+        has_letter = re.search("[a-zA-Z]", name)
+        if not has_letter and any(str(gid) in name for gid in account.gids):
+            raise StowerError(
+                f"the image has a group named {name[:80]!a}, which is like a number of one of "
+                f"{account.name}'s groups; with shared data, run this image without --read-only"
+            )
 
 
 def group_names(account: Account) -> dict[int, str]:

@@ -11,7 +11,7 @@ from stower.common.docker.shared_data import bind_at
 from stower.common.errors import StowerError
 from stower.common.model.protocol import SharedData
 from stower.common.model.values import Value
-from stower.executor.runtimes import with_env
+from stower.executor.runtimes import LaunchError, with_env
 from stower.executor.runtimes.docker import account_files
 from stower.executor.runtimes.shared_data import stage
 
@@ -53,9 +53,12 @@ def with_binds(config: Json, record: BindRecord, secret: str) -> Json:
         for outer in stage.outermost(data.binds)
     ]
     host = _without_powers(config["HostConfig"])
+    groups = account_files.secret_names(account, secret)
+    if host.get("ReadonlyRootfs"):  # No file can be written that would have the secret names.
+        groups = [str(gid) for gid in account.gids[1:]]
     host |= {
         "Mounts": [*(host.get("Mounts") or ()), *mounts],
-        "GroupAdd": account_files.secret_names(account, secret),
+        "GroupAdd": groups,
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges"],
     }
@@ -99,3 +102,14 @@ def checked_targets(found: Mapping[str, Any], data: SharedData) -> list[str]:
                 f"with shared data, nothing can be at {target}, within the volume at {around[0]}"
             )
     return targets
+
+
+def check_form(data: SharedData) -> None:
+    """Any framework may have written the task."""
+    for bind in data.binds:
+        paths = (bind.root, bind.source, bind.target)
+        is_clean = all(path == absolute(path) and path.isprintable() for path in paths)
+        if not (is_clean and is_within(bind.source, bind.root)):
+            raise LaunchError(f"the task's bind of {bind.source[:200]!a} is malformed")
+    if not data.account.gids or max(data.account.uid, *data.account.gids) >> 31:
+        raise LaunchError("the task's account needs a uid and a group, each below 2147483648")

@@ -17,11 +17,11 @@ from weakref import WeakValueDictionary
 from twisted.internet.defer import DeferredLock
 
 from stower.common.docker import labels
-from stower.common.docker.container_paths import absolute, is_within
+from stower.common.docker.container_paths import absolute
 from stower.common.docker.shared_data import bind_at
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
-from stower.common.model.protocol import Fault, Node, SharedData
+from stower.common.model.protocol import Fault, Node
 from stower.common.runtime.waiting import Reactor, in_new_thread, spawn, to_the_end
 from stower.executor.core.events import PathsObserved, Prepare
 from stower.executor.runtimes import LaunchError, Report
@@ -83,7 +83,7 @@ class Binds:
         """Check a task's paths, and return the config for the engine."""
         if (data := order.task.shared_data) is None:
             return config
-        _check_form(data)
+        bind_config.check_form(data)
         if not self._engine.capabilities.mounts_data:
             raise LaunchError(f"{self._node.name} cannot mount shared data", Fault.NODE)
         with self._missing_reported():
@@ -135,6 +135,11 @@ class Binds:
                 raise LaunchError(
                     "with shared data, only root may be able to write to an image's /"
                 )
+            if found["HostConfig"]["ReadonlyRootfs"]:
+                if link := await files.first_link(["/etc/group"]):
+                    raise LaunchError(f"with shared data and --read-only, {link} cannot be a link")
+                account_files.check_group_file(await files.text("/etc/group"), account)
+                return
             own = {} if bind_at(data.binds, home) else {home: 0o755}
             for volume in bind_config.volumes_of(found):  # A new volume is root's.
                 header = await files.header(volume["Destination"]) if volume["RW"] else None
@@ -280,14 +285,3 @@ class _Descriptor:
 
     def __del__(self) -> None:
         os.close(self.number)
-
-
-def _check_form(data: SharedData) -> None:
-    """Any framework may have written the task."""
-    for bind in data.binds:
-        paths = (bind.root, bind.source, bind.target)
-        is_clean = all(path == absolute(path) and path.isprintable() for path in paths)
-        if not (is_clean and is_within(bind.source, bind.root)):
-            raise LaunchError(f"the task's bind of {bind.source[:200]!a} is malformed")
-    if not data.account.gids or max(data.account.uid, *data.account.gids) >> 31:
-        raise LaunchError("the task's account needs a uid and a group, each below 2147483648")

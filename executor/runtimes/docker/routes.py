@@ -1,5 +1,6 @@
 """Answers frameworks' requests to an engine. Most are passed on to it unchanged."""
 
+import functools
 from collections.abc import AsyncIterator
 from urllib.parse import unquote
 
@@ -7,6 +8,7 @@ from stower.common.docker import labels
 from stower.common.docker.builds import ROOM_PATH
 from stower.common.docker.frames import STDERR, frame
 from stower.common.docker.limits import BUILD_SHARES
+from stower.common.docker.mounts import BIND_CHECK_PATH
 from stower.common.docker.networks import USER_HEADER
 from stower.common.http.exchange import (
     Body,
@@ -22,7 +24,7 @@ from stower.common.http.router import Router
 from stower.common.model.protocol import NETWORK, Node, Shared
 from stower.common.model.values import Payload
 from stower.common.runtime.waiting import Reactor
-from stower.executor.runtimes.docker import bridge, forwarding, inspection
+from stower.executor.runtimes.docker import bind_check, bridge, forwarding, inspection
 from stower.executor.runtimes.docker.binds import Binds
 from stower.executor.runtimes.docker.build_rooms import BuildRooms
 from stower.executor.runtimes.docker.default_networks import DefaultNetworks
@@ -71,6 +73,7 @@ class DockerRoutes:
                 "DELETE /images/{}": layers.after_removal(self._pass_on),
                 "POST /images/prune": layers.after_removal(self._pass_on),
                 "GET /stower/image-files/{}": probes.serve_stat,
+                f"POST {BIND_CHECK_PATH}": functools.partial(bind_check.serve, reactor, engine),
                 "POST /commit": self._commit,
                 "POST /images/create": self._create_image,
                 "POST /images/load": fetched.serve_load,

@@ -20,12 +20,14 @@ from stower.common.model.values import Payload, replace
 from stower.common.runtime.waiting import in_slices
 from stower.common.text.units import show_seconds
 from stower.framework.api.docker import (
+    bind_check,
     image_names,
     mounts,
     named_uploads,
     ownership,
     predecessors,
     shared_data,
+    starting,
 )
 from stower.framework.api.docker.references import References, check_sites, with_image
 from stower.framework.api.docker.relay import require_files
@@ -70,6 +72,7 @@ async def read_spec(
         )
         spec = replace(spec, uses=referred.uses)
         shared_data.check_companions(context, spec, body["HostConfig"])
+        await bind_check.check_binds(context, spec, body["HostConfig"])
         inherited = list(map(context.find, referred.volumes_from))
         warnings += image_names.warnings(context, spec.image_reference)
     spec, volumes, about_volumes = mounts.with_volumes(context, spec, body["HostConfig"])
@@ -127,7 +130,7 @@ async def start(context: RequestContext, request: Request, reference: str) -> Re
     container = context.find(reference)
     ownership.check_host_image(context, container.spec)
     shared_data.check_still_allowed(context, container)
-    return await context.ask(events.StartContainer(container.id))
+    return await starting.ask_to_start(context, container, events.StartContainer(container.id))
 
 
 async def stop(context: RequestContext, request: Request, reference: str) -> Response:
@@ -146,7 +149,10 @@ async def _stop(
 ) -> Response:
     signal = features.signal_of(context.abilities, request, default=0)
     command = events.StopContainer(container.id, signal, request.integer("t"), start_again)
-    response = await context.ask(command)
+    if start_again:
+        response = await starting.ask_to_start(context, container, command)
+    else:
+        response = await context.ask(command)
     if response.status == 204:
         context.app.publish(container, "restart" if start_again else "stop")
     return response

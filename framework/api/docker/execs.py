@@ -12,7 +12,7 @@ import msgspec
 
 from stower.common.docker.words import Words, words
 from stower.common.http.exchange import HttpError, Request, Response, chunks, fetch, read_all
-from stower.framework.api.docker import ownership
+from stower.framework.api.docker import ownership, starting
 from stower.framework.api.docker.relay import require_running, to_container
 from stower.framework.api.server.delivery import FAILED_STATUS, Delivery
 from stower.framework.api.server.request_context import RequestContext
@@ -45,6 +45,7 @@ async def create(context: RequestContext, request: Request, reference: str) -> R
     if options.Privileged:
         permissions.require("privileged", "exec --privileged", context.allowed)
         context.noted["permitted"] = ["--privileged"]
+    await starting.until_started(context, container)
     require_running(container)
     if container.status.paused:
         raise HttpError(409, f"Container {reference} is paused, unpause the container before exec")

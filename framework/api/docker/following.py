@@ -195,10 +195,14 @@ class Follower:
             may_be_cut_short = spec.time_limit or spec.gang or spec.detach_timeout
             explains = not has_run or may_be_cut_short or status.broken_link
             ending = ending_of(status) | {"cause": status.error if explains else ""}
-            return frame(END, msgspec.json.encode(ending | {"detached": is_detached}))
-        if self._input and self._ending and self._ending.action == "die" and not has_run:
+            end = frame(END, msgspec.json.encode(ending | {"detached": is_detached}))
+            if self._request.flag("explain") and status.launch_error:
+                cause = views.without_keys(status.launch_error)
+                return self._note(f"{self._container.name} did not start: {cause}") + end
+            return end
+        if self._ending and self._ending.action == "die" and not has_run:
             # Its user was told that the start had succeeded, and has no other way to learn why not.
-            return self._note(status.error)
+            return self._note(views.without_keys(status.error))
         return b""
 
     def _note(self, message: str) -> bytes:

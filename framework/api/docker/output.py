@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from stower.common.api.client import ID_HEADER
 from stower.common.docker.times import read_timestamp
 from stower.common.errors import StowerError
-from stower.common.http.exchange import HttpError, OutputGapError, Request, Response, chunks
+from stower.common.http.exchange import Body, HttpError, OutputGapError, Request, Response, chunks
 from stower.framework.api.docker import kept_logs
 from stower.framework.api.docker.attempts import (
     awaits_run,
@@ -14,6 +14,7 @@ from stower.framework.api.docker.attempts import (
     earlier_attempt,
     has_tty,
     no_such_attempt,
+    note_for,
 )
 from stower.framework.api.docker.following import Follower
 from stower.framework.api.docker.relay import to_container
@@ -21,6 +22,7 @@ from stower.framework.api.server.delivery import Delivery
 from stower.framework.api.server.job_names import Kind, find_job
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate.kept_output import KeptOutput
+from stower.framework.api.translate.views import without_keys
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import AttendanceChanged
 from stower.framework.core.model.status import Phase
@@ -74,7 +76,16 @@ async def logs(context: RequestContext, request: Request, reference: str) -> Res
         if kept is None:
             raise
         response = Response(200, _body_of(kept, has_tty(container)), headers)
+    if number == status.attempt and status.launch_error:
+        cause = note_for(request, has_tty(container), without_keys(status.launch_error))
+        response.body = _followed_by(response.body, cause)
     return _delivered(response, delivery)
+
+
+async def _followed_by(body: Body, last: bytes) -> AsyncIterator[bytes]:
+    async for chunk in chunks(body):
+        yield chunk
+    yield last
 
 
 async def _logs_from_node(

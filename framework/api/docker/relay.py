@@ -10,6 +10,7 @@ from stower.common.http.exchange import HttpError, Request, Response, json_line,
 from stower.common.model.protocol import HOST
 from stower.common.runtime.waiting import spawn
 from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.translate.views import without_keys
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import InstallContainer
 from stower.framework.core.model.status import EarlierAttempt, Phase
@@ -74,7 +75,8 @@ def refuse_host(container: ContainerView, feature: str) -> None:
 def require_running(container: ContainerView) -> None:
     if container.phase is not Phase.RUNNING:
         yet = " yet" if container.status.is_starting else ""
-        raise HttpError(409, f"container {container.id} is not running{yet}")
+        cause = f": {without_keys(failure)}" if (failure := container.status.launch_error) else ""
+        raise HttpError(409, f"container {container.id} is not running{yet}{cause}")
 
 
 async def require_files(context: RequestContext, container: ContainerView) -> None:

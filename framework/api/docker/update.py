@@ -5,8 +5,8 @@ import contextlib
 import msgspec
 
 from stower.common.docker.limits import declared_resources
-from stower.common.errors import StowerError
-from stower.common.http.exchange import Request, Response, read_all
+from stower.common.errors import StowerError, with_notes
+from stower.common.http.exchange import HttpError, Request, Response, read_all
 from stower.common.model.protocol import HOST
 from stower.common.model.resources import NOTHING, Resources
 from stower.common.model.values import Payload, replace
@@ -39,6 +39,8 @@ async def update(context: RequestContext, request: Request, reference: str) -> R
         if context.user is not None and "unconfined" not in context.allowed:
             changes = _with_swap_lowered(container, changes)
         spec = _changed(container, changes)
+        if spec.resources != container.spec.resources:
+            spec = replace(spec, size_notes=tuple(warnings))
         if context.user is not None:
             _check_powers(context, spec, changes)
         if given and given.Name:
@@ -85,6 +87,13 @@ def _period(changes: views.Json, host: views.Json) -> views.Json:
     return {"CpuQuota": host.get("CpuQuota")} if "CpuPeriod" in changes else {}
 
 
+async def _reserve(context: RequestContext, container: ContainerView, spec: Spec) -> None:
+    try:
+        await context.ask(ReserveRoom(container.id, spec.resources))
+    except HttpError as error:
+        raise HttpError(error.status, with_notes(str(error), spec.size_notes)) from None
+
+
 async def _apply(
     context: RequestContext,
     container: ContainerView,
@@ -98,7 +107,7 @@ async def _apply(
     is_resized = spec.resources != container.spec.resources
     try:
         if is_resized:
-            await context.ask(ReserveRoom(container.id, spec.resources))
+            await _reserve(context, container, spec)
         if container.status.has_files and for_engine:
             inner = Request.of("POST", "", for_engine)
             inner.version = request.version

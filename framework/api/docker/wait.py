@@ -25,19 +25,22 @@ async def wait(context: RequestContext, request: Request, reference: str) -> Res
         raise StowerError(f"invalid condition: {condition[:40]!r}")
     headers = {"content-type": "application/json", ID_HEADER: container.id}
 
-    def result_of(status: Status) -> Json:
-        # The container's own error is left out: the CLI would exit with 125, whatever the status.
-        result = {"StatusCode": status.exit_code, "Error": None}
-        return result | {"Stower": ending_of(status)} if request.flag("details") else result
-
-    if condition == "not-running" and not container.active:
-        return Response(200, json_line(result_of(container.status)), headers)
-    notices = context.app.watchers.watch(container, request.scope)
     # `docker run` and `start -a` attach, and then wait with one of the other two conditions. They
     # ignore how the stream ended once the wait is answered, so the answer must cover the stream.
     attached = None
     if condition != "not-running":
         attached = context.app.deliveries.last_attached(container, request)
+
+    def result_of(status: Status) -> Json:
+        result: Json = {"StatusCode": status.exit_code, "Error": None}
+        # An attached client has the cause in its stream, and an error here would make it exit 125.
+        if status.launch_error and not attached:
+            result["Error"] = {"Message": without_keys(status.launch_error)}
+        return result | {"Stower": ending_of(status)} if request.flag("details") else result
+
+    if condition == "not-running" and not container.active:
+        return Response(200, json_line(result_of(container.status)), headers)
+    notices = context.app.watchers.watch(container, request.scope)
     auto_remove = container.spec.auto_remove
 
     async def until_ended() -> Json:

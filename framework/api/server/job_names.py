@@ -15,7 +15,6 @@ from stower.framework.core.model.history import RunRecord
 from stower.framework.core.model.status import Phase
 
 
-
 class Kind(Enum):
     CONTAINER = "container"
     ARRAY = "array"  # A gang that was submitted as an array is found as that array.

@@ -19,7 +19,7 @@ from stower.framework.api.server.job_names import Kind, find_job
 from stower.framework.api.server.past_names import split_owner
 from stower.framework.api.server.request_context import RequestContext, http_error
 from stower.framework.api.stower.cluster import explanation_json
-from stower.framework.api.translate import create, sweeps
+from stower.framework.api.translate import create, job_options, sweeps
 from stower.framework.api.translate.features import signal_of
 from stower.framework.api.translate.names import random_name
 from stower.framework.core.model import events
@@ -51,6 +51,8 @@ async def _submission(
     if count is None:
         single = events.CreateContainer(secrets.token_hex(32), name, spec, volumes)
         return events.SubmitArray((single,)), warnings
+    if job_options.asks_to_wait_for_start(spec.labels):
+        raise StowerError("label stower.wait-for-start: it cannot go with an array")
     if count * len(spec.config.data) > MOST_BYTES:
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
     if spec.gang and count > spec.gang.size and count % spec.gang.size:

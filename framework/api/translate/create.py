@@ -12,7 +12,7 @@ from stower.common.docker.words import words
 from stower.common.errors import StowerError, unknown
 from stower.common.model.protocol import HOST
 from stower.common.model.resources import Port, Resources
-from stower.common.text.units import MIB, STEERING
+from stower.common.text.units import MIB, STEERING, plural
 from stower.framework.api.translate import forms, gpus, job_options, permissions
 from stower.framework.core.model.option_values import OnPreempt
 from stower.framework.core.model.spec import DEFAULT_STOP_TIMEOUT, Restart, Spec
@@ -71,6 +71,7 @@ def translate(
         stop_timeout=DEFAULT_STOP_TIMEOUT if config.StopTimeout is None else config.StopTimeout,
         labels=config.Labels or {},
         user=user,
+        size_notes=tuple(warnings),
     )
     spec, about_gpus = gpus.with_gpus(spec, body)
     warnings += about_gpus
@@ -134,7 +135,13 @@ def normalize_limits(host: dict[str, Any]) -> list[str]:
     """Rewrite classic Swarm's shorthands as what they mean to an engine. Return warnings."""
     warnings = []
     if 0 < (host.get("CpuShares") or 0) <= MOST_CPUS_AS_SHARES:
+        shares, hard_limit = host["CpuShares"], declared_resources(host | {"CpuShares": 0})
         host["CpuShares"] *= SHARES_PER_CPU
+        if not hard_limit.milli_cpus:
+            warnings.append(
+                f"-c (--cpu-shares) {shares} is read as {plural(shares, 'CPU')}, as is any number "
+                f"up to {MOST_CPUS_AS_SHARES}; to say what you mean, give --cpus"
+            )
     for name in ("Memory", "MemoryReservation"):
         if 0 < (amount := host.get(name) or 0) < SMALLEST_BYTES:
             host[name] = amount * MIB

@@ -99,6 +99,19 @@ def volume_options(labels: Mapping[str, str]) -> RequestedOptions:
     return read_options({label: labels[label] for label in wanted if label in labels})
 
 
+def asks_to_wait_for_start(labels: Mapping[str, str]) -> bool | None:
+    """Return None if the label is not given."""
+    label = "stower.wait-for-start"
+    return read_options({label: labels[label]}).wait_for_start if label in labels else None
+
+
+def waits_for_start(spec: Spec, settings: FrameworkSettings) -> bool:
+    if (asked := asks_to_wait_for_start(spec.labels)) is not None:
+        return asked
+    # A gang's first member would wait for the others, which its client has yet to start.
+    return spec.user in settings.wait_for_start and not spec.gang
+
+
 def flavor(settings: FrameworkSettings, name: str) -> Flavor:
     """Find a flavor by its exact name, or else by its name in another letter case."""
     for known, size in settings.flavors.items():

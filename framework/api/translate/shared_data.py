@@ -120,11 +120,6 @@ def account_for(config: Config, account: Account) -> Account:
     }
     for option in filter(asked.get, asked):
         raise refusal(option, account)
-    if host.ReadonlyRootfs:
-        raise StowerError(
-            "--read-only does not go with shared data: Stower writes the user's name and groups "
-            "into the container's /etc"
-        )
     gids = {str(gid): gid for gid in account.gids}
     for group in host.GroupAdd or ():
         if group not in gids:

@@ -381,7 +381,7 @@ class JobOptions(Value, frozen=True, kw_only=True):
 
 
 class RequestedOptions(JobOptions, frozen=True, kw_only=True):
-    """All options. The API turns those added here into other fields of a `Spec` at `create`."""
+    """All options. Only the API reads those added here. Most become other fields of a `Spec`."""
 
     gpu_share: Annotated[
         int,
@@ -394,6 +394,18 @@ class RequestedOptions(JobOptions, frozen=True, kw_only=True):
             guide="gpus.md#share-a-card",
         ),
     ] = 0
+    wait_for_start: Annotated[
+        bool | None,
+        Option(
+            "wait-for-start",
+            "",
+            parse_bool,
+            help="answer `start` only once the job runs, and stop the job if the client hangs up",
+            example="true",
+            guide="tools.md#make-start-wait",
+            has_column=False,
+        ),
+    ] = None
     flavor_names: Annotated[
         tuple[str, ...],
         Option(

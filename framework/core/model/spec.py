@@ -74,6 +74,7 @@ class Spec(JobOptions, frozen=True):
     uploads: tuple[Upload, ...] = ()  # Every attempt begins with these files.
     # The node's paths that it mounts, and the user that it then runs as. They are not in `config`.
     shared_data: SharedData | None = None
+    size_notes: tuple[str, ...] = ()  # Each says how a shorthand such as -c 2 was read.
 
     @property
     def shared_targets(self) -> list[str]:

@@ -385,5 +385,13 @@ class Status(Value, frozen=True):
         return self.result.exit_code if self.result and not isinstance(self.run, Running) else 0
 
     @property
+    def launch_error(self) -> str:
+        """Why it has ended without a run, after its start had been answered as a success."""
+        result = self.result
+        has_no_run = result is not None and result.finished_at and not result.started_at
+        is_unwanted = self.outcome not in (None, Outcome.STOPPED)
+        return self.error if has_no_run and is_unwanted else ""
+
+    @property
     def error(self) -> str:
         return self.result.error if self.result and not isinstance(self.run, Running) else ""

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from stower.common.docker.names import given_name
+from stower.common.errors import with_notes
 from stower.common.model.protocol import NETWORK, FreezerState
 from stower.common.model.resources import NOTHING, Resources
 from stower.common.model.values import replace
@@ -129,7 +130,7 @@ def check_runnable(view: Overlay, alike: list[Container], starting: bool = False
         raise Refusal(Code.CONFLICT, f"{first.status.broken_link}; create {first.name} again")
     need = Requirements.of(first)
     if reason := conflict(view, need) or why_never(resolve(view, need, first), view.state.ledger):
-        raise Refusal(Code.INVALID, reason)
+        raise Refusal(Code.INVALID, with_notes(reason, spec.size_notes))
     check_mounts(view, first)
     together = [first]
     if spec.gang is not None:
@@ -146,7 +147,7 @@ def check_runnable(view: Overlay, alike: list[Container], starting: bool = False
     if view.caches.shares.exceeds_quota(spec.user, asked):
         quota = show_quota(view.state.policy.quota(spec.user))
         message = f"{asked} can never fit the quota of {spec.user}, which is {quota}"
-        raise Refusal(Code.INVALID, message)
+        raise Refusal(Code.INVALID, with_notes(message, spec.size_notes))
 
 
 def check_slot(state: ClusterState, container: Container) -> None:

@@ -188,7 +188,8 @@ class Explainer:
         )
 
     def _notes(self, container: ContainerView) -> list[str]:
-        status, notes = container.status, []
+        status = container.status
+        notes = [f"Its size: {note}." for note in container.spec.size_notes]
         if status.task and not self.view.node(status.node).ready:
             notes.append(
                 f"{status.node} is unreachable. This lasts until it returns or is forgotten."

@@ -51,6 +51,14 @@ class NodeQueries:
     def is_ready(self, name: str) -> bool:
         return name in self._ledger.nodes and self._ledger.nodes[name].ready
 
+    def may_gain_nodes(self) -> bool:
+        """Return whether a node is away or has yet to be heard of, or the pool could buy one."""
+        ledger = self._ledger
+        return not ledger.complete or ledger.ready < ledger.count or bool(ledger.for_sale)
+
+    def mounts_data(self, name: str) -> bool:
+        return bool((info := self.info(name)) and info.mounts_data)
+
     def status(self, name: str) -> NodeStatus | None:
         node = self._ledger.nodes.get(name)
         if node is None or node.info is None:
