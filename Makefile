@@ -36,6 +36,7 @@ bench: .venv/.bench tools build/peers/bin/nomad ## Measure Stower beside its pee
 	$(BIN)/python -m benchmarks $(ARGS)
 
 TOOLS := build/tools/bin/docker-compose build/engine/bin/docker-buildx build/podman/bin/podman build/kubernetes/bin/etcd
+TOOLS += build/cwltool/bin/cwltool
 tools: $(TOOLS) ## Programs that tests use (needs micromamba and Debian)
 
 build/tools/bin/docker-compose:
@@ -46,6 +47,9 @@ build/engine/bin/docker-buildx:
 
 build/podman/bin/podman:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/podman --channel conda-forge podman=5
+
+build/cwltool/bin/cwltool:
+	$(PYTHON) -m venv build/cwltool && build/cwltool/bin/pip install --quiet 'cwltool==3.3.*'
 
 build/peers/bin/nomad:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/peers --channel conda-forge nomad=1.11

@@ -7,6 +7,7 @@ import re
 import shutil
 import tarfile
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -328,7 +329,26 @@ def test_a_read_only_container_has_its_users_groups_and_no_others(ann, top):
 
 
 def test_a_missing_path_is_refused_though_the_cluster_is_full(cluster, ann, top):
-    ann.docker("run", "-d", "--cpus=4", "busybox", "sleep", "600")
+    ann.docker("run", "-d", "--cpu-shares=4096", "busybox", "sleep", "600")
     for path, words in [("none", "has the path"), ("closed/none", "may not reach")]:
         mount = f"{top}/data/{path}:/in"
         assert words in ann.docker("run", "-d", "-v", mount, "busybox", status=125).stderr
+
+
+def test_the_manuals_recipe_for_cwltool_waits_for_room(cluster, ann, top):
+    home, cwltool = top / "home/ann", tool("cwltool", "cwltool")
+    put(home / "count.cwl", blocks("docs/tools.md", "yaml")[0], ANN)
+    put(home / "words.txt", "one\ntwo\n", ANN)
+    # Ann keeps the right to read any file, since the tools and her certificate are root's.
+    as_ann = f"setpriv --reuid={ANN} --regid=100 --clear-groups --securebits=+no_setuid_fixup"
+    as_ann += " --inh-caps=+dac_read_search --ambient-caps=+dac_read_search"
+    command = f"{as_ann} env {blocks('docs/tools.md', 'bash')[0]}"
+    path = f"{cwltool.parent}:{docker_cli().parent}:{ann.env['PATH']}"
+    env = ann.env | {"HOME": str(home), "PATH": path}
+    ann.docker("run", "-d", "--name=filler", "--cpu-shares=4096", "busybox", "sleep", "600")
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(run, "bash", "-c", command, env=env, cwd=home)
+        until(lambda: running.done() or ann.docker("ps", "-q", "-f", "status=queued").stdout)
+        ann.docker("rm", "-f", "filler")
+        running.result()
+    assert (home / "count.txt").read_text().startswith("2 ")
