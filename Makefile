@@ -36,13 +36,14 @@ bench: .venv/.bench tools build/peers/bin/nomad ## Measure Stower beside its pee
 	$(BIN)/python -m benchmarks $(ARGS)
 
 TOOLS := build/tools/bin/docker-compose build/engine/bin/docker-buildx build/podman/bin/podman build/kubernetes/bin/etcd
-tools: $(TOOLS) ## Programs that tests use (needs micromamba and Debian)
+SPECIFICATION := build/specification/v1.51.yaml.gz
+tools: $(TOOLS) $(SPECIFICATION) ## Programs and files that tests use (needs micromamba and Debian)
 
 build/tools/bin/docker-compose:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/tools --channel conda-forge docker-cli=29 docker-compose=5
 
-build/engine/bin/docker-buildx:
-	.ci/engine build/engine
+build/engine/bin/docker-buildx $(SPECIFICATION) &:
+	.ci/engine build/engine build/specification
 
 build/podman/bin/podman:
 	micromamba create --yes --quiet --prefix $(CURDIR)/build/podman --channel conda-forge podman=5

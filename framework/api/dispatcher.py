@@ -4,12 +4,12 @@ from collections.abc import Callable
 
 from stower.common.api.client import RENEW_HEADER
 from stower.common.errors import StowerError, Unsupported
-from stower.common.http.exchange import HttpError, Request, Response, respond, show_version
+from stower.common.http.exchange import HttpError, Request, Response, respond
 from stower.common.http.router import Router
 from stower.common.service.audit import Audit
 from stower.common.service.daemon import StartAfresh
 from stower.framework.api import routes
-from stower.framework.api.docker import system
+from stower.framework.api.docker import system, unserved
 from stower.framework.api.server.app_state import AppState
 from stower.framework.api.server.callers import Callers
 from stower.framework.api.server.request_context import RequestContext
@@ -42,7 +42,7 @@ class Dispatcher:
         self._callers = callers
         self._audit = audit
         self._fence = fence
-        self._router = Router(routes.FOR_USERS | routes.FOR_OPERATORS, routes.not_served)
+        self._router = Router(routes.FOR_USERS | routes.FOR_OPERATORS, unserved.answer)
 
     async def __call__(self, request: Request) -> Response:
         caller = self._callers.identify(request.peer)
@@ -77,11 +77,7 @@ class Dispatcher:
         self._callers.check(context.caller)
         if request.method not in ("GET", "HEAD") and _is_from_another_site(request):
             raise HttpError(403, "a page of another site may not change anything")
-        if request.version and not system.OLDEST_API <= request.version <= system.NEWEST_API:
-            raise StowerError(
-                f"client version {show_version(request.version)} is not supported: Stower speaks "
-                f"API {show_version(system.OLDEST_API)} to {show_version(system.NEWEST_API)}"
-            )
+        system.check_version(request.version)
         if "/../" in request.path:
             raise StowerError("a path may not hold '..'")
         if any(form in request.headers.get("content-type", "").lower() for form in _FORMS):

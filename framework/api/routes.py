@@ -4,9 +4,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any
 
 from stower.common import VERSION
-from stower.common.http.exchange import HttpError, Request, Response
+from stower.common.http.exchange import Response
 from stower.common.runtime.waiting import to_the_end
-from stower.common.text.units import printable
 from stower.framework.api.dashboard import routes as dashboard
 from stower.framework.api.docker import (
     builds,
@@ -23,12 +22,12 @@ from stower.framework.api.docker import (
     registries,
     relay,
     system,
+    unserved,
     update,
     volumes,
     wait,
 )
 from stower.framework.api.docker.buildkit import routes as buildkit
-from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.stower import (
     accounting,
     array_results,
@@ -92,6 +91,7 @@ FOR_USERS: dict[str, Serve] = {
     "GET /containers/{}/archive": copying.copy_out,
     "PUT /containers/{}/archive": copying.copy_in,
     "POST /containers/prune": containers.prune,
+    "DELETE /containers/{}/checkpoints/{}": unserved.checkpoints,
     "DELETE /containers/{}": containers.remove,
     "POST /containers/{}/exec": execs.create,
     "POST /exec/{}/start": execs.start,
@@ -187,20 +187,3 @@ FOR_OPERATORS: dict[str, Serve] = {
     "GET /stower/v1/users": trust.list_users,
     "POST /stower/v1/revocations": _whole(trust.revoke),
 }
-
-# An engine has these features, and we do not. The key is a word of the path.
-_FEATURES = {
-    **dict.fromkeys(("swarm", "services", "tasks", "nodes", "secrets", "configs"), "swarm mode"),
-    "plugins": "plugins",
-    "checkpoints": "checkpoints",
-    "ws": "attaching over a WebSocket",
-}
-
-
-async def not_served(context: RequestContext, request: Request) -> Response:
-    words = request.path.split("/")
-    # `docker inspect NAME` tries every kind of object in turn, and goes on only after a 404.
-    status = 404 if request.method == "GET" and len(words) > 2 else 501
-    if feature := next((_FEATURES[word] for word in words if word in _FEATURES), None):
-        raise HttpError(status, f"Stower does not support {feature}")
-    raise HttpError(404, f"Stower does not serve {request.method} {printable(request.path[:200])}")

@@ -28,7 +28,7 @@ def steady(text):
 
 @contextlib.contextmanager
 def _compared(engines):
-    """The addresses of a plain engine and of Stower. Each has registries of its own."""
+    """A plain engine and a cluster. Each has registries of its own."""
     nodes = [
         f"name=n{n},cpus=2,memory=2g,address=10.0.0.{n},engine={each.address}"
         for n, each in enumerate(engines, 1)
@@ -39,15 +39,25 @@ def _compared(engines):
         Registry([plain], 5001, private=True),
         Cluster(*nodes, options=["--allow=host-mounts"]) as cluster,
     ):
-        yield plain.address, cluster.address
+        yield plain, cluster
         left = [each.docker("ps", "-a", "--format={{.Command}}").stdout for each in engines]
         assert left == ["", ""]
 
 
 @pytest.fixture(scope="package")
-def addresses(both_engines, registries):
+def compared(both_engines, registries):
     with _compared(both_engines) as found:
         yield found
+
+
+@pytest.fixture
+def addresses(compared):
+    return [each.address for each in compared]
+
+
+@pytest.fixture
+def cluster(compared):
+    return compared[1]
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +67,7 @@ def old_addresses(old_engines):
         Registry(old_engines, 5001, private=True),
         _compared(old_engines) as found,
     ):
-        yield found
+        yield [each.address for each in found]
 
 
 def compare(addresses, function):

@@ -51,6 +51,7 @@ RULES = {
     "POST /containers/prune": (SEEN,),
     "POST /images/prune": (SEEN, 'filters={{"dangling":["false"]}}'),
     "POST /build/prune": (SEEN,),
+    "DELETE /containers/{}/checkpoints/{}": (501,),
     "DELETE /containers/{}": (HIDDEN, "force=1"),
     **{
         route.replace(" ", " /containers/{}/"): (

@@ -297,10 +297,10 @@ def test_dangerous_options_need_leave(cluster, option, permission):
     ("method", "path", "feature"),
     [
         ("POST", "/swarm/init", "swarm mode"),
-        ("GET", "/plugins", "plugins"),
+        ("POST", "/plugins/pull", "plugins"),
         ("GET", "/containers/a/checkpoints", "checkpoints"),
         ("POST", "/build?version=2&", "DOCKER_BUILDKIT=0"),
-        ("GET", "/something/new", "GET /something/new"),
+        ("GET", "/stower/v1/new", "GET /stower/v1/new"),
     ],
 )
 def test_a_route_that_is_not_served_names_its_feature(cluster, method, path, feature):

@@ -40,11 +40,12 @@ def _sample(process: HostProcess) -> dict[str, Any]:
     with contextlib.suppress(psutil.Error):
         if run.running:
             members = [leader := psutil.Process(run.pid), *leader.children(recursive=True)]
-    seconds, memory, threads = 0.0, 0, 0
+    user, kernel, memory, threads = 0.0, 0.0, 0, 0
     for member in members:
         with contextlib.suppress(psutil.Error), member.oneshot():
-            # This includes the time of the children that it has waited for.
-            seconds += sum(member.cpu_times()[:4])
+            times = member.cpu_times()  # Its children count here once it has waited for them.
+            user += times.user + times.children_user
+            kernel += times.system + times.children_system
             memory += member.memory_info().rss
             threads += member.num_threads()
     cpus = os.cpu_count() or 1
@@ -53,7 +54,11 @@ def _sample(process: HostProcess) -> dict[str, Any]:
         "pids_stats": {"current": threads},
         "memory_stats": {"usage": memory, "limit": psutil.virtual_memory().total, "stats": {}},
         "cpu_stats": {
-            "cpu_usage": {"total_usage": int(seconds * 1e9)},
+            "cpu_usage": {
+                "total_usage": int((user + kernel) * 1e9),
+                "usage_in_usermode": int(user * 1e9),
+                "usage_in_kernelmode": int(kernel * 1e9),
+            },
             "system_cpu_usage": time.monotonic_ns() * cpus,
             "online_cpus": cpus,
         },

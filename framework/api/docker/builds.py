@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import AsyncIterator
-from typing import TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 import msgspec
@@ -15,11 +15,18 @@ from stower.common.docker.registry_auth import BUILD_HEADER
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
 from stower.common.runtime.waiting import spawn
-from stower.framework.api.docker import credentials, image_names, images, ownership, registries
+from stower.framework.api.docker import (
+    build_networks,
+    credentials,
+    image_names,
+    images,
+    ownership,
+    registries,
+)
 from stower.framework.api.docker.archives import Archive
 from stower.framework.api.docker.progress import Message, Progress, respond_with
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.api.translate import permissions
+from stower.framework.api.translate import forms, permissions
 from stower.framework.api.translate.dockerfile import Dockerfile, cache_label, check_trigger
 
 T = TypeVar("T")
@@ -48,13 +55,9 @@ def _check(context: RequestContext, request: Request) -> None:
             "Stower serves BuildKit only through buildx, which Docker 23 and later use; "
             "DOCKER_BUILDKIT=0 selects the classic builder",
         )
-    network = request.text("networkmode")
-    if network not in ("", "default", "bridge", "none", "host"):
-        raise HttpError(501, "Stower does not support building on a user's or container's network")
-    if network == "host" or request.text("cgroupparent"):
-        permissions.require(
-            "host-namespaces", "build --network host or --cgroup-parent", context.allowed
-        )
+    build_networks.find(context, request)  # A refusal comes before the context is received.
+    if request.text("cgroupparent"):
+        permissions.require("host-namespaces", "build --cgroup-parent", context.allowed)
     if context.user is not None:
         unset = ([""], ["null"], ["[]"], ["default"])
         given = {name: values for name, values in request.query.items() if values not in unset}
@@ -62,8 +65,17 @@ def _check(context: RequestContext, request: Request) -> None:
         if (request.integer("cpushares") or 0) > BUILD_SHARES:  # A build books nothing.
             option = f"build --cpu-shares above {BUILD_SHARES}"
             permissions.require("unconfined", option, context.allowed)
+        _check_ulimits(context, request)
         if request.text("remote"):
             permissions.require("host-namespaces", "having a node fetch a URL", context.allowed)
+
+
+def _check_ulimits(context: RequestContext, request: Request) -> None:
+    """A build's steps get the ulimits that a container could."""
+    if ulimits := _argument(request, "ulimits", list[dict[str, Any]]):
+        config = forms.read({"HostConfig": {"Ulimits": ulimits}}, forms.Config)
+        permissions.check_powers(config, context.allowed, confined=True)
+        request.query["ulimits"] = [msgspec.json.encode(ulimits).decode()]
 
 
 def _argument(request: Request, name: str, kind: type[T]) -> T | None:
@@ -143,7 +155,11 @@ async def _rewritten(
 
 
 async def _choose_node(context: RequestContext, request: Request, bases: list[str]) -> str:
-    """The build runs where its base images are, or else where its cache is."""
+    """The build runs where its network is, or else its base images, or else its cache."""
+    network = build_networks.find(context, request)
+    if network.nodes:
+        await images.bring(context, bases, node := build_networks.node_of(context, network))
+        return node
     earlier = [
         node for name in request.query["t"] for node in image_names.nodes_with(context, name)
     ]
@@ -155,6 +171,7 @@ async def _run(
 ) -> AsyncIterator[Message]:
     warnings = [each for base in bases for each in image_names.warnings(context, base)]
     known = set(context.queries.images.all_ids())
+    await build_networks.provide(context, request, node)
 
     async def note_leftovers() -> None:
         with contextlib.suppress(HttpError, ConnectionError):

@@ -34,6 +34,7 @@ from stower.framework.api.server.nodes import INSPECT_SECONDS
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import capacity, create, features, forms, permissions, views
 from stower.framework.api.translate.filters import Filters
+from stower.framework.api.translate.inspection import inspection
 from stower.framework.api.translate.names import random_name
 from stower.framework.core.model import events
 from stower.framework.core.model.container import ContainerView
@@ -123,7 +124,7 @@ async def create_container(context: RequestContext, request: Request) -> Respons
 
 async def start(context: RequestContext, request: Request, reference: str) -> Response:
     if request.text("checkpoint"):
-        raise HttpError(501, "Stower does not support checkpoints")
+        raise StowerError("checkpoint is only supported in experimental mode, which Stower lacks")
     container = context.find(reference)
     ownership.check_host_image(context, container.spec)
     shared_data.check_still_allowed(context, container)
@@ -181,7 +182,7 @@ async def inspect(context: RequestContext, request: Request, reference: str) -> 
     container = context.find(reference)
     engine = await on_engine(context, container, request.flag("size"), request.version)
     reason = await in_slices(context.reactor, context.reasons().of(container))
-    return Response.of(views.inspection(context.queries, container, engine, reason))
+    return Response.of(inspection(context.queries, container, engine, reason, request.flag("size")))
 
 
 async def on_engine(

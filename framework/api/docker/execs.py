@@ -16,7 +16,7 @@ from stower.framework.api.docker import ownership
 from stower.framework.api.docker.relay import require_running, to_container
 from stower.framework.api.server.delivery import FAILED_STATUS, Delivery
 from stower.framework.api.server.request_context import RequestContext
-from stower.framework.api.translate import forms, permissions, shared_data
+from stower.framework.api.translate import blanks, forms, permissions, shared_data
 from stower.framework.api.translate.views import Json, exec_id
 from stower.framework.core.model.container import ContainerView
 
@@ -103,7 +103,7 @@ async def inspect(context: RequestContext, request: Request, reference: str) -> 
     if outcome.was_cut if outcome else is_cli:
         # Clients take the status from here once the stream is over, and read a null as 0.
         found["ExitCode"] = found["ExitCode"] or FAILED_STATUS
-    return Response.of(found)
+    return Response.of(blanks.filled(found, blanks.EXEC))
 
 
 async def _inspect(context: RequestContext, reference: str) -> Json:

@@ -154,10 +154,14 @@ async def gather(
     if otherwise is not None:  # This is for a build, which a node that is short of disk refuses.
         nodes = context.nodes.with_disk(nodes) or nodes
     target = max(nodes, key=lambda node: sum(node in each for each in places.values()))
-    for reference, sources in places.items():
-        if target not in sources:
-            await copy_images(context.reactor, context.nodes, [reference], sources[0], target)
+    await bring(context, list(places), target)
     return target
+
+
+async def bring(context: RequestContext, references: list[str], target: str) -> None:
+    for reference in references:
+        if target not in (sources := holders(context, reference)):
+            await copy_images(context.reactor, context.nodes, [reference], sources[0], target)
 
 
 async def save(context: RequestContext, request: Request, reference: str = "") -> Response:

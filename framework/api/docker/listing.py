@@ -160,7 +160,7 @@ def _volumes(
         yield record.given_name if record else name
         if record:
             yield f"{record.owner}/{record.given_name}"
-    for mount in details.get("Mounts", ()):
+    for mount in views.mounts_of(container, views.config_of(container), details):
         yield from (mount["Source"], mount["Destination"])
 
 

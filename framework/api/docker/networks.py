@@ -16,6 +16,7 @@ from stower.common.model.values import Payload, replace
 from stower.framework.api.docker import ownership, shared
 from stower.framework.api.docker.relay import refuse_host
 from stower.framework.api.docker.shared import Found, Json
+from stower.framework.api.docker.unserved import NOT_A_MANAGER
 from stower.framework.api.server.nodes import INSPECT_SECONDS
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import create as checks
@@ -26,7 +27,14 @@ from stower.framework.core.model.events import ChangeContainer
 
 _HARMLESS_OPTIONS = {
     f"com.docker.network.{name}"
-    for name in ("driver.mtu", "bridge.enable_icc", "bridge.enable_ip_masquerade")
+    for name in (
+        "driver.mtu",
+        "container_iface_prefix",
+        "enable_ipv4",
+        "enable_ipv6",
+        "bridge.enable_icc",
+        "bridge.enable_ip_masquerade",
+    )
 }
 
 
@@ -42,6 +50,7 @@ class _Ipam(msgspec.Struct):
 class _NetworkForm(msgspec.Struct):
     Name: str = ""
     Driver: str | None = None
+    Scope: str | None = None
     Labels: dict[str, str] | None = None
     IPAM: _Ipam | None = None
     Options: dict[str, str] | None = None
@@ -58,8 +67,8 @@ async def create(context: RequestContext, request: Request) -> Response:
     checks.check_labels(form.Labels or {})
     if not is_user_network(shared.checked_name(NETWORK, form.Name)):
         raise HttpError(403, f"{form.Name} is a pre-defined network and cannot be created")
-    if form.Driver == "overlay":
-        raise HttpError(501, "Stower does not support overlay networks: a network is on one node")
+    if form.Driver == "overlay" or form.Scope not in (None, "", "local"):
+        raise HttpError(403, f"{NOT_A_MANAGER} or overlay networks: a network is on one node")
     if form.Driver not in (None, "", "bridge"):
         permissions.require("host-namespaces", f"the driver {form.Driver[:80]}", context.allowed)
     if context.user is not None:
@@ -106,7 +115,9 @@ async def list_networks(context: RequestContext, request: Request) -> Response:
 
 
 async def inspect(context: RequestContext, request: Request, reference: str) -> Response:
-    found, members = _find(context, reference), {}
+    found, members = find(context, reference), {}
+    if request.text("scope") not in ("", _view(context, found)["Scope"]):
+        raise HttpError(404, f"network {reference[:300]} not found")
     for node in found.nodes:
         if not any(each.status.task for each in context.queries.containers.on_node(node)):
             continue
@@ -122,7 +133,7 @@ async def inspect(context: RequestContext, request: Request, reference: str) -> 
 
 
 async def remove(context: RequestContext, request: Request, reference: str) -> Response:
-    found = _find(context, reference)
+    found = find(context, reference)
     if found.name in PREDEFINED:
         raise HttpError(403, f"{found.name} is a pre-defined network and cannot be removed")
     await shared.remove(context, NETWORK, found)
@@ -157,11 +168,7 @@ async def connect(context: RequestContext, request: Request, reference: str) -> 
         await _set_endpoint(context, container, found.name, endpoint)  # The core may refuse this.
         try:
             if container.status.has_files:
-                if found.record:
-                    config = found.config | {"Name": found.name}
-                    await context.nodes.call(
-                        container.status.node, Request.of("POST", "/networks/create", config)
-                    )
+                await provide(context, found, container.status.node)
                 if is_user_network(found.name):
                     endpoint["Aliases"] = [*(endpoint.get("Aliases") or ()), container.name]
                 await _tell_node(context, request, container, f"{found.name}/connect", body)
@@ -170,6 +177,13 @@ async def connect(context: RequestContext, request: Request, reference: str) -> 
             raise
     shared.publish(context, NETWORK, "connect", found, container=container.id)
     return Response(200)
+
+
+async def provide(context: RequestContext, found: Found, node: str) -> None:
+    """Have a node make a network from our record, unless the node has it."""
+    if found.record:
+        config = found.config | {"Name": found.name}
+        await context.nodes.call(node, Request.of("POST", "/networks/create", config))
 
 
 async def disconnect(context: RequestContext, request: Request, reference: str) -> Response:
@@ -192,7 +206,7 @@ async def _membership(
     body = await request.json()
     container = context.find(forms.read(body, _JoinForm).Container)
     refuse_host(container, "networks")
-    if (found := _find(context, reference)).name == "host":
+    if (found := find(context, reference)).name == "host":
         raise HttpError(
             403, "a container cannot be connected to or disconnected from the host network"
         )
@@ -231,7 +245,7 @@ async def _set_endpoint(
     await context.ask(ChangeContainer(container.id, spec))
 
 
-def _find(context: RequestContext, reference: str) -> Found:
+def find(context: RequestContext, reference: str) -> Found:
     if (found := shared.find_network(context, reference)) is None:
         raise HttpError(404, f"network {reference[:300]} not found")
     return found
@@ -256,6 +270,7 @@ def _view(context: RequestContext, found: Found) -> Json:
             name: bool(config.get(name))
             for name in ("EnableIPv6", "Internal", "Attachable", "Ingress", "ConfigOnly")
         },
+        "EnableIPv4": config.get("EnableIPv4") is not False,
         "ConfigFrom": config.get("ConfigFrom") or {"Network": ""},
         "Options": config.get("Options") or {},
     }

@@ -22,7 +22,8 @@ def _names(text: str) -> frozenset[str]:
 _CONFIG = _names(
     "Image Cmd Entrypoint Env Labels WorkingDir Hostname Domainname User Tty OpenStdin StdinOnce "
     "AttachStdin AttachStdout AttachStderr ExposedPorts Volumes Healthcheck ArgsEscaped OnBuild "
-    "Shell StopSignal StopTimeout NetworkDisabled MacAddress HostConfig NetworkingConfig Name"
+    "Shell StopSignal StopTimeout NetworkDisabled MacAddress HostConfig NetworkingConfig Name "
+    "Platform"
 )
 HOST_CONFIG = _names(
     "NanoCpus CpuShares CpuQuota CpuPeriod CpusetCpus CpusetMems Memory MemoryReservation "
@@ -42,12 +43,12 @@ EXEC = _names(
 )
 VOLUME = _names("Name Driver DriverOpts Labels")
 NETWORK = _names(
-    "Name Driver Labels IPAM Options Internal Attachable CheckDuplicate EnableIPv4 EnableIPv6"
+    "Name Driver Labels IPAM Options Internal Attachable CheckDuplicate EnableIPv4 EnableIPv6 Scope"
 )
 BUILD = _names(
     "t dockerfile q nocache pull rm forcerm memory memswap cpushares cpusetcpus cpusetmems "
     "cpuperiod cpuquota buildargs shmsize squash labels networkmode platform target cachefrom "
-    "extrahosts version buildid cgroupparent remote"
+    "extrahosts version buildid cgroupparent remote ulimits"
 )
 
 

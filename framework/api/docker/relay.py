@@ -5,11 +5,11 @@ import dataclasses
 from collections.abc import AsyncIterator
 from typing import NamedTuple
 
-from stower.common.docker.times import NEVER
 from stower.common.http.exchange import HttpError, Request, Response, json_line, json_lines
 from stower.common.model.protocol import HOST
 from stower.common.runtime.waiting import spawn
 from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.translate import blanks
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import InstallContainer
 from stower.framework.core.model.status import EarlierAttempt, Phase
@@ -118,11 +118,13 @@ async def stats(context: RequestContext, request: Request, reference: str) -> Re
     )
 
     def named(sample: dict[str, object]) -> bytes:
-        return json_line(sample | {"name": f"/{container.name}", "id": container.id})
+        return json_line(
+            blanks.filled(sample, blanks.STATS) | {"name": f"/{container.name}", "id": container.id}
+        )
 
     async def samples(response: Response | None) -> AsyncIterator[bytes]:
         if notices is not None:
-            yield named({"read": NEVER, "cpu_stats": {}, "precpu_stats": {}, "memory_stats": {}})
+            yield named({})
             if streaming:
                 async for _ in notices:
                     if container.status.has_files:

@@ -69,10 +69,26 @@ def checked_name(kind: str, name: str, for_engine: bool = True) -> str:
             f"create {name!a}: volume name is too short, "
             "names should be at least two alphanumeric characters"
         )
+    if kind == NETWORK:
+        return _checked_network_name(name)
     if not re.fullmatch(r"[a-zA-Z0-9_][a-zA-Z0-9_.-]{0,254}", name):
         raise StowerError(
             f"{name[:300]!a} includes invalid characters for a {kind} name, only "
             '"[a-zA-Z0-9][a-zA-Z0-9_.-]" are allowed'
+        )
+    return name
+
+
+def _checked_network_name(name: str) -> str:
+    """An engine takes any name that is not blank, even one by which it cannot find the network."""
+    if not name.strip():
+        raise StowerError("invalid name: name is empty")
+    if len(name) > LONGEST_NAME:
+        raise StowerError(f"the limit of a network's name is {LONGEST_NAME} characters")
+    if "/" in name or name in (".", "..") or not name.isprintable():
+        raise StowerError(
+            f"{name!a} includes invalid characters for a network name: a slash stands for "
+            "OWNER/NAME, and control characters, '.' and '..' are not allowed"
         )
     return name
 

@@ -7,11 +7,20 @@ from collections import Counter
 
 from stower.common import VERSION
 from stower.common.docker.times import show_time
-from stower.common.http.exchange import Request, Response, Version, read_version, show_version
+from stower.common.errors import StowerError
+from stower.common.http.exchange import (
+    Request,
+    Response,
+    Version,
+    read_version,
+    show_version,
+)
 from stower.common.model.resources import WHOLE
 from stower.common.service.health import STORE_WARNING
 from stower.framework.api.server.request_context import RequestContext
+from stower.framework.api.translate import blanks
 from stower.framework.core.model.status import Phase
+from stower.framework.drivers.abilities import Feature
 
 OLDEST_API, NEWEST_API = (1, 24), (1, 51)
 _MOST_NODES_IN_INFO = 50
@@ -24,6 +33,21 @@ def api_version(context: RequestContext) -> Version:
     return min([NEWEST_API, *map(read_version, engines)])
 
 
+def check_version(asked: Version | None) -> None:
+    """Some clients read the version to fall back to from these messages, which are an engine's."""
+    if asked and asked > NEWEST_API:
+        raise StowerError(
+            f"client version {show_version(asked)} is too new. "
+            f"Maximum supported API version is {show_version(NEWEST_API)}"
+        )
+    if asked and asked < OLDEST_API:
+        raise StowerError(
+            f"client version {show_version(asked)} is too old. "
+            f"Minimum supported API version is {show_version(OLDEST_API)}, "
+            "please upgrade your client to a newer version"
+        )
+
+
 async def ping(context: RequestContext, request: Request) -> Response:
     headers = {
         "api-version": show_version(api_version(context)),
@@ -31,6 +55,7 @@ async def ping(context: RequestContext, request: Request) -> Response:
         "builder-version": "1",
         "cache-control": "no-cache, no-store, must-revalidate",
         "content-type": "text/plain; charset=utf-8",
+        "pragma": "no-cache",
         "swarm": "inactive",
     }
     return Response(200, b"OK", headers)
@@ -43,6 +68,7 @@ async def version(context: RequestContext, request: Request) -> Response:
         "Os": "linux",
         "Arch": _ARCHITECTURES.get(platform.machine(), platform.machine()),
         "KernelVersion": platform.release(),
+        **dict.fromkeys(("GitCommit", "GoVersion", "BuildTime"), ""),
     }
     component = {
         "Name": "Stower",
@@ -53,10 +79,13 @@ async def version(context: RequestContext, request: Request) -> Response:
     return Response.of(
         {"Platform": {"Name": "Stower"}, "Version": VERSION, "Components": [engine, component]}
         | facts
+        | {"Experimental": False}
     )
 
 
 async def info(context: RequestContext, request: Request) -> Response:
+    has_engines = context.abilities.has(Feature.IMAGES)
+    engine = await context.app.engine_info.current() if has_engines else {}
     queries = context.queries
     cluster, phases = queries.nodes.cluster(), queries.containers.count_by_phase()
     total = cluster.capacity
@@ -79,7 +108,8 @@ async def info(context: RequestContext, request: Request) -> Response:
         "BridgeNfIptables BridgeNfIp6tables OomKillDisable"
     )
     return Response.of(
-        {
+        blanks.filled(engine, blanks.INFO)
+        | {
             "ID": context.settings.name,
             "Name": context.settings.name,
             "ServerVersion": VERSION,
@@ -100,8 +130,6 @@ async def info(context: RequestContext, request: Request) -> Response:
             "KernelVersion": platform.release(),
             "SystemTime": show_time(time.time()),
             "IndexServerAddress": "https://index.docker.io/v1/",
-            "Swarm": {"LocalNodeState": "inactive"},
-            "Labels": [],
             "Warnings": _warnings(context),
         }
         | dict.fromkeys(abilities.split(), True)

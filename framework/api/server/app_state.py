@@ -22,6 +22,7 @@ from stower.framework.api.server.builders import Builders
 from stower.framework.api.server.container_limit import ContainerLimit
 from stower.framework.api.server.counters import Counters
 from stower.framework.api.server.delivery import Deliveries
+from stower.framework.api.server.engine_info import EngineInfo
 from stower.framework.api.server.event_log import EventLog
 from stower.framework.api.server.forecasts import Forecasts
 from stower.framework.api.server.history import History
@@ -92,6 +93,7 @@ class AppState:
         self.log_tails = log_tails
         self._answers = Answers(epoch)
         self.nodes = NodeClient(reactor, queries.nodes, driver, self._answers)
+        self.engine_info = EngineInfo(reactor, queries.nodes, self.nodes)
         self.uploads = uploads
         self._upload_delivery = UploadDelivery(reactor, uploads, self.nodes, queries.containers)
         self.container_limit = ContainerLimit(reactor, queries.containers, live_settings)

@@ -23,16 +23,15 @@ SMALLEST_BYTES = 65536  # No container runs in less, so `-m 100` can only mean M
 _NAME = re.compile(r"/?([a-zA-Z0-9][a-zA-Z0-9_.-]{0,254})")
 _IMAGE = re.compile(r"[a-zA-Z0-9\[][a-zA-Z0-9_.:/@\[\]-]{0,511}")
 _CPU_SET = re.compile(r"[0-9]{1,6}(-[0-9]{1,6})?(,[0-9]{1,6}(-[0-9]{1,6})?)*")
-# Real-time CPU goes before what others have reserved, and the last two are for Windows.
-_UNBOOKED = {
-    "CpuRealtimeRuntime": "--cpu-rt-runtime",
-    "CpuRealtimePeriod": "--cpu-rt-period",
-    "CpuCount": "--cpu-count",
-    "CpuPercent": "--cpu-percent",
-}
+# Real-time CPU goes before what others have reserved.
+_UNBOOKED = {"CpuRealtimeRuntime": "--cpu-rt-runtime", "CpuRealtimePeriod": "--cpu-rt-period"}
+_FOR_WINDOWS = {"CpuCount": "--cpu-count", "CpuPercent": "--cpu-percent"}
 
 # Before API 1.18 these stood at the top level, and engines up to 27 still take them from there.
-_ONCE_AT_TOP = ("memory", "memoryswap", "cpushares", "cpuset", "cpusetcpus", "volumedriver")
+_ONCE_AT_TOP = {"cpuset": "CpusetCpus"} | {
+    name.casefold(): name
+    for name in ("Memory", "MemorySwap", "CpuShares", "CpusetCpus", "VolumeDriver")
+}
 
 
 def container_name(text: str) -> str:
@@ -49,10 +48,12 @@ def translate(
 ) -> tuple[Spec, list[str]]:
     """Check `body` and make it what an engine should get. Return its spec, and warnings."""
     config = forms.read(body, forms.Config)
-    host = config.HostConfig or forms.HostConfigForm()
     body["HostConfig"] = body.get("HostConfig") or {}
-    _check(body, config, host)
-    warnings = normalize_limits(body["HostConfig"])
+    if warnings := _move_into_host_config(body):
+        config = forms.read(body, forms.Config)
+    host = config.HostConfig or forms.HostConfigForm()
+    _check(config, host)
+    warnings += normalize_limits(body["HostConfig"])
     declared = declared_resources(body["HostConfig"])
     restart, restart_limit = restart_policy(host.RestartPolicy, bool(host.AutoRemove))
     options = job_options.read_options(config.Labels or {}, config.Env or ())
@@ -84,7 +85,20 @@ def translate(
     return spec, warnings
 
 
-def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigForm) -> None:
+def _move_into_host_config(body: dict[str, Any]) -> list[str]:
+    """Move the limits that stand at the top level to where they are booked. Return warnings."""
+    host, warnings = body["HostConfig"], []
+    for given in [name for name in body if name.casefold() in _ONCE_AT_TOP]:
+        name = _ONCE_AT_TOP[given.casefold()]
+        if value := body.pop(given):
+            host[name] = host.get(name) or value
+            warnings.append(
+                f"{given} belongs in HostConfig, and counts only if {name} is not there"
+            )
+    return warnings
+
+
+def _check(config: forms.Config, host: forms.HostConfigForm) -> None:
     if not config.Image:
         raise StowerError("Image: it is missing; name an image, or 'host' for a plain process")
     if not _IMAGE.fullmatch(config.Image):
@@ -107,9 +121,6 @@ def _check(body: dict[str, Any], config: forms.Config, host: forms.HostConfigFor
     check_cpu_options(host)
     if any(mount.Type == "image" for mount in host.Mounts or ()):
         raise StowerError("--mount type=image is not supported: its node may lack that image")
-    for name in body:
-        if name.casefold() in _ONCE_AT_TOP and body[name]:
-            raise StowerError(f"{name}: it belongs in HostConfig")
 
 
 def check_labels(labels: dict[str, str]) -> None:
@@ -135,6 +146,10 @@ def normalize_limits(host: dict[str, Any]) -> list[str]:
     warnings = []
     if 0 < (host.get("CpuShares") or 0) <= MOST_CPUS_AS_SHARES:
         host["CpuShares"] *= SHARES_PER_CPU
+    for field, option in _FOR_WINDOWS.items():
+        if host.get(field):
+            host[field] = 0
+            warnings.append(f"{option} is for Windows, and is discarded; use --cpus")
     for name in ("Memory", "MemoryReservation"):
         if 0 < (amount := host.get(name) or 0) < SMALLEST_BYTES:
             host[name] = amount * MIB

@@ -176,6 +176,7 @@ def _respeller(shape: msgspec.inspect.Type) -> Callable[[Any], None]:
     options = shape.types if isinstance(shape, kinds.UnionType) else (shape,)
     in_list = [_respeller(each.item_type) for each in options if isinstance(each, kinds.ListType)]
     in_dict = [_respeller(each.value_type) for each in options if isinstance(each, kinds.DictType)]
+    zero = next(filter(None, map(_zero_of_items, options)), None)
     fields = {
         field.name.casefold(): (field.name, _respeller(field.type))
         for each in options
@@ -184,6 +185,10 @@ def _respeller(shape: msgspec.inspect.Type) -> Callable[[Any], None]:
     }
 
     def respell(value: Any) -> None:
+        if zero and isinstance(value, list | dict):
+            for place in range(len(value)) if isinstance(value, list) else value:
+                if value[place] is None:
+                    value[place] = zero()
         if isinstance(value, list):
             for inner, item in itertools.product(in_list, value):
                 inner(item)
@@ -199,6 +204,19 @@ def _respeller(shape: msgspec.inspect.Type) -> Callable[[Any], None]:
                     inner(value[name])
 
     return respell
+
+
+def _zero_of_items(shape: msgspec.inspect.Type) -> Callable[[], object] | None:
+    """An engine reads a null in a list or a map as an empty string or an empty structure."""
+    kinds = msgspec.inspect
+    item = None
+    if isinstance(shape, kinds.ListType):
+        item = shape.item_type
+    elif isinstance(shape, kinds.DictType):
+        item = shape.value_type
+    if isinstance(item, kinds.StrType):
+        return str
+    return dict if isinstance(item, kinds.StructType) else None
 
 
 def is_set(value: object) -> bool:

@@ -5,32 +5,24 @@ from typing import Any
 
 import msgspec
 
-from stower.common.docker.mounts import named_volumes, with_volumes_renamed
-from stower.common.docker.names import given_name
-from stower.common.docker.times import show_time
 from stower.common.docker.words import words
-from stower.common.model.protocol import HOST, NETWORK, VOLUME, SharedData
+from stower.common.model.protocol import HOST, NETWORK, VOLUME
 from stower.common.model.resources import WHOLE, Resources
 from stower.common.text.units import harmless, printable, show_age
+from stower.framework.api.translate.attachments import (
+    asked_endpoints,
+    asked_mounts,
+    shown_endpoints,
+    shown_mounts,
+    shown_name,
+)
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.outcomes import Outcome
-from stower.framework.core.model.status import Desired, Phase, Running, Status, SuspendCause
+from stower.framework.core.model.status import Desired, Phase, Status, SuspendCause
 from stower.framework.core.queries.queries import Queries
 
 Json = dict[str, Any]
 
-# An engine fills in these fields, and clients index them without looking.
-_CONFIG: Json = {
-    **dict.fromkeys(("Hostname", "Domainname", "User", "WorkingDir"), ""),
-    **dict.fromkeys(("AttachStdin", "AttachStdout", "AttachStderr", "Tty"), False),
-    **dict.fromkeys(("OpenStdin", "StdinOnce"), False),
-    **dict.fromkeys(("Env", "Cmd", "Entrypoint", "Volumes", "OnBuild")),
-}
-_HOST_CONFIG: Json = {
-    **dict.fromkeys(("NanoCpus", "CpuShares", "Memory", "MemoryReservation"), 0),
-    "NetworkMode": "default",
-    "LogConfig": {"Type": "json-file", "Config": {}},
-}
 _SUSPENSIONS = {
     SuspendCause.USER: "on request",
     SuspendCause.PREEMPTION: "preempted",
@@ -95,73 +87,14 @@ def volume_names(container: ContainerView) -> set[str]:
     return {*filter(None, mounted), *(name for kind, name in container.uses if kind == VOLUME)}
 
 
-def _shown(queries: Queries, container: ContainerView, kind: str, name: str) -> str:
-    """Return the name of a container's network or volume as the container's user writes it."""
-    if (record := queries.shared.record((kind, name))) is None:
-        return given_name(container.spec.user, name)
-    return record.given_name
+def endpoints_of(queries: Queries, container: ContainerView, reported: Json | None) -> Json:
+    endpoints = reported or asked_endpoints(networks_of(container))
+    return shown_endpoints(queries, container, endpoints)
 
 
-def _endpoints(queries: Queries, container: ContainerView, reported: Json | None) -> Json:
-    """The networks that we made get our ids, where the engine has its own."""
-    endpoints = {}
-    for name, endpoint in (reported or networks_of(container)).items():
-        if record := queries.shared.record((NETWORK, name)):
-            endpoint["NetworkID"] = record.id
-        endpoints[_shown(queries, container, NETWORK, name)] = endpoint
-    return endpoints
-
-
-def _mounts(queries: Queries, container: ContainerView, mounts: list[Json]) -> list[Json]:
-    named = [
-        each | {"Name": _shown(queries, container, VOLUME, each["Name"])}
-        if each.get("Name")
-        else each
-        for each in mounts
-    ]
-    if (data := container.spec.shared_data) is None:
-        return named
-    # The engine knows shared data only by where its executor has mounted it.
-    return [each for each in named if each.get("Type") != "bind"] + [
-        {
-            "Type": "bind",
-            "Source": each.source,
-            "Destination": each.target,
-            "Mode": "ro" if each.read_only else "rw",
-            "RW": not each.read_only,
-            "Propagation": "rprivate",
-        }
-        for each in data.binds
-    ]
-
-
-def _show_shared_data(found: Json, data: SharedData) -> None:
-    """Replace the options that the executor has given the engine with what they stand for."""
-    host, (primary, *further) = found["HostConfig"], data.account.gids
-    found["Config"]["User"] = f"{data.account.uid}:{primary}"
-    host["GroupAdd"] = list(map(str, further)) or None
-    host["Mounts"] = [each for each in host.get("Mounts") or () if each.get("Type") != "bind"]
-    binds = (f"{b.source}:{b.target}:{'ro' if b.read_only else 'rw'}" for b in data.binds)
-    host["Binds"] = [*(host.get("Binds") or ()), *binds]
-
-
-def _with_given_names(queries: Queries, container: ContainerView, host: Json) -> Json:
-    """Return the options that name networks and volumes, as the container's user wrote them."""
-    names = {m.name: _shown(queries, container, VOLUME, m.name) for m in named_volumes(host)}
-    renamed = with_volumes_renamed(host, names)
-    given = {field: renamed[field] for field in ("Binds", "Mounts") if host.get(field)}
-    if mode := host.get("NetworkMode"):
-        given["NetworkMode"] = _shown(queries, container, NETWORK, mode)
-    return given
-
-
-def _as_given(queries: Queries, config: Json) -> Json:
-    """Return the options that refer to other containers, with the ids that users know."""
-    host, given = config.get("HostConfig", {}), {}
-    for field in ("NetworkMode", "PidMode", "IpcMode"):
-        if other := queries.containers.by_key((host.get(field) or "").removeprefix("container:")):
-            given[field] = f"container:{other.id}"
-    return given
+def mounts_of(container: ContainerView, config: Json, details: Json) -> list[Json]:
+    """Return the mounts that its node has reported, or else those that it was asked to have."""
+    return details.get("Mounts") or asked_mounts(container, config)
 
 
 def state_word(container: ContainerView) -> str:
@@ -238,11 +171,11 @@ def listed_ports(queries: Queries, container: ContainerView, details: Json) -> l
     return ports
 
 
-def _image_id(container: ContainerView, details: Json) -> str:
+def image_id(container: ContainerView, details: Json) -> str:
     return str(details.get("ImageID") or next(iter(container.spec.image_ids), ""))
 
 
-def _command(config: Json, details: Json) -> list[str]:
+def command_of(config: Json, details: Json) -> list[str]:
     if "Path" in details:
         return [details["Path"], *details["Args"]]
     return [*words(config.get("Entrypoint")), *words(config.get("Cmd"))] or [""]
@@ -250,7 +183,7 @@ def _command(config: Json, details: Json) -> list[str]:
 
 def summary(queries: Queries, container: ContainerView, now: float, reason: str) -> Json:
     config, details = config_of(container), details_of(container)
-    path, *arguments = _command(config, details)
+    path, *arguments = command_of(config, details)
     network_mode = config.get("HostConfig", {}).get("NetworkMode") or "default"
     if network_mode == "default":  # Today's engines say which network that is.
         network_mode = details.get("NetworkMode") or network_mode
@@ -259,16 +192,16 @@ def summary(queries: Queries, container: ContainerView, now: float, reason: str)
         "Id": container.id,
         "Names": [f"/{container.name}"],
         "Image": container.spec.image,
-        "ImageID": _image_id(container, details),
+        "ImageID": image_id(container, details),
         "Command": " ".join((path, *quoted)),
         "Created": int(container.definition.created_at),
         "Ports": listed_ports(queries, container, details),
         "Labels": labels_of(container, details),
         "State": state_word(container),
         "Status": status_text(queries, container, now, reason),
-        "HostConfig": {"NetworkMode": _shown(queries, container, NETWORK, network_mode)},
-        "NetworkSettings": {"Networks": _endpoints(queries, container, details.get("Networks"))},
-        "Mounts": _mounts(queries, container, details.get("Mounts", [])),
+        "HostConfig": {"NetworkMode": shown_name(queries, container, NETWORK, network_mode)},
+        "NetworkSettings": {"Networks": endpoints_of(queries, container, details.get("Networks"))},
+        "Mounts": shown_mounts(queries, container, mounts_of(container, config, details)),
         "Node": container.status.node,
         "Outcome": outcome_word(container.status),
         "Owner": container.spec.user,
@@ -284,121 +217,3 @@ def gpus_of(container: ContainerView) -> float | None:
     if (spec.has_gpus_by_node or len(amounts) > 1) and not status.attempts:
         return None
     return spec.resources.milli_gpus / 1000
-
-
-def inspection(
-    queries: Queries, container: ContainerView, engine: Json | None, reason: str
-) -> Json:
-    """Lay our record of a container over what its engine says, if it has one that answers."""
-    found = engine or _from_record(container)
-    spec, status = container.spec, container.status
-    word, address = state_word(container), node_address(queries, container)
-    found["State"] |= {
-        "Status": word,
-        "Running": status.public_phase in (Phase.RUNNING, Phase.RESTARTING),
-        "Paused": status.paused,
-        "Restarting": word == "restarting",
-        "OOMKilled": status.observed.oom_killed,
-        "Dead": False,
-        "Pid": status.run.pid if isinstance(status.run, Running) else 0,
-        "ExitCode": status.exit_code,
-        "Error": status.error,
-        "StartedAt": show_time(status.started_at),
-        "FinishedAt": show_time(status.finished_at),
-    }
-    found["Config"]["Labels"] = labels_of(container, details_of(container))
-    found["Config"]["Image"] = spec.image
-    if env := found["Config"].get("Env"):  # A client that copies a container must not copy this.
-        own = [each for each in env if not each.startswith("STOWER_ATTEMPT=")]
-        found["Config"]["Env"] = own or None
-    found["ExecIDs"] = [exec_id(each, container) for each in found.get("ExecIDs") or ()] or None
-    settings = found["NetworkSettings"]
-    settings["Networks"] = _endpoints(queries, container, settings.get("Networks"))
-    for field in ("Links", "VolumesFrom"):
-        if entries := found["HostConfig"].get(field):
-            found["HostConfig"][field] = list(map(without_keys, entries))
-    found["Mounts"] = _mounts(queries, container, found.get("Mounts") or [])
-    found["HostConfig"] |= _with_given_names(queries, container, found["HostConfig"])
-    found["HostConfig"] |= _as_given(queries, config_of(container)) | {
-        "AutoRemove": spec.auto_remove,
-        "RestartPolicy": {"Name": spec.restart.value, "MaximumRetryCount": spec.restart_limit},
-    }
-    if spec.shared_data:
-        _show_shared_data(found, spec.shared_data)
-    for bindings in filter(None, (found["NetworkSettings"].get("Ports") or {}).values()):
-        shown = [(shown_address(each["HostIp"], address), each) for each in bindings]
-        bindings[:] = [{**each, "HostIp": ip} for ip, each in shown if ip is not None]
-    waiting = status.public_phase in (Phase.QUEUED, Phase.LAUNCHING)
-    if waiting and spec.image != HOST:  # Compose waits for this, and gives up if there is none.
-        found["State"]["Health"] = {"Status": "starting", "FailingStreak": 0, "Log": []}
-    return found | {
-        "Id": container.id,
-        "Name": f"/{container.name}",
-        "Created": show_time(container.definition.created_at),
-        "RestartCount": status.restarts,
-        "Node": {
-            "ID": status.binding.instance,
-            "Name": status.node,
-            "IP": address,
-            "Addr": address,
-        },
-        "Stower": {
-            "Phase": status.public_phase.value,
-            "Reason": reason if waiting or status.awaits_thaw else "",
-            "Outcome": outcome_word(status),
-            "Suspended": status.suspend_cause.value if status.suspend_cause else "",
-            "Attempt": status.attempt,
-            "RetriesUsed": status.retries_used,
-            "Reserved": room(status.claim.resources if status.task else spec.resources),
-            "Devices": status.claim.devices,
-            "Flavor": status.choice.flavor,
-            "Sticky": {
-                alias: _shown(queries, container, VOLUME, name) for alias, name in status.claimed
-            },
-            "User": spec.user,
-            "Priority": spec.priority,
-            "TimeLimit": spec.time_limit,
-            "Constraints": list(map(str, spec.constraints)),
-            "MaxParallel": spec.max_parallel,
-            "Preemptions": status.preemptions,
-            "Warnings": details_of(container).get("Warnings", []),
-            "NameOnNode": container.definition.key,
-        },
-    }
-
-
-def _bindings(details: Json) -> Json:
-    bindings: Json = {}
-    for port in details.get("Ports", ()):
-        if "PublicPort" in port:
-            binding = {"HostIp": port["IP"], "HostPort": str(port["PublicPort"])}
-            bindings.setdefault(f"{port['PrivatePort']}/{port['Type']}", []).append(binding)
-    return bindings
-
-
-def _from_record(container: ContainerView) -> Json:
-    config, details = config_of(container), details_of(container)
-    host = {
-        name: value for name, value in config.pop("HostConfig", {}).items() if value is not None
-    }
-    if not (host.get("LogConfig") or {}).get("Type"):
-        host.pop("LogConfig", None)
-    config.pop("NetworkingConfig", None)
-    path, *arguments = _command(config, details)
-    health = container.status.observed.health
-    return {
-        "Path": path,
-        "Args": arguments,
-        "State": {"Health": {"Status": health, "FailingStreak": 0, "Log": []}} if health else {},
-        "Image": _image_id(container, details),
-        "Platform": "linux",
-        "ExecIDs": None,
-        "Config": _CONFIG | config,
-        "HostConfig": _HOST_CONFIG | host,
-        "Mounts": details.get("Mounts", []),
-        "NetworkSettings": {
-            "IPAddress": "",
-            "Ports": _bindings(details) if container.phase is Phase.RUNNING else {},
-            "Networks": details.get("Networks"),
-        },
-    }
