@@ -1,5 +1,6 @@
 """Every request passes here: who asks, whether they may, and the record of it."""
 
+import re
 from collections.abc import Callable
 
 from stower.common.api.client import RENEW_HEADER
@@ -80,6 +81,8 @@ class Dispatcher:
         system.check_version(request.version)
         if "/../" in request.path:
             raise StowerError("a path may not hold '..'")
+        if "//" in request.path:  # An engine reads a run of slashes as one.
+            request.path = re.sub("/+", "/", request.path)
         if any(form in request.headers.get("content-type", "").lower() for form in _FORMS):
             request.headers["content-type"] = "application/json"
         route, serve, arguments = self._router.find(request)

@@ -60,6 +60,8 @@ def clients(addresses):
 
 def lacking(ours, theirs, path="$"):
     """Yield the fields of an engine's answer that ours lacks."""
+    if path.endswith(".Containers") and isinstance(theirs, dict):  # Its keys are ids.
+        ours, theirs = list(ours.values()), list(theirs.values())
     if isinstance(theirs, list) and theirs and isinstance(ours, list):
         for item in ours:  # An item may be like any of the engine's.
             yield from min((list(lacking(item, each, f"{path}[]")) for each in theirs), key=len)
@@ -264,3 +266,13 @@ def test_options_that_an_engine_takes(clients):
         assert client.call("POST /containers/{id}/wait", "cx")["StatusCode"] == 0
     assert [each.split()[0] for each in warnings] == ["memory", "--cpu-count", "--cpu-percent"]
     assert found["Stower"]["Reserved"]["memory"] == 64 << 20
+
+
+def test_an_update_may_hold_options_that_cannot_change(clients):
+    for client in clients:
+        client.call("POST /containers/create", body={"Image": "busybox"}, name="cx")
+        body = {"CpuShares": 512, "ShmSize": 1 << 20}
+        answer = client.call("POST //containers/{id}/update", "cx", body)
+        host = client.call("GET /containers/{id}/json", "cx")["HostConfig"]
+        assert host["CpuShares"] == 512 and host["ShmSize"] != 1 << 20
+    assert answer["Warnings"] == ["ShmSize cannot be changed, and stays as it is"]

@@ -38,7 +38,9 @@ def test_a_new_network_stays_on_the_node_of_its_first_build(cluster, both_engine
     build(ann, "true", "--network=new")
     [node] = ann.api.call("GET", "/networks/new")["Nodes"]
     elsewhere = (f"--label=stower.constraint=node!={node}", "--network=new", "busybox", "true")
-    assert node in ann.docker("run", "--rm", *elsewhere, status=125).stderr
+    ann.docker("run", "-d", "--name=stuck", *elsewhere)
+    assert cluster.inspect("ann/stuck")["Stower"]["Phase"] == "queued"
+    ann.docker("rm", "-f", "stuck")
     ann.docker("run", "--rm", "--network=new", "busybox", "true")
     ann.docker("network", "rm", "new")
     assert not any("new." in each.docker("network", "ls").stdout for each in both_engines)

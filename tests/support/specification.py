@@ -17,7 +17,10 @@ def specification():
     if not path.exists():
         missing(f"{path.name} in build/specification (see `make tools`)")
     with gzip.open(path) as file:
-        return yaml.load(file, yaml.CSafeLoader)
+        found = yaml.load(file, yaml.CSafeLoader)
+    # It types the values of a volume's status as objects, while its own example has a string.
+    del found["definitions"]["Volume"]["properties"]["Status"]["additionalProperties"]
+    return found
 
 
 def routes():

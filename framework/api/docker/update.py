@@ -10,6 +10,7 @@ from stower.common.http.exchange import Request, Response, read_all
 from stower.common.model.protocol import HOST
 from stower.common.model.resources import NOTHING, Resources
 from stower.common.model.values import Payload, replace
+from stower.common.text.units import printable
 from stower.framework.api.docker import ownership
 from stower.framework.api.docker.relay import to_container
 from stower.framework.api.server.request_context import RequestContext
@@ -28,11 +29,11 @@ async def update(context: RequestContext, request: Request, reference: str) -> R
     given = forms.read(body, forms.Limits).RestartPolicy
     warnings = create.normalize_limits(body)
     changes = {name: value for name, value in body.items() if forms.is_set(value)}
+    for name in [name for name in changes if not name.lower().startswith(_RESOURCES)]:
+        del changes[name]  # Some clients send a container's whole HostConfig back.
+        warnings.append(f"{printable(name[:80])} cannot be changed, and stays as it is")
     if context.user is not None:
         ownership.check_known(changes, ownership.HOST_CONFIG)
-    for name in changes:
-        if not name.lower().startswith(_RESOURCES):
-            raise StowerError(f"{name[:80]} cannot be changed")
     if container.spec.image == HOST:
         permissions.check_host_runtime({"HostConfig": changes})
     async with context.app.turn(container):
