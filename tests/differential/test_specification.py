@@ -108,6 +108,7 @@ def test_every_answer_from_create_to_prune(clients):
         check_both(clients, "GET /containers/json", all=1)
         check_both(clients, "GET /networks/{id}", "net")
         check_both(clients, "GET /networks")
+        assert all(each.send("GET //networks").ok for each in clients)
         check_both(clients, "GET /volumes/{name}", "vol")
         check_both(clients, "GET /volumes")
         check_both(clients, "GET /system/df")
@@ -272,7 +273,7 @@ def test_an_update_may_hold_options_that_cannot_change(clients):
     for client in clients:
         client.call("POST /containers/create", body={"Image": "busybox"}, name="cx")
         body = {"CpuShares": 512, "ShmSize": 1 << 20}
-        answer = client.call("POST //containers/{id}/update", "cx", body)
+        answer = client.call("POST /containers/{id}/update", "cx", body)
         host = client.call("GET /containers/{id}/json", "cx")["HostConfig"]
         assert host["CpuShares"] == 512 and host["ShmSize"] != 1 << 20
     assert answer["Warnings"] == ["ShmSize cannot be changed, and stays as it is"]
