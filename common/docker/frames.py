@@ -18,6 +18,7 @@ STARTED = 251  # A run's output begins or goes on here, and its input is connect
 MEMBER = 250  # In the logs of several containers, the frames that follow are this member's.
 _HEADER = struct.Struct(">B3xI")
 _LARGEST_FRAME = 4 << 20  # No engine, keeper or driver writes a larger frame.
+ROTATED_HEADER = "stower-log-rotated"  # A node says so that a log's oldest lines may be gone.
 
 
 class IncompleteOutputError(StowerError):

@@ -24,7 +24,7 @@ Body = bytes | AsyncIterator[bytes]
 Version = tuple[int, int]
 Peer = int | bytes | None  # A user id on a Unix socket; a verified certificate on TCP.
 MAX_JSON = 1 << 20
-_VERSION_PREFIX = re.compile(r"/v([0-9]{1,3})\.([0-9]{1,3})(?=/)")
+_VERSION_PREFIX = re.compile(r"/v([0-9]{1,3})\.([0-9]{1,3})(?:\.0)?(?=/)")
 
 
 class HttpError(StowerError):
@@ -94,7 +94,7 @@ class Request:
     def integer(self, name: str) -> int | None:
         if not (text := self.text(name)):
             return None
-        if not re.fullmatch(r"-?[0-9]{1,9}", text):
+        if not re.fullmatch(r"[+-]?[0-9]{1,10}", text) or abs(int(text)) >= 1 << 31:
             raise StowerError(f"{name}: {text[:40]!r} is not a whole number")
         return int(text)
 

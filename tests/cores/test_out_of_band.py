@@ -65,6 +65,20 @@ def test_a_resized_container_changes_the_ledger(world):
     assert (world.running(), world.booked("n1")) == (["a", "b"], 2)
 
 
+def test_a_resized_run_is_recorded_with_its_mean_size(world):
+    engine = world.add_node("n1", cpus=4).engine
+    world.submit("a", cpus=4, seconds=1000)
+    for seconds, cpus in ((500, 2), (250, 1)):
+        world.run(seconds)
+        _, box = world.box("a")
+        box.limits = room(cpus, memory=0)
+        box.run.claim = box.claim = type(box.claim)(room(cpus))
+        engine.event(box)
+    world.run(300)
+    (record,) = world.history("a")
+    assert abs(record.resources.milli_cpus - (4000 / 2 + 2000 / 4 + 1000 / 4)) < 10
+
+
 def test_a_container_that_is_not_ours_takes_room_and_is_left_alone(world):
     engine = world.add_node("n1", cpus=2).engine
     theirs = engine.start_outside("theirs", room(1.5))

@@ -99,6 +99,17 @@ def test_the_whole_process_group_is_gone_when_the_room_is_free(cluster, ending):
     until(lambda: not alive(child) and not alive(leader.pid), seconds=5)
 
 
+def test_a_process_that_leaves_its_session_ends_with_its_own_job(cluster):
+    children = {}
+    for name in "ab":
+        script = "(setsid sh -c 'setsid sleep 99 & echo $!; wait' &); exec sleep 99"
+        cluster.stower("run", "-d", f"--name={name}", "host", "sh", "-c", script)
+        children[name] = int(until(lambda name=name: cluster.stower("logs", name).stdout))
+    cluster.stower("stop", "a")
+    until(lambda: not psutil.pid_exists(children["a"]))
+    assert alive(children["b"])
+
+
 def test_a_process_sees_only_its_own_gpus(cluster):
     options = ("-d", "--gpus=1", "-e", "constraint:node==node-1")  # Each node counts from 0.
     script = "echo $CUDA_VISIBLE_DEVICES; sleep 99"

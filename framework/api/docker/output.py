@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator
 from stower.common.api.client import ID_HEADER
 from stower.common.docker.times import read_timestamp
 from stower.common.errors import StowerError
-from stower.common.http.exchange import Body, HttpError, OutputGapError, Request, Response, chunks
+from stower.common.http.exchange import HttpError, OutputGapError, Request, Response, chunks
 from stower.framework.api.docker import kept_logs
 from stower.framework.api.docker.attempts import (
     awaits_run,
@@ -15,6 +15,8 @@ from stower.framework.api.docker.attempts import (
     has_tty,
     no_such_attempt,
     note_for,
+    rotation_note,
+    with_notes,
 )
 from stower.framework.api.docker.following import Follower
 from stower.framework.api.docker.relay import to_container
@@ -78,14 +80,8 @@ async def logs(context: RequestContext, request: Request, reference: str) -> Res
         response = Response(200, _body_of(kept, has_tty(container)), headers)
     if number == status.attempt and status.launch_error:
         cause = note_for(request, has_tty(container), without_keys(status.launch_error))
-        response.body = _followed_by(response.body, cause)
+        response.body = with_notes(b"", response.body, cause)
     return _delivered(response, delivery)
-
-
-async def _followed_by(body: Body, last: bytes) -> AsyncIterator[bytes]:
-    async for chunk in chunks(body):
-        yield chunk
-    yield last
 
 
 async def _logs_from_node(
@@ -104,6 +100,8 @@ async def _logs_from_node(
     response = await to_container(context, container, request, "logs", earlier)
     if follower:
         response.body = follower.output(response.body)
+    if note := rotation_note(request, container, response):
+        response.body = with_notes(note, response.body)
     return response
 
 

@@ -260,8 +260,12 @@ class Reports:
         )
         size = run.whole_claim.resources
         run = replace(_with_reported_room(run, update), pid=update.pid, paused=update.paused)
+        new_size, now = run.whole_claim.resources, self._context.now
+        if new_size != size and trigger is None:
+            earlier = run.mean_size(size, observed.started_at, now) or size
+            run = replace(run, resized_at=now, earlier_size=earlier)
         self._state.set_status(container, replace(status, run=run, observed=observed), trigger)
-        if (new_size := run.whole_claim.resources) != size:  # The next launch must have that size.
+        if new_size != size:  # The next launch must have that size.
             self._state.set_spec(container, replace(container.spec, resources=new_size))
 
     def _notify_changes(self, container: Container, before: Status, update: Update) -> None:

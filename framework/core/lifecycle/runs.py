@@ -245,8 +245,14 @@ class Lifecycle:
             attempt=status.attempt,
             gang_attempt=container.status.gang_attempt,
         )
-        if isinstance(run := container.status.run, Running) and run.suspension:
-            result = replace(result, suspended_seconds=run.suspended_seconds(self._context.now))
+        if isinstance(run := container.status.run, Running) and (run.suspension or run.resized_at):
+            result = replace(
+                result,
+                suspended_seconds=run.suspended_seconds(self._context.now),
+                mean_size=run.mean_size(
+                    container.spec.resources, result.started_at, result.finished_at
+                ),
+            )
         status = replace(status, result=result, runs=status.runs + 1)
         self._state.set_status(container, status, trigger)
         if not container.is_remnant:

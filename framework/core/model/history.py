@@ -62,6 +62,7 @@ class RunRecord(Value, frozen=True, kw_only=True):
             queued_at=status.queued_at,
             attempt=status.attempt,
             suspended_seconds=status.run.suspended_seconds(now),
+            mean_size=status.run.mean_size(container.spec.resources, status.started_at, now),
         )
         return cls._with_result(container, status.runs + 1, result)
 
@@ -81,7 +82,7 @@ class RunRecord(Value, frozen=True, kw_only=True):
             gang=spec.gang.name if spec.gang else "",
             gang_size=spec.gang.size if spec.gang else 0,
             image=spec.image,
-            resources=spec.resources,
+            resources=result.mean_size or spec.resources,
             node=result.node,
             created_at=container.definition.created_at,
             queued_at=result.queued_at,

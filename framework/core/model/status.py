@@ -129,6 +129,8 @@ class Running(OnNode, frozen=True):
     resumes: bool = False  # Once it is frozen, it waits in the queue for its room.
     frozen_at: float = 0.0  # Its time limit has rested since then. 0 unless it is suspended.
     frozen_seconds: float = 0.0  # Its earlier suspensions have lasted so long.
+    resized_at: float = 0.0  # Its size was last changed then. 0 if it never was.
+    earlier_size: Resources = NOTHING  # This was its mean size until then.
 
     @property
     def freezer_state(self) -> FreezerState:
@@ -136,6 +138,18 @@ class Running(OnNode, frozen=True):
 
     def suspended_seconds(self, now: float) -> float:
         return self.frozen_seconds + (max(now - self.frozen_at, 0) if self.frozen_at else 0)
+
+    def mean_size(self, size: Resources, started_at: float, now: float) -> Resources | None:
+        """Return the mean over time of a run that was resized, and whose last size is `size`."""
+        before, since = max(self.resized_at - started_at, 0), max(now - self.resized_at, 0)
+        if not (self.resized_at and before):
+            return None
+        earlier, part = self.earlier_size, before / (before + since)
+        return Resources(
+            round(part * earlier.milli_cpus + (1 - part) * size.milli_cpus),
+            round(part * earlier.memory + (1 - part) * size.memory),
+            size.milli_gpus,
+        )
 
     @property
     def whole_claim(self) -> Claim:
@@ -172,6 +186,7 @@ class Result(Value, frozen=True):
     gang_attempt: str = ""
     usage: RunUsage | None = None
     suspended_seconds: float = 0.0
+    mean_size: Resources | None = None  # Only a run that was resized has this.
 
 
 class Binding(Value, frozen=True):
