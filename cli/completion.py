@@ -17,7 +17,7 @@ from stower.cli.commands import ALL_COMMANDS, run_command
 from stower.cli.launch.monitoring import LOG_FORMATS
 from stower.common.api.client import Api
 from stower.common.api.run_request import PULL_POLICIES
-from stower.common.config.settings import POWERS, STRATEGIES
+from stower.common.config.parsers import POWERS, STRATEGIES
 from stower.common.errors import StowerError
 
 TIMEOUT_SECONDS = 2

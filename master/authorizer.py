@@ -8,7 +8,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 from twisted.internet.defer import Deferred
 
-from stower.common.config.settings import parse_name
+from stower.common.config.parsers import parse_name
 from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
 from stower.common.model.protocol import Drain, Forget, RegisterFramework, RegisterNode, Revoke

@@ -13,8 +13,9 @@ from stower.cli.admin.trust import record_action
 from stower.cli.base import config
 from stower.cli.base.parser import Parser, checked, complain
 from stower.common.api.client import chosen_dir
+from stower.common.config.parsers import SQLITE, parse_store
 from stower.common.config.paths import AUTHORITY, CONFIG_FILE, STORE_KEY, private_dir
-from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSettings, parse_store
+from stower.common.config.settings import ClusterSettings, FrameworkSettings
 from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
 from stower.common.model.protocol import Revoke

@@ -4,7 +4,7 @@ import time
 
 from stower.cli.admin.trust import parse_with_folder, record_action
 from stower.cli.base.parser import Parser, UsageError, checked
-from stower.common.config.settings import SQLITE, parse_life
+from stower.common.config.parsers import SQLITE, parse_life
 from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
 from stower.common.stores.opening import sync_trust

@@ -12,8 +12,9 @@ from pathlib import Path
 from stower.cli.base import config
 from stower.cli.base.connection import chosen_api
 from stower.cli.base.parser import Parser, checked
+from stower.common.config.parsers import SQLITE, parse_store
 from stower.common.config.paths import AUTHORITY, CONFIG_FILE, STORE_KEY, private_dir
-from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSettings, parse_store
+from stower.common.config.settings import ClusterSettings, FrameworkSettings
 from stower.common.errors import StowerError
 from stower.common.stores import OfflineStore, Row, blobs, decode_all, encode
 from stower.common.stores.opening import copy_uploads, file_of, offline_store

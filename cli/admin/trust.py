@@ -14,6 +14,7 @@ from stower.cli.base.parser import Parser, UsageError, checked, complain
 from stower.common.api.client import chosen_dir
 from stower.common.api.logins import ADDRESS_FILE
 from stower.common.config.addresses import MASTER_PORT, Endpoint
+from stower.common.config.parsers import parse_life, parse_name
 from stower.common.config.paths import (
     AUTHORITY,
     CONFIG_FILE,
@@ -21,7 +22,7 @@ from stower.common.config.paths import (
     private_dir,
     write_private,
 )
-from stower.common.config.settings import ClusterSettings, FrameworkSettings, parse_life, parse_name
+from stower.common.config.settings import ClusterSettings, FrameworkSettings
 from stower.common.errors import StowerError
 from stower.common.model.protocol import Account
 from stower.common.service.audit import Audit

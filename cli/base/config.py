@@ -14,6 +14,7 @@ import msgspec
 
 from stower.cli.base.toml_lines import line_of
 from stower.common.config.changes import Key, Reading
+from stower.common.config.parsers import parse_name
 from stower.common.config.paths import CONFIG_FILE, write_private
 from stower.common.config.settings import (
     ClusterSettings,
@@ -24,7 +25,6 @@ from stower.common.config.settings import (
     MesosSettings,
     NodeSettings,
     PoolSettings,
-    parse_name,
 )
 from stower.common.errors import StowerError, unknown
 from stower.common.text.files import open_text

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from stower.cli.base import config
 from stower.cli.doctor.finding import NOTE, PROBLEM, Finding
-from stower.common.config.settings import SQLITE, ClusterSettings
+from stower.common.config.parsers import SQLITE
+from stower.common.config.settings import ClusterSettings
 from stower.common.errors import StowerError
 from stower.common.stores import missing
 from stower.common.stores.database import check_key_of

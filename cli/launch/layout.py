@@ -9,8 +9,9 @@ from pathlib import Path
 from stower.cli.base import config
 from stower.cli.launch import monitoring
 from stower.cli.launch.supervisor import Child
+from stower.common.config.parsers import SQLITE
 from stower.common.config.paths import usual_engines
-from stower.common.config.settings import SQLITE, ClusterSettings, FrameworkSettings
+from stower.common.config.settings import ClusterSettings, FrameworkSettings
 from stower.common.errors import StowerError
 from stower.common.model.resources import WHOLE
 from stower.common.stores import missing

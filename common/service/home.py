@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from stower.common.config.addresses import Endpoint
+from stower.common.config.parsers import SQLITE
 from stower.common.config.paths import AUTHORITY, file_version
-from stower.common.config.settings import SQLITE, ClusterSettings
+from stower.common.config.settings import ClusterSettings
 from stower.common.errors import StowerError
 from stower.common.rpc.channels import PATIENCE_SECONDS
 from stower.common.trust import roster

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import AsyncIterator, Callable
 from pathlib import Path
 
-from stower.common.config.settings import SQLITE
+from stower.common.config.parsers import SQLITE
 from stower.common.errors import StowerError
 from stower.common.service.daemon import Daemon
 from stower.common.service.home import Home

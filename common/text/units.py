@@ -14,24 +14,26 @@ _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400}
 _LARGEST = (1 << 62) - 1
 
 
+def _scaled(number: str, factor: int) -> tuple[int, int]:
+    """Multiply a decimal number exactly. Return the whole part, and a rest that is 0 if exact."""
+    whole, _, decimals = number.partition(".")
+    return divmod(int(whole + decimals) * factor, int("1" + "0" * len(decimals)))
+
+
 def parse_milli(text: str) -> int:
     """Read a number of CPUs or GPUs, in thousandths."""
-    from decimal import Decimal  # Few commands need this, and each import delays the start.
-
-    if not re.fullmatch(_NUMBER, text.strip()) or Decimal(text) > 1_000_000:
+    if not re.fullmatch(_NUMBER, text.strip()) or float(text.strip()) > 1_000_000:
         raise StowerError(f"{text!r} is not a number from 0 to 1000000, such as 2 or 0.5")
-    milli = Decimal(text) * 1000
-    if milli != int(milli):
+    milli, rest = _scaled(text.strip(), 1000)
+    if rest:
         raise StowerError(f"{text!r} has more than three decimals")
-    return int(milli)
+    return milli
 
 
 def parse_bytes(text: str) -> int:
     """Read a size. As in Docker, k, m, g and t are powers of 1024."""
-    from decimal import Decimal  # Few commands need this, and each import delays the start.
-
     match = re.fullmatch(_NUMBER + r" ?(?:([kmgt])i?)?b?", text.strip().lower())
-    if not match or (size := int(Decimal(match[1]) * _BYTES[match[2] or ""])) > _LARGEST:
+    if not match or (size := _scaled(match[1], _BYTES[match[2] or ""])[0]) > _LARGEST:
         raise StowerError(f"{text!r} is not a size such as 512m or 8g")
     return size
 

@@ -275,9 +275,9 @@ class FrameworkCore(Core[Event, Effect]):
             case events.AttendanceChanged():
                 self._attendance.changed(container, event.change)
             case events.OutputOpened():
-                self._lifecycle.output_opened(container)
+                self._lifecycle.removals.output_opened(container)
             case events.OutputClosed():
-                self._lifecycle.output_closed(container, event.cut)
+                self._lifecycle.removals.output_closed(container, event.cut)
 
     def _command(self, command: events.AnyCommand) -> None:
         """The handler of a command about containers answers it, perhaps in a later step."""

@@ -20,11 +20,11 @@ from stower.framework.core.lifecycle import (
     gangs,
     remnants,
     reports,
-    runs,
     stops,
     suspensions,
 )
 from stower.framework.core.lifecycle import nodes as framework_nodes
+from stower.framework.core.lifecycle.removals import Removals
 from stower.framework.core.model.events import Answer, AnyCommand, HoldMachine
 from stower.framework.core.model.options import JobOptions
 from stower.framework.core.model.outcomes import Outcome
@@ -225,8 +225,8 @@ def a_stale_copy_is_left_running(patch):
         if "." not in container.id:
             original(self, container)
 
-    original = runs.Lifecycle.send_remove
-    patch.setattr(runs.Lifecycle, "send_remove", send_remove)
+    original = Removals.send_remove
+    patch.setattr(Removals, "send_remove", send_remove)
 
 
 def a_removal_is_never_acknowledged(patch):
@@ -280,7 +280,7 @@ def a_failed_launch_keeps_its_disk(patch):
 
 
 def undelivered_output_is_removed(patch):
-    patch.setattr(runs.Lifecycle, "_keep_for_its_output", lambda *_: None)
+    patch.setattr(Removals, "keep_for_its_output", lambda *_: None)
 
 
 def no_policy_restarts(patch):

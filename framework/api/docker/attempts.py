@@ -6,14 +6,15 @@ from collections.abc import AsyncIterator, Callable
 
 from twisted.internet.defer import Deferred
 
-from stower.common.docker.frames import NOTE, ROTATED_HEADER, STARTED, STDERR, frame
+from stower.common.docker.frames import STARTED, frame
 from stower.common.errors import StowerError
-from stower.common.http.exchange import Body, HttpError, Request, Response, chunks
+from stower.common.http.exchange import Body, HttpError, Request, chunks
 from stower.common.model.protocol import HOST
 from stower.common.runtime.waiting import Pipe
-from stower.common.text.units import printable, some
+from stower.common.text.units import some
 from stower.framework.api.docker import kept_logs
 from stower.framework.api.docker.client_input import ClientInput
+from stower.framework.api.docker.output_notes import has_tty, note_for, rotation_note
 from stower.framework.api.docker.relay import to_container
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.server.watchers import next_notice
@@ -38,37 +39,6 @@ from stower.framework.drivers.abilities import Feature
 _LOG_ARGUMENTS = ("stdout", "stderr", "follow", "timestamps", "since", "until", "tail")
 _REATTACHED = "attached again; if a part of the output is missing here, `stower logs` has it"
 _INPUT_CUT = "its input was cut, so it may not have read all of that"
-
-
-def has_tty(container: ContainerView) -> bool:
-    return bool(views.config_of(container).get("Tty"))
-
-
-def note_for(request: Request, is_tty: bool, message: str) -> bytes:
-    """Return a message of our own, in the form in which this client shows it."""
-    if request.flag("resumable"):
-        return frame(NOTE, printable(message).encode())
-    text = f"stower: {printable(message)}".encode()
-    if is_tty:
-        return text + b"\r\n"
-    return frame(STDERR, text + b"\n") if request.flag("stderr") else b""
-
-
-def rotation_note(request: Request, container: ContainerView, log: Response) -> bytes:
-    """Tell a client that has asked for all of a log if the log's start may be gone."""
-    is_rotated = log.headers.pop(ROTATED_HEADER, "")
-    has_start = request.text("tail").isdecimal() or request.text("since") not in ("", "0")
-    if has_start or not is_rotated:
-        return b""
-    message = f"the log of {container.name} has been rotated, so its oldest lines may be gone"
-    return note_for(request, has_tty(container), message)
-
-
-async def with_notes(first: bytes, body: Body, last: bytes = b"") -> AsyncIterator[bytes]:
-    yield first
-    async for chunk in chunks(body):
-        yield chunk
-    yield last
 
 
 def awaits_run(status: Status) -> bool:

@@ -12,8 +12,9 @@ from stower.common.http.exchange import Body, HttpError, OutputGapError, Request
 from stower.common.model.protocol import HOST
 from stower.common.model.values import replace
 from stower.common.runtime.waiting import sleep
-from stower.framework.api.docker.attempts import AttemptReader, has_tty, note_for
+from stower.framework.api.docker.attempts import AttemptReader
 from stower.framework.api.docker.client_input import ClientInput
+from stower.framework.api.docker.output_notes import has_tty, note_for
 from stower.framework.api.docker.wait import ending_of
 from stower.framework.api.server.delivery import may_pass
 from stower.framework.api.server.request_context import RequestContext

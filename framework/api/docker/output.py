@@ -12,13 +12,10 @@ from stower.framework.api.docker.attempts import (
     awaits_run,
     check_node_is_kept,
     earlier_attempt,
-    has_tty,
     no_such_attempt,
-    note_for,
-    rotation_note,
-    with_notes,
 )
 from stower.framework.api.docker.following import Follower
+from stower.framework.api.docker.output_notes import has_tty, note_for, rotation_note, with_notes
 from stower.framework.api.docker.relay import to_container
 from stower.framework.api.server.delivery import Delivery
 from stower.framework.api.server.job_names import Kind, find_job

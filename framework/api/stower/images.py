@@ -1,6 +1,6 @@
 """Whose each image is, and sharing one with other users."""
 
-from stower.common.config.settings import parse_name
+from stower.common.config.parsers import parse_name
 from stower.common.docker.images import full_name, is_image_id
 from stower.common.docker.names import image_owner, private_image
 from stower.common.errors import StowerError

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 
-from stower.common.config.settings import parse_name
+from stower.common.config.parsers import parse_name
 from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
 from stower.common.http.exchange import Request, Response

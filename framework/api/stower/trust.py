@@ -5,8 +5,8 @@ import os
 from collections import Counter
 from typing import Any
 
+from stower.common.config.parsers import parse_name
 from stower.common.config.paths import login_name
-from stower.common.config.settings import parse_name
 from stower.common.docker.times import show_time
 from stower.common.errors import StowerError, unknown
 from stower.common.http.exchange import HttpError, Request, Response

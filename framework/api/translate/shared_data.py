@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
-from stower.common.config.settings import USER_IN_PATH
+from stower.common.config.parsers import USER_IN_PATH
 from stower.common.docker.container_paths import absolute, is_within
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from stower.common.config.settings import parse_name
+from stower.common.config.parsers import parse_name
 from stower.common.docker.labels import OWNER
 from stower.common.errors import StowerError, unknown
 from stower.framework.core.model.option_values import parse_choice, parse_size

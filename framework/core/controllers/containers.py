@@ -257,14 +257,14 @@ class ContainerCommands:
         if is_new:
             if container.status.phase is Phase.RUNNING:
                 self._lifecycle.notify(container, "kill", signal=str(SIGKILL))
-            self._lifecycle.remove(container, command.volumes)
+            self._lifecycle.removals.remove(container, command.volumes)
 
     def remove_ended(self, command: RemoveEnded) -> None:
         """A container may have run again since it was chosen. Its volumes stay."""
         for container_id in command.ids:
             container = self._state.containers.by_id.get(container_id)
             if container is not None and container.has_rested_since(command.until):
-                self._lifecycle.remove(container, volumes=False)
+                self._lifecycle.removals.remove(container, volumes=False)
 
     def suspend(self, command: SuspendContainers) -> None:
         found = filter(None, map(self._state.containers.by_id.get, command.ids))

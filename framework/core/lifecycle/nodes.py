@@ -145,7 +145,7 @@ class NodeLifecycle:
             if not (node := container.status.node):
                 continue
             if container.status.desired is Desired.REMOVE:
-                self._lifecycle.hide(container)
+                self._lifecycle.removals.hide(container)
             replies.settle(container, Until.ENDED)
             for until in (Until.INSTALLED, Until.RESERVED):
                 replies.settle(container, until, Code.FAILED, f"node {node} is unreachable")
@@ -170,7 +170,7 @@ class NodeLifecycle:
     def _repeat_orders(self, container: Container) -> None:
         status = container.status
         if status.desired is Desired.REMOVE:
-            self._lifecycle.send_remove(container)
+            self._lifecycle.removals.send_remove(container)
             return
         if isinstance(run := status.run, Running) and run.signals:
             for signal in run.signals:
@@ -202,4 +202,4 @@ class NodeLifecycle:
             if status.is_waiting:
                 pin_image(state, container)
         elif container in state.containers:
-            self._lifecycle.forget(container)
+            self._lifecycle.removals.forget(container)

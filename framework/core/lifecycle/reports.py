@@ -64,7 +64,7 @@ class Reports:
     def removed(self, event: Removed) -> None:
         container = self._state.containers.by_key.get(event.container)
         if container is not None and container.status.node == event.node:
-            self._lifecycle.forget(container)
+            self._lifecycle.removals.forget(container)
         self._context.emit(Acknowledge(event.node, container=event.container))
 
     def reserved(self, event: Reserved) -> None:

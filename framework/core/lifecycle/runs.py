@@ -1,10 +1,10 @@
-"""Ends runs, carries out what follows them, and removes containers.
+"""Ends runs, and carries out what follows them.
 
 `exits.py` decides what follows a run, and `model/transitions.py` has the legal moves.
 """
 
 from stower.common.docker.failures import start_exit_code
-from stower.common.model.protocol import LARGEST_LOG_TAIL, SIGKILL, Remove
+from stower.common.model.protocol import LARGEST_LOG_TAIL
 from stower.common.model.values import EMPTY, Payload, replace
 from stower.common.runtime.step import Context, back_off
 from stower.framework.core.lifecycle.exits import (
@@ -17,13 +17,13 @@ from stower.framework.core.lifecycle.exits import (
     NextStep,
     is_retried,
     next_step,
-    result_of_cancelling,
     result_of_failed_launch,
     result_of_loss,
     shares_fate_of_gang,
 )
 from stower.framework.core.lifecycle.notices import notify
 from stower.framework.core.lifecycle.remnants import Remnants, remnant_of
+from stower.framework.core.lifecycle.removals import Removals
 from stower.framework.core.lifecycle.replies import PendingReplies, Until
 from stower.framework.core.lifecycle.starts import Starts
 from stower.framework.core.lifecycle.stops import Stops
@@ -49,8 +49,6 @@ from stower.framework.core.state.cluster import ClusterState
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.start_order import linked_to
 
-REMOVE_SECONDS = 3.0  # A removal waits this long for its node, and then frees the name anyway.
-
 
 class Lifecycle:
     def __init__(self, context: Context[Effect], state: ClusterState) -> None:
@@ -58,6 +56,7 @@ class Lifecycle:
         self._state = state
         self.replies = PendingReplies(context)
         self._remnants = Remnants(context, state)
+        self.removals = Removals(context, state, self, self.replies, self._remnants)
         self.starts = Starts(context, state)
         self.stops = Stops(context, state)
         self.suspensions = Suspensions(context, state, self.stops)
@@ -73,7 +72,7 @@ class Lifecycle:
         if status.is_active:
             status = replace(status, turn=status.turn or self.starts.next_turn())
         if container.status.readers:  # Their streams were cut when the last framework ended.
-            self._keep_for_its_output(container)
+            self.removals.keep_for_its_output(container)
         self._state.set_status(container, status)
         if status.turn:
             self._state.changes.submitted.add(container)
@@ -81,7 +80,7 @@ class Lifecycle:
         if status.phase is Phase.RESTARTING and not status.awaits_gang:
             self.starts.restart_after(container, 0)
         if status.desired is Desired.REMOVE and not status.hidden:
-            self._hide_later(container)
+            self.removals.hide_later(container)
 
     def is_reachable(self, container: Container) -> bool:
         return self._state.ledger.node(container.status.node).ready
@@ -187,7 +186,7 @@ class Lifecycle:
         self.replies.settle(container, Until.ENDED)
         if step is not NextStep.START_AGAIN:
             self.replies.settle(container, Until.STARTED)
-            self._remove_if_due(container)
+            self.removals.remove_if_due(container)
 
     def _await_gang(self, container: Container, gang_attempt: str) -> None:
         status = replace(container.status, run=Restarting(gang_attempt))
@@ -229,7 +228,7 @@ class Lifecycle:
         self.replies.settle(container, Until.STARTED, Code.FAILED, message)
         self.replies.settle(container, Until.ENDED)
         self.notify(container, START_FAILED)
-        self._remove_if_due(container)
+        self.removals.remove_if_due(container)
 
     def _set_result(
         self,
@@ -355,92 +354,6 @@ class Lifecycle:
             message = f"{dependent.name_of(container)}, which it shares with or links to, {why}"
             state.set_status(dependent, replace(dependent.status, broken_link=message))
             self.abort(dependent, message)
-
-    # Removing.
-
-    def remove(self, container: Container, volumes: bool) -> None:
-        status = replace(container.status, desired=Desired.REMOVE, remove_volumes=volumes)
-        self._state.set_status(container, status)
-        if not status.node:
-            self.forget(container)
-            return
-        self._remnants.discard_earlier_attempts(container)
-        if status.is_active and not status.task:
-            self._end_by_removal(container)
-        self.send_remove(container)
-        if self.is_reachable(container):
-            self._hide_later(container)
-        else:
-            self.hide(container)
-
-    def send_remove(self, container: Container) -> None:
-        status = container.status
-        self._context.emit(
-            Remove(
-                status.node,
-                container.definition.key,
-                status.remove_volumes,
-                moved=container.is_remnant,
-            )
-        )
-
-    def hide(self, container: Container) -> None:
-        """From now on the container is gone for its user, and its name is free."""
-        self._context.timers.cancel(("hide", container))
-        if not container.status.hidden:
-            self._state.set_status(container, replace(container.status, hidden=True))
-            self.notify(container, "destroy")
-        for until in Until:
-            self.replies.settle(container, until)
-
-    def forget(self, container: Container) -> None:
-        """The container is on no node any more, and neither is its task."""
-        self.set_desired(container, Desired.REMOVE)
-        if container.status.phase is Phase.INSTALLING:
-            self.end_installation(container)
-        elif container.active:
-            self._end_by_removal(container)
-        self._remnants.discard_earlier_attempts(container)
-        self.hide(container)
-        self._state.remove_container(container)
-
-    def _end_by_removal(self, container: Container) -> None:
-        if container.status.awaits_gang:  # Its run has its result already.
-            self.follow_gang(container, NextStep.FINISH)
-            return
-        status, now = container.status, self._context.now
-        result = result_of_cancelling(SIGKILL, "removed", now)
-        if status.phase is Phase.RUNNING:  # Its node has not told of an exit, but it has run.
-            began = status.started_at
-            result = replace(result, error="removed", node=status.node, started_at=began)
-        self.end_run(container, result)
-
-    def _hide_later(self, container: Container) -> None:
-        self._context.after(REMOVE_SECONDS, ("hide", container), lambda: self.hide(container))
-
-    # `--rm` waits for those who read the container's output.
-
-    def output_opened(self, container: Container) -> None:
-        status = container.status
-        self._state.set_status(container, replace(status, readers=status.readers + 1))
-
-    def output_closed(self, container: Container, cut: bool) -> None:
-        status = container.status
-        self._state.set_status(container, replace(status, readers=status.readers - 1))
-        if cut:
-            self._keep_for_its_output(container)
-        self._remove_if_due(container)
-
-    def _remove_if_due(self, container: Container) -> None:
-        status = container.status
-        if container.removal_due and not status.readers and status.desired is not Desired.REMOVE:
-            self.remove(container, volumes=True)
-
-    def _keep_for_its_output(self, container: Container) -> None:
-        """Call off `--rm`, which would delete output that a client asked for and did not get."""
-        has_been_started = container.status.turn or container.status.started_at
-        if has_been_started:
-            self._state.set_spec(container, replace(container.spec, auto_remove=False))
 
 
 def _at_rest(status: Status) -> Status:

@@ -5,7 +5,7 @@ import re
 from enum import Enum
 from typing import TypeVar
 
-from stower.common.config.settings import parse_name
+from stower.common.config.parsers import parse_name
 from stower.common.docker.signals import NUMBERS, parse_signal
 from stower.common.errors import StowerError, unknown
 from stower.common.model.protocol import is_name

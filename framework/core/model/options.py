@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, get_args, get_type_hints
 
-from stower.common.config.settings import parse_name, parse_strategy
+from stower.common.config.parsers import parse_name, parse_strategy
 from stower.common.model.values import Value
 from stower.common.text.units import (
     parse_bool,

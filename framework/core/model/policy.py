@@ -5,12 +5,8 @@ import math
 
 import msgspec
 
-from stower.common.config.settings import (
-    USER_IN_PATH,
-    FrameworkSettings,
-    PoolSettings,
-    SiteSettings,
-)
+from stower.common.config.parsers import USER_IN_PATH
+from stower.common.config.settings import FrameworkSettings, PoolSettings, SiteSettings
 from stower.common.model.protocol import Node
 from stower.common.model.resources import Resources
 from stower.common.model.values import Value, replace
