@@ -9,7 +9,7 @@ from stower.cli.base.parser import Parser
 COMMANDS = {
     "A cluster on this machine": {
         "up": ("launch.local", "start a master, a framework and nodes"),
-        "down": ("launch.local", "stop them, and their containers"),
+        "down": ("launch.local", "stop what `stower up` has started, and its containers"),
     },
     "Containers": {
         "run": ("jobs.run", "run a container, now or as soon as there is room"),
@@ -87,6 +87,7 @@ COMMANDS = {
             "check the engine, sockets, certificates and clocks, and say what to do",
         ),
         "completion": ("completion", "print what a shell needs to complete these commands"),
+        "units": ("launch.units", "write systemd units for the master, framework and executor"),
     },
     "One process each": {
         "master": ("launch.daemons", "run a master"),

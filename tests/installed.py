@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tempfile
 import urllib.request
 from pathlib import Path
 
@@ -29,3 +30,7 @@ with subprocess.Popen([stower, "dashboard"], stdout=subprocess.PIPE, text=True) 
         assert json.load(opener.open(f"{url}api/summary"))["nodes"] == {"ready": 1}
     finally:
         process.terminate()
+
+with tempfile.TemporaryDirectory() as folder:
+    subprocess.run([stower, "units", folder], check=True, stdout=subprocess.DEVNULL)
+    assert f"ExecStart={stower} executor " in Path(folder, "stower-executor.service").read_text()

@@ -98,6 +98,7 @@ stower doctor
 stower doctor --dir /var/lib/stower
 stower completion bash > ~/.local/share/bash-completion/completions/stower
 stower completion fish > ~/.config/fish/completions/stower.fish
+stower units /etc/systemd/system
 stower master --dir /var/lib/stower --monitor 9464
 stower framework --dir /var/lib/stower --log-format json
 stower framework --driver kubernetes --kubeconfig ~/.kube/config --dir state

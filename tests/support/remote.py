@@ -39,6 +39,8 @@ def systemctl(verb, *names):
         unit = configparser.ConfigParser()
         unit.read_string((root / f"etc/systemd/system/{name}.service").read_text())
         pid_file = root / f"{name}.pid"
+        if verb == "reload":
+            subprocess.run(shlex.split(on(root, unit["Service"]["ExecReload"])), check=True)
         if verb in ("stop", "restart", "disable") and pid_file.exists():
             stop(int(pid_file.read_text()))
             pid_file.unlink()
