@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: run quick test lint packages proto options bench tools clean
+.PHONY: run quick test lint packages proto options manual bench tools clean
 
 run: .venv/.run ## Start a cluster, run a batch larger than it, and show the packing
 	$(BIN)/stower up --node count=2,cpus=2,memory=1g -- python examples/batch.py
@@ -13,7 +13,7 @@ quick: lint ## Lint, check types, and run the tests that need no engine, server 
 test: .venv/.test ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
 
-lint: .venv/.dev ## Check style, types, import rules, and that the stubs are current
+lint: .venv/.dev ## Check style, types, import rules, and that the generated files are current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --strict -p stower
@@ -21,6 +21,7 @@ lint: .venv/.dev ## Check style, types, import rules, and that the stubs are cur
 	rm -rf build/stubs && mkdir -p build/stubs && $(call protoc,build/stubs)
 	for stub in build/stubs/stower/proto/*; do cmp $$stub proto/$${stub##*/} || exit 1; done
 	$(BIN)/python -m tools.protocol --check
+	$(BIN)/python -m tools.manual --check
 
 packages: .venv/.dev ## Install a wheel, an sdist and a git URL elsewhere, and try them (needs micromamba)
 	.ci/packages
@@ -31,6 +32,9 @@ proto: .venv/.dev ## Generate the stubs and common/model/protocol.py from proto/
 
 options: .venv/.run ## Generate the clients' flags and the manual's table from the table of job options
 	$(BIN)/python -m tools.options
+
+manual: options ## Generate the manual's reference of commands and settings too
+	$(BIN)/python -m tools.manual
 
 bench: .venv/.bench tools build/peers/bin/nomad ## Measure Stower beside its peers (needs root and dockerd)
 	$(BIN)/python -m benchmarks $(ARGS)

@@ -1,10 +1,8 @@
-"""The packaging and the manual are in step with the code."""
+"""The client commands start quickly."""
 
-import dataclasses
 import sys
 
-from stower.cli.base.config import SECTIONS
-from tests.support.tools import ROOT, run
+from tests.support.tools import run
 
 
 def test_client_commands_import_nothing_slow():
@@ -14,11 +12,3 @@ def test_client_commands_import_nothing_slow():
     )
     loaded = run(sys.executable, "-c", f"import sys, {modules}; print(*sys.modules)").stdout.split()
     assert not {"twisted", "grpc", "google.protobuf"} & set(loaded)
-
-
-def test_every_setting_is_in_the_manual():
-    manual = (ROOT / "docs/operating.md").read_text()
-    names = [
-        f.name for kinds in SECTIONS.values() for kind in kinds for f in dataclasses.fields(kind)
-    ]
-    assert [name for name in names if f"`{name}`" not in manual] == []

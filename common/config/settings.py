@@ -257,15 +257,15 @@ class MasterSettings:
 
 @dataclass(frozen=True, slots=True)
 class SiteSettings:
-    region: str = setting("", parse_name, "the region that it is in")
-    zone: str = setting("", parse_name, "its zone")
-    labels: dict[str, str] = setting({}, _text, "a label of all its nodes")
+    region: str = setting("", parse_name, "the region that the site is in")
+    zone: str = setting("", parse_name, "the site's zone")
+    labels: dict[str, str] = setting({}, _text, "a label of all the site's nodes")
 
 
 @dataclass(frozen=True, slots=True)
 class FlavorSettings:
-    cpus: int = setting(0, _cpus, "its CPUs")
-    memory: int = setting(0, _memory, "its memory")
+    cpus: int = setting(0, _cpus, "the flavor's CPUs")
+    memory: int = setting(0, _memory, "the flavor's memory")
     gpus: int = setting(0, _gpu_part, "whole GPUs, or a part of one")
 
 
@@ -328,12 +328,14 @@ class FrameworkSettings:
     cpu_quotas: dict[str, int] = setting({}, parse_milli, "the most CPUs that a user may have")
     memory_quotas: dict[str, int] = setting({}, parse_bytes, "the most memory that a user may have")
     gpu_quotas: dict[str, int] = setting({}, parse_milli, "the most GPUs that a user may have")
-    sites: dict[str, SiteSettings] = named(SiteSettings, "of a site, as in east.region=us")
-    flavors: dict[str, FlavorSettings] = named(FlavorSettings, "of a flavor, as in small.cpus=2")
+    sites: dict[str, SiteSettings] = named(SiteSettings, "a site's setting, as in east.region=us")
+    flavors: dict[str, FlavorSettings] = named(
+        FlavorSettings, "a flavor's size, as in small.cpus=2"
+    )
     allow: frozenset[str] = setting(
         frozenset(), _powers, f"let containers have these, or 'all': {', '.join(POWERS)}"
     )
-    user_allow: dict[str, frozenset[str]] = setting({}, _powers, "what one user may have besides")
+    user_allow: dict[str, frozenset[str]] = setting({}, _powers, "further permissions of one user")
     mounts: dict[str, str] = setting(
         {}, _mount_mode, "a path that users may mount, as in /data=ro or /home/{user}=rw"
     )
@@ -367,7 +369,7 @@ class MesosSettings:
     principal: str = setting("", _text, "the name to authenticate with")
     secret_file: str = setting("", str, "a file that holds the principal's secret")
     ca_file: str = setting("", str, "the authority of an https master (default: the system's)")
-    run_as: str = setting("", _text, "the user of tasks on the agents (default: this one's name)")
+    run_as: str = setting("", _text, "the user of tasks on the agents (default: the framework's)")
     allow_commands: bool = setting(False, parse_bool, "run the image 'host' as a plain command")
     failover_timeout: float = setting(
         7 * 86400.0, parse_life, "Mesos kills every task once the framework is away this long"
@@ -386,7 +388,7 @@ class KubernetesSettings:
     tolerate: frozenset[str] = setting(frozenset(), _names, "the keys of taints to tolerate")
     gpu_resource: str = setting("nvidia.com/gpu", _text, "the resource that --gpus asks for")
     runtime_class: str = setting("", _runtime_class, "the RuntimeClass of the pods")
-    gpu_runtime_class: str = setting("", _runtime_class, "that of pods with GPUs, such as nvidia")
+    gpu_runtime_class: str = setting("", _runtime_class, "the RuntimeClass of pods with GPUs")
 
     def __post_init__(self) -> None:
         if self.context and not self.kubeconfig:
@@ -438,32 +440,32 @@ class NodeSettings:
         0.0, _time_limit, "follow no events, and report what has ended this often"
     )
     site: str = setting("", parse_name, "the site that the node stands in")
-    address: str = setting("", _text, "where its published ports are reached")
+    address: str = setting("", _text, "the address at which the node is reached")
     labels: dict[str, str] = setting({}, _text, "a label of the node")
-    engine: str = setting("auto", _engine, "its Docker engine: auto, none or unix://PATH")
+    engine: str = setting("auto", _engine, "the Docker engine: auto, none or unix://PATH")
 
 
 @dataclass(frozen=True, slots=True)
 class MachineType:
-    cpus: int = setting(0, _cpus, "CPUs that it offers")
-    memory: int = setting(0, _memory, "memory that it offers")
-    price: int = setting(0, _positive(_money), "its price for an hour")
-    gpus: int = setting(0, _gpus, "GPUs that it offers")
+    cpus: int = setting(0, _cpus, "CPUs that a machine offers")
+    memory: int = setting(0, _memory, "memory that a machine offers")
+    price: int = setting(0, _positive(_money), "a machine's price for an hour")
+    gpus: int = setting(0, _gpus, "GPUs that a machine offers")
     disk: int = setting(0, parse_bytes, "room for volumes")
     spot: bool = setting(
-        False, parse_bool, "it may be taken back, so only what can move goes on it"
+        False, parse_bool, "the provider may take a machine back, so only movable jobs go on it"
     )
-    site: str = setting("", parse_name, "the site that it stands in")
-    labels: dict[str, str] = setting({}, _text, "a label of its nodes")
-    instance_type: str = setting("", _text, "the provider's name for it (default: its own)")
+    site: str = setting("", parse_name, "the site of the machines")
+    labels: dict[str, str] = setting({}, _text, "a label of the machines' nodes")
+    instance_type: str = setting("", _text, "the provider's name for the type (default: NAME)")
 
 
 @dataclass(frozen=True, slots=True)
 class PoolSettings:
     provider: str = setting("", _text, "where machines come from: local, ec2 or MODULE:CLASS")
     provider_options: dict[str, str] = setting({}, str, "an option of that provider")
-    types: dict[str, MachineType] = named(MachineType, "of a machine type, as in small.cpus=2")
-    min_machines: int = setting(0, _machines, "keep this many, even idle")
+    types: dict[str, MachineType] = named(MachineType, "a type's setting, as in small.cpus=2")
+    min_machines: int = setting(0, _machines, "keep this many machines, even idle")
     max_machines: int = setting(64, _positive(_machines), "never have more machines")
     budget: int = setting(0, _positive(_money), "the most that the machines may cost for an hour")
     price_factor: float = setting(1.5, _factor, "accept a machine up to so many times dearer")

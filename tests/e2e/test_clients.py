@@ -2,8 +2,6 @@
 
 import fcntl
 import io
-import re
-import sys
 
 import pytest
 
@@ -11,7 +9,7 @@ from stower.client import Cluster as Client
 from stower.client import JobFailed, LogLine
 from stower.framework.api.stower.member_logs import STREAMS_AT_A_TIME
 from tests.support.cluster import Cluster
-from tests.support.tools import ROOT, one_line, run, until
+from tests.support.tools import one_line, until
 
 EXIT_WITH_INDEX = ["sh", "-c", "printf 'a\\nb'; echo c$STOWER_INDEX >&2; exit $STOWER_INDEX"]
 
@@ -90,8 +88,3 @@ def test_the_python_client_runs_a_pipeline(cluster):
 
     gone = python.run("host", ["sh", "-c", "exit 7"], rm=True)
     assert gone.wait().exit_code == 7
-
-
-def test_the_program_in_the_manual(cluster):
-    program = re.search(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)[1]
-    assert "train-1 succeeded" in run(sys.executable, "-c", program, env=cluster.env).stdout

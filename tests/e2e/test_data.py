@@ -7,7 +7,7 @@ import signal
 import pytest
 
 from tests.support.cluster import Cluster
-from tests.support.tools import ROOT, one_line, run, until
+from tests.support.tools import ROOT, one_line, until
 
 APPEND = "trap exit TERM; echo run >> {0}/log; cat {0}/log; sleep 600 & wait"
 
@@ -152,13 +152,6 @@ def test_sites_count_flavors_node_by_node_and_deduct_them_all(sites):
 def test_a_mistake_is_refused_with_what_is_known_and_leaves_nothing(sites, command, complaint):
     assert complaint in one_line(sites.stower(*command.split(), status=None))
     assert (sites.names(), volumes(sites)) == ([], {})
-
-
-def test_the_manuals_example_of_sticky_volumes(sites):
-    [script] = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/volumes.md").read_text(), re.DOTALL)
-    said = run("sh", "-ec", script, env=sites.env).stdout
-    assert said.count("member 0") == said.count("member 1") == 3
-    assert volumes(sites) == {}
 
 
 def test_a_flavor_is_its_containers_limit_and_a_late_node_is_asked_for_a_report(

@@ -90,7 +90,7 @@ def refusal(cluster, name, port):
 def test_the_guide(cluster):
     ann, port = cluster.ann, free_port()
     page = (ROOT / "docs/notebook.md").read_text()
-    blocks = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)[1:]  # test_pages.py runs the first.
+    blocks = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
     attached, detached, forward, remove = (
         shlex.split(block.replace("8888", f"{port}:8888")) for block in blocks
     )

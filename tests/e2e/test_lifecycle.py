@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.chaos import patiently
 from tests.support.cluster import Cluster
-from tests.support.tools import ROOT, docker_cli, run, tool, until
+from tests.support.tools import docker_cli, run, tool, until
 
 IDLE = "echo ready; while :; do sleep 1 & wait; done"
 IGNORES_TERM = ("busybox", "sh", "-c", f"trap '' TERM; {IDLE}")
@@ -46,15 +46,6 @@ def compose_up(cluster, folder, *, db_cpus, app_cpus, status=0):
     (file := folder / "compose.json").write_text(json.dumps({"services": services}))
     command = (tool("docker-compose"), "-p", "p", "-f", file, "up", "-d")
     return run(*command, env=cluster.env, status=status)
-
-
-def test_the_manuals_example_of_a_time_limit(cluster):
-    page = (ROOT / "docs/placement.md").read_text()
-    [example] = re.findall(r"## Time limits and outcomes\n\n((?:    .*\n)+)", page)
-    lines = [line.strip() for line in example.splitlines()]
-    script = "\n".join(line[2:] for line in lines if line.startswith("$ "))
-    said = run("bash", "-c", script, env=cluster.env).stdout
-    assert said.splitlines() == [line for line in lines if not line.startswith("$ ")]
 
 
 def test_a_job_that_exits_with_0_at_its_time_limit_has_timed_out(cluster):

@@ -1,7 +1,6 @@
-"""Follows docs/cluster.md, on three network namespaces with an engine each."""
+"""Follows the guides that need an engine. For docs/cluster.md, three namespaces are the hosts."""
 
 import contextlib
-import re
 import shutil
 import sys
 import tempfile
@@ -11,25 +10,40 @@ import pytest
 
 from tests.support import remote
 from tests.support.cluster import processes_in
-from tests.support.engine import Engine
+from tests.support.engine import Engine, with_buildx
 from tests.support.network import Network
+from tests.support.pages import Shell, reader_shell
 from tests.support.postgres import PASSWORD, Postgres
-from tests.support.tools import PATH, ROOT, docker_cli, environment, program, run
+from tests.support.tools import PATH, docker_cli, environment, program
 
-# After the block that has these words: what a reader would wait for, or look at.
-READY = "until [ $({} stower nodes {} | grep -c ready) = 3 ]; do sleep 0.1; done"
+# After the command that has these words: what a reader would wait for, or look at.
+READY = "until [ $(stower nodes | grep -c ready) = 3 ]; do sleep 0.1; done"
 AFTER = {
-    "--join-only": READY.format("ssh $H1", "--dir /var/lib/stower"),
     "docker run -d": "docker inspect -f '{{.State.StartedAt}}' web > began",
-    "stower migrate": READY.format("", "-H tcp://$H1,$H2"),
-    "stower restore": READY.format("", ""),
+    "stower user list": "ssh $H1 systemctl reload stower-framework",
+    "$H2 systemctl enable": READY,
+    "do ssh $host systemctl start": READY,
     "stower rotate": "until stower user list | grep 'ann .* must renew'; do sleep 0.1; done\n"
     "DOCKER_CONTEXT=stower stower whoami",
-    "systemctl restart": READY.format("", "")
-    + "\nstower inspect web | grep -F $(cat began)\nstower exec web echo still the first run",
-    "stower revoke user": "DOCKER_CONTEXT=stower stower ps 2>&1 | cat",
-    "stower forget": "echo left: $(stower nodes | cut -d ' ' -f 1)",
+    "systemctl restart stower-master": f"{READY}\n"
+    "stower inspect web | grep -F $(cat began) && stower exec web true",
+    "stower revoke user": "DOCKER_CONTEXT=stower stower ps 2>&1 | grep 'ann has been revoked'",
+    "stower forget": 'test "$(stower nodes | cut -d " " -f 1 | xargs)" = "NAME host1 host2"',
 }
+
+
+def test_the_guides_to_images(engines, start_cluster, tmp_path):
+    cluster = start_cluster(*(f"name=n{n},engine={e.address}" for n, e in enumerate(engines, 1)))
+    env = with_buildx(cluster.env | {"DOCKER_CONFIG": str(tmp_path / "client")})
+    (tmp_path / "project").mkdir()
+    with Shell(tmp_path / "project", env) as shell:
+        shell.follow("docs/images.md")
+        shell.follow("docs/builds.md")
+
+
+def test_the_guide_to_sharing_a_cluster(engines):
+    with reader_shell(STOWER_EXECUTOR_ENGINE=engines[0].address) as shell:
+        shell.follow("docs/users.md")
 
 
 @pytest.fixture
@@ -40,13 +54,6 @@ def folder():
 
 
 def test_from_nothing_to_three_hosts_and_back(folder, engines):
-    page = (ROOT / "docs/cluster.md").read_text().replace("PASSWORD", PASSWORD)
-    blocks = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
-    assert all(sum(words in block for block in blocks) == 1 for words in AFTER)
-    script = "\n".join(
-        "\n".join([block, *(then for words, then in AFTER.items() if words in block)])
-        for block in blocks
-    )
     (folder / "bin").mkdir()
     (folder / "bin/docker").symlink_to(docker_cli())
     for name in ("ssh", "scp", "systemctl"):
@@ -54,7 +61,6 @@ def test_from_nothing_to_three_hosts_and_back(folder, engines):
             f'#!/bin/sh\nexec {sys.executable} -I {remote.__file__} {name} "$@"'
         )
         (folder / "bin" / name).chmod(0o755)
-    (folder / "examples").symlink_to(ROOT / "examples")
     with contextlib.ExitStack() as stack:
         network = stack.enter_context(Network())
         stack.enter_context(Postgres(network.switch)).new_database("stower")
@@ -73,19 +79,12 @@ def test_from_nothing_to_three_hosts_and_back(folder, engines):
         env = environment(
             PATH=f"{folder}/bin:{PATH}", HOSTS=str(folder), DOCKER_CONFIG=f"{folder}/client"
         )
-        said = run(
-            *network.switch.inside, "bash", "-exc", script, env=env, cwd=folder, timeout=200
-        ).stdout
+        # `ssh` puts each host's own paths under that host's folder, which the page does not show.
+        hidden = {f"{folder}/10.0.0.{number}": "" for number in (1, 2, 3)}
+        with Shell(folder, env, {"PASSWORD": PASSWORD}, network.switch.inside, hidden) as shell:
+            shell.follow("docs/cluster.md", after=AFTER)
         assert not processes_in(folder)
         assert [engine.ids("-a") for engine in three] == [[], [], []]
-    for line in (
-        "hello",
-        "served by the second",
-        "still the first run",
-        "stower: user ann has been revoked",
-        "left: NAME host1 host2",
-    ):
-        assert line in said.splitlines()
     assert not any("Traceback" in log.read_text() for log in folder.glob("*/*.log"))
     assert {"authority", "framework.db", "master.db"} <= {
         p.name for p in (folder / "backup").iterdir()

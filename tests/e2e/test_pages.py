@@ -1,6 +1,12 @@
-"""The commands in the manual's short pages work, and its reference is complete."""
+"""The manual's commands print what it shows, its links lead somewhere, and it names all.
 
+This file runs the pages that need no engine. test_manual.py runs those that do.
+"""
+
+import json
 import re
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -8,63 +14,160 @@ from stower import client
 from stower.cli.commands import ALL_COMMANDS
 from stower.framework import providers
 from stower.framework.api import routes
-from tests.support.cluster import processes_in
+from tests.support import nvidia
+from tests.support.pages import blocks, matches, reader_shell
 from tests.support.serving import free_port
-from tests.support.tools import ROOT, environment, run
+from tests.support.tools import ROOT, one_line, program, run
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WITHOUT_SET_UP = """
+    quickstart slurm using code sweeps pipelines distributed notebook placement suspending history
+    volumes python operating systemd lab reservations watching failures sites pool security
+    isolation frameworks replay
+""".split()
+# An `sh` block needs what a page's shell lacks, such as a real image, a terminal or a cloud. These
+# tests cover what such blocks show.
+COVERED_BY = {
+    "cluster": ".ci/packages tests/e2e/test_rotation.py tests/e2e/test_login.py",
+    "code": "tests/e2e/test_uploads.py",
+    "commands": "tests/e2e/test_command_line.py",
+    "distributed": "tests/e2e/test_distributed.py",
+    "drivers": "tests/drivers/test_contract.py",
+    "failures": "tests/e2e/test_manual.py",
+    "gpus": "tests/e2e/test_gpu_commands.py tests/e2e/test_gpu_watch.py",
+    "notebook": "tests/e2e/test_forward.py",
+    "operating": "tests/e2e/test_manual.py",
+    "placement": "tests/e2e/test_scheduling.py",
+    "pool": "tests/e2e/test_pool.py tests/e2e/test_simulate.py",
+    "quickstart": ".ci/packages tests/e2e/test_engines.py",
+    "reference": ".ci/packages",
+    "shared-data": "tests/e2e/test_shared_data.py",
+    "slurm": "",  # Its block has Slurm's own commands.
+    "suspending": "tests/e2e/test_suspension.py",
+    "sweeps": "tests/cores/test_retries.py",
+    "systemd": "tests/e2e/test_manual.py",
+    "using": "tests/e2e/test_login.py tests/e2e/test_host_streams.py",
+    "volumes": "tests/e2e/test_data.py",
+    "watching": "tests/e2e/test_dashboard.py",
+}
+# Like a training job, this program takes 6 GiB of its card, in the eyes of the stand-in for NVML.
+TRAINER = """
+import fcntl, json, os, pathlib, time
+cards_file = pathlib.Path({cards!r})
+with open(cards_file.with_suffix(".lock"), "w") as lock:
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    cards = json.loads(cards_file.read_text())
+    for index, card in enumerate(cards):
+        if os.environ["CUDA_VISIBLE_DEVICES"] in (card["uuid"], str(index)):
+            card["processes"].append(dict(pid=os.getpid(), memory=6 << 30, busy=30))
+    cards_file.with_suffix(".new").write_text(json.dumps(cards))
+    cards_file.with_suffix(".new").replace(cards_file)
+time.sleep(600)
+"""
 
 
-def blocks(page, language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+def test_the_readme():
+    with reader_shell() as shell:
+        (shell.folder / ".venv/bin").mkdir(parents=True)
+        (shell.folder / ".venv/bin/activate").touch()
+        shutil.copytree(ROOT / "examples", shell.folder / "examples")
+        shell.follow("README.md")
+
+
+@pytest.mark.parametrize("name", WITHOUT_SET_UP)
+def test_a_guide(name):
+    ports = {port: str(free_port()) for port in ("8000", "9000", "9464")}
+    with reader_shell(replace=ports) as shell:
+        (shell.folder / "examples").symlink_to(ROOT / "examples")
+        shell.follow(f"docs/{name}.md")
+
+
+def a100s(count):
+    facts = {"model": "NVIDIA A100", "memory": 40 << 30, "watts": 140}
+    return [{"uuid": each, **facts, "processes": []} for each in nvidia.CARDS[:count]]
 
 
 @pytest.fixture
-def follow(tmp_path):
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    (tmp_path / ".venv/bin").mkdir(parents=True)
-    (tmp_path / ".venv/bin/activate").touch()
-    env = environment(STOWER_DIR=f"{tmp_path}/state", STOWER_EXECUTOR_ENGINE="none")
-    yield lambda script: run("bash", "-ec", script, env=env, cwd=tmp_path).stdout
-    for process in processes_in(tmp_path):
-        process.kill()
+def nvml(tmp_path_factory):
+    """A folder with the stand-in for NVML, and with trainer.py, which uses one of its cards."""
+    folder = nvidia.install(tmp_path_factory.mktemp("nvml"))
+    (folder / "trainer.py").write_text(TRAINER.format(cards=str(folder / "cards.json")))
+    return folder
+
+
+def test_the_guide_to_gpus(nvml):
+    nvidia.describe(nvml, a100s(2))
+    with reader_shell(STOWER_EXECUTOR_SAMPLE_INTERVAL="0.1s") as shell:
+        shutil.copy(nvml / "trainer.py", shell.folder / "train.py")
+        shell.follow("docs/gpus.md", after={"stower down": f"export PYTHONPATH={nvml}"})
+
+
+def test_the_guide_to_gpu_nodes(nvml):
+    cards = a100s(4)
+    nvidia.describe(nvml, cards)
+    cards[2]["xids"] = [79]
+    (nvml / "sick.json").write_text(json.dumps(cards))
+    after = {
+        "stower gpus": f"CUDA_VISIBLE_DEVICES=1 python3 {nvml}/trainer.py &",
+        "stower gpus | grep occupied": f"mv {nvml}/sick.json {nvml}/cards.json",
+    }
+    variables = {"PYTHONPATH": str(nvml), "STOWER_EXECUTOR_SAMPLE_INTERVAL": "0.1s"}
+    with reader_shell(**variables) as shell:
+        shell.follow("docs/gpu-nodes.md", after=after)
 
 
 @pytest.mark.parametrize(
-    ("page", "said"),
+    ("shown", "printed", "is_match"),
     [
-        ("README.md", "hello"),
-        ("docs/security.md", "hello"),
-        ("docs/using.md", "7 on GPU "),
-        ("docs/code.md", "scores/sweep-0/score:loss 0.3\nscores/sweep-1/score:loss 0.4\n"),
-        ("docs/gpus.md", "0,1,2\n0,1\n"),
-        ("docs/suspending.md", "in between\nlong\n"),
-        ("docs/reservations.md", "long is queued: 2 nodes are in the reservation deadline"),
-        ("docs/operating.md", "drained"),
-        ("docs/distributed.md", "rank 0 has heard from rank 1"),
-        ("docs/lab.md", "(not set) -> 4   applied"),
-        ("docs/history.md", "3\n2\n1\n0\n"),
-        ("docs/pipelines.md", "train-1\neval-1\nreport\n0\n3 model-0\n3 model-1\n3 model-2\n"),
-        ("docs/sweeps.md", "attempt 1: lr=0.5 batch=128\n"),
-        ("docs/frameworks.md", "20"),
+        pytest.param("a 5f1c0e7a92bd", "a   b03d77c1e8aa", True, id="ids and padding may differ"),
+        pytest.param("2 seconds ago", "Less than a second ago", True, id="times may differ"),
+        pytest.param("a\n...\nd", "a\nb\nc\nd", True, id="dots stand for any text"),
+        pytest.param("N  DISK FREE  X\na  9 GiB      1", "N  DISK FREE  X\na  1 TiB      1", True),
+        pytest.param("N  DISK FREE  X\na  9 GiB      1", "N  DISK FREE  X\na  9 GiB      2", False),
+        pytest.param("needs 1 GPU", "needs 2 GPU", False, id="a number must be the same"),
+        pytest.param("a", "a\nb", False, id="no line may be left out"),
+        pytest.param("", "a warning", False, id="no output means none"),
     ],
 )
-def test_a_pages_commands(follow, page, said):
-    free = f"stower init --port={free_port()} --master-port={free_port()}"
-    assert said in follow("".join(blocks(page, "sh")).replace("stower init", free))
+def test_what_counts_as_the_shown_output(shown, printed, is_match):
+    assert matches(shown, printed) == is_match
 
 
-def test_a_forward_in_the_manual(follow):
-    """The page's other commands need an engine, so test_forward.py runs them."""
-    ports = {"8000": str(free_port()), "9000": str(free_port())}
-    script = re.sub("8000|9000", lambda port: ports[port[0]], blocks("docs/notebook.md", "sh")[0])
-    assert "HTTP/1.0 200 OK" in follow(script)
+def test_a_wrong_output_or_a_failure_fails_a_page(tmp_path, monkeypatch):
+    monkeypatch.setattr("tests.support.pages._IS_UPDATING", False)
+    page = tmp_path / "page.md"
+    with reader_shell() as shell:
+        for commands, complaint in [("$ echo a\nb\n", "printed:\na"), ("$ false\n", "with 1")]:
+            page.write_text(f"```console\n{commands}```\n")
+            with pytest.raises(AssertionError, match=complaint):
+                shell.follow(page)
 
 
-def test_the_framework_and_the_configuration_in_the_manual(follow, tmp_path):
-    (tmp_path / "hello.py").write_text(blocks("docs/frameworks.md", "python")[0])
-    (tmp_path / "my.toml").write_text(blocks("docs/operating.md", "toml")[0])
-    assert follow("stower up --config my.toml -- python hello.py") == "EXITED 0\n"
+def test_every_page_with_commands_has_a_test():
+    tests = "".join(path.read_text() for path in ROOT.glob("tests/*/test_*.py"))
+    untested = [
+        page.name
+        for page in PAGES
+        if f'{page.name}"' not in tests
+        and (
+            (blocks(page, "console") and page.stem not in WITHOUT_SET_UP)
+            or (blocks(page, "sh") and page.stem not in COVERED_BY)
+        )
+    ]
+    assert untested == []
+    named = " ".join(COVERED_BY.values()).split()
+    assert [name for name in named if not (ROOT / name).exists()] == []
+
+
+def test_systemd_accepts_the_units(tmp_path):
+    units = run("stower", "units", tmp_path).stdout.split()
+    assert len(units) == 3
+    for unit in units:
+        assert f"ExecStart={program('stower')} " in Path(unit).read_text()
+    # An unknown option is only a warning, and so are the faults of this machine's own units.
+    verdict = run(program("systemd-analyze"), "verify", *units)
+    assert "stower" not in verdict.stdout + verdict.stderr
+    assert "cannot write" in one_line(run("stower", "units", tmp_path / "missing", status=1))
 
 
 def test_the_reference_lists_all_that_is_public():
@@ -79,7 +182,12 @@ def test_the_reference_lists_all_that_is_public():
     assert [name for name in public if f"`{name}`" not in page] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     broken = []
     for path, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]*))?\)", page.read_text()):

@@ -12,12 +12,10 @@ from pathlib import Path
 import pytest
 
 from stower.common.api.client import ApiError
-from tests.e2e.test_pages import blocks
-from tests.support.cluster import processes_in
 from tests.support.engine import Engine, bind_dir, busybox_archive
+from tests.support.pages import reader_shell
 from tests.support.secured import Secured
-from tests.support.serving import free_port
-from tests.support.tools import ROOT, docker_cli, environment, run, tool, until
+from tests.support.tools import docker_cli, run, tool, until
 
 ANN, BOB, NOBODY = 1001, 1002, 65534
 
@@ -125,28 +123,14 @@ def test_so_it_is_on_an_old_engine(top):
         check_rights(cluster.add_user("ann", f"--uid={ANN}", "--gid=100,200"), top)
 
 
-def test_the_guide(both_engines, top, tmp_path):
-    def here(text):
-        return re.sub(r"/(data|home)\b", rf"{top}/\1", text)
-
-    (tmp_path / "mounts.toml").write_text(here(blocks("docs/shared-data.md", "toml")[0]))
-    free = f"stower init --port={free_port()} --master-port={free_port()}"
-    script = here("".join(blocks("docs/shared-data.md", "sh"))).replace("stower init", free)
-    env = environment(
-        STOWER_DIR=f"{tmp_path}/state",
-        STOWER_EXECUTOR_ENGINE=both_engines[1].address,
-        STOWER_EXECUTOR_BIND_DIR=bind_dir(),
-    )
-    try:
-        result = run("bash", "-ec", f"exec 2>&1\n{script}", env=env, cwd=tmp_path)
-    finally:
-        run("stower", "down", env=env, status=None)
-        for process in processes_in(tmp_path):
-            process.kill()
-    page = (ROOT / "docs/shared-data.md").read_text()
-    shown = "".join(re.findall(r"```\n\n((?:    .*\n)+)", page))
-    assert len(lines := [here(line.strip()) for line in shown.splitlines()]) == 7
-    assert [line for line in lines if line not in result.stdout.splitlines()] == [], result.stdout
+def test_the_guide(both_engines, top):
+    paths = {path: f"{top}{path}" for path in ("/data", "/home/")}
+    variables = {
+        "STOWER_EXECUTOR_ENGINE": both_engines[1].address,
+        "STOWER_EXECUTOR_BIND_DIR": bind_dir(),
+    }
+    with reader_shell(replace=paths, **variables) as shell:
+        shell.follow("docs/shared-data.md")
 
 
 def test_a_link_or_a_closed_folder_fails_the_first_start_and_any_later_one(ann, top):
