@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import fcntl
+import json
 import os
 import shlex
 import shutil
@@ -97,7 +98,7 @@ def _running(cluster: layout.Layout, folder: Path, temporary: bool = False) -> I
         if not supervisor.stop_signal:
             for name in cluster.dropped(folder):
                 with contextlib.suppress(ApiError):
-                    Api(address_in(folder)).call("DELETE", f"/stower/v1/nodes/{name}")
+                    _forget_if_empty(Api(address_in(folder)), name)
         cluster.save(folder)
         yield supervisor
     finally:
@@ -108,6 +109,14 @@ def _running(cluster: layout.Layout, folder: Path, temporary: bool = False) -> I
             (folder / "up.pid").unlink()
         for problem in problems:
             complain(problem)
+
+
+def _forget_if_empty(api: Api, node: str) -> None:
+    """The node may have been left out by mistake, so it stays while it has anybody's data."""
+    containers = api.call("GET", "/containers/json", all=1, filters=json.dumps({"node": [node]}))
+    volumes = api.call("GET", "/volumes")["Volumes"] or ()
+    if not (containers or any((each.get("Status") or {}).get("Node") == node for each in volumes)):
+        api.call("DELETE", f"/stower/v1/nodes/{node}")
 
 
 def _announce(folder: Path, given_dir: Path | None, detached: bool) -> None:

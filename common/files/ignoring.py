@@ -1,7 +1,10 @@
 """Which files of a folder an upload leaves out: by its .dockerignore, or else as git would."""
 
+import os
 import posixpath
 import re
+import shutil
+import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,24 +54,37 @@ class _GitFile(NamedTuple):
 
 
 class GitRules:
-    """Follows every .gitignore in the folder, and those above it in the same repository."""
+    """Follows every .gitignore in the folder, those above it in the same repository, and the
+    user's global one. A file that git tracks is kept. Ask about a folder before its contents.
+    """
 
     def __init__(self, folder: Path, cache: MatchCache) -> None:
         self._cache = cache
         folder = folder.resolve()
         self._top = next((p for p in (folder, *folder.parents) if (p / _GIT).exists()), folder)
         self._prefix = "".join(f"{name}/" for name in folder.relative_to(self._top).parts)
-        self._files = {"": self._read("", (f"{_GIT}/info/exclude", ".gitignore"))}
+        everywhere = _global_ignore_file(folder)
+        self._files = {"": self._read("", (everywhere, f"{_GIT}/info/exclude", ".gitignore"))}
         # Whoever uploads a folder that the repository ignores means to send what is in it.
         if self._prefix and self._ignores(self._prefix[:-1], is_folder=True):
             self._top, self._prefix = folder, ""
-            self._files = {"": self._read("", (".gitignore",))}
+            self._files = {"": self._read("", (everywhere, ".gitignore"))}
+        listed = _git(folder, "ls-files", "-z", "--cached", "--ignored", "--exclude-standard")
+        self._tracked = set(listed.split("\0")[:-1])
+        self._with_tracked = {str(each) for path in self._tracked for each in Path(path).parents}
+        self._ignored_folders: set[str] = set()
 
     def ignores(self, path: str, is_folder: bool) -> bool:
-        return self._ignores(self._prefix + path, is_folder)
+        if path in self._tracked:
+            return False
+        is_in_ignored = path.rpartition("/")[0] in self._ignored_folders
+        is_ignored = is_in_ignored or self._ignores(self._prefix + path, is_folder)
+        if is_ignored and is_folder:
+            self._ignored_folders.add(path)
+        return is_ignored
 
     def may_keep_below(self, folder: str) -> bool:
-        return False
+        return folder in self._with_tracked
 
     def _ignores(self, path: str, is_folder: bool) -> bool:
         parent, _, name = path.rpartition("/")
@@ -95,6 +111,20 @@ class GitRules:
                 both = (Patterns(path, each, self._cache) for each in (for_files, for_folders))
                 files.append(_GitFile(folder, *both))
         return files
+
+
+def _global_ignore_file(folder: Path) -> str:
+    settings = os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config")
+    return _git(folder, "config", "--path", "core.excludesFile").strip() or f"{settings}/git/ignore"
+
+
+def _git(folder: Path, *arguments: str) -> str:
+    """Return nothing if git is not installed or fails, as it does outside a repository."""
+    if not shutil.which("git"):
+        return ""
+    command = ["git", "-c", "core.fsmonitor=false", *arguments]
+    done = subprocess.run(command, cwd=folder, capture_output=True, check=False)
+    return os.fsdecode(done.stdout)
 
 
 def _lines(path: Path) -> list[str]:

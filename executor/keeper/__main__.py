@@ -10,6 +10,7 @@ import threading
 
 from stower.executor.keeper import OWN_FAILURE, READY
 from stower.executor.keeper.child import Child, StartError
+from stower.executor.keeper.orphans import adopt_orphans
 from stower.executor.keeper.run import AlreadyRunning, Run
 
 _STACK_BYTES = 256 << 10
@@ -63,6 +64,7 @@ class Keeper:
 
 def main() -> None:
     os.setsid()
+    adopt_orphans()
     os.chdir("/")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -87,6 +87,10 @@ def test_a_log_keeps_its_newest_output(cluster):
     cluster.ann.docker("wait", job)
     lines = list(map(int, cluster.ann.docker("logs", job).stdout.split()))
     assert lines == list(range(lines[0], 30001)) and 1 < lines[0] < 29000
+    ann, note = cluster.ann, "its oldest lines may be gone"
+    for said in (ann.docker("logs", job), ann.stower("logs", job), ann.stower("logs", "-f", job)):
+        assert said.stderr.count(note) == 1, said.args
+    assert ann.docker("logs", "--tail=5", job).stderr == ""
 
 
 def test_a_host_process_has_the_priorities_of_its_booking_and_bounded_processes(cluster):

@@ -164,3 +164,12 @@ def test_nodes_that_are_left_out_later_are_forgotten(start_cluster):
     cluster.up("--node=name=small,cpus=1,engine=none")
     assert list(cluster.nodes()) == ["small"]
     assert "can ever fit" in cluster.stower("run", "--cpus=4", "host", "true", status=125).stderr
+
+
+@pytest.mark.parametrize("options", [[], ["--rm", "-v=data:/data"]], ids=["container", "volume"])
+def test_a_node_that_is_left_out_stays_while_it_has_data(start_cluster, options):
+    cluster = start_cluster("name=big,cpus=8")
+    cluster.stower("run", *options, "host", "true")
+    cluster.stower("down")
+    cluster.up("--node=name=bgi,cpus=8,engine=none")
+    assert cluster.nodes()["big"]["state"] == "unreachable"

@@ -30,6 +30,8 @@ src/data/table.csv src/logs src/deep/er/x.tmp src/deep/er/y.py build/out/z.py .g
 @pytest.fixture(autouse=True)
 def own_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(tmp_path / "config"))
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "gitconfig"))
 
 
 @pytest.fixture
@@ -87,6 +89,22 @@ def test_gitignore_leaves_out_what_git_does(project, top, inner, folder):
     listing = ["ls-files", "--others", "--exclude-standard"]
     listed = run("git", "-c", "core.excludesFile=", *listing, cwd=project / folder)
     assert uploaded(project / folder) == set(listed.stdout.split())
+
+
+@pytest.mark.parametrize("folder", [".", "src"])
+@pytest.mark.parametrize("global_file", ["config/git/ignore", "elsewhere"])
+def test_tracked_files_are_sent_and_globally_ignored_ones_are_not(project, folder, global_file):
+    shutil.rmtree(project / ".git")
+    run("git", "init", project)
+    (project / ".gitignore").write_text("deep/\n*.csv")
+    run("git", "add", "-f", "src/deep/er/y.py", "src/data/table.csv", cwd=project)
+    (project.parent / "config/git").mkdir(parents=True)
+    (project.parent / global_file).write_text(".env\n*.pyc")
+    if global_file == "elsewhere":
+        run("git", "config", "--global", "core.excludesFile", project.parent / global_file)
+    listed = run("git", "ls-files", "-co", "--exclude-standard", cwd=project / folder).stdout
+    assert "er/y.py" in listed and "a.pyc" not in listed
+    assert uploaded(project / folder) == set(listed.split())
 
 
 def test_a_folder_that_its_repository_ignores_is_sent_when_it_is_named(project):

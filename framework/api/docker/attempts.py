@@ -6,9 +6,9 @@ from collections.abc import AsyncIterator, Callable
 
 from twisted.internet.defer import Deferred
 
-from stower.common.docker.frames import NOTE, STARTED, STDERR, frame
+from stower.common.docker.frames import NOTE, ROTATED_HEADER, STARTED, STDERR, frame
 from stower.common.errors import StowerError
-from stower.common.http.exchange import Body, HttpError, Request, chunks
+from stower.common.http.exchange import Body, HttpError, Request, Response, chunks
 from stower.common.model.protocol import HOST
 from stower.common.runtime.waiting import Pipe
 from stower.common.text.units import printable, some
@@ -52,6 +52,23 @@ def note_for(request: Request, is_tty: bool, message: str) -> bytes:
     if is_tty:
         return text + b"\r\n"
     return frame(STDERR, text + b"\n") if request.flag("stderr") else b""
+
+
+def rotation_note(request: Request, container: ContainerView, log: Response) -> bytes:
+    """Tell a client that has asked for all of a log if the log's start may be gone."""
+    is_rotated = log.headers.pop(ROTATED_HEADER, "")
+    has_start = request.text("tail").isdecimal() or request.text("since") not in ("", "0")
+    if has_start or not is_rotated:
+        return b""
+    message = f"the log of {container.name} has been rotated, so its oldest lines may be gone"
+    return note_for(request, has_tty(container), message)
+
+
+async def with_notes(first: bytes, body: Body, last: bytes = b"") -> AsyncIterator[bytes]:
+    yield first
+    async for chunk in chunks(body):
+        yield chunk
+    yield last
 
 
 def awaits_run(status: Status) -> bool:
@@ -113,6 +130,7 @@ class AttemptReader:
         self.scope = request.scope.enter_context(contextlib.ExitStack())
         self.ending: Notice | None = None  # This notice ruled the run out before it began.
         self._came_before_run = self._is_current and awaits_run(container.status)
+        self._rotation_note = b""
         self.on_start: Callable[[], object] = lambda: None
 
     @property
@@ -135,6 +153,8 @@ class AttemptReader:
                 raise
             yield kept
         else:
+            if self._cursor.place is None and self._rotation_note:
+                yield self._rotation_note
             async for chunk in self.tracked(body, tracker):
                 yield chunk
 
@@ -315,7 +335,9 @@ class AttemptReader:
         earlier = None
         if not self._is_current:
             earlier = earlier_attempt(self._context, self._container, self._cursor.attempt)
-        return (await to_container(self._context, self._container, inner, "logs", earlier)).body
+        log = await to_container(self._context, self._container, inner, "logs", earlier)
+        self._rotation_note = rotation_note(self._request, self._container, log)
+        return log.body
 
     def _byte_tracker(self, is_replay: bool, preface: bytes = b"") -> Tracker:
         place = self._cursor.place

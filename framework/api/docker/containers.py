@@ -20,12 +20,14 @@ from stower.common.model.values import Payload, replace
 from stower.common.runtime.waiting import in_slices
 from stower.common.text.units import show_seconds
 from stower.framework.api.docker import (
+    bind_check,
     image_names,
     mounts,
     named_uploads,
     ownership,
     predecessors,
     shared_data,
+    starting,
 )
 from stower.framework.api.docker.references import References, check_sites, with_image
 from stower.framework.api.docker.relay import require_files
@@ -34,6 +36,7 @@ from stower.framework.api.server.nodes import INSPECT_SECONDS
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import capacity, create, features, forms, permissions, views
 from stower.framework.api.translate.filters import Filters
+from stower.framework.api.translate.inspection import inspection
 from stower.framework.api.translate.names import random_name
 from stower.framework.core.model import events
 from stower.framework.core.model.container import ContainerView
@@ -70,6 +73,7 @@ async def read_spec(
         )
         spec = replace(spec, uses=referred.uses)
         shared_data.check_companions(context, spec, body["HostConfig"])
+        await bind_check.check_binds(context, spec, body["HostConfig"])
         inherited = list(map(context.find, referred.volumes_from))
         warnings += image_names.warnings(context, spec.image_reference)
     spec, volumes, about_volumes = mounts.with_volumes(context, spec, body["HostConfig"])
@@ -123,11 +127,11 @@ async def create_container(context: RequestContext, request: Request) -> Respons
 
 async def start(context: RequestContext, request: Request, reference: str) -> Response:
     if request.text("checkpoint"):
-        raise HttpError(501, "Stower does not support checkpoints")
+        raise StowerError("checkpoint is only supported in experimental mode, which Stower lacks")
     container = context.find(reference)
     ownership.check_host_image(context, container.spec)
     shared_data.check_still_allowed(context, container)
-    return await context.ask(events.StartContainer(container.id))
+    return await starting.ask_to_start(context, container, events.StartContainer(container.id))
 
 
 async def stop(context: RequestContext, request: Request, reference: str) -> Response:
@@ -146,7 +150,10 @@ async def _stop(
 ) -> Response:
     signal = features.signal_of(context.abilities, request, default=0)
     command = events.StopContainer(container.id, signal, request.integer("t"), start_again)
-    response = await context.ask(command)
+    if start_again:
+        response = await starting.ask_to_start(context, container, command)
+    else:
+        response = await context.ask(command)
     if response.status == 204:
         context.app.publish(container, "restart" if start_again else "stop")
     return response
@@ -181,7 +188,7 @@ async def inspect(context: RequestContext, request: Request, reference: str) -> 
     container = context.find(reference)
     engine = await on_engine(context, container, request.flag("size"), request.version)
     reason = await in_slices(context.reactor, context.reasons().of(container))
-    return Response.of(views.inspection(context.queries, container, engine, reason))
+    return Response.of(inspection(context.queries, container, engine, reason, request.flag("size")))
 
 
 async def on_engine(

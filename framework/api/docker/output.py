@@ -14,6 +14,9 @@ from stower.framework.api.docker.attempts import (
     earlier_attempt,
     has_tty,
     no_such_attempt,
+    note_for,
+    rotation_note,
+    with_notes,
 )
 from stower.framework.api.docker.following import Follower
 from stower.framework.api.docker.relay import to_container
@@ -21,6 +24,7 @@ from stower.framework.api.server.delivery import Delivery
 from stower.framework.api.server.job_names import Kind, find_job
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate.kept_output import KeptOutput
+from stower.framework.api.translate.views import without_keys
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import AttendanceChanged
 from stower.framework.core.model.status import Phase
@@ -74,6 +78,9 @@ async def logs(context: RequestContext, request: Request, reference: str) -> Res
         if kept is None:
             raise
         response = Response(200, _body_of(kept, has_tty(container)), headers)
+    if number == status.attempt and status.launch_error:
+        cause = note_for(request, has_tty(container), without_keys(status.launch_error))
+        response.body = with_notes(b"", response.body, cause)
     return _delivered(response, delivery)
 
 
@@ -93,6 +100,8 @@ async def _logs_from_node(
     response = await to_container(context, container, request, "logs", earlier)
     if follower:
         response.body = follower.output(response.body)
+    if note := rotation_note(request, container, response):
+        response.body = with_notes(note, response.body)
     return response
 
 

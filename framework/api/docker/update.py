@@ -5,11 +5,12 @@ import contextlib
 import msgspec
 
 from stower.common.docker.limits import declared_resources
-from stower.common.errors import StowerError
-from stower.common.http.exchange import Request, Response, read_all
+from stower.common.errors import StowerError, with_notes
+from stower.common.http.exchange import HttpError, Request, Response, read_all
 from stower.common.model.protocol import HOST
 from stower.common.model.resources import NOTHING, Resources
 from stower.common.model.values import Payload, replace
+from stower.common.text.units import printable
 from stower.framework.api.docker import ownership
 from stower.framework.api.docker.relay import to_container
 from stower.framework.api.server.request_context import RequestContext
@@ -28,17 +29,19 @@ async def update(context: RequestContext, request: Request, reference: str) -> R
     given = forms.read(body, forms.Limits).RestartPolicy
     warnings = create.normalize_limits(body)
     changes = {name: value for name, value in body.items() if forms.is_set(value)}
+    for name in [name for name in changes if not name.lower().startswith(_RESOURCES)]:
+        del changes[name]  # Some clients send a container's whole HostConfig back.
+        warnings.append(f"{printable(name[:80])} cannot be changed, and stays as it is")
     if context.user is not None:
         ownership.check_known(changes, ownership.HOST_CONFIG)
-    for name in changes:
-        if not name.lower().startswith(_RESOURCES):
-            raise StowerError(f"{name[:80]} cannot be changed")
     if container.spec.image == HOST:
         permissions.check_host_runtime({"HostConfig": changes})
     async with context.app.turn(container):
         if context.user is not None and "unconfined" not in context.allowed:
             changes = _with_swap_lowered(container, changes)
         spec = _changed(container, changes)
+        if spec.resources != container.spec.resources:
+            spec = replace(spec, size_notes=tuple(warnings))
         if context.user is not None:
             _check_powers(context, spec, changes)
         if given and given.Name:
@@ -85,6 +88,13 @@ def _period(changes: views.Json, host: views.Json) -> views.Json:
     return {"CpuQuota": host.get("CpuQuota")} if "CpuPeriod" in changes else {}
 
 
+async def _reserve(context: RequestContext, container: ContainerView, spec: Spec) -> None:
+    try:
+        await context.ask(ReserveRoom(container.id, spec.resources))
+    except HttpError as error:
+        raise HttpError(error.status, with_notes(str(error), spec.size_notes)) from None
+
+
 async def _apply(
     context: RequestContext,
     container: ContainerView,
@@ -98,7 +108,7 @@ async def _apply(
     is_resized = spec.resources != container.spec.resources
     try:
         if is_resized:
-            await context.ask(ReserveRoom(container.id, spec.resources))
+            await _reserve(context, container, spec)
         if container.status.has_files and for_engine:
             inner = Request.of("POST", "", for_engine)
             inner.version = request.version

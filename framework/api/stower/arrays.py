@@ -1,9 +1,7 @@
 """Arrays: many containers from one request, and the routes that act on them as a group."""
 
 import functools
-import resource
 import secrets
-import shutil
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -21,7 +19,7 @@ from stower.framework.api.server.job_names import Kind, find_job
 from stower.framework.api.server.past_names import split_owner
 from stower.framework.api.server.request_context import RequestContext, http_error
 from stower.framework.api.stower.cluster import explanation_json
-from stower.framework.api.translate import create, sweeps
+from stower.framework.api.translate import create, job_options, sweeps
 from stower.framework.api.translate.features import signal_of
 from stower.framework.api.translate.names import random_name
 from stower.framework.core.model import events
@@ -53,6 +51,8 @@ async def _submission(
     if count is None:
         single = events.CreateContainer(secrets.token_hex(32), name, spec, volumes)
         return events.SubmitArray((single,)), warnings
+    if job_options.asks_to_wait_for_start(spec.labels):
+        raise StowerError("label stower.wait-for-start: it cannot go with an array")
     if count * len(spec.config.data) > MOST_BYTES:
         raise StowerError(f"count: the request's size times the count exceeds {MOST_BYTES} bytes")
     if spec.gang and count > spec.gang.size and count % spec.gang.size:
@@ -80,10 +80,7 @@ def _is_made_in_parts(context: RequestContext, spec: Spec) -> bool:
     """Otherwise one step creates the whole array, and one write stores it or is refused."""
     if spec.count <= _PART_SIZE or not spec.has_independent_members:
         return False
-    if resource.getrlimit(resource.RLIMIT_FSIZE)[0] != resource.RLIM_INFINITY:
-        return False  # The database may reach that limit with any part.
-    needed = spec.count * spec.weight * _DISK_FOR_EACH_WEIGHT
-    return shutil.disk_usage(context.app.home.folder).free > needed
+    return context.app.store.has_room_for(spec.count * spec.weight * _DISK_FOR_EACH_WEIGHT)
 
 
 async def submit(context: RequestContext, request: Request) -> Response:
