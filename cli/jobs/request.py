@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from stower.cli.base.connection import add_host_option
-from stower.cli.base.parser import Parser, checked
+from stower.cli.base.parser import Parser, checked, complain
 from stower.common.api.engine_options import ENGINE_OPTIONS, RunOption
 from stower.common.api.job_flags import JOB_FLAGS
 from stower.common.api.run_request import (
@@ -14,6 +14,13 @@ from stower.common.api.run_request import (
     DOWNLOAD_OPTION,
     PROCESS_OPTIONS,
 )
+
+
+def time_limit(text: str) -> str:
+    """Slurm reads a bare number as minutes, so one of its users would lose a job early."""
+    if (number := text.strip()).isdecimal() and number.strip("0"):
+        complain(f"warning: --time-limit {number} is read as seconds; write {number}s or {number}m")
+    return text
 
 
 def add_process_options(parser: Parser) -> None:
@@ -50,4 +57,6 @@ def _add_job_options(parser: Parser) -> None:
             how: dict[str, Any] = {"action": "append", "metavar": option.metavar}
         else:
             how = {"action": "append_const", "const": "true"}
+        if option.flag == "--time-limit":
+            how["type"] = time_limit
         parser.add_argument(option.flag, default=[], help=option.help.replace("%", "%%"), **how)

@@ -5,6 +5,7 @@ from typing import Any
 
 from stower.cli.base.parser import Parser, complain
 from stower.cli.jobs.actions import post_for_each
+from stower.cli.jobs.request import time_limit
 from stower.common.text.units import printable
 
 
@@ -15,7 +16,12 @@ def update(parser: Parser, argv: list[str]) -> int:
     )
     add = parser.add_argument
     add("--priority", metavar="N", help="higher goes first")
-    add("--time-limit", metavar="TIME", help="counted from the start of the run, or 'unlimited'")
+    add(
+        "--time-limit",
+        type=time_limit,
+        metavar="TIME",
+        help="counted from the start of the run, or 'unlimited'",
+    )
     add(
         "--constraint",
         action="append",

@@ -123,7 +123,9 @@ def test_compose_builds_one_service_on_another(cluster, tmp_path):
 def test_a_failure_names_its_line_and_a_refusal_its_permission(cluster, build):
     assert "2 | >>> RUN exit 3" in build(cluster.ann, "FROM busybox\nRUN exit 3", status=1)
     refused = build(cluster.ann, "FROM busybox\nRUN true", "--network=host", status=1)
-    assert "build --network host needs the operator's leave: --allow host-namespaces" in refused
+    assert (
+        "build --network host needs the operator's permission: --allow host-namespaces" in refused
+    )
 
 
 def test_a_build_has_room_and_no_neighbours_until_it_is_cancelled(cluster, tmp_path):

@@ -293,6 +293,6 @@ def test_stower_follows_the_context_that_docker_uses(cluster, tmp_path):
 
 def test_a_relative_path_to_mount_is_explained(cluster, tmp_path):
     refusal = cluster.stower("run", "-v", ".:/w", "busybox", cwd=tmp_path, status=125).stderr
-    assert f"mounting the node's {tmp_path} needs the operator's leave" in refusal
+    assert f"mounting the node's {tmp_path} needs the operator's permission" in refusal
     old_cli = run(docker_cli(old=True), "run", "-v", ".:/w", "busybox", env=cluster.env, status=125)
     assert "give the absolute path that it has on the node" in old_cli.stderr

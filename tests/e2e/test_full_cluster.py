@@ -133,3 +133,9 @@ def test_shares_that_are_read_as_cpus_are_pointed_out(cluster):
     assert note("9 CPUs") in cluster.docker("update", "-c=9", "job", status=1).stderr
     cluster.docker("update", "--cpus=0.5", "job")
     assert "is read as" not in cluster.stower("why", "job").stdout
+
+
+def test_a_time_limit_without_a_unit_is_pointed_out(cluster):
+    for command in (["run", "-d", "--name=job", "host", "true"], ["update", "job"]):
+        said = cluster.stower(command[0], "--time-limit=120", *command[1:]).stderr
+        assert said.count("--time-limit 120 is read as seconds; write 120s or 120m") == 1

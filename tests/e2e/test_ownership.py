@@ -61,7 +61,7 @@ def refusal(person, path, body=None, **query):
         ("--pid container:{id}", "No such container"),
         ("--ipc container:pg", "No such container: pg"),
         ("--network hers", "network hers not found"),
-        ("--network {host_network}", "NetworkMode=host needs the operator's leave"),
+        ("--network {host_network}", "NetworkMode=host needs the operator's permission"),
         ("--network ann/hers", "network ann/hers not found"),
         ("--volumes-from ann/pg", "No such container: ann/pg"),
         ("-v ann/data:/x", "to mount a folder, give the absolute path"),
@@ -290,7 +290,7 @@ def test_the_audit_log_says_who_did_what(cluster):
     cluster.bob.docker("create", "--cap-add=NET_ADMIN", "busybox", status=1)
     granted, refused = map(json.loads, (cluster.folder / "audit.log").read_text().splitlines()[-2:])
     assert (granted["image"], granted["permitted"]) == ("busybox", ["--cap-add"])
-    assert "--cap-add needs the operator's leave" in refused["refusal"]
+    assert "--cap-add needs the operator's permission" in refused["refusal"]
 
 
 def test_keys_and_state_are_for_their_owner_alone(cluster):

@@ -60,7 +60,7 @@ def test_weights_follow_the_booking_whatever_else_is_asked(cluster):
     found = on_engine(cluster, greedy)
     assert (found["CpuShares"], found["PidsLimit"], found["MemorySwap"]) == (2048, 40, 16 * MIB)
     refused = cluster.ann.docker("update", "--memory-swap=-1", greedy, status=1)
-    assert "needs the operator's leave" in refused.stderr
+    assert "needs the operator's permission" in refused.stderr
     assert cluster.used() == 2.1
 
 

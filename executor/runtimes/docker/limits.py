@@ -18,7 +18,7 @@ def for_create(
 ) -> tuple[Json, list[str]]:
     """Return the HostConfig that the engine gets, and a warning for each option overruled."""
     changes = updatable_limits(host, booked, limits, engine)
-    # Only an operator, or a user with leave, can have asked for less than zero.
+    # Only an operator, or a user with the permission, can have asked for less than zero.
     if 0 <= (host.get("OomScoreAdj") or 0) < (least := least_oom_score_adj(host, booked, engine)):
         changes["OomScoreAdj"] = least
     if log_config := _rotating_log(host.get("LogConfig") or {}, limits.log_bytes, engine):

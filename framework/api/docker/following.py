@@ -22,9 +22,11 @@ from stower.framework.api.translate import views
 from stower.framework.api.translate.log_positions import Cursor, Tracker
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import ENDS, ChangeContainer, ClientsChanged, Notice
+from stower.framework.core.model.outcomes import Outcome
 from stower.framework.core.model.status import OnNode, Phase, Status
 from stower.framework.drivers.abilities import Feature
 
+_KILLED_FOR_ITS_USE = (Outcome.OUT_OF_MEMORY, Outcome.OUT_OF_GPU_MEMORY, Outcome.IDLE)
 _POLL_SECONDS = 0.5
 _NOTICE_SECONDS = 3.0  # A stream's cut may be known so long before its node's absence.
 _MOVE_SECONDS = 60.0  # A move from a node that is away is awaited so long after it is due.
@@ -194,7 +196,8 @@ class Follower:
         has_run = result is None or bool(result.started_at)
         if self._is_resumable:
             may_be_cut_short = spec.time_limit or spec.gang or spec.detach_timeout
-            explains = not has_run or may_be_cut_short or status.broken_link
+            was_killed = result is not None and result.outcome in _KILLED_FOR_ITS_USE
+            explains = not has_run or may_be_cut_short or status.broken_link or was_killed
             ending = ending_of(status) | {"cause": status.error if explains else ""}
             end = frame(END, msgspec.json.encode(ending | {"detached": is_detached}))
             if self._request.flag("explain") and status.launch_error:

@@ -1,4 +1,4 @@
-"""Options that are refused: those that need the operator's leave, and those that `host` lacks."""
+"""Options that are refused: those that need the operator's permission, and those that `host` lacks."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -24,7 +24,7 @@ _UNSET = (("NetworkMode", "default"), ("MemorySwappiness", -1))
 
 
 def check_powers(config: Config, allowed: frozenset[str], confined: bool) -> list[str]:
-    """Return the options that needed leave."""
+    """Return the options that needed a permission."""
     host = config.HostConfig or HostConfigForm()
     if (config.Image or "").startswith("moby/buildkit") and host.Privileged:
         require(
@@ -40,7 +40,7 @@ def require(power: str, option: str, allowed: frozenset[str]) -> None:
     if power not in allowed:
         raise HttpError(
             403,
-            f"{option} needs the operator's leave: --allow {power} gives it to all, and "
+            f"{option} needs the operator's permission: --allow {power} gives it to all, and "
             f"--user-allow NAME={power} to one, as do those settings in the [framework] table",
         )
 
@@ -72,7 +72,7 @@ def _powers(host: HostConfigForm) -> Iterator[tuple[str, str]]:
 
 
 def _lesser_powers(host: HostConfigForm) -> Iterator[tuple[str, str]]:
-    """Yield the options for which only an ordinary user needs leave."""
+    """Yield the options for which only an ordinary user needs a permission."""
     if host.Runtime not in (None, "", "runc", "nvidia"):
         yield "unconfined", "--runtime"
     if host.OomKillDisable or (host.OomScoreAdj or 0) < 0:
