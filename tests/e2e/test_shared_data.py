@@ -14,7 +14,7 @@ import pytest
 
 from stower.common.api.client import ApiError
 from tests.support.engine import Engine, bind_dir, busybox_archive
-from tests.support.pages import reader_shell
+from tests.support.pages import blocks, reader_shell
 from tests.support.secured import Secured
 from tests.support.tools import docker_cli, run, tool, until
 

@@ -1,4 +1,4 @@
-"""Options that are refused: those that need the operator's permission, and those that `host` lacks."""
+"""Options that are refused: those that need a permission, and those that `host` lacks."""
 
 import re
 from collections.abc import Iterator, Mapping
