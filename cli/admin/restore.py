@@ -19,8 +19,9 @@ from stower.common.config.settings import ClusterSettings, FrameworkSettings
 from stower.common.docker.times import show_time
 from stower.common.errors import StowerError
 from stower.common.model.protocol import Revoke
+from stower.common.model.values import replace
 from stower.common.runtime.step import EpochRecord
-from stower.common.stores import OfflineStore, Row, decode_all
+from stower.common.stores import OfflineStore, Row, decode_all, encode
 from stower.common.stores.database import salvage_rows
 from stower.common.stores.encryption import StoreKey
 from stower.common.stores.history_table import HistoryRow
@@ -28,6 +29,7 @@ from stower.common.stores.log_tail_table import LogTailRow
 from stower.common.stores.missing import SIDE_FILES
 from stower.common.stores.opening import copy_uploads, file_of, offline_store, sync_trust
 from stower.common.trust import key_ring, roster
+from stower.framework.core.model.images import Tag
 from stower.framework.core.model.status import Status
 
 _OfRun = TypeVar("_OfRun", HistoryRow, LogTailRow)
@@ -74,6 +76,8 @@ def restore(parser: Parser, argv: list[str]) -> None:
         _keep_revocations(source, folder, present)
         if _MASTER in states:
             states[_MASTER] = _merged_master(states[_MASTER], present[_MASTER])
+        if framework in states:
+            states[framework] = with_present_sharing(states[framework], present[framework])
         copy_uploads(framework, (SQLITE, source), (store, folder))
         for name, rows in states.items():
             is_copied = store == SQLITE and file_of(aside, name).exists()
@@ -219,6 +223,17 @@ def _keep_revocations(source: Path, folder: Path, present: dict[str, list[Row]])
                 revocations += decode_all(Revoke, [row]).values()
     if (folder / AUTHORITY).exists():
         roster.add(folder, roster.read(source).merged(roster.Roster.of_revocations(revocations)))
+
+
+def with_present_sharing(backup: list[Row], present: list[Row]) -> list[Row]:
+    """An image that its owner has stopped sharing since the backup must stay private."""
+    then, now = (decode_all(Tag, _rows_of("tags", rows)) for rows in (backup, present))
+    updated = {
+        ("tags", name): encode(replace(tag, users=now[name].users))
+        for name, tag in then.items()
+        if name in now and now[name].owner == tag.owner
+    }
+    return [(table, key, updated.get((table, key), value)) for table, key, value in backup]
 
 
 def _merged_master(backup: list[Row], present: list[Row]) -> list[Row]:

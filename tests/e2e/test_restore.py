@@ -4,8 +4,11 @@ import shutil
 
 import pytest
 
+from stower.cli.admin.restore import with_present_sharing
+from stower.common.stores import encode
 from stower.common.stores.opening import offline_store
 from stower.common.trust import roster
+from stower.framework.core.model.images import Tag
 from tests.e2e.test_joining import join
 from tests.support.releases import unpack
 from tests.support.secured import Secured
@@ -87,6 +90,14 @@ def test_a_backup_of_the_release_replaces_a_store_whose_revocations_and_copy_are
     assert "carl" in [each.name for each in roster.read(folder).revocations]
     [aside] = folder.glob("replaced-*")
     assert str(aside) in said and later in offline_store("sqlite", aside, "framework/stower").rows()
+
+
+def test_a_restore_does_not_share_an_image_again():
+    def rows(**users):
+        return [("tags", name, encode(Tag(owner="ann", users=users[name]))) for name in users]
+
+    backup, present = rows(a=("*",), b=("bob",)), rows(a=(), c=("bob",))
+    assert with_present_sharing(backup, present) == rows(a=(), b=("bob",))
 
 
 def test_what_is_no_backup_of_this_cluster_is_refused(tmp_path):
