@@ -12,7 +12,8 @@ from stower.common.text.units import show_milli
 from stower.framework.core.state.container import Container
 from stower.framework.core.state.requirements import Requirements
 from stower.simulation.cluster import Sample, Simulation
-from stower.simulation.trace import AMPLE, Task, Trace
+from stower.simulation.nodes import AMPLE
+from stower.simulation.trace import Task, Trace
 
 Summary = dict[str, Any]
 RESOURCES = ("cpus", "memory", "gpus")

@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 from tqdm import tqdm
@@ -18,7 +19,11 @@ from stower.common.text.units import parse_seconds
 from stower.framework.core.model.policy import Policy
 from stower.simulation import report
 from stower.simulation.cluster import Simulation
-from stower.simulation.trace import read_trace
+from stower.simulation.columns import NODE_COLUMNS, TASK_COLUMNS, Column, Vocabulary, squashed
+from stower.simulation.formats.reading import NODE_FLAG, TASK_FLAG
+from stower.simulation.moments import DATE_ORDERS
+from stower.simulation.table import Choices
+from stower.simulation.trace import Hints, read_trace
 
 _PICTURES = (".png", ".svg", ".pdf")
 _POOL_SETTINGS = "types min_machines max_machines budget price_factor idle_limit"
@@ -29,11 +34,25 @@ def simulate(parser: Parser, argv: list[str]) -> None:
     parser.epilog = (
         "Nodes have the columns name, cpus, memory, gpus. Tasks have those, and submit and "
         "duration. Without these two, tasks arrive in the file's order and never end, and one "
-        "that does not fit is passed over."
+        "that does not fit is passed over. The tasks may also be the output of `sacct -P` or of "
+        "`stower history --format csv`, an SWF file, or a research trace."
     )
     add = parser.add_argument
     add("--nodes", type=Path, metavar="CSV", help="may be left out if there is a pool")
-    add("--tasks", type=Path, metavar="CSV", required=True)
+    add("--tasks", type=Path, metavar="FILE", required=True)
+    for flag, words, example in (
+        (TASK_FLAG, TASK_COLUMNS, "the tasks, as in submit=Queued or duration_min=Took"),
+        (NODE_FLAG, NODE_COLUMNS, "the nodes, as in memory_gb=Size"),
+    ):
+        add(
+            flag,
+            type=checked(partial(_parse_choice, words)),
+            action="append",
+            default=[],
+            metavar="OURS=THEIRS",
+            help=f"name a column of {example}; OURS= says that there is none",
+        )
+    add("--date-order", type=str.lower, choices=DATE_ORDERS, help="of dates such as 02/03/26")
     add("--placements", type=Path, metavar="FILE", help="write a CSV of name,node,gpus")
     add("--plot", type=Path, metavar="FILE", help=f"draw a picture: {', '.join(_PICTURES)}")
     add("--ignore-times", action="store_true", help="as if the tasks had no time columns")
@@ -50,7 +69,10 @@ def simulate(parser: Parser, argv: list[str]) -> None:
     if (boot := BOOT_SECONDS if args.boot_time is None else args.boot_time) >= pool.boot_timeout:
         raise UsageError("--boot-time: no machine would join within the pool's boot_timeout")
     _check_outputs(list(filter(None, (args.nodes, args.tasks))), args.placements, args.plot)
-    trace = read_trace(args.nodes, args.tasks, settings, args.ignore_times)
+    if args.node_column and not args.nodes:
+        raise UsageError(f"{NODE_FLAG} goes with --nodes")
+    hints = Hints(_choices(args.column), _choices(args.node_column), args.date_order)
+    trace = read_trace(args.nodes, args.tasks, settings, args.ignore_times, hints)
     if pool.types and (args.plot or not trace.timed):
         raise UsageError("a pool takes tasks with times, and no --plot")
     for note in trace.notes:
@@ -72,6 +94,22 @@ def simulate(parser: Parser, argv: list[str]) -> None:
         print_json(summary)
     else:
         print_summary(summary)
+
+
+def _parse_choice(words: Vocabulary, text: str) -> tuple[Column, str]:
+    ours, equals, theirs = text.partition("=")
+    column = words.get(squashed(ours))
+    if not equals or not column or not column.name:
+        names = ", ".join(dict.fromkeys(each.name for each in words.values() if each.name))
+        raise StowerError(f"{text!r} is not OURS=THEIRS, where OURS is one of {names}")
+    return column, theirs.strip()
+
+
+def _choices(pairs: list[tuple[Column, str]]) -> Choices:
+    names = [column.name for column, _ in pairs]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise UsageError(f"the column {repeated[0]} is given twice")
+    return dict(pairs)
 
 
 def _check_outputs(inputs: list[Path], placements: Path | None, plot: Path | None) -> None:

@@ -2,14 +2,15 @@
 
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from stower.common.errors import StowerError
 from stower.common.text.files import open_text
-from stower.common.text.sheets import DELIMITERS, Record, Sheet, limited_lines
-from stower.common.text.units import plural
+from stower.common.text.sheets import Record, Sheet, limited_lines
+from stower.common.text.units import plural, printable
 
 LARGEST_ARRAY = 100_000
 MOST_COLUMNS = 256
@@ -19,7 +20,6 @@ FIELD = "StowerEach"  # The sweep travels in this field of the request for an ar
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 _SET_BY_STOWER = re.compile(r"STOWER_.*|(CUDA|NVIDIA)_VISIBLE_DEVICES")
 _NOT_UTF8 = re.compile("[\ud800-\udfff]")  # Python reads such a file name with surrogates.
-_MOST_TITLE_ROWS = 10
 
 
 class Sweep(NamedTuple):
@@ -78,66 +78,66 @@ def read_lines(path: Path | None) -> Sweep:
 
 
 def read_csv(path: Path | None) -> Sweep:
-    """Read a file for `--each`. None stands for standard input."""
+    """Read a file for `--each`. None stands for standard input.
+
+    Each row becomes a job, so standard error is told of every line that is left out.
+    """
+    from stower.common.text import margins  # Importing this late lets other runs start faster.
+
     name = str(path or "standard input")
     with open_text(path) as file:
-        sheet = Sheet(file, name, _delimiter_of_header)
-        records = iter(sheet)
-        start = list(itertools.islice(records, _MOST_TITLE_ROWS + 1))
-        if not start:
-            raise StowerError(f"{name} is empty")
-        header, *first_rows = _without_titles(start, sheet.delimiter, name)
-        columns = [title.strip() for title in header.cells if title.strip()]
-        place = f"{name}, line {header.line}"
-        if header is not start[0]:
-            place += f" (line {start[0].line} was read as a title)"
+        sheet = Sheet(limited_lines(file, name), name, _header_score)
+        _check_titles(sheet)
+        columns = sheet.header.filled
+        place = f"{name}, line {sheet.header.line}"
+        if sheet.titles:
+            place += f" (line {sheet.titles[0].line} was read as a title)"
         check_columns(columns, place)
-        rows = _named_cells(header, itertools.chain(first_rows, records), sheet.delimiter, name)
-        sweep = checked_sweep(columns, rows, f"{name}, line")
-    if not sweep.rows:
-        raise StowerError(f"{name} has a header, on line {header.line}, and no rows")
-    return sweep
-
-
-def _delimiter_of_header(lines: list[str]) -> str:
-    """Names hold no delimiter, so a line of names tells it, whatever titles and values hold."""
-    for line in lines:
-        for delimiter in DELIMITERS:
-            words = [word for cell in line.split(delimiter) if (word := cell.strip().strip('"'))]
-            if delimiter in line and words and all(map(_NAME.fullmatch, words)):
-                return delimiter
-    return max(DELIMITERS, key="".join(lines).count)
-
-
-def _filled(record: Record) -> list[str]:
-    return [cell for cell in record.cells if cell.strip()]
-
-
-def _without_titles(start: list[Record], delimiter: str, name: str) -> list[Record]:
-    """Drop the rows of one cell that stand above a header of several."""
-    header_at = next((n for n, record in enumerate(start) if len(_filled(record)) > 1), 0)
-    if header_at == 0:
-        return start
-    titles, header = start[:header_at], start[header_at]
-    is_set_apart = header.line > titles[-1].line + 1 and header_at == 1
-    names = [each for each in titles if _NAME.fullmatch(_filled(each)[0])]
-    if names and not (is_set_apart and all(map(_NAME.fullmatch, _filled(header)))):
-        # One word may be a title, but it may as well be the header of a single column.
+        checked, kept = itertools.tee(_named_cells(sheet))
+        checked_sweep(columns, checked, f"{name}, line")
+        records = list(kept)
+    if not records:
+        raise StowerError(f"{name} has a header, on line {sheet.header.line}, and no rows")
+    if margins.begins_with_units(records):
         raise StowerError(
-            f"{name}, line {header.line}: it has {len(_filled(header))} values, and line "
-            f"{names[0].line} names one column; quote a value that holds {delimiter!r}, or name "
-            f"every column. If line {names[0].line} is a title, put an empty line below it"
+            f"{name}, line {records[0].line}: {records[0].excerpt} may be a row of units; if so, "
+            "delete it, and otherwise move it below another row"
         )
-    return start[header_at:]
+    records = margins.without_totals(records, sheet)
+    for note in sheet.notes:
+        print(f"stower: {printable(note)}", file=sys.stderr)
+    return Sweep(columns, [record.cells for record in records])
 
 
-def _named_cells(
-    header: Record, records: Iterable[Record], delimiter: str, name: str
-) -> Iterator[Record]:
+def _header_score(words: list[str]) -> int:
+    """A row of several names beats a single name, which could be a title."""
+    return min(len(words), 2) if all(map(_NAME.fullmatch, words)) else 0
+
+
+def _check_titles(sheet: Sheet) -> None:
+    """Refuse a line above the header that could itself be the header."""
+    header, width = sheet.header, len(sheet.header.filled)
+    for title in sheet.titles:
+        words = title.filled
+        if words[0].startswith("#") and (len(words) != width or width == 1):
+            continue
+        is_set_apart = header.line > title.line + 1 and len(sheet.titles) == 1
+        if len(words) > 1 or (width == 1 and not is_set_apart):
+            check_columns(words, f"{sheet.name}, line {title.line}")
+        if _NAME.fullmatch(words[0]) and not is_set_apart:
+            raise StowerError(
+                f"{sheet.name}, line {header.line}: it has {width} values, and line {title.line} "
+                f"names one column; quote a value that holds {sheet.delimiter!r}, or name every "
+                f"column. If line {title.line} is a title, put an empty line below it"
+            )
+
+
+def _named_cells(sheet: Sheet) -> Iterator[Record]:
     """Check each row against the header, and leave out the columns that are empty throughout."""
+    header, delimiter, name = sheet.header, sheet.delimiter, sheet.name
     places = [n for n, title in enumerate(header.cells) if title.strip()]
     titles = [header.cells[n] for n in places]
-    for record in records:
+    for record in sheet.rows:
         line, cells = record
         if len(cells) <= places[-1]:
             raise StowerError(
@@ -150,11 +150,13 @@ def _named_cells(
                 f"holds {delimiter!r}"
             )
         values = [cells[n] for n in places]
-        if len(cells) > len(places) and len(_filled(record)) > len(_filled(Record(line, values))):
+        if len(cells) > len(places) and len(record.filled) > len(Record(line, values).filled):
             extra = next(n for n, cell in enumerate(cells) if cell.strip() and n not in places)
             advice = f"name its column, or quote a value that holds {delimiter!r}"
             if extra == 0:
                 advice = "name its column, or leave it out, as pandas does with index=False"
+            elif line == header.line + 1 and _header_score(record.filled):
+                advice += f". If this line is the header, delete line {header.line}"
             raise StowerError(
                 f"{name}, line {line}: cell {extra + 1} has a value, and no name in the header; "
                 f"{advice}"
