@@ -50,4 +50,4 @@ def read_span(text: str) -> float:
         return ((days * 24 + hours) * 60 + minutes) * 60 + rest
     if re.fullmatch(r"[0-9]+:[0-9]{2}", text):
         raise StowerError(f"{text!r} may be hours or minutes; write {text}:00 or 0:{text}")
-    return parse_seconds(text)
+    return parse_seconds(re.sub(r"(?<=[a-z]) ", "", text))

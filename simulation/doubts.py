@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from difflib import get_close_matches
 
 from stower.common.errors import StowerError
-from stower.simulation.columns import Vocabulary
+from stower.simulation.columns import MOMENTS, Vocabulary
 from stower.simulation.table import Table, quoted
 
 _SIZES = ("cpus", "memory", "gpus", "gpu_milli", "gpu_share", "gpu_memory", "flavor")
+_NEAR_OTHER_WORDS = ("nodes", "count", "model")  # These are near notes, account and mode.
 _SIZE_HINTS = {
     "gpus": r"gpu|gres|accel|\bcards?\b",
     "cpus": r"cpu|\bn?cores?\b|\bn?procs?\b|processor|thread",
@@ -33,8 +34,9 @@ _MEANINGS = {
 
 def check_sizes(table: Table, words: Vocabulary) -> None:
     missing = sorted({each.name for each in words.values()} - {*table.titles, *table.declined})
+    misspellable = [name for name in missing if name not in _NEAR_OTHER_WORDS]
     for title in table.unknown:
-        if nearest := get_close_matches(title.lower(), missing, n=1, cutoff=0.8):
+        if nearest := get_close_matches(title.lower(), misspellable, n=1, cutoff=0.8):
             raise StowerError(
                 f"{table.name}: unknown column {title!r}; did you mean {nearest[0]!r}? "
                 f"{_fix(table, nearest[0], title)}"
@@ -78,6 +80,11 @@ def check_times(table: Table) -> None:
             suspects += numbers
         if suspects:
             raise _doubt(table, column, suspects[0])
+    if table.titles.keys() & {*MOMENTS, "duration"} == {"end"}:
+        raise StowerError(
+            f"{table.name}: it says when tasks ended, and not when they began; {table.found}. "
+            f"Give {table.flag} submit=TITLE, or --ignore-times"
+        )
 
 
 def _with_numbers(table: Table) -> list[str]:

@@ -12,11 +12,12 @@ from stower.simulation.table import Row, Table, quoted
 
 DATE_ORDERS = ("dmy", "mdy", "ymd")
 _SPAN = re.compile(
-    r"[0-9][0-9.,' ]*(e[+-]?[0-9]+)?[a-z]*|([0-9.]+[dhms]+)+|([0-9]+-)?[0-9:]+(\.[0-9]+)?", re.I
+    r"[0-9][0-9.,' ]*(e[+-]?[0-9]+)?[a-z]*|([0-9.]+[dhms]+ ?)+|([0-9]+-)?[0-9:]+(\.[0-9]+)?", re.I
 )
 _NUMERIC_DATE = re.compile(
     r"(?<![0-9:])([0-9]{1,4})([-/.]) ?([0-9]{1,2})\2 ?([0-9]{4}|[0-9]{1,2})\b"
 )
+_CLOCK_WITHOUT_COLONS = re.compile(r"(?<=[0-9][ T])[0-9]{1,2}([.-][0-9]{2}){1,2}$")
 _SERIAL_DAYS = range(36526, 54789)  # A spreadsheet numbers the days of 2000 to 2049 so.
 _MOST_SECONDS = 1e11  # A Unix time in seconds stays below this, and one in milliseconds is above.
 _NO_YEAR = datetime(4, 1, 1)
@@ -62,6 +63,9 @@ class Moments:
         return seconds
 
     def _parse_date(self, text: str) -> datetime:
+        if ":" not in text and (clock := _CLOCK_WITHOUT_COLONS.search(text)):
+            # Both parsers would take the minutes of 09.30 for a fraction, and of 09-30 for a zone.
+            text = text[: clock.start()] + re.sub("[.-]", ":", clock[0])
         try:
             return datetime.fromisoformat(text)
         except ValueError:

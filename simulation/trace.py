@@ -102,6 +102,7 @@ def read_trace(
         task.submit = round(task.submit - first, 6)
     if moments:
         _note_missing_times(table, all_tasks)
+    _note_missing_sizes(table)
     _note_similar_users(table)
     return Trace(all_nodes, all_tasks, moments is not None, notes + table.notes)
 
@@ -148,8 +149,7 @@ def _tasks(
             )
     if gangs:
         table.notes.append(
-            f"{table.name}: {plural(gangs, 'job')} on several nodes became gangs, in which each "
-            "node's part of the job counts as a task"
+            f"{table.name}: split {plural(gangs, 'job')} on several nodes into a task for each node"
         )
     return tasks
 
@@ -178,6 +178,16 @@ def _note_missing_times(table: Table, tasks: list[Task]) -> None:
         table.notes.append(
             f"{table.name}: tasks with no duration ({endless}) end only at a time limit"
         )
+
+
+def _note_missing_sizes(table: Table) -> None:
+    for column in ("cpus", "memory"):
+        blanks = [row for row in table.rows if row.is_blank(column) and "flavor" not in row.cells]
+        if 0 < len(blanks) < len(table.rows):
+            table.notes.append(
+                f"{table.name}, line {blanks[0].line}: no {column} given, in "
+                f"{plural(len(blanks), 'row')} in all; they count as asking for none"
+            )
 
 
 def _note_similar_users(table: Table) -> None:

@@ -1,7 +1,7 @@
 """Prints the summary of a simulation as text."""
 
 from stower.cli.base.output import print_table
-from stower.common.text.units import printable, show_money, show_seconds
+from stower.common.text.units import plural, printable, show_money, show_seconds
 from stower.simulation.report import Summary
 
 _TITLES = {"cpus": "CPUs", "memory": "Memory", "gpus": "GPUs"}
@@ -15,8 +15,8 @@ def print_summary(summary: Summary) -> None:
     ]
     counts += [f"{summary[word]} {word}" for word in ("refused", "preemptions") if summary[word]]
     took = f", in {show_seconds(summary['seconds'])}" if timed else ""
-    nodes = f"{summary['nodes']} nodes" + (" and a pool" if summary["pool"] else "")
-    print(f"{summary['tasks']} tasks on {nodes}{took}: {', '.join(counts)}.")
+    nodes = plural(summary["nodes"], "node") + (" and a pool" if summary["pool"] else "")
+    print(f"{plural(summary['tasks'], 'task')} on {nodes}{took}: {', '.join(counts)}.")
     if any((lost := summary["lost_hours"]).values()):
         hours = f"{lost['gpus']:,.1f} GPU-hours and {lost['cpus']:,.1f} CPU-hours"
         print(f"Preemptions threw away {hours} of work.")

@@ -122,7 +122,9 @@ def _check_titles(sheet: Sheet) -> None:
         if words[0].startswith("#") and (len(words) != width or width == 1):
             continue
         is_set_apart = header.line > title.line + 1 and len(sheet.titles) == 1
-        if len(words) > 1 or (width == 1 and not is_set_apart):
+        # In a single column, a header can be told from a value only if the values are no names.
+        has_names_below = any(_header_score(row.filled) for row in sheet.first_rows[:1])
+        if len(words) > 1 or (width == 1 and (has_names_below or not is_set_apart)):
             check_columns(words, f"{sheet.name}, line {title.line}")
         if _NAME.fullmatch(words[0]) and not is_set_apart:
             raise StowerError(

@@ -73,7 +73,8 @@ class Sheet:
         self.header = max(top, key=lambda each: (score(each.filled), len(each.filled) > 1))
         position = top.index(self.header)
         self.titles = top[:position]
-        self.rows = itertools.chain(top[position + 1 :], records)
+        self.first_rows = top[position + 1 :]
+        self.rows = itertools.chain(self.first_rows, records)
         for title in self.titles:
             self.leave_out(title, "a title")
 

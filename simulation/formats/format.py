@@ -1,5 +1,6 @@
 """What we need to know of a format whose files are tables with a header."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,4 +18,4 @@ class Format(NamedTuple):
 
 def keep_within_limit(cells: dict[str, str], duration: float, limit: float) -> None:
     """Set a task's time limit. A job that outran its limit still runs as long as it did."""
-    cells["time_limit"] = f"{max(limit, duration):.0f}s"
+    cells["time_limit"] = f"{math.ceil(max(limit, duration))}s"

@@ -30,6 +30,7 @@ def test_any_encoding_and_line_end(saved, encoding, newline):
     [
         pytest.param("LR;seed\n1e-4;007\n0,5;=A1", id="semicolons"),
         pytest.param("LR\tseed\n1e-4\t007\n0,5\t=A1", id="tabs"),
+        pytest.param("LR|seed\n1e-4|007\n0,5|=A1", id="bars"),
         pytest.param("sep=|\nLR|seed\n1e-4|007\n0,5|=A1", id="a named delimiter"),
         pytest.param("\n;\nLR;seed\n\n1e-4;007\n;\n0,5;=A1\n;\n", id="empty rows"),
         pytest.param(";LR;;seed;;\n;1e-4;;007;;\n;0,5;;=A1", id="empty columns"),
@@ -49,12 +50,31 @@ def test_a_file_reads_like_a_clean_one(saved, text):
         ('A,B\n" x ","say ""hi""\nagain"\n', [[" x ", 'say "hi"\nagain']]),
         ('A,B\n,5" disk\n', [["", '5" disk']]),
         ("A\nsmall\n\nlarge one\n", [["small"], ["large one"]]),
+        ("A\nls;\ncat x | wc -l\n", [["ls;"], ["cat x | wc -l"]]),
+        ("A,B\n1,echo 'a';'b'|c\n", [["1", "echo 'a';'b'|c"]]),
+        ("OP,N\nmin,1\nsum,7\n", [["min", "1"], ["sum", "7"]]),
+        ('A,B\n02/03/26,"1,200"\n', [["02/03/26", "1,200"]]),
         ("A;\n0,5;\n", [["0,5"]]),
         ("A,B\nx;y;z,1\n", [["x;y;z", "1"]]),
     ],
 )
-def test_values_stay_as_they_are(saved, text, rows):
+def test_values_stay_as_they_are(saved, text, rows, capsys):
     assert read_csv(saved(text)).rows == rows
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("Our sweep\nA,B,C\na,1,x\nb,2,y\n", "line 1: left out 'Our sweep' as a title"),
+        ("# By Ann, March\nA,B,C\na,1,x\nb,2,y\n", "line 1: left out '# By Ann March' as a"),
+        ("A,B,C\na,1,x\nb,2,y\nTotal,3,\n", "line 4: left out 'Total 3' as a row of totals"),
+        ("```\nA,B,C\na,1,x\nb,2,y\n```\n", "line 1: left out '```' as markup, and 1 more"),
+    ],
+)
+def test_no_line_is_left_out_silently(saved, text, note, capsys):
+    assert read_csv(saved(text)) == Sweep(["A", "B", "C"], [["a", "1", "x"], ["b", "2", "y"]])
+    assert note in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -66,9 +86,14 @@ def test_values_stay_as_they_are(saved, text, rows):
         ("A,B\n1,2\n3\n", "line 3: it has 1 cell and the header 2"),
         ("A,B\n0,5,2\n", "line 2: cell 3 has a value, and no name"),
         (",A,B\n0,1,2\n", "line 2: cell 1 has a value, and no name"),
-        ("A\n0,5\n", "line 2: it has 2 values, and line 1 names one column"),
+        ("A\n0,5\n", "line 2: the header names one column"),
+        ("learning rate\n\nsmall\nlarge\n", "line 1: 'learning rate' cannot be"),
+        ("# A,B\nx,y\nz,w\n", "line 1: '# A' cannot be"),
+        ("Sizes,,Times\nA,B,C\n1,2,3\n", "line 2: .* If this line is the header, delete line 1"),
+        ("A,B\n-,GB\n1,2\n", "line 2: '- GB' may be a row of units"),
+        ("OP,N\nmin,1\nmax,2\nsum,3\n", "line 4: 'sum 3' may be a row of totals"),
+        ("A,B,C\na,1,x\nb,2,y\nTotal,4,\n", "line 4: 'Total 4' may be a row of totals"),
         ("A\nx,y\nz,w\n", "line 2: it has 2 values, and line 1 names one column"),
-        ("A\nls;\n", "line 2: the header names one column"),
         ("A,B,A\n1,2,3\n", "line 1: two columns are named A"),
         ("learning rate,B\nx,y\n", "line 1: 'learning rate' cannot be .* write learning_rate"),
         ("0.1,32\n0.2,64\n", "is the header missing"),
