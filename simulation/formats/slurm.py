@@ -95,7 +95,7 @@ def _rewrite(row: Row, table: Table) -> None:
     cells = row.cells
     tres: dict[str, str] = {}
     for field in ("req_tres", "alloc_tres"):
-        tres |= row.get(field, _read_tres, {})
+        tres |= row.get(field, _read_tres, dict[str, str]())
     for column in ("cpus", "nodes"):
         for field in _FALLBACKS[column]:
             if count := row.get(field, _read_count, 0):
