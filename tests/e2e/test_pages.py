@@ -42,7 +42,7 @@ COVERED_BY = {
     "quickstart": ".ci/packages tests/e2e/test_engines.py",
     "reference": ".ci/packages",
     "shared-data": "tests/e2e/test_shared_data.py",
-    "slurm": "",  # Its block has Slurm's own commands.
+    "slurm": "tests/e2e/test_simulate.py",  # No test runs Slurm's own commands.
     "suspending": "tests/e2e/test_suspension.py",
     "sweeps": "tests/cores/test_retries.py",
     "systemd": "tests/e2e/test_manual.py",
