@@ -8,8 +8,8 @@ from stower.common.api.client import Api
 
 # These are the fields of a run, in the order in which the cluster sends them.
 FIELDS = (
-    "id name user project array index gang job run attempt image cpus memory gpus node created_at "
-    "queued_at started_at finished_at seconds exit_code outcome error suspended_seconds "
+    "id name user project array index gang gang_size job run attempt image cpus memory gpus node "
+    "created_at queued_at started_at finished_at seconds exit_code outcome error suspended_seconds "
     "gpu_memory cpus_mean cpus_peak memory_mean memory_peak gpus_mean gpus_peak gpu_memory_mean "
     "gpu_memory_peak gpu_joules"
 ).split()

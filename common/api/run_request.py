@@ -208,7 +208,7 @@ def is_array(values: Values) -> bool:
     return any(values.get(option.keyword) is not None for option in ARRAY_OPTIONS)
 
 
-def _sweep_fields(values: Values) -> tuple[Json, int | None]:
+def _sweep_fields(values: Values, on_note: Callable[[str], object]) -> tuple[Json, int | None]:
     """Return what a sweep adds to the request, and the array's size."""
     given = [each.flags for each in ARRAY_OPTIONS if values.get(each.keyword) is not None]
     if len(given) > 1:
@@ -223,12 +223,14 @@ def _sweep_fields(values: Values) -> tuple[Json, int | None]:
     sweep = values[keyword]
     if not isinstance(sweep, sweeps.Sweep):
         sweep = read(None if sweep == "-" else Path(sweep))
+    for note in sweep.notes:
+        on_note(note)
     return {sweeps.FIELD: {"Columns": sweep.columns, "Rows": sweep.rows}}, len(sweep.rows)
 
 
-def container_config(values: Values) -> Json:
+def container_config(values: Values, on_note: Callable[[str], object] = lambda _: None) -> Json:
     """Return the body of the request that creates the container, or the array."""
-    sweep_fields, count = _sweep_fields(values)
+    sweep_fields, count = _sweep_fields(values, on_note)
     ports: dict[str, list[Json]] = {}
     for port, binding in values.get("publish", ()):
         ports.setdefault(port, []).append(binding)
@@ -261,7 +263,7 @@ def post_request(
     connection: Connection, path: str, values: Values, on_progress: Callable[[str], object]
 ) -> Any:
     """Post the request that the values come to, with a pull of its image if that is needed."""
-    config = container_config(values)
+    config = container_config(values, on_progress)
     query = {name: values.get(name) for name in ("name", "platform", "count")}
     pull = values.get("pull") or "missing"
     if uploads := values.get("upload"):

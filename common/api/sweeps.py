@@ -2,7 +2,6 @@
 
 import itertools
 import re
-import sys
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -10,7 +9,7 @@ from typing import NamedTuple
 from stower.common.errors import StowerError
 from stower.common.text.files import open_text
 from stower.common.text.sheets import Record, Sheet, limited_lines
-from stower.common.text.units import plural, printable
+from stower.common.text.units import plural
 
 LARGEST_ARRAY = 100_000
 MOST_COLUMNS = 256
@@ -25,6 +24,7 @@ _NOT_UTF8 = re.compile("[\ud800-\udfff]")  # Python reads such a file name with 
 class Sweep(NamedTuple):
     columns: list[str]
     rows: list[list[str]]
+    notes: tuple[str, ...] = ()  # These name the lines of its file that were left out.
 
 
 def checked_sweep(columns: Sequence[str], records: Iterable[Record], source: str) -> Sweep:
@@ -78,10 +78,7 @@ def read_lines(path: Path | None) -> Sweep:
 
 
 def read_csv(path: Path | None) -> Sweep:
-    """Read a file for `--each`. None stands for standard input.
-
-    Each row becomes a job, so standard error is told of every line that is left out.
-    """
+    """Read a file for `--each`. None stands for standard input."""
     from stower.common.text import margins  # Importing this late lets other runs start faster.
 
     name = str(path or "standard input")
@@ -104,9 +101,7 @@ def read_csv(path: Path | None) -> Sweep:
             "delete it, and otherwise move it below another row"
         )
     records = margins.without_totals(records, sheet)
-    for note in sheet.notes:
-        print(f"stower: {printable(note)}", file=sys.stderr)
-    return Sweep(columns, [record.cells for record in records])
+    return Sweep(columns, [record.cells for record in records], tuple(sheet.notes))
 
 
 def _header_score(words: list[str]) -> int:

@@ -23,7 +23,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 WITHOUT_SET_UP = """
     quickstart slurm using code sweeps pipelines distributed notebook placement suspending history
     volumes python operating systemd lab reservations watching failures sites pool security
-    isolation frameworks replay
+    isolation frameworks replay simulating
 """.split()
 # An `sh` block needs what a page's shell lacks, such as a real image, a terminal or a cloud. These
 # tests cover what such blocks show.

@@ -1,12 +1,10 @@
 """`stower simulate`, as a command."""
 
 import json
-import re
 
 import pytest
 
-from tests.support.cluster import processes_in
-from tests.support.tools import ROOT, environment, one_line, run
+from tests.support.tools import one_line, run
 
 NODES = "name,cpus,memory,gpus\na,8,16g,2\nb,4,8g,0\n"
 TASKS = (
@@ -132,21 +130,3 @@ def test_the_columns_of_nodes_can_be_named(simulate):
     nodes = "name,Slots,Size,gpus\na,8,16,2\nb,4,8,0\n"
     options = ("--node-column=cpus=Slots", "--node-column=memory_gb=Size")
     assert simulate(nodes, TASKS, *options).placements == PLACED
-
-
-def test_the_guide_shows_what_its_commands_print(tmp_path):
-    """One of them replays the history of a real cluster. In the page, `...` stands for any text."""
-    page = (ROOT / "docs/simulating.md").read_text()
-    session = "".join(re.findall(r"```console\n(.*?)```", page, re.DOTALL))
-    command = re.compile(r"^\$ ((?:.*\\\n)*.*\n(?:> .*\n)*)", re.MULTILINE)
-    script = "exec 2>&1\n" + "".join(command.findall(session)).replace("\n> ", "\n")
-    try:
-        env = environment(STOWER_DIR=f"{tmp_path}/state")
-        printed = run("bash", "-c", script, env=env, cwd=tmp_path).stdout
-    finally:
-        for process in processes_in(tmp_path):
-            process.kill()
-    lines = [line for line in printed.splitlines() if not line.startswith("stower: Queued")]
-    for shown, line in zip(command.sub("", session).splitlines(), lines, strict=True):
-        certain = re.split(r"\.\.\.| 0\.\ds.*", shown)  # Tenths of a second come from real jobs.
-        assert re.fullmatch(".*".join(map(re.escape, certain)), line), (shown, line)

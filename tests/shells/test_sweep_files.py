@@ -58,9 +58,9 @@ def test_a_file_reads_like_a_clean_one(saved, text):
         ("A,B\nx;y;z,1\n", [["x;y;z", "1"]]),
     ],
 )
-def test_values_stay_as_they_are(saved, text, rows, capsys):
-    assert read_csv(saved(text)).rows == rows
-    assert capsys.readouterr().err == ""
+def test_values_stay_as_they_are(saved, text, rows):
+    sweep = read_csv(saved(text))
+    assert (sweep.rows, sweep.notes) == (rows, ())
 
 
 @pytest.mark.parametrize(
@@ -72,9 +72,10 @@ def test_values_stay_as_they_are(saved, text, rows, capsys):
         ("```\nA,B,C\na,1,x\nb,2,y\n```\n", "line 1: left out '```' as markup, and 1 more"),
     ],
 )
-def test_no_line_is_left_out_silently(saved, text, note, capsys):
-    assert read_csv(saved(text)) == Sweep(["A", "B", "C"], [["a", "1", "x"], ["b", "2", "y"]])
-    assert note in capsys.readouterr().err
+def test_no_line_is_left_out_silently(saved, text, note):
+    columns, rows, notes = read_csv(saved(text))
+    assert (columns, rows) == (["A", "B", "C"], [["a", "1", "x"], ["b", "2", "y"]])
+    assert note in " ".join(notes)
 
 
 @pytest.mark.parametrize(

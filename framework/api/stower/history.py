@@ -116,6 +116,7 @@ def _view(record: RunRecord) -> Json:
         "array": record.array,
         "index": record.index if record.array else None,
         "gang": record.gang,
+        "gang_size": record.gang_size or None,
         "job": record.job,
         "run": record.number,
         "attempt": record.attempt,
