@@ -4,6 +4,7 @@ import contextlib
 import functools
 import socket
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +14,7 @@ from stower.common.api.reconnecting import Connection, Outage
 from stower.common.docker.frames import NOTE, STARTED
 from stower.common.errors import StowerError
 
+_POLL_SECONDS = 1
 _REMOVAL_SECONDS = 5  # Another client's unread stream holds up `run --rm` this long.
 
 
@@ -33,13 +35,19 @@ def start(connection: Connection, container: str) -> None:
 def _start(connection: Connection, container: str, may_have_started: bool) -> None:
     api = connection.api
     if may_have_started:
-        found = api.call("GET", container_path(container, "json"))
+        while _is_start_awaited(found := api.call("GET", container_path(container, "json"))):
+            time.sleep(_POLL_SECONDS)  # Another start could run it twice, if it had just ended.
         if found["Stower"]["Phase"] != "created":
             return
     try:
         api.call("POST", container_path(container, "start"))
     except ApiError as error:
         raise StartError(str(error)) from None
+
+
+def _is_start_awaited(inspection: dict[str, Any]) -> bool:
+    is_asked = inspection["Config"]["Labels"].get("stower.wait-for-start") == "true"
+    return is_asked and inspection["Stower"]["Phase"] in ("queued", "launching")
 
 
 class _Input:

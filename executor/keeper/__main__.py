@@ -10,7 +10,7 @@ import threading
 
 from stower.executor.keeper import OWN_FAILURE, READY
 from stower.executor.keeper.child import Child, StartError
-from stower.executor.keeper.orphans import adopt_orphans
+from stower.executor.keeper.orphans import Orphans
 from stower.executor.keeper.run import AlreadyRunning, Run
 
 _STACK_BYTES = 256 << 10
@@ -19,6 +19,7 @@ _STACK_BYTES = 256 << 10
 class Keeper:
     def __init__(self) -> None:
         self._children: set[Child] = set()
+        self._orphans = Orphans()
         self._answering = threading.Lock()
 
     def serve(self) -> None:
@@ -40,7 +41,7 @@ class Keeper:
         failure = ""
         with contextlib.ExitStack() as resources:
             try:
-                run = Run(folder, env, resources)
+                run = Run(folder, env, self._orphans, resources)
             except AlreadyRunning:
                 pass
             except StartError as error:
@@ -64,7 +65,6 @@ class Keeper:
 
 def main() -> None:
     os.setsid()
-    adopt_orphans()
     os.chdir("/")
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

@@ -11,8 +11,6 @@ import threading
 import time
 from typing import Any
 
-from stower.executor.keeper.orphans import adopt_orphans, kill_orphans
-
 # The keeper raises its own limit on open files, and gives each process the limit that it had.
 _OPEN_FILES = resource.getrlimit(resource.RLIMIT_NOFILE)
 _IGNORED_SIGNALS = (signal.SIGPIPE, signal.SIGXFSZ, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP)
@@ -96,7 +94,6 @@ class Child:
 
     def _become(self, spec: dict[str, Any], env: dict[str, str], streams: list[int]) -> None:
         os.setsid()
-        adopt_orphans()
         set_priorities(os.getpid(), spec.get("niceness", 0), spec.get("oom_score_adj", 0))
         for number, descriptor in enumerate(streams):
             os.dup2(descriptor, number)
@@ -104,6 +101,7 @@ class Child:
             fcntl.ioctl(0, termios.TIOCSCTTY, 0)
         for ignored in _IGNORED_SIGNALS:
             signal.signal(ignored, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
         resource.setrlimit(resource.RLIMIT_NOFILE, _OPEN_FILES)
         os.chdir(spec["cwd"])
         os.execvpe(spec["argv"][0], spec["argv"], env)
@@ -149,7 +147,6 @@ class Child:
             self._stdin = None
         if self.pid:
             os.waitpid(self.pid, 0)
-            kill_orphans()
 
 
 def _explain(error: Exception, program: str, env: dict[str, str], cwd: str) -> str:

@@ -10,6 +10,7 @@ import time
 from stower.executor.keeper.child import Child, StartError
 from stower.executor.keeper.commands import CommandSocket
 from stower.executor.keeper.log import Log, record_output
+from stower.executor.keeper.orphans import JOB_VARIABLE, Orphans
 
 _STATE_BYTES = 256
 
@@ -21,7 +22,9 @@ class AlreadyRunning(Exception):
 class Run:
     """`resources` gets all that the run opens. Close it when the run is over, or has failed."""
 
-    def __init__(self, path: str, env: dict[str, str], resources: contextlib.ExitStack) -> None:
+    def __init__(
+        self, path: str, env: dict[str, str], orphans: Orphans, resources: contextlib.ExitStack
+    ) -> None:
         # A descriptor keeps meaning this folder, even if another takes its name. It also makes
         # the path short enough for a socket.
         descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
@@ -35,6 +38,10 @@ class Run:
         # The lock goes before the socket closes, since the executor may then start the next run.
         resources.callback(fcntl.flock, self._lock_file, fcntl.LOCK_UN)
         log = resources.enter_context(contextlib.closing(Log(self._folder, self._ended)))
+        job = spec["container"]
+        orphans.run_begins(job)
+        resources.callback(orphans.run_ended, job)
+        env = env | {JOB_VARIABLE: job}
         self.child = resources.enter_context(contextlib.closing(Child(spec, env)))
         self._state = {"started_at": self.child.started_at, "pid": self.child.pid}
         arguments = (self.child.outputs, log, self._ended)

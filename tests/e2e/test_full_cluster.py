@@ -67,6 +67,8 @@ def test_a_label_declines_the_default_and_an_array_refuses_to_wait(cluster, clie
     labels = {"stower.user": "hub", "stower.wait-for-start": "false"}
     job = client.containers.run("busybox", "true", labels=labels, detach=True)
     assert is_queued(cluster, job.id)
+    later = {"stower.user": "hub", "stower.not-before": "8h"}
+    assert is_queued(cluster, client.containers.run("busybox", labels=later, detach=True).id)
     refused = cluster.stower("run", "--count=2", "--wait-for-start", "host", "true", status=125)
     assert "cannot go with an array" in refused.stderr
 
@@ -83,6 +85,22 @@ def test_a_client_that_gives_up_leaves_nothing_in_the_queue(cluster, client):
     with pytest.raises(requests.exceptions.ReadTimeout):
         job.start()
     until(lambda: cluster.inspect("job")["State"]["Error"] == "stopped before it started")
+
+
+def test_a_start_that_waits_fails_if_its_container_is_removed(cluster, client):
+    job = client.containers.create("busybox", "true", name="job", labels=WAITS)
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(job.start)
+        until(lambda: is_queued(cluster, "job"))
+        cluster.stower("rm", "-f", "job")
+        assert "removed before it started" in str(pending.exception(60))
+
+
+def test_a_follower_of_the_log_learns_why_a_launch_has_failed(cluster, client):
+    job = client.containers.run("busybox", "nosuch", detach=True)
+    log = job.logs(stream=True, follow=True)
+    cluster.stower("rm", "-f", "filler")
+    assert b"".join(log).count(b"executable file not found") == 1
 
 
 def test_every_client_learns_why_a_launch_has_failed(cluster, client):

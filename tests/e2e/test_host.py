@@ -105,9 +105,20 @@ def test_a_process_that_leaves_its_session_ends_with_its_own_job(cluster):
         script = "(setsid sh -c 'setsid sleep 99 & echo $!; wait' &); exec sleep 99"
         cluster.stower("run", "-d", f"--name={name}", "host", "sh", "-c", script)
         children[name] = int(until(lambda name=name: cluster.stower("logs", name).stdout))
+    daemon = "setsid sleep 99 > /dev/null 2>&1 & until grep -q sleep /proc/$!/comm; do :; done"
+    of_exec = int(cluster.stower("exec", "b", "sh", "-c", f"{daemon}; echo $!").stdout)
     cluster.stower("stop", "a")
     until(lambda: not psutil.pid_exists(children["a"]))
-    assert alive(children["b"])
+    assert alive(children["b"]) and alive(of_exec)
+    cluster.stower("stop", "b")
+    until(lambda: not psutil.pid_exists(of_exec))
+
+
+def test_a_job_is_not_given_its_orphans_and_none_stays_a_zombie(cluster):
+    script = "sh -c 'true & echo $!'; exec sleep 99"
+    cluster.stower("run", "-d", "--name=a", "host", "sh", "-c", script)
+    orphan = int(until(lambda: cluster.stower("logs", "a").stdout))
+    until(lambda: not psutil.pid_exists(orphan))
 
 
 def test_a_process_sees_only_its_own_gpus(cluster):
@@ -259,8 +270,8 @@ def test_the_keeper_is_left_with_nothing_of_runs_that_have_ended_or_failed_to_st
     def holdings():
         return (keeper.num_fds(), keeper.num_threads(), len(keeper.children()))
 
-    # Beside the main thread, a run has three, and one more once the executor awaits its exit.
-    until(lambda: keeper.num_threads() == 5)
+    # The keeper has two threads. A run has three, and one more once the executor awaits its exit.
+    until(lambda: keeper.num_threads() == 6)
     before = holdings()
     cluster.stower("run", "--rm", "--count=20", "host", "echo", "out")
     cluster.stower("run", "--rm", "-i", "host", "cat", input="in")

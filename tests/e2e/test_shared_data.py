@@ -299,9 +299,10 @@ def test_who_is_who(cluster, ann, top, both_engines):
 
 
 def test_a_read_only_container_has_its_users_groups_and_no_others(ann, top):
-    script = "id -u; id -G; cat /data/team.txt; touch /work/made; touch /tmp/x || echo read-only"
-    said = ann.docker("run", "--rm", "--read-only", *binds(top), "busybox", "sh", "-c", script)
-    assert said.stdout.splitlines() == ["1001", "100 200", "for the team", "read-only"]
+    script = "id -u; id -G; cat /data/team.txt; touch /work/made /v/new /tmp/x 2>&1 | cut -d: -f2"
+    options = ["--rm", "--read-only", "-v", "/v", *binds(top)]
+    said = ann.docker("run", *options, "busybox", "sh", "-c", script)
+    assert said.stdout.splitlines() == ["1001", "100 200", "for the team", " /tmp/x"]
     link = {"type": tarfile.SYMTYPE, "linkname": "odd"}
     for files, words in [
         ({"etc/group": "root:x:0:\n 200:x:0:\n"}, "a group named ' 200'"),

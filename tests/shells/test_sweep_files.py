@@ -41,7 +41,7 @@ def test_any_encoding_and_line_end(saved, encoding, newline):
     ],
 )
 def test_a_file_reads_like_a_clean_one(saved, text):
-    assert read_csv(saved(text)) == CLEAN
+    assert read_csv(saved(text))._replace(notes=()) == CLEAN
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,10 @@ Nothing can be written into a read-only container. The engine is then given the 
 image with a group whose name could be taken for one of them is refused.
 """
 
+import contextlib
 import grp
 import io
+import os
 import re
 import tarfile
 from collections.abc import Sequence
@@ -50,6 +52,15 @@ def check_group_file(text: str, account: Account) -> None:
                 f"the image has a group named {name[:80]!a}, which is like a number of one of "
                 f"{account.name}'s groups; with shared data, run this image without --read-only"
             )
+
+
+def take_from_root(folders: Sequence[str], account: Account) -> None:
+    """Give the user those of the node's folders that are root's. This blocks."""
+    for folder in folders:
+        # An executor that runs in a container may not see the engine's volumes.
+        with contextlib.suppress(FileNotFoundError):
+            if not os.lstat(folder).st_uid:
+                os.lchown(folder, account.uid, account.gids[0])
 
 
 def group_names(account: Account) -> dict[int, str]:

@@ -21,7 +21,7 @@ from stower.common.docker.container_paths import absolute
 from stower.common.docker.shared_data import bind_at
 from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, Request, Response
-from stower.common.model.protocol import Fault, Node
+from stower.common.model.protocol import Account, Fault, Node
 from stower.common.runtime.waiting import Reactor, in_new_thread, spawn, to_the_end
 from stower.executor.core.events import PathsObserved, Prepare
 from stower.executor.runtimes import LaunchError, Report
@@ -136,9 +136,7 @@ class Binds:
                     "with shared data, only root may be able to write to an image's /"
                 )
             if found["HostConfig"]["ReadonlyRootfs"]:
-                if link := await files.first_link(["/etc/group"]):
-                    raise LaunchError(f"with shared data and --read-only, {link} cannot be a link")
-                account_files.check_group_file(await files.text("/etc/group"), account)
+                await self._prepare_read_only(files, account, bind_config.volumes_of(found))
                 return
             own = {} if bind_at(data.binds, home) else {home: 0o755}
             for volume in bind_config.volumes_of(found):  # A new volume is root's.
@@ -156,6 +154,16 @@ class Binds:
             )
             now = self._reactor.seconds()
             await files.unpack(account_files.archive_of(passwd, group, own, account, now))
+
+    async def _prepare_read_only(
+        self, files: ContainerFiles, account: Account, volumes: list[Json]
+    ) -> None:
+        """An engine writes nothing into such a container, not even the owner of a volume's top."""
+        if link := await files.first_link(["/etc/group"]):
+            raise LaunchError(f"with shared data and --read-only, {link} cannot be a link")
+        account_files.check_group_file(await files.text("/etc/group"), account)
+        tops = [each["Source"] for each in volumes if each["RW"] and each["Driver"] == "local"]
+        await in_new_thread(self._reactor, lambda: account_files.take_from_root(tops, account))
 
     # Starting.
 

@@ -109,6 +109,8 @@ class DockerRoutes:
                 found = await fetch(self._engine.request, request.again())
                 found["Image"] = inspection.image_id(found)
                 return Response.of(bridge.shown_on_bridge(found, self._networks.bridge_id))
+            if action == "logs":
+                return await self._logs(request, engine_id)
             if action == "archive":
                 return await (await self._binds.serve_archive(container, request)).checked()
             if action == "exec":
@@ -116,14 +118,17 @@ class DockerRoutes:
             response = await (await self._engine.request(request)).checked()
         except HttpError as error:  # The engine's id means nothing to the caller.
             raise HttpError(error.status, str(error).replace(engine_id, container)) from None
-        if action == "logs":
-            found = await self._engine.call("GET", f"/containers/{engine_id}/json")
-            if rotation.may_lack_start(found):
-                response.headers[ROTATED_HEADER] = "1"
         if action.endswith(("attach", "/start")):
             response.body = self._unless_engine_died(response.body)
         if action == "attach" and request.flag("stderr"):
             response.body = await self._with_warnings(container, response.body)
+        return response
+
+    async def _logs(self, request: Request, engine_id: str) -> Response:
+        found = await self._engine.call("GET", f"/containers/{engine_id}/json")
+        response = await (await self._engine.request(request)).checked()
+        if rotation.may_lack_start(found):
+            response.headers[ROTATED_HEADER] = "1"
         return response
 
     async def _with_warnings(self, container: str, output: Body) -> Body:

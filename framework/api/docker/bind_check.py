@@ -18,7 +18,7 @@ _NODES_AT_A_TIME = 16
 
 
 async def check_binds(context: RequestContext, spec: Spec, host: dict[str, Any]) -> None:
-    """Raise if every node says that it cannot make the binds. Any doubt lets the container pass."""
+    """Raise if every node that is there says that it cannot make the binds."""
     # An engine makes the source of a `-v` that is missing, so only those of `--mount` matter.
     mounts = [each for each in host.get("Mounts") or () if each.get("Type") == "bind"]
     if not (mounts or spec.shared_data) or not context.abilities.has(Feature.SHARED_DATA):

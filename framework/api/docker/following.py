@@ -12,7 +12,7 @@ from stower.common.http.exchange import Body, HttpError, OutputGapError, Request
 from stower.common.model.protocol import HOST
 from stower.common.model.values import replace
 from stower.common.runtime.waiting import sleep
-from stower.framework.api.docker.attempts import AttemptReader
+from stower.framework.api.docker.attempts import AttemptReader, awaits_run
 from stower.framework.api.docker.client_input import ClientInput
 from stower.framework.api.docker.output_notes import has_tty, note_for
 from stower.framework.api.docker.wait import ending_of
@@ -65,6 +65,7 @@ class Follower:
             self.cursor = Cursor(container.status.last_attempt_with_logs)
             self._goes_on = self._goes_on and self.cursor.attempt == container.status.attempt
         self._input = None
+        self._awaits_logs = not is_attach and awaits_run(container.status)
         self._task_at_arrival = container.status.task
         # Each launch waits for the attached clients that the core has been told of.
         self._expected = request.scope.enter_context(contextlib.ExitStack())
@@ -204,7 +205,8 @@ class Follower:
                 cause = views.without_keys(status.launch_error)
                 return self._note(f"{self._container.name} did not start: {cause}") + end
             return end
-        if self._ending and self._ending.action == "die" and not has_run:
+        has_died_unrun = self._ending and self._ending.action == "die" and not has_run
+        if has_died_unrun or (self._awaits_logs and status.launch_error):
             # Its user was told that the start had succeeded, and has no other way to learn why not.
             return self._note(views.without_keys(status.error))
         return b""

@@ -5,6 +5,7 @@ import contextlib
 from twisted.internet.defer import CancelledError
 
 from stower.common.http.exchange import HttpError, Response
+from stower.framework.api.docker.attempts import awaits_run
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import job_options
 from stower.framework.api.translate.views import without_keys
@@ -12,15 +13,11 @@ from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import StartContainer, StopContainer
 
 
-def has_yet_to_run(container: ContainerView) -> bool:
-    return container.status.is_starting and not container.status.hidden
-
-
 async def until_started(context: RequestContext, container: ContainerView) -> None:
     """Return once the container runs, or has ended with or without a run."""
     with contextlib.ExitStack() as scope:
         notices = context.app.watchers.watch(container, scope)
-        while has_yet_to_run(container):
+        while awaits_run(container.status):
             notice = await anext(notices, None)
             if notice is None or notice.action == "start":
                 return
@@ -32,7 +29,7 @@ async def ask_to_start(
     """Give the command. With `stower.wait-for-start`, answer only once the container runs."""
     if not job_options.waits_for_start(container.spec, context.settings):
         return await context.ask(command)
-    is_own_start, last_result = not has_yet_to_run(container), container.status.result
+    is_own_start, last_result = not awaits_run(container.status), container.status.result
     try:
         response = await context.ask(command)
         await until_started(context, container)
@@ -42,6 +39,8 @@ async def ask_to_start(
             context.app.submit(StopContainer(container.id))
         raise
     status, result = container.status, container.status.result
+    if status.hidden and status.is_starting:
+        raise HttpError(409, f"container {container.name} was removed before it started")
     if status.is_at_rest and result and result != last_result and not result.started_at:
         raise HttpError(500, without_keys(result.error))
     return response

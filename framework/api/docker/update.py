@@ -27,7 +27,7 @@ _RESOURCES = ("blkio", "cpu", "nanocpus", "memory", "kernelmemory", "pidslimit",
 async def update(context: RequestContext, request: Request, reference: str) -> Response:
     container, body = context.find(reference), await request.json()
     given = forms.read(body, forms.Limits).RestartPolicy
-    warnings = create.normalize_limits(body)
+    size_notes = tuple(warnings := create.normalize_limits(body))
     changes = {name: value for name, value in body.items() if forms.is_set(value)}
     for name in [name for name in changes if not name.lower().startswith(_RESOURCES)]:
         del changes[name]  # Some clients send a container's whole HostConfig back.
@@ -41,7 +41,7 @@ async def update(context: RequestContext, request: Request, reference: str) -> R
             changes = _with_swap_lowered(container, changes)
         spec = _changed(container, changes)
         if spec.resources != container.spec.resources:
-            spec = replace(spec, size_notes=tuple(warnings))
+            spec = replace(spec, size_notes=size_notes)
         if context.user is not None:
             _check_powers(context, spec, changes)
         if given and given.Name:

@@ -108,8 +108,9 @@ def asks_to_wait_for_start(labels: Mapping[str, str]) -> bool | None:
 def waits_for_start(spec: Spec, settings: FrameworkSettings) -> bool:
     if (asked := asks_to_wait_for_start(spec.labels)) is not None:
         return asked
-    # A gang's first member would wait for the others, which its client has yet to start.
-    return spec.user in settings.wait_for_start and not spec.gang
+    # Such a job is meant to wait, perhaps for others that its client has yet to start.
+    is_meant_to_wait = spec.gang or spec.dependencies or spec.not_before
+    return spec.user in settings.wait_for_start and not is_meant_to_wait
 
 
 def flavor(settings: FrameworkSettings, name: str) -> Flavor:

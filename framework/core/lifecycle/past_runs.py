@@ -60,9 +60,8 @@ class PastRuns:
                 self._take_run(container, node, run)
                 return container
             if is_its_place and run.removed_at and status.unverified:
-                self._lifecycle.removals.forget(
-                    container
-                )  # Its user has removed it, with no further run.
+                # Its user has removed it, with no further run.
+                self._lifecycle.removals.forget(container)
                 return None
             if owner is container and not (status.node or run.removed_at or run.started_at):
                 self._bind(container, node)  # Its files were put on the node, as for `docker cp`.

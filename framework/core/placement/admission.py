@@ -130,7 +130,8 @@ def check_runnable(view: Overlay, alike: list[Container], starting: bool = False
         raise Refusal(Code.CONFLICT, f"{first.status.broken_link}; create {first.name} again")
     need = Requirements.of(first)
     if reason := conflict(view, need) or why_never(resolve(view, need, first), view.state.ledger):
-        raise Refusal(Code.INVALID, with_notes(reason, spec.size_notes))
+        is_about_size = str(spec.resources) in reason
+        raise Refusal(Code.INVALID, with_notes(reason, spec.size_notes if is_about_size else ()))
     check_mounts(view, first)
     together = [first]
     if spec.gang is not None:
