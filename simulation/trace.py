@@ -12,7 +12,7 @@ from stower.common.model.values import replace
 from stower.common.text.units import parse_int, plural
 from stower.framework.core.model.option_values import Gang
 from stower.framework.core.model.spec import Spec
-from stower.simulation import doubts
+from stower.simulation import unknown_columns
 from stower.simulation.amounts import read_span
 from stower.simulation.columns import (
     MOMENTS,
@@ -23,10 +23,10 @@ from stower.simulation.columns import (
     squashed,
 )
 from stower.simulation.formats.reading import read_node_table, read_task_table
-from stower.simulation.moments import Moments
 from stower.simulation.nodes import nodes_of
 from stower.simulation.specs import specs_of
 from stower.simulation.table import MOST_ROWS, Choices, Row, Table
+from stower.simulation.timestamps import Timestamps
 
 _SPEC_COLUMNS = {
     *"cpus memory memory_per_node gpus gpu_milli model nodes labels".split(),
@@ -85,30 +85,30 @@ def read_trace(
     table = read_task_table(tasks, hints.task_columns)
     _check(table, TASK_COLUMNS)
     if any(node.capacity.milli_gpus for node in all_nodes):
-        doubts.check_gpus(table)
-    moments = None
+        unknown_columns.check_gpus(table)
+    timestamps = None
     if not ignore_times:
-        doubts.check_times(table)
+        unknown_columns.check_times(table)
         if not table.titles.keys().isdisjoint(("submit", "duration", "end")):
-            moments = Moments(table, hints.date_order)
-    if hints.date_order and not moments:
+            timestamps = Timestamps(table, hints.date_order)
+    if hints.date_order and not timestamps:
         table.notes.append(f"{table.name} has no date that needs --date-order")
     widest = max((node.capacity.milli_cpus for node in all_nodes), default=None)
-    all_tasks = _tasks(table, settings, moments, widest if table.jobs_span_nodes else None)
+    all_tasks = _tasks(table, settings, timestamps, widest if table.jobs_span_nodes else None)
 
     first = min(task.submit for task in all_tasks)
     for task in all_tasks:
         # A float holds a date only to about a microsecond, and that error must not cause a wait.
         task.submit = round(task.submit - first, 6)
-    if moments:
+    if timestamps:
         _note_missing_times(table, all_tasks)
     _note_missing_sizes(table)
     _note_similar_users(table)
-    return Trace(all_nodes, all_tasks, moments is not None, notes + table.notes)
+    return Trace(all_nodes, all_tasks, timestamps is not None, notes + table.notes)
 
 
 def _check(table: Table, words: Vocabulary) -> None:
-    doubts.check_sizes(table, words)
+    unknown_columns.check_sizes(table, words)
     if not table.rows:
         raise StowerError("; ".join([f"{table.name} has no rows", *table.notes]))
     if table.unknown:
@@ -116,7 +116,7 @@ def _check(table: Table, words: Vocabulary) -> None:
 
 
 def _tasks(
-    table: Table, settings: FrameworkSettings, moments: Moments | None, widest: int | None
+    table: Table, settings: FrameworkSettings, timestamps: Timestamps | None, widest: int | None
 ) -> list[Task]:
     tasks: list[Task] = []
     gangs = 0
@@ -129,7 +129,7 @@ def _tasks(
         if key not in known:
             known[key] = specs_of(row, settings, widest)
         members = known[key]
-        submit, duration = _times(row, moments) if moments else (0.0, math.inf)
+        submit, duration = _times(row, timestamps) if timestamps else (0.0, math.inf)
         count = row.number("count", lambda text: parse_int(text, 1, MOST_ROWS), 1)
         if len(tasks) + count * len(members) > MOST_ROWS:
             raise row.error("", f"the limit is {MOST_ROWS} tasks")
@@ -154,14 +154,14 @@ def _tasks(
     return tasks
 
 
-def _times(row: Row, moments: Moments) -> tuple[float, float]:
+def _times(row: Row, timestamps: Timestamps) -> tuple[float, float]:
     """Return when a task arrives, and for how long it runs."""
     if row.is_blank("submit"):
         raise row.error("submit", "it is empty; give seconds or a date")
-    submit = moments.read(row, "submit", 0.0)
+    submit = timestamps.read(row, "submit", 0.0)
     if "duration" in row.cells or "end" not in row.cells:
         return submit, row.number("duration", read_span, math.inf)
-    duration = moments.read(row, "end", 0.0) - moments.read(row, "start", submit)
+    duration = timestamps.read(row, "end", 0.0) - timestamps.read(row, "start", submit)
     if duration < 0:
         raise row.error("end", "it is before the task began")
     return submit, round(duration, 6)

@@ -21,8 +21,8 @@ from stower.simulation import report
 from stower.simulation.cluster import Simulation
 from stower.simulation.columns import NODE_COLUMNS, TASK_COLUMNS, Column, Vocabulary, squashed
 from stower.simulation.formats.reading import NODE_FLAG, TASK_FLAG
-from stower.simulation.moments import DATE_ORDERS
 from stower.simulation.table import Choices
+from stower.simulation.timestamps import DATE_ORDERS
 from stower.simulation.trace import Hints, read_trace
 
 _PICTURES = (".png", ".svg", ".pdf")

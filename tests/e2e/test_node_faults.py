@@ -19,7 +19,7 @@ def test_an_executor_that_is_paused_during_launches_reports_real_statuses(start_
     cluster.background(
         "stower", "run", "-d", "--name=a", f"--count={count}", "host", "sh", "-c", script
     )
-    until(executor.children, pause=0.001)
+    until(lambda: len(executor.children(recursive=True)) > 1, pause=0.001)  # One is the keeper.
     executor.suspend()
     try:
         (tmp_path / "go").touch()

@@ -53,7 +53,7 @@ class Library:
 def setting(request):
     if request.param == "sqlite":
         return "sqlite"
-    return request.getfixturevalue("postgres").new_database(f"blobs{id(request)}")
+    return request.getfixturevalue("postgres").new_database()
 
 
 @pytest.fixture

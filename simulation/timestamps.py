@@ -32,7 +32,7 @@ class _Cell(NamedTuple):
         return self.row.error(self.column, f"{self.text[:80]!r} {message}")
 
 
-class Moments:
+class Timestamps:
     """A date with no time zone counts as UTC, so a file gives the same result on every machine."""
 
     def __init__(self, table: Table, date_order: str | None) -> None:
