@@ -18,7 +18,7 @@ from stower.common.http.server import Server
 from stower.common.model.protocol import Revoke
 from stower.common.runtime.loop import Loop
 from stower.common.service.audit import Audit
-from stower.common.service.daemon import Daemon
+from stower.common.service.daemon import Daemon, keep_collecting_young_objects
 from stower.common.service.home import Home
 from stower.common.stores import Store
 from stower.common.stores.opening import blob_table, leading
@@ -184,6 +184,7 @@ async def _lead(
     ports = _listen(app, options.listen, store.fence, trust, lambda: core.restore.is_gathering)
     if options.home.secured:
         daemon.end_with(trust.follow())
+    keep_collecting_young_objects(reactor)
     daemon.end_with(loop.failed)
     daemon.end_with(connect())
     daemon.end_with(image_cleanup.keep_freeing_disk(reactor, app.nodes, core.queries.nodes))

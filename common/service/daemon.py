@@ -33,8 +33,6 @@ EXIT_MISCONFIGURED = 2
 # The garbage collector runs seldom: nearly all of a daemon's objects are long-lived, and a full
 # collection stalls the loop.
 _COLLECT_AFTER = (5000, 3, 1000)
-# Python counts new objects less freed ones, so it never collects while new records replace old
-# ones. Young objects are also collected this often, or they would pile up into one long pause.
 _COLLECT_SECONDS = 0.5
 
 
@@ -95,7 +93,6 @@ def run(
     async def main() -> None:
         daemon = Daemon(reactor)
         status = 0
-        _keep_collecting_young_objects(reactor)
         daemon.on_signal(signal.SIGTERM, daemon.end)
         daemon.on_signal(signal.SIGINT, daemon.end)
         if lifeline := os.environ.get("STOWER_LIFELINE"):
@@ -130,9 +127,13 @@ def run(
     raise AssertionError("the reactor stopped")
 
 
-def _keep_collecting_young_objects(reactor: Reactor) -> None:
+def keep_collecting_young_objects(reactor: Reactor) -> None:
+    """Keep young objects from piling up into one long pause, in a daemon with many records.
+
+    Python counts new objects less freed ones, so it never collects while records replace others.
+    """
     gc.collect(generation=1)
-    reactor.callLater(_COLLECT_SECONDS, _keep_collecting_young_objects, reactor)
+    reactor.callLater(_COLLECT_SECONDS, keep_collecting_young_objects, reactor)
 
 
 def _keep_buffers() -> None:
