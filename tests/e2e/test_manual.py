@@ -18,7 +18,9 @@ from tests.support.tools import PATH, docker_cli, environment, program
 
 # After the command that has these words: what a reader would wait for, or look at.
 READY = "until [ $(stower nodes | grep -c ready) = 3 ]; do sleep 0.1; done"
+LISTENING = "until (: > /dev/tcp/$H1/5050 && : > /dev/tcp/$H1/2376); do sleep 0.1; done"
 AFTER = {
+    "$H1 systemctl enable": LISTENING,
     "docker run -d": "docker inspect -f '{{.State.StartedAt}}' web > began",
     "stower user list": "ssh $H1 systemctl reload stower-framework",
     "$H2 systemctl enable": READY,
