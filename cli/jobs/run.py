@@ -180,7 +180,9 @@ def exec(parser: Parser, argv: list[str]) -> int:
     attached = not args.detach
     config = process_config(vars(args)) | {"AttachStdout": attached, "AttachStderr": attached}
     config["AttachStdin"] = attached and args.interactive
-    _say_if_queued(api, api.call("GET", container_path(args.container, "json"))["Id"])
+    found = api.call("GET", container_path(args.container, "json"))
+    if found["Stower"]["Phase"] != "running":
+        _say_if_queued(api, found["Id"])
     path = "/exec/" + api.call("POST", container_path(args.container, "exec"), config)["Id"]
     if args.detach:
         api.call("POST", f"{path}/start", {"Detach": True})

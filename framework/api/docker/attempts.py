@@ -33,17 +33,12 @@ from stower.framework.api.translate.log_positions import (
 )
 from stower.framework.core.model.container import ContainerView
 from stower.framework.core.model.events import DROPPED, ENDS, STARTING, Notice
-from stower.framework.core.model.status import EarlierAttempt, Phase, Status
+from stower.framework.core.model.status import EarlierAttempt, Phase
 from stower.framework.drivers.abilities import Feature
 
 _LOG_ARGUMENTS = ("stdout", "stderr", "follow", "timestamps", "since", "until", "tail")
 _REATTACHED = "attached again; if a part of the output is missing here, `stower logs` has it"
 _INPUT_CUT = "its input was cut, so it may not have read all of that"
-
-
-def awaits_run(status: Status) -> bool:
-    """Whether the current attempt has a run before it, and none under way."""
-    return status.is_starting and not status.hidden
 
 
 def no_such_attempt(container: ContainerView, n: int) -> HttpError:
@@ -99,7 +94,7 @@ class AttemptReader:
         self._is_host = self._is_native and container.spec.image == HOST
         self.scope = request.scope.enter_context(contextlib.ExitStack())
         self.ending: Notice | None = None  # This notice ruled the run out before it began.
-        self._came_before_run = self._is_current and awaits_run(container.status)
+        self._came_before_run = self._is_current and container.status.awaits_run
         self._rotation_note = b""
         self.on_start: Callable[[], object] = lambda: None
 
@@ -149,7 +144,7 @@ class AttemptReader:
         # A launch that was under way when the client came does not wait for it. Any later one does.
         is_launching = status.phase is Phase.LAUNCHING and not len(self._notices)
         has_missed_launch = is_launching and status.task == task_at_arrival
-        is_before_run = awaits_run(status) or (status.result is None and not status.is_active)
+        is_before_run = status.awaits_run or (status.result is None and not status.is_active)
         can_attach_first = is_before_run and not has_missed_launch and self._cursor.place is None
         # Docker's clients attach to a container that has ended too, in order to see its next run.
         if self._is_current and (can_attach_first or not may_replay):
@@ -198,7 +193,7 @@ class AttemptReader:
         return data + self._cursor.as_frame()
 
     async def _until_started(self) -> None:
-        while self._is_current and awaits_run(self._container.status) and not self.ending:
+        while self._is_current and self._container.status.awaits_run and not self.ending:
             if not self._container.status.has_files:
                 self._cursor.is_whole = True
             await self._next(STARTING, "start", DROPPED)

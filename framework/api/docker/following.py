@@ -12,7 +12,7 @@ from stower.common.http.exchange import Body, HttpError, OutputGapError, Request
 from stower.common.model.protocol import HOST
 from stower.common.model.values import replace
 from stower.common.runtime.waiting import sleep
-from stower.framework.api.docker.attempts import AttemptReader, awaits_run
+from stower.framework.api.docker.attempts import AttemptReader
 from stower.framework.api.docker.client_input import ClientInput
 from stower.framework.api.docker.output_notes import has_tty, note_for
 from stower.framework.api.docker.wait import ending_of
@@ -65,7 +65,7 @@ class Follower:
             self.cursor = Cursor(container.status.last_attempt_with_logs)
             self._goes_on = self._goes_on and self.cursor.attempt == container.status.attempt
         self._input = None
-        self._awaits_logs = not is_attach and awaits_run(container.status)
+        self._awaits_logs = not is_attach and container.status.awaits_run
         self._task_at_arrival = container.status.task
         # Each launch waits for the attached clients that the core has been told of.
         self._expected = request.scope.enter_context(contextlib.ExitStack())

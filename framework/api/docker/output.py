@@ -9,13 +9,12 @@ from stower.common.errors import StowerError
 from stower.common.http.exchange import HttpError, OutputGapError, Request, Response, chunks
 from stower.framework.api.docker import kept_logs
 from stower.framework.api.docker.attempts import (
-    awaits_run,
     check_node_is_kept,
     earlier_attempt,
     no_such_attempt,
 )
 from stower.framework.api.docker.following import Follower
-from stower.framework.api.docker.output_notes import has_tty, note_for, rotation_note, with_notes
+from stower.framework.api.docker.output_notes import between_notes, has_tty, note_for, rotation_note
 from stower.framework.api.docker.relay import to_container
 from stower.framework.api.server.delivery import Delivery
 from stower.framework.api.server.job_names import Kind, find_job
@@ -65,7 +64,7 @@ async def logs(context: RequestContext, request: Request, reference: str) -> Res
         output = Follower(context, container, request, is_attach=False).output()
         headers[ID_HEADER] = container.id
         return Response(200, delivery.resumable_stream(output), headers)
-    if follows and awaits_run(status):
+    if follows and status.awaits_run:
         output = Follower(context, container, request, is_attach=False).output()
         return Response(200, delivery.stream(output), headers)
     try:
@@ -77,7 +76,7 @@ async def logs(context: RequestContext, request: Request, reference: str) -> Res
         response = Response(200, _body_of(kept, has_tty(container)), headers)
     if number == status.attempt and status.launch_error:
         cause = note_for(request, has_tty(container), without_keys(status.launch_error))
-        response.body = with_notes(b"", response.body, cause)
+        response.body = between_notes(b"", response.body, cause)
     return _delivered(response, delivery)
 
 
@@ -98,7 +97,7 @@ async def _logs_from_node(
     if follower:
         response.body = follower.output(response.body)
     if note := rotation_note(request, container, response):
-        response.body = with_notes(note, response.body)
+        response.body = between_notes(note, response.body)
     return response
 
 

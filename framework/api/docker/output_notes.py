@@ -33,7 +33,7 @@ def rotation_note(request: Request, container: ContainerView, log: Response) -> 
     return note_for(request, has_tty(container), message)
 
 
-async def with_notes(first: bytes, body: Body, last: bytes = b"") -> AsyncIterator[bytes]:
+async def between_notes(first: bytes, body: Body, last: bytes = b"") -> AsyncIterator[bytes]:
     yield first
     async for chunk in chunks(body):
         yield chunk

@@ -74,7 +74,7 @@ def refuse_host(container: ContainerView, feature: str) -> None:
 
 def require_running(container: ContainerView) -> None:
     if container.phase is not Phase.RUNNING:
-        yet = " yet" if container.status.is_starting and not container.status.hidden else ""
+        yet = " yet" if container.status.awaits_run else ""
         cause = f": {without_keys(failure)}" if (failure := container.status.launch_error) else ""
         raise HttpError(409, f"container {container.id} is not running{yet}{cause}")
 

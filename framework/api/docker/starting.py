@@ -5,7 +5,6 @@ import contextlib
 from twisted.internet.defer import CancelledError
 
 from stower.common.http.exchange import HttpError, Response
-from stower.framework.api.docker.attempts import awaits_run
 from stower.framework.api.server.request_context import RequestContext
 from stower.framework.api.translate import job_options
 from stower.framework.api.translate.views import without_keys
@@ -17,7 +16,7 @@ async def until_started(context: RequestContext, container: ContainerView) -> No
     """Return once the container runs, or has ended with or without a run."""
     with contextlib.ExitStack() as scope:
         notices = context.app.watchers.watch(container, scope)
-        while awaits_run(container.status):
+        while container.status.awaits_run:
             notice = await anext(notices, None)
             if notice is None or notice.action == "start":
                 return
@@ -29,7 +28,7 @@ async def ask_to_start(
     """Give the command. With `stower.wait-for-start`, answer only once the container runs."""
     if not job_options.waits_for_start(container.spec, context.settings):
         return await context.ask(command)
-    is_own_start, last_result = not awaits_run(container.status), container.status.result
+    is_own_start, last_result = not container.status.awaits_run, container.status.result
     try:
         response = await context.ask(command)
         await until_started(context, container)

@@ -17,7 +17,6 @@ from stower.common.http.exchange import Request, Response, read_all
 from stower.common.runtime.waiting import Pipe, first_of, paced, sleep, spawn
 from stower.common.text.units import printable
 from stower.framework.api.docker import kept_logs
-from stower.framework.api.docker.attempts import awaits_run
 from stower.framework.api.docker.following import Follower
 from stower.framework.api.docker.output import check_log_request
 from stower.framework.api.server.delivery import RemovalHold, may_pass
@@ -161,7 +160,7 @@ class _MemberLogs:
         if self._only_failed or is_early:
             must_wait = container.active
         else:
-            must_wait = awaits_run(status) and not has_older_output
+            must_wait = status.awaits_run and not has_older_output
         is_unwanted = self._only_failed and status.outcome in (None, Outcome.SUCCEEDED)
         has_never_run = not (status.has_files or status.started_at)
         if must_wait and self._follows and not status.hidden:

@@ -93,16 +93,18 @@ def _given_options(
         yield f"-e {name}", text, *_SWARM_VARIABLES[name]
 
 
+def _read_some(labels: Mapping[str, str], *wanted: str) -> RequestedOptions:
+    return read_options({label: labels[label] for label in wanted if label in labels})
+
+
 def volume_options(labels: Mapping[str, str]) -> RequestedOptions:
     """Read only the options about volumes, which the code that knows the mounts applies."""
-    wanted = ("stower.sticky", "stower.volume-size")
-    return read_options({label: labels[label] for label in wanted if label in labels})
+    return _read_some(labels, "stower.sticky", "stower.volume-size")
 
 
 def asks_to_wait_for_start(labels: Mapping[str, str]) -> bool | None:
     """Return None if the label is not given."""
-    label = "stower.wait-for-start"
-    return read_options({label: labels[label]}).wait_for_start if label in labels else None
+    return _read_some(labels, "stower.wait-for-start").wait_for_start
 
 
 def waits_for_start(spec: Spec, settings: FrameworkSettings) -> bool:

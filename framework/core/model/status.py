@@ -294,6 +294,11 @@ class Status(Value, frozen=True):
         return self.run.phase in _WAITING or self.run.phase is Phase.LAUNCHING
 
     @property
+    def awaits_run(self) -> bool:
+        """Whether the current attempt has a run before it, and none under way."""
+        return self.is_starting and not self.hidden
+
+    @property
     def node(self) -> str:
         return self.binding.node
 
